@@ -1,0 +1,45 @@
+"""Fused operators for PaddlePaddle vision-language models, with one meaning on every device."""
+
+from importlib.util import find_spec as _find_spec
+
+if _find_spec("paddle") is None:
+    raise ImportError(
+        "paddle_fusion needs PaddlePaddle 3.0 or later: `pip install paddlepaddle` for a CPU, "
+        "or your device's own build (paddlepaddle-gpu, paddlepaddle-xpu)"
+    )
+
+from paddle_fusion.device import apply_device_variable as _apply_device_variable
+from paddle_fusion.device import get_env_device
+from paddle_fusion.dispatch import explain, record_backends, use_backend
+from paddle_fusion.ops.activation import bias_act, geglu, swiglu
+from paddle_fusion.ops.attention import attention, attention_varlen
+from paddle_fusion.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from paddle_fusion.ops.penalty import repetition_penalty, repetition_penalty_
+from paddle_fusion.ops.rope import rope, rope_qkv
+from paddle_fusion.ops.softmax import masked_softmax, masked_softmax_
+from paddle_fusion.version import __version__
+
+_apply_device_variable()
+
+__all__ = [
+    "__version__",
+    "add_layer_norm",
+    "add_rms_norm",
+    "attention",
+    "attention_varlen",
+    "bias_act",
+    "explain",
+    "geglu",
+    "get_env_device",
+    "layer_norm",
+    "masked_softmax",
+    "masked_softmax_",
+    "record_backends",
+    "repetition_penalty",
+    "repetition_penalty_",
+    "rms_norm",
+    "rope",
+    "rope_qkv",
+    "swiglu",
+    "use_backend",
+]

@@ -1,0 +1,41 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import paddle
+import paddle.nn.functional as F
+from paddle import Tensor
+
+from paddle_fusion.backends.paddle.precision import connected_zeros, widen
+from paddle_fusion.tensors import is_empty
+
+# `F.silu` has a NaN gradient below -85, and `F.gelu` no second-order one.
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": lambda x: 0.5 * x * (1 + paddle.erf(x * math.sqrt(0.5))),
+    "gelu_tanh": lambda x: x * F.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)),
+    "quick_gelu": lambda x: x * F.sigmoid(1.702 * x),
+    "silu": lambda x: x * F.sigmoid(x),
+    "relu": lambda x: paddle.where(x <= 0, paddle.zeros_like(x), x),
+}
+
+
+def _gated(x: Tensor, y: Tensor | None, activation: str) -> Tensor:
+    if is_empty(x):
+        return connected_zeros([*x.shape[:-1], x.shape[-1] // (2 if y is None else 1)], x, y)
+    gate, up = paddle.chunk(widen(x), 2, axis=-1) if y is None else (widen(x), widen(y, x))
+    return (_ACTIVATIONS[activation](gate) * up).astype(x.dtype)
+
+
+def swiglu(x: Tensor, y: Tensor | None) -> Tensor:
+    return _gated(x, y, "silu")
+
+
+def geglu(x: Tensor, y: Tensor | None, approximate: str) -> Tensor:
+    return _gated(x, y, "gelu_tanh" if approximate == "tanh" else "gelu")
+
+
+def bias_act(x: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    if is_empty(x):
+        return connected_zeros(x.shape, x, bias)
+    return _ACTIVATIONS[activation](widen(x) if bias is None else widen(x) + widen(bias, x)).astype(x.dtype)

@@ -1,0 +1,31 @@
+from __future__ import annotations
+
+import paddle
+from paddle import Tensor
+
+from paddle_fusion.backends.indices import check_ids
+from paddle_fusion.backends.paddle.precision import overwrite, widen
+from paddle_fusion.tensors import is_empty
+
+
+def repetition_penalty(logits: Tensor, input_ids: Tensor, penalty: float) -> Tensor:
+    vocabulary = logits.shape[-1]
+    check_ids("input_ids", input_ids, vocabulary, negative_is_padding=True)
+    if is_empty(logits) or is_empty(input_ids):
+        return logits.clone()
+    wide = widen(logits)
+    # Two spare columns take the padding and the ids that could not be checked.
+    columns = input_ids.astype("int64").clip(-1, vocabulary) + 1
+    spare = paddle.zeros_like(wide[..., :1])
+    seen = paddle.concat([spare, paddle.zeros_like(wide), spare], axis=-1)
+    seen = (
+        paddle.put_along_axis(seen, columns, paddle.ones_like(columns, dtype=wide.dtype), -1, broadcast=False)
+        > 0
+    )
+    factor = paddle.full_like(spare, float(penalty))
+    result = paddle.where(seen[..., 1:-1], paddle.where(wide < 0, wide * factor, wide / factor), wide)
+    return result.masked_fill(seen[..., -1:], float("nan")).astype(logits.dtype)
+
+
+def repetition_penalty_(logits: Tensor, input_ids: Tensor, penalty: float) -> Tensor:
+    return overwrite(logits, repetition_penalty(logits.clone(), input_ids, penalty))

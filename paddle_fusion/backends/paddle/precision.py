@@ -1,0 +1,58 @@
+"""Arithmetic in float32 or better, rounded once. Paddle's CPU build has almost no 16-bit kernels."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.base import core
+
+from paddle_fusion.tensors import dtype_name
+
+
+def widen(x: Tensor, like: Tensor | None = None) -> Tensor:
+    """`x` in the dtype in which an operator on `like` (by default, on `x`) computes. It may alias `x`."""
+    return x.astype("float64" if dtype_name(x if like is None else like) == "float64" else "float32")
+
+
+def connected_zeros(shape: Sequence[int], first: Tensor, *others: Tensor | None) -> Tensor:
+    """The result of an operator with no work to do; every input still gets a gradient, of zeros."""
+    zeros = paddle.zeros(shape, first.dtype)
+    inputs = [x for x in (first, *others) if x is not None]
+    if isinstance(first, Tensor) and not zeros.place._equals(first.place):
+        zeros = zeros._copy_to(first.place, True)
+    return _Connect.apply(zeros, *inputs) if isinstance(first, Tensor) else zeros
+
+
+class _Connect(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, zeros: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.gradients = [None if x.stop_gradient else paddle.zeros_like(x) for x in inputs]
+        return zeros.detach()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return (None, *ctx.gradients)
+
+
+def overwrite(x: Tensor, result: Tensor) -> Tensor:
+    """Writes `result` into `x`, through any strides, keeping the graph."""
+    if 0 not in x.shape:
+        x[...] = result
+    return x
+
+
+def without_amp(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps automatic mixed precision from narrowing the function's arithmetic."""
+
+    @functools.wraps(function)
+    def run(*arguments: Any) -> Any:
+        if core._get_amp_attrs()._amp_level == core.AmpLevel.O0:
+            return function(*arguments)
+        with paddle.amp.auto_cast(enable=False):
+            return function(*arguments)
+
+    return run

@@ -1,0 +1,49 @@
+from __future__ import annotations
+
+import math
+
+import paddle
+from paddle import Tensor
+
+from paddle_fusion.backends.paddle.precision import connected_zeros, overwrite, widen
+from paddle_fusion.tensors import dtype_name, is_empty
+
+
+def additive(mask: Tensor, like: Tensor) -> Tensor:
+    if dtype_name(mask) != "bool":
+        return widen(mask, like)
+    zeros = widen(paddle.zeros_like(mask, dtype="float32"), like)
+    return paddle.where(mask, zeros, paddle.full_like(zeros, -math.inf))
+
+
+def apply_mask(scores: Tensor, mask: Tensor) -> Tensor:
+    """scores + mask, in which a hidden score is -inf even if it was NaN."""
+    bias = additive(mask, scores)
+    return (scores + bias).masked_fill(bias == -math.inf, -math.inf)
+
+
+def softmax_and_lse(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Probabilities and log-sum-exp over the last axis; zeros and -inf for a row that is all -inf.
+
+    Paddle's own softmax floors scores at -64, hides NaN at some widths and has no answer for such a row.
+    """
+    peak = scores.detach().max(-1, keepdim=True)
+    blind = peak == -math.inf
+    peak = peak.masked_fill(blind, 0.0)
+    shifted = scores - peak
+    # Paddle's exp is not 0 at -inf, and is slow where its result is subnormal.
+    negligible = shifted < (-700 if dtype_name(scores) == "float64" else -80)
+    weights = paddle.exp(shifted.masked_fill(negligible, 0.0)).masked_fill(negligible, 0.0)
+    total = weights.sum(-1, keepdim=True) + blind.astype(scores.dtype)
+    return weights / total, (peak + paddle.log(total)).masked_fill(blind, -math.inf).squeeze(-1)
+
+
+def masked_softmax(x: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    if is_empty(x):
+        return connected_zeros(x.shape, x, mask)
+    scores = widen(x) * float(scale)
+    return softmax_and_lse(scores if mask is None else apply_mask(scores, mask))[0].astype(x.dtype)
+
+
+def masked_softmax_(x: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    return overwrite(x, masked_softmax(x, mask, scale))

@@ -1,0 +1,1 @@
+"""One file per operator family: signature, meaning and validation."""

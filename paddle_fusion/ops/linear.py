@@ -1,0 +1,73 @@
+"""The operators behind `nn.FusedLinear`.
+
+A weight is [K, N] as Paddle stores it, or packed (see `paddle_fusion.packing`).
+"""
+
+from __future__ import annotations
+
+import paddle
+from paddle import Tensor
+
+from paddle_fusion.dispatch import Operator
+from paddle_fusion.ops import checks
+from paddle_fusion.ops.activation import ACTIVATIONS, bias_act, swiglu
+from paddle_fusion.packing import PANEL
+from paddle_fusion.tensors import FLOAT_DTYPES, dtype_name
+
+Parts = tuple[Tensor | None, ...]
+
+
+def _check_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, width: int) -> None:
+    checks.tensor("x", x)
+    checks.tensor("weight", weight, FLOAT_DTYPES if scales is None else ("int8",), (2, 3))
+    depth = weight.shape[-2]
+    checks.shape("x", x, [*x.shape[:-1], depth], "with the layer's input width last")
+    stored = [depth, width] if len(weight.shape) == 2 else [-(-width // PANEL), depth, PANEL]
+    checks.shape("weight", weight, stored, f"for {width} outputs")
+    checks.per_channel("bias", bias, width)
+    checks.per_channel("scales", scales, width)
+
+
+def _check_linear(
+    x: Tensor,
+    weights: Parts,
+    biases: Parts,
+    scales: Parts,
+    widths: tuple[int, ...],
+    residual: Tensor | None,
+    activation: str | None,
+) -> None:
+    for part in zip(weights, biases, scales, widths, strict=True):
+        _check_matmul(x, *part)
+    checks.choice("activation", activation, (None, "swiglu", *ACTIVATIONS))
+    if residual is not None:
+        checks.tensor("residual", residual)
+        width = sum(widths) // 2 if activation == "swiglu" else sum(widths)
+        checks.shape("residual", residual, [*x.shape[:-1], width], "the shape of the output")
+
+
+def _compose_linear(
+    x: Tensor,
+    weights: Parts,
+    biases: Parts,
+    scales: Parts,
+    widths: tuple[int, ...],
+    residual: Tensor | None,
+    activation: str | None,
+) -> Tensor:
+    # On a CPU, Paddle can neither add 16-bit tensors nor differentiate their concatenation.
+    on_cpu = not isinstance(x, Tensor) or x.place.is_cpu_place()
+    inputs = x.astype("float32") if on_cpu and dtype_name(x) != "float64" else x
+    parts = [MATMUL.run(inputs, *part) for part in zip(weights, biases, scales, widths, strict=True)]
+    if activation == "swiglu":
+        y = swiglu(*parts)
+    else:
+        y = parts[0] if len(parts) == 1 else paddle.concat(parts, axis=-1)
+        y = y if activation is None else bias_act(y, None, activation)
+    return (y if residual is None else y + residual.astype(y.dtype)).astype(x.dtype)
+
+
+# x @ weight + bias, differentiable.
+MATMUL = Operator(_check_matmul)
+# activation([x @ w + b for each part, side by side]) + residual. "swiglu" halves the width.
+LINEAR = Operator(_check_linear, _compose_linear)

@@ -1,0 +1,35 @@
+"""Facts about tensors that read the same in eager mode and in a static graph."""
+
+from __future__ import annotations
+
+import paddle
+from paddle import Tensor
+
+TENSOR_TYPES = (Tensor, paddle.pir.Value)
+KERNEL_DTYPES = ("float32", "bfloat16", "float16")
+FLOAT_DTYPES = (*KERNEL_DTYPES, "float64")
+INDEX_DTYPES = ("int32", "int64")
+UNKNOWN = -1  # a static graph's size for an axis that is set at run time
+
+
+def dtype_name(x: Tensor) -> str:
+    return str(x.dtype).rpartition(".")[2].lower()
+
+
+def is_empty(x: Tensor) -> bool:
+    return 0 in x.shape
+
+
+def size_of(x: Tensor, axis: int) -> int | Tensor:
+    """An axis's size: an int, or a scalar tensor where a static graph does not know it."""
+    size = x.shape[axis]
+    return paddle.shape(x)[axis].astype("int64") if size == UNKNOWN else size
+
+
+def values_are_cheap(x: Tensor) -> bool:
+    """Whether the host can read `x` without stalling a device."""
+    return isinstance(x, Tensor) and x.place.is_cpu_place()
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return paddle.is_grad_enabled() and any(x is not None and not x.stop_gradient for x in tensors)
