@@ -17,9 +17,12 @@ from paddle_fusion.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms
 from paddle_fusion.ops.penalty import repetition_penalty, repetition_penalty_
 from paddle_fusion.ops.rope import rope, rope_qkv
 from paddle_fusion.ops.softmax import masked_softmax, masked_softmax_
+from paddle_fusion.threads import apply_threads_variable as _apply_threads_variable
+from paddle_fusion.threads import get_num_threads, set_num_threads
 from paddle_fusion.version import __version__
 
 _apply_device_variable()
+_apply_threads_variable()
 
 __all__ = [
     "__version__",
@@ -31,6 +34,7 @@ __all__ = [
     "explain",
     "geglu",
     "get_env_device",
+    "get_num_threads",
     "layer_norm",
     "masked_softmax",
     "masked_softmax_",
@@ -40,6 +44,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "rope_qkv",
+    "set_num_threads",
     "swiglu",
     "use_backend",
 ]

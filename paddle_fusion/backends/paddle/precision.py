@@ -31,7 +31,7 @@ class _Connect(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, zeros: Tensor, *inputs: Tensor) -> Tensor:
         ctx.gradients = [None if x.stop_gradient else paddle.zeros_like(x) for x in inputs]
-        return zeros.detach()
+        return zeros.clone()
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,0 +1,1 @@
+"""Building and loading the compiled kernels and their Paddle binding."""

@@ -1,0 +1,1 @@
+"""What the tests, `check` and `bench` share. Not part of the public interface."""
