@@ -1,0 +1,117 @@
+"""Runs one case on Paddle's current device and holds it against the reference."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+import paddle_fusion as pf
+from paddle_fusion.tensors import dtype_name
+from paddle_fusion.testing.cases import Case
+from paddle_fusion.testing.reference import Array, Expectation, Target, expect
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`error` and `bound` belong to `worst`, the output or gradient that is nearest to failing."""
+
+    worst: str
+    error: float
+    bound: float
+    backends: tuple[str, ...]
+    faults: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.faults
+
+
+def to_tensor(x: Array, dtype: str) -> Tensor:
+    return paddle.to_tensor(x, dtype=x.dtype).astype(dtype)
+
+
+def to_array(x: Tensor) -> Array:
+    """A copy of the values. NumPy has no bfloat16, so Paddle hands over its bits."""
+    values = np.array(x.numpy())
+    return (values.astype(np.uint32) << 16).view(np.float32) if dtype_name(x) == "bfloat16" else values
+
+
+def call(case: Case, tensors: dict[str, Tensor]) -> list[Tensor]:
+    """Calls the case's public operator, and lists its outputs."""
+    arguments: dict[str, Any] = {**tensors, **case.options}
+    if "key_cos" in arguments:
+        arguments["key_tables"] = (arguments.pop("key_cos"), arguments.pop("key_sin"))
+    result = getattr(pf, case.operator)(**arguments)
+    return [y for y in (result if isinstance(result, tuple) else (result,)) if y is not None]
+
+
+def verify(
+    case: Case,
+    dtype: str,
+    *,
+    gradients: bool = False,
+    backend: str | None = None,
+    expected: Expectation | None = None,
+    make_tensor: Callable[[Array, str], Tensor] = to_tensor,
+) -> Verdict:
+    """Checks values, shapes and dtypes, and that inputs and incoming gradients are left untouched.
+
+    `expected` saves computing the reference again; `make_tensor` may lay tensors out with other strides.
+    """
+    expected = expected or expect(case, dtype, gradients)
+    leaves = {name: make_tensor(x, expected.dtypes[name]) for name, x in expected.inputs.items()}
+    trained = case.trainable if gradients else []
+    for name in trained:
+        leaves[name].stop_gradient = False
+    tensors, first = dict(leaves), next(iter(leaves))
+    untouched = {name: (leaves[name], x) for name, x in expected.inputs.items()}
+    in_place = case.operator.endswith("_")
+    if in_place:
+        del untouched[first]
+        if first in trained:  # Paddle lets nothing overwrite a leaf that needs a gradient
+            tensors[first] = leaves[first].clone()
+
+    with pf.use_backend(backend) if backend else nullcontext(), pf.record_backends() as served:
+        outputs = call(case, tensors)
+    results = {f"output {i}": pair for i, pair in enumerate(zip(outputs, expected.outputs, strict=True))}
+    if in_place:
+        results[first] = (tensors[first], expected.outputs[0])
+    if trained:
+        live = [i for i, y in enumerate(outputs) if not y.stop_gradient]
+        incoming = [make_tensor(expected.incoming[i], expected.outputs[i].dtype) for i in live]
+        paddle.autograd.backward([outputs[i] for i in live], incoming)
+        results |= {f"gradient of {name}": (leaves[name].grad, expected.gradients[name]) for name in trained}
+        for i, x in zip(live, incoming, strict=True):
+            untouched[f"incoming gradient {i}"] = (x, expected.incoming[i])
+
+    faults = [
+        f"{name} was changed"
+        for name, (x, values) in untouched.items()
+        if not np.array_equal(to_array(x), values, equal_nan=True)
+    ]
+    return _judge(results, faults, tuple(sorted({name for _, name in served})))
+
+
+def _judge(
+    results: dict[str, tuple[Tensor | None, Target]], faults: list[str], backends: tuple[str, ...]
+) -> Verdict:
+    margins = []
+    for name, (x, target) in results.items():
+        error = math.inf if x is None else target.error(to_array(x))
+        if x is None:
+            faults.append(f"{name} is missing")
+        elif (dtype_name(x), tuple(x.shape)) != (target.dtype, target.exact.shape):
+            faults.append(
+                f"{name} is {dtype_name(x)} {list(x.shape)}; expected {target.dtype} {list(target.exact.shape)}"
+            )
+        elif error > target.bound:
+            faults.append(f"{name} is off by {error:.3g}; the bound is {target.bound:.3g}")
+        margins.append((error and error / (target.bound or math.ulp(0)), name, error, target.bound))
+    return Verdict(*max(margins)[1:], backends, tuple(faults))
