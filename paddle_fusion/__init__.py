@@ -8,6 +8,7 @@ if _find_spec("paddle") is None:
         "or your device's own build (paddlepaddle-gpu, paddlepaddle-xpu)"
     )
 
+from paddle_fusion import nn
 from paddle_fusion.device import apply_device_variable as _apply_device_variable
 from paddle_fusion.device import get_env_device
 from paddle_fusion.dispatch import explain, record_backends, use_backend
@@ -38,6 +39,7 @@ __all__ = [
     "layer_norm",
     "masked_softmax",
     "masked_softmax_",
+    "nn",
     "record_backends",
     "repetition_penalty",
     "repetition_penalty_",

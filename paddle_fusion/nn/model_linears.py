@@ -1,0 +1,150 @@
+"""Runs a model's own `nn.Linear` layers on the fused kernel, leaving its tree and checkpoints as they are.
+
+`pack_linear` and `restore_linear` change how one Linear keeps its weight. A `FusedView` computes
+several of them in one call, whether or not they are packed.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from paddle_fusion.nn.packed import Operands, PackedLayer, PackedWeight, weight_dtype_named
+from paddle_fusion.ops import checks
+from paddle_fusion.ops.activation import ACTIVATIONS, bias_act, swiglu
+from paddle_fusion.ops.linear import LINEAR
+
+_Linear = paddle.nn.Linear
+
+
+class PackedLinear(PackedLayer, paddle.nn.Linear):
+    """What `pack_linear` turns a Linear into. Reading `weight` unpacks a copy, which is slow."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return LINEAR.run(input, *self.operands("weight", "bias"), None, None)
+
+    def extra_repr(self) -> str:
+        if (weight := self._packed.get("weight")) is None:
+            return super().extra_repr()
+        depth, width = weight.shape
+        return f"in_features={depth}, out_features={width}, weight_dtype={weight.weight_dtype}"
+
+
+def why_not_plain(layer: Any) -> str | None:
+    """None if calling `layer` is exactly x @ weight + bias; otherwise, what it may do besides."""
+    if type(layer) is not _Linear and not isinstance(layer, PackedLinear):
+        return f"it is a {type(layer).__name__}, not a plain paddle.nn.Linear"
+    if layer._forward_pre_hooks or layer._forward_post_hooks or "forward" in layer.__dict__:
+        return "it has hooks or a forward of its own"
+    return None
+
+
+def tied_weights(model: paddle.nn.Layer) -> set[int]:
+    """The `id` of each parameter that several layers of `model` share. Packing one would untie it."""
+    layers = model.sublayers(include_self=True)
+    owners = Counter(id(x) for layer in layers for x in layer._parameters.values() if x is not None)
+    return {key for key, count in owners.items() if count > 1}
+
+
+def is_packed(layer: Any) -> bool:
+    return isinstance(layer, PackedLinear) and bool(layer._packed)
+
+
+def pack_linear(linear: paddle.nn.Linear, weight_dtype: str | None, *, gated: bool = False) -> None:
+    """Packs `linear`'s weight in place and lets go of the wide one; None only moves it to our kernel.
+
+    The layer stays callable, and `state_dict` and `set_state_dict`, on it or any parent, keep their
+    keys, order, shapes and dtypes. The weight leaves `parameters()`; the bias stays an ordinary
+    parameter. Unless the weight was frozen beforehand, a call in training mode with gradients enabled
+    is an error. Pass `gated` for a [gate | up] weight. An error leaves the layer as it was; to pack
+    many layers or none, call `packed.check_fits` on each first. Callers skip `tied_weights`.
+    """
+    weight_dtype = weight_dtype_named(weight_dtype)
+    if reason := why_not_plain(linear):
+        raise TypeError(f"linear cannot be packed: {reason}")
+    previous = linear._packed["weight"] if is_packed(linear) else None
+    if previous is not None and weight_dtype in (None, previous.weight_dtype):
+        return
+    packed = {} if weight_dtype is None else {"weight": PackedWeight(linear.weight, weight_dtype, gated)}
+    if previous is not None:
+        packed["weight"].trainable = previous.trainable
+    if type(linear) is _Linear:
+        object.__setattr__(linear, "__class__", PackedLinear)
+    linear._packed = packed
+    if packed:
+        linear._parameters["weight"] = None
+
+
+def restore_linear(linear: paddle.nn.Layer) -> None:
+    """Undoes `pack_linear`, with a new Parameter that holds the values as packing rounded them."""
+    if is_packed(linear):
+        packed = linear._packed["weight"]
+        weight = packed.parameter()
+        weight.trainable = packed.trainable
+        linear._parameters["weight"] = weight
+        linear._packed = {}
+    if type(linear) is PackedLinear:
+        del linear._packed
+        object.__setattr__(linear, "__class__", _Linear)
+
+
+def activation_named(activation: Any) -> str | None:
+    name = checks.lowered(activation)
+    checks.choice("activation", name, (None, "swiglu", *ACTIVATIONS))
+    return name
+
+
+class FusedView:
+    """activation([layer(x) for each named sublayer of `parent`, side by side]) + residual, in one call.
+
+        qkv = FusedView(attention, "q_proj", "k_proj", "v_proj")(x)
+        gated = FusedView(mlp, "gate_proj", "up_proj", activation="swiglu")(x)   # or one [gate | up]
+        y = FusedView(mlp, "down_proj")(gated, residual)
+
+    It is no Layer and owns nothing: each call finds the sublayers and their weights afresh, so it is
+    never stale and gradients reach the model's parameters. If a sublayer is not a plain Linear (LoRA,
+    tensor-parallel, hooked), even one put there later, each is called by itself.
+    """
+
+    __slots__ = ("_activation", "_layers", "_names")
+
+    def __init__(self, parent: paddle.nn.Layer, *names: str, activation: str | None = None) -> None:
+        self._layers = parent._sub_layers
+        self._names = names
+        self._activation = activation_named(activation)
+        if not names or any(self._layers.get(name) is None for name in names):
+            raise ValueError(f"names is {names}; expected sublayers among {', '.join(self._layers)}")
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        operands = self.operands()
+        if operands is None:
+            return self._call_each(x, residual)
+        return LINEAR.run(x, *operands, residual, self._activation)
+
+    def operands(self) -> Operands | None:
+        """What LINEAR needs to stand in for the sublayers, or None if it cannot."""
+        weights = biases = scales = widths = ()  # type: tuple[Any, ...]
+        for name in self._names:
+            layer = self._layers[name]
+            if why_not_plain(layer):
+                return None
+            weight, bias, scale, width = PackedLayer.operands(layer, "weight", "bias")
+            weights, biases, scales, widths = weights + weight, biases + bias, scales + scale, widths + width
+        if self._activation == "swiglu" and len(weights) == 1 and is_packed(layer):
+            return None  # packed without `gated`, so that gate and up may share a panel
+        return weights, biases, scales, widths
+
+    def _call_each(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        parts = [self._layers[name](x) for name in self._names]
+        if self._activation == "swiglu":
+            y = swiglu(*parts)
+        else:
+            y = parts[0] if len(parts) == 1 else paddle.concat(parts, axis=-1)
+            y = y if self._activation is None else bias_act(y, None, self._activation)
+        if residual is None:
+            return y
+        wide = "float64" if y.dtype == paddle.float64 else "float32"  # a CPU cannot add 16-bit tensors
+        return (y.astype(wide) + residual.astype(wide)).astype(y.dtype)

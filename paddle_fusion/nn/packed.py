@@ -1,0 +1,162 @@
+"""Frozen weights in the kernel's own form, in layers whose checkpoints still hold them as [K, N]."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.base.framework import EagerParamBase
+
+from paddle_fusion.ops import checks
+from paddle_fusion.packing import WEIGHT_DTYPES, pack, unpack
+from paddle_fusion.tensors import FLOAT_DTYPES, dtype_name
+
+# LINEAR's weights, biases, scales and widths, each with one entry per part.
+Operands = tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...], tuple[int, ...]]
+
+
+def _name_of(dtype: Any) -> str:
+    return str(dtype).rpartition(".")[2].lower()
+
+
+def weight_dtype_named(weight_dtype: Any) -> str | None:
+    """The clean spelling of a `weight_dtype` argument: a name in any case, a Paddle dtype, or None."""
+    name = _name_of(weight_dtype) if isinstance(weight_dtype, paddle.dtype) else checks.lowered(weight_dtype)
+    checks.choice("weight_dtype", name, (None, *WEIGHT_DTYPES))
+    return name
+
+
+def check_fits(name: str, weight: Tensor, weight_dtype: str) -> None:
+    """`weight` can be kept in `weight_dtype` without a finite value turning into inf or NaN."""
+    checks.tensor(name, weight, ranks=(2,))
+    if 0 in weight.shape:
+        raise ValueError(f"{name} has shape {list(weight.shape)}; expected no empty axis")
+    if weight_dtype in ("float16", "int8") and dtype_name(weight) != weight_dtype:
+        wide = weight.detach().astype("float32")
+        largest = max(wide.max().item(), -wide.min().item())
+        if not largest < (65520 if weight_dtype == "float16" else np.inf):
+            raise ValueError(f"{name} holds {largest:g}; expected values that {weight_dtype} can hold")
+
+
+def as_parameter(x: Tensor, trainable: bool) -> Tensor:
+    """A Parameter on `x`'s memory."""
+    parameter = EagerParamBase(x.shape, x.dtype, trainable=trainable)
+    parameter.get_tensor()._share_data_with(x.contiguous().get_tensor())
+    return parameter
+
+
+class PackedWeight:
+    """One [K, N] weight kept as `weight_dtype`. A `gated` one is [gate | up], kept as two parts.
+
+    It is no Tensor, so that casting the layer which holds it cannot reach its contents.
+    """
+
+    def __init__(self, weight: Tensor, weight_dtype: str, gated: bool = False) -> None:
+        check_fits("weight", weight, weight_dtype)
+        self.weight_dtype = weight_dtype
+        self.shape = list(weight.shape)
+        self.dtype = dtype_name(weight)  # in checkpoints
+        self.name = weight.name
+        self.trainable = not weight.stop_gradient  # what the user asked for; it is frozen regardless
+        self.widths = (self.shape[1] // 2,) * 2 if gated else (self.shape[1],)
+        self.store(weight.detach())
+
+    def store(self, weight: Tensor) -> None:
+        width = self.widths[0]
+        pieces = [weight] if len(self.widths) == 1 else [weight[:, :width], weight[:, width:]]
+        if weight.place.is_cpu_place() or self.weight_dtype == "int8":
+            stored = [pack(piece, self.weight_dtype) for piece in pieces]
+        else:  # the device's own matmul reads [K, N]
+            stored = [(paddle.cast(piece, self.weight_dtype), None) for piece in pieces]
+        self.parts, self.scales = zip(*stored, strict=True)
+
+    def load(self, value: Tensor | np.ndarray) -> None:
+        weight = (value.detach() if isinstance(value, Tensor) else paddle.to_tensor(value)).to(
+            self.parts[0].place
+        )
+        check_fits("value", weight, self.weight_dtype)
+        checks.shape("value", weight, self.shape, "the shape of the weight")
+        self.store(weight)
+
+    def unpacked(self) -> Tensor:
+        """A new float32 [K, N] tensor of the values that the kernel computes with."""
+        pieces = [
+            unpack(part, scales, width) if len(part.shape) == 3 else part.astype("float32")
+            for part, scales, width in zip(self.parts, self.scales, self.widths, strict=True)
+        ]
+        return paddle.concat(pieces, axis=1)
+
+    def parameter(self) -> Tensor:
+        """A frozen copy with the original's name, shape and dtype."""
+        parameter = as_parameter(self.unpacked().astype(self.dtype), trainable=False)
+        parameter.name = self.name
+        return parameter
+
+    def checkpoint_entry(self) -> Tensor:
+        """`parameter()`, whose `set_value` also writes through to this weight."""
+        entry = self.parameter()
+        weak_entry = weakref.ref(entry)  # a cycle would keep the wide copy in memory
+
+        def set_value(value: Tensor | np.ndarray) -> None:
+            self.load(value)
+            if (alive := weak_entry()) is not None:
+                paddle.assign(self.parameter(), alive)
+
+        entry.set_value = set_value
+        return entry
+
+    def operands(self, bias: Tensor | None, training: bool) -> Operands:
+        if training and self.trainable and paddle.is_grad_enabled():
+            raise ValueError(
+                f"weight_dtype is {self.weight_dtype!r}, and a packed weight cannot be trained; expected "
+                "weight_dtype=None to train it, stop_gradient=True on it before packing to train other "
+                "layers, or eval() for inference"
+            )
+        widths = self.widths
+        if len(widths) == 1:
+            return self.parts, (bias,), self.scales, widths
+        biases = (None, None) if bias is None else (bias[: widths[0]], bias[widths[0] :])
+        return self.parts, biases, self.scales, widths
+
+
+class PackedLayer(paddle.nn.Layer):
+    """A layer in which the parameters named in `_packed` are packed; `_parameters` has None for them."""
+
+    _packed: dict[str, PackedWeight]
+
+    def operands(self, weight_name: str, bias_name: str) -> Operands:
+        parameters = self._parameters
+        weight, bias = parameters[weight_name], parameters.get(bias_name)
+        if weight is None:
+            return self._packed[weight_name].operands(bias, self.training)
+        return (weight,), (bias,), (None,), (weight.shape[1],)
+
+    def __getattr__(self, name: str) -> Any:
+        packed = self.__dict__.get("_packed", {}).get(name)
+        return super().__getattr__(name) if packed is None else packed.checkpoint_entry()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        packed = self.__dict__.get("_packed", {})
+        if name in packed:
+            packed[name].load(value)
+            return
+        if name == "_dtype" and _name_of(value) in FLOAT_DTYPES:  # `to` and `astype` both end here
+            for weight in packed.values():
+                weight.dtype = _name_of(value)
+        super().__setattr__(name, value)
+
+    def _apply(self, func: Any, device: Any, *args: Any, **kwargs: Any) -> None:
+        if device is not None:
+            for weight in self._packed.values():
+                weight.store(weight.unpacked()._copy_to(device, True))
+        super()._apply(func, device, *args, **kwargs)
+
+    def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
+        # A parent's state_dict and set_state_dict both collect their tensors through this method.
+        stand_in = object.__new__(paddle.nn.Layer)
+        entries = {name: weight.checkpoint_entry() for name, weight in self._packed.items()}
+        stand_in.__dict__.update(self.__dict__, _parameters={**self._parameters, **entries})
+        return stand_in._state_dict_impl(*args, **kwargs)
