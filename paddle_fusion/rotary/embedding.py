@@ -1,0 +1,150 @@
+"""The layer that turns positions into rotary tables."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_fusion.ops import checks
+from paddle_fusion.placement import count_up
+from paddle_fusion.rotary.channels import axis_of_pair
+from paddle_fusion.rotary.config import read_config
+from paddle_fusion.rotary.scaling import RULES, Spectrum
+from paddle_fusion.rotary.settings import Settings
+from paddle_fusion.rotary.tables import Pair, Tables
+from paddle_fusion.tensors import FLOAT_DTYPES, INDEX_DTYPES, TENSOR_TYPES, values_are_cheap
+
+_POSITION_DTYPES = (*INDEX_DTYPES, "float32", "float64")
+
+
+class RotaryEmbedding(paddle.nn.Layer):
+    """Tables for `rope` over the first `dim` channels of each head. It has no parameters or buffers.
+
+    `scaling` is a config's `rope_scaling`: a `rope_type` with that type's fields, and for M-RoPE
+    `mrope_section` and `mrope_interleaved`. `interleaved` is the pairing, as in `rope`.
+
+    Dynamic NTK and LongRoPE choose their frequencies from the present call's length. `pinned_length`
+    stands in for it, so that cached keys stay valid while a sequence grows.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        base: float = 10000.0,
+        *,
+        scaling: Mapping[str, Any] | None = None,
+        max_position_embeddings: int | None = 2048,
+        interleaved: bool = False,
+        pinned_length: int | None = None,
+    ) -> None:
+        super().__init__()
+        checks.integer("dim", dim, 2)
+        if dim % 2:
+            raise ValueError(f"dim is {dim}; expected an even number of rotated channels")
+        checks.number("base", base, 0, exclusive=True)
+        checks.flag("interleaved", interleaved)
+        settings = Settings(scaling, max_position_embeddings, RULES)
+        for name, applied in (("rope_theta", base), ("partial_rotary_factor", 1)):
+            if settings.positive(name, applied) != applied:
+                raise ValueError(
+                    f"scaling holds {name}={settings.fields[name]}; expected {applied}, "
+                    "since base and dim are given (from_config derives them)"
+                )
+        spectrum = RULES[settings.rope_type](dim, base, settings)
+        if pinned_length is not None:
+            checks.integer("pinned_length", pinned_length, 1)
+            chosen = spectrum.at(pinned_length)
+            spectrum = Spectrum(chosen.frequencies, chosen.magnitude)
+
+        self.dim, self.base, self.interleaved = int(dim), base, bool(interleaved)
+        self.rope_type, self.max_position_embeddings = settings.rope_type, max_position_embeddings
+        self.depends_on_length = type(spectrum) is not Spectrum
+        self._spectrum = spectrum
+        self._axes, axes = axis_of_pair(dim // 2, settings)
+        self._tables = Tables(axes, interleaved)
+
+    @classmethod
+    def from_config(
+        cls,
+        config: Any,
+        *,
+        layer_type: str | None = None,
+        interleaved: bool = False,
+        pinned_length: int | None = None,
+    ) -> RotaryEmbedding:
+        """Reads a Hugging Face or Paddle config, dict or object; of a VLM, its language model's part.
+
+        `layer_type` picks one set of parameters where the config has several.
+        """
+        return cls(**read_config(config, layer_type), interleaved=interleaved, pinned_length=pinned_length)
+
+    @classmethod
+    def for_vision(cls, head_dim: int, base: float = 10000.0) -> RotaryEmbedding:
+        """The 2-D RoPE of Qwen2-VL and PaddleOCR-VL: half of the pairs follow the row, half the column."""
+        return cls(head_dim, base, scaling={"rope_type": "axial"})
+
+    @property
+    def inv_freq(self) -> Tensor:
+        """Radians per position for each pair, in float32, within the trained length."""
+        return paddle.to_tensor(self._spectrum.frequencies.astype(np.float32))
+
+    def forward(self, x: Tensor, position_ids: Tensor | None = None, seq_len: int | None = None) -> Pair:
+        """(cos, sin) with x's dtype and device; x is not otherwise read.
+
+        position_ids [B, S], or [axes, B, S] for M-RoPE and vision     [B, S, R]
+        position_ids [S, 2] for vision, as `grid_positions` gives      [S, R]
+        seq_len alone                                                  [1, seq_len, 1, R]
+
+        The call's length is `seq_len` if given, else the largest position plus one.
+        """
+        return self._build(x, position_ids, seq_len)
+
+    @paddle.jit.not_to_static
+    def _build(self, x: Tensor, position_ids: Any, seq_len: Any) -> Pair:
+        checks.tensor("x", x, FLOAT_DTYPES, range(10))
+        if seq_len is None and isinstance(position_ids, Integral):  # PaddleNLP's emb(x, n)
+            position_ids, seq_len = None, position_ids
+        if seq_len is not None and not isinstance(seq_len, paddle.pir.Value):
+            seq_len = seq_len.item() if isinstance(seq_len, TENSOR_TYPES) else seq_len
+            checks.integer("seq_len", seq_len)
+            seq_len = int(seq_len)
+        eager = paddle.in_dynamic_mode()
+        if position_ids is not None:
+            checks.tensor("position_ids", position_ids, _POSITION_DTYPES, (1, 2, 3))
+            if not (eager and values_are_cheap(position_ids)):
+                return self._tables.on_device(x, self._spectrum, self._axes_first(position_ids), seq_len)
+            positions = self._axes_first(position_ids.numpy())
+            if seq_len is None:
+                seq_len = positions.max(initial=0).item() + 1 if self.depends_on_length else 0
+            return self._tables.on_host(x, self._spectrum.at(seq_len), positions)
+        if seq_len is None or self.rope_type == "axial":
+            expected = "rows and columns" if self.rope_type == "axial" else "positions, or a seq_len"
+            raise ValueError(f"position_ids is None; expected {expected}")
+        if eager:
+            return self._tables.first_rows(x, self._spectrum.at(seq_len), seq_len)
+        return self._tables.on_device(x, self._spectrum, count_up(seq_len, x).unsqueeze([0, 1, 3]), seq_len)
+
+    def _axes_first(self, ids: Any) -> Any:
+        """Positions, as a tensor or an array, with a leading axis of 1 or one entry per position axis."""
+        shape = list(ids.shape)
+        if len(shape) == 3 and self._axes > 1 and shape[0] in (1, self._axes):
+            return ids
+        if self.rope_type == "axial":
+            if len(shape) == 2 and shape[1] == 2:
+                return ids.transpose([1, 0])
+            expected = "[S, 2] or [2, B, S], rows then columns"
+        elif len(shape) < 3:
+            return ids[None] if len(shape) == 2 else ids[None, None]
+        elif self._axes > 1:
+            expected = f"[B, S] or [{self._axes}, B, S]"
+        else:
+            expected = "[B, S], since there is no mrope_section"
+        raise ValueError(f"position_ids has shape {shape}; expected {expected}")
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, base={self.base}, rope_type={self.rope_type}, interleaved={self.interleaved}"
