@@ -12,6 +12,7 @@ from paddle_fusion import nn
 from paddle_fusion.device import apply_device_variable as _apply_device_variable
 from paddle_fusion.device import get_env_device
 from paddle_fusion.dispatch import explain, record_backends, use_backend
+from paddle_fusion.nn.merge import merge_gate_up, merge_qkv
 from paddle_fusion.ops.activation import bias_act, geglu, swiglu
 from paddle_fusion.ops.attention import attention, attention_varlen
 from paddle_fusion.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
@@ -39,6 +40,8 @@ __all__ = [
     "layer_norm",
     "masked_softmax",
     "masked_softmax_",
+    "merge_gate_up",
+    "merge_qkv",
     "nn",
     "record_backends",
     "repetition_penalty",

@@ -3,5 +3,7 @@
 from paddle_fusion.nn.cache import KVCache
 from paddle_fusion.nn.linear import FusedLinear
 from paddle_fusion.nn.norm import RMSNorm
+from paddle_fusion.nn.penalty import RepetitionPenalty
+from paddle_fusion.nn.siglip import SiglipAttention
 
-__all__ = ["FusedLinear", "KVCache", "RMSNorm"]
+__all__ = ["FusedLinear", "KVCache", "RMSNorm", "RepetitionPenalty", "SiglipAttention"]

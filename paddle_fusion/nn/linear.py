@@ -10,9 +10,8 @@ from paddle import Tensor
 from paddle.base.framework import EagerParamBase
 
 from paddle_fusion.nn.model_linears import activation_named, is_packed, why_not_plain
-from paddle_fusion.nn.packed import PackedLayer, PackedWeight, as_parameter, weight_dtype_named
+from paddle_fusion.nn.packed import PackedLayer, PackedWeight, as_parameter, run_linear, weight_dtype_named
 from paddle_fusion.ops import checks
-from paddle_fusion.ops.linear import LINEAR
 from paddle_fusion.tensors import UNKNOWN
 
 
@@ -79,7 +78,7 @@ class FusedLinear(PackedLayer):
         for names in self._names:
             weight, bias, scale, width = self.operands(*names)
             weights, biases, scales, widths = weights + weight, biases + bias, scales + scale, widths + width
-        return LINEAR.run(x, weights, biases, scales, widths, residual, self.activation)
+        return run_linear(x, (weights, biases, scales, widths), residual, self.activation)
 
     def extra_repr(self) -> str:
         names = ("in_features", "out_features", "weight_dtype", "activation")

@@ -7,15 +7,22 @@ several of them in one call, whether or not they are packed.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.nn.packed import Operands, PackedLayer, PackedWeight, weight_dtype_named
+from paddle_fusion.nn.packed import (
+    Operands,
+    PackedLayer,
+    PackedWeight,
+    check_fits,
+    run_linear,
+    weight_dtype_named,
+)
 from paddle_fusion.ops import checks
 from paddle_fusion.ops.activation import ACTIVATIONS, bias_act, swiglu
-from paddle_fusion.ops.linear import LINEAR
 
 _Linear = paddle.nn.Linear
 
@@ -24,7 +31,7 @@ class PackedLinear(PackedLayer, paddle.nn.Linear):
     """What `pack_linear` turns a Linear into. Reading `weight` unpacks a copy, which is slow."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return LINEAR.run(input, *self.operands("weight", "bias"), None, None)
+        return run_linear(input, self.operands("weight", "bias"), None, None)
 
     def extra_repr(self) -> str:
         if (weight := self._packed.get("weight")) is None:
@@ -63,8 +70,7 @@ def pack_linear(linear: paddle.nn.Linear, weight_dtype: str | None, *, gated: bo
     many layers or none, call `packed.check_fits` on each first. Callers skip `tied_weights`.
     """
     weight_dtype = weight_dtype_named(weight_dtype)
-    if reason := why_not_plain(linear):
-        raise TypeError(f"linear cannot be packed: {reason}")
+    _check_plain(linear)
     previous = linear._packed["weight"] if is_packed(linear) else None
     if previous is not None and weight_dtype in (None, previous.weight_dtype):
         return
@@ -76,6 +82,22 @@ def pack_linear(linear: paddle.nn.Linear, weight_dtype: str | None, *, gated: bo
     linear._packed = packed
     if packed:
         linear._parameters["weight"] = None
+
+
+def pack_linears(linears: Sequence[paddle.nn.Linear], weight_dtype: str | None) -> None:
+    """`pack_linear` on all of them or, after an error, on none."""
+    weight_dtype = weight_dtype_named(weight_dtype)
+    for linear in linears:
+        _check_plain(linear)
+        if weight_dtype is not None:
+            check_fits("weight", linear.weight, weight_dtype)
+    for linear in linears:
+        pack_linear(linear, weight_dtype)
+
+
+def _check_plain(linear: Any) -> None:
+    if reason := why_not_plain(linear):
+        raise TypeError(f"linear cannot be packed: {reason}")
 
 
 def restore_linear(linear: paddle.nn.Layer) -> None:
@@ -122,7 +144,7 @@ class FusedView:
         operands = self.operands()
         if operands is None:
             return self._call_each(x, residual)
-        return LINEAR.run(x, *operands, residual, self._activation)
+        return run_linear(x, operands, residual, self._activation)
 
     def operands(self) -> Operands | None:
         """What LINEAR needs to stand in for the sublayers, or None if it cannot."""

@@ -9,13 +9,27 @@ import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.base.framework import EagerParamBase
+from paddle.pir.core import _convert_into_value
 
 from paddle_fusion.ops import checks
+from paddle_fusion.ops.linear import LINEAR
 from paddle_fusion.packing import WEIGHT_DTYPES, pack, unpack
 from paddle_fusion.tensors import FLOAT_DTYPES, dtype_name
 
 # LINEAR's weights, biases, scales and widths, each with one entry per part.
 Operands = tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...], tuple[int, ...]]
+
+
+def run_linear(x: Tensor, operands: Operands, residual: Tensor | None, activation: str | None) -> Tensor:
+    if isinstance(x, Tensor):
+        return LINEAR.run(x, *operands, residual, activation)
+    return LINEAR.run(x, *_as_graph_values(operands), residual, activation)
+
+
+@paddle.jit.not_to_static
+def _as_graph_values(operands: Operands) -> Operands:
+    """Makes the tensors parameters of the static graph being traced."""
+    return paddle.utils.map_structure(_convert_into_value, operands)
 
 
 def _name_of(dtype: Any) -> str:
@@ -157,6 +171,10 @@ class PackedLayer(paddle.nn.Layer):
     def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
         # A parent's state_dict and set_state_dict both collect their tensors through this method.
         stand_in = object.__new__(paddle.nn.Layer)
-        entries = {name: weight.checkpoint_entry() for name, weight in self._packed.items()}
+        if paddle.in_dynamic_mode():
+            entries = {name: weight.checkpoint_entry() for name, weight in self._packed.items()}
+        else:  # jit.save, whose program reads the packed form
+            stored = [x for weight in self._packed.values() for x in (*weight.parts, *weight.scales)]
+            entries = {f"packed_{index}": x for index, x in enumerate(stored)}
         stand_in.__dict__.update(self.__dict__, _parameters={**self._parameters, **entries})
         return stand_in._state_dict_impl(*args, **kwargs)

@@ -1,0 +1,121 @@
+"""Merges the projections that read one input, in models whose forward still calls them one by one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import MethodType
+from typing import Any, TypeVar
+
+import paddle
+from paddle import Tensor
+
+from paddle_fusion.nn.model_linears import FusedView, PackedLinear, pack_linear, why_not_plain
+from paddle_fusion.nn.packed import run_linear
+from paddle_fusion.tensors import needs_gradient
+
+Model = TypeVar("Model", bound=paddle.nn.Layer)
+
+# Per group: (input, its version, outputs not yet asked for). It lives for one call of the parent's forward.
+_pending: ContextVar[dict[_Group, tuple[Tensor, int, dict[int, Tensor]]] | None] = ContextVar(
+    "pending", default=None
+)
+
+
+def merge_qkv(model: Model) -> Model:
+    """Computes q_proj, k_proj and v_proj in one kernel call, in every layer that has all three.
+
+    The model is changed in place and returned. Its parameters and checkpoints stay as they were, and it
+    still trains. Projections that are not plain Linears, or that read different inputs, run one by one.
+    """
+    return _merge(model, ("q_proj", "k_proj", "v_proj"))
+
+
+def merge_gate_up(model: Model) -> Model:
+    """As `merge_qkv`, for gate_proj and up_proj."""
+    return _merge(model, ("gate_proj", "up_proj"))
+
+
+class MergedLinear(PackedLinear):
+    """A projection that takes its output from its group's one call, where it can."""
+
+    _group: _Group
+
+    def forward(self, input: Tensor) -> Tensor:
+        y = self._group.output(self, input) if isinstance(input, Tensor) else None
+        return super().forward(input) if y is None else y
+
+
+class _Group:
+    """The first projection called computes all; each other takes its share once, if its input is the same."""
+
+    def __init__(self, parent: paddle.nn.Layer, names: tuple[str, ...]) -> None:
+        self.view = FusedView(parent, *names)
+        self.layers = parent._sub_layers
+        self.names = names
+        self.worthwhile = True  # until outputs go unused, as in cross-attention
+
+    def output(self, layer: MergedLinear, x: Tensor) -> Tensor | None:
+        pending = _pending.get()
+        if pending is None or not self.worthwhile:
+            return None
+        operands = self.view.operands()
+        # The gradient kernels take one weight at a time, so merging would gain nothing.
+        if operands is None or needs_gradient(x, *operands[0], *operands[1]):
+            return None
+        if self in pending:
+            source, version, outputs = pending[self]
+            if source is x and version == x.inplace_version and id(layer) in outputs:
+                return outputs.pop(id(layer))
+            if outputs:
+                return None
+        members = [id(self.layers[name]) for name in self.names]
+        if id(layer) not in members or len(operands[3]) != len(members):
+            return None
+        parts = paddle.split(run_linear(x, operands, None, None), list(operands[3]), axis=-1)
+        outputs = dict(zip(members, parts, strict=True))
+        pending[self] = (x, x.inplace_version, outputs)
+        return outputs.pop(id(layer))
+
+
+def _scoped(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A layer's unbound forward, with outputs shared for the length of each call and no longer."""
+
+    @functools.wraps(forward)
+    def scoped(self: paddle.nn.Layer, *args: Any, **kwargs: Any) -> Any:
+        pending: dict[_Group, Any] = {}
+        token = _pending.set(pending)
+        try:
+            result = type(self).forward(self, *args, **kwargs)
+        finally:
+            _pending.reset(token)
+        for group, (_, _, unused) in pending.items():
+            group.worthwhile = not unused
+        return result
+
+    return scoped
+
+
+def _merge(model: Model, names: tuple[str, ...]) -> Model:
+    if not isinstance(model, paddle.nn.Layer):
+        raise TypeError(f"model is of type {type(model).__name__}; expected a paddle.nn.Layer")
+    for parent in model.sublayers(include_self=True):
+        layers = [parent._sub_layers.get(name) for name in names]
+        if any(why_not_plain(layer) or isinstance(layer, MergedLinear) for layer in layers):
+            continue
+        if len({id(layer) for layer in layers}) < len(layers) or len(set(map(_input_width, layers))) > 1:
+            continue
+        if "forward" not in parent.__dict__:  # one that `patch` or `to_static` put there stays
+            parent.forward = MethodType(_scoped(type(parent).forward), parent)
+        group = _Group(parent, names)
+        for layer in layers:
+            pack_linear(layer, None)
+            object.__setattr__(layer, "__class__", MergedLinear)
+            layer._group = group
+    return model
+
+
+def _input_width(linear: paddle.nn.Linear) -> int:
+    weight = linear._parameters["weight"]
+    return (linear._packed["weight"] if weight is None else weight).shape[0]

@@ -1,0 +1,92 @@
+"""SigLIP's self-attention, as vision towers such as MiniCPM-V's use it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from paddle_fusion.device import device_of
+from paddle_fusion.nn.model_linears import FusedView, pack_linears
+from paddle_fusion.ops import checks
+from paddle_fusion.ops.attention import attention
+from paddle_fusion.ops.rope import split_merged
+from paddle_fusion.ops.softmax import masked_softmax_
+from paddle_fusion.tensors import UNKNOWN, dtype_name
+
+
+class SiglipAttention(paddle.nn.Layer):
+    """Multi-head self-attention with SigLIP's checkpoint keys: q_proj, k_proj, v_proj and out_proj.
+
+    Give the sizes, or one config (object or dict) with `hidden_size`, `num_attention_heads` and,
+    optionally, `attention_dropout`. The three projections run as one.
+    """
+
+    def __init__(self, hidden_size: Any, num_heads: int | None = None, dropout: float = 0.0) -> None:
+        if num_heads is None:
+            hidden_size, num_heads, dropout = _read_config(hidden_size, dropout)
+        checks.integer("hidden_size", hidden_size, 1)
+        checks.integer("num_heads", num_heads, 1)
+        checks.number("dropout", dropout, 0)
+        if hidden_size % num_heads:
+            raise ValueError(f"num_heads is {num_heads}; expected a divisor of hidden_size, {hidden_size}")
+        if dropout >= 1:
+            raise ValueError(f"dropout is {dropout}; expected a probability below 1")
+        super().__init__()
+        self.embed_dim, self.num_heads, self.dropout = hidden_size, num_heads, dropout
+        self.head_dim = hidden_size // num_heads
+        self.k_proj, self.v_proj, self.q_proj, self.out_proj = (
+            paddle.nn.Linear(hidden_size, hidden_size) for _ in range(4)
+        )
+        self._qkv = FusedView(self, "q_proj", "k_proj", "v_proj")
+        self._out = FusedView(self, "out_proj")
+
+    def pack(self, weight_dtype: str) -> SiglipAttention:
+        """Keeps the four weights packed and frozen, as `FusedLinear` does. Checkpoints stay as they were."""
+        pack_linears(list(self.children()), weight_dtype)
+        return self
+
+    def forward(
+        self, hidden_states: Tensor, attention_mask: Tensor | None = None, output_attentions: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """[B, S, hidden] -> (output, weights [B, H, S, S] or None).
+
+        `attention_mask` broadcasts to [B, H, S, S], and is additive or bool (True keeps).
+        """
+        checks.tensor("hidden_states", hidden_states)
+        checks.shape(
+            "hidden_states", hidden_states, [UNKNOWN, UNKNOWN, self.embed_dim], "the layer's width last"
+        )
+        q, k, v = split_merged(self._qkv(hidden_states), self.num_heads, self.num_heads, 1)
+        dropout = self.dropout if self.training else 0.0
+        if output_attentions:
+            context, weights = self._attend_keeping_weights(q, k, v, attention_mask, dropout)
+        else:
+            context, weights = attention(q, k, v, attention_mask, dropout=dropout), None
+        return self._out(context.flatten(2)), weights
+
+    def _attend_keeping_weights(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float
+    ) -> tuple[Tensor, Tensor]:
+        dtype = dtype_name(q)
+        # Unscaled scores can overflow float16, and a CPU has no 16-bit matmul.
+        wide = "float32" if dtype == "float16" or (dtype == "bfloat16" and device_of(q) == "cpu") else dtype
+        q, k, v = (x.astype(wide).transpose([0, 2, 1, 3]) for x in (q, k, v))
+        weights = masked_softmax_(paddle.matmul(q, k, transpose_y=True), mask, scale=self.head_dim**-0.5)
+        if dropout:
+            weights = paddle.nn.functional.dropout(weights, dropout)
+        return paddle.matmul(weights, v).transpose([0, 2, 1, 3]).astype(dtype), weights.astype(dtype)
+
+
+def _read_config(config: Any, dropout: float) -> tuple[int, int, float]:
+    def field(name: str, default: Any = None) -> Any:
+        return config.get(name, default) if isinstance(config, Mapping) else getattr(config, name, default)
+
+    if field("hidden_size") is None or field("num_attention_heads") is None:
+        raise TypeError(
+            f"hidden_size is {config!r} and num_heads is missing; "
+            "expected both, or one config with hidden_size and num_attention_heads"
+        )
+    return field("hidden_size"), field("num_attention_heads"), field("attention_dropout", dropout)
