@@ -8,7 +8,7 @@ from paddle import Tensor
 from paddle_fusion.dispatch import Operator
 from paddle_fusion.layouts import bshd_sizes
 from paddle_fusion.ops import checks
-from paddle_fusion.tensors import INDEX_DTYPES, UNKNOWN
+from paddle_fusion.tensors import INDEX_DTYPES, UNKNOWN, is_empty
 
 
 def rope(
@@ -105,9 +105,12 @@ def split_merged(
     """[A, B, width] -> q, k, v as [A, B, heads, head size]."""
     head_size = qkv.shape[2] // (num_heads + 2 * num_kv_heads)
     counts = (num_heads, num_kv_heads, num_kv_heads)
-    runs = qkv.reshape([0, 0, groups, qkv.shape[2] // groups])
+    tokens = qkv.shape[:2] if is_empty(qkv) else [0, 0]  # 0 copies a size, unless the tensor is empty
+    runs = qkv.reshape([*tokens, groups, qkv.shape[2] // groups])
     parts = paddle.split(runs.astype(_splittable(qkv)), [n // groups * head_size for n in counts], axis=3)
-    q, k, v = (x.reshape([0, 0, n, head_size]).astype(qkv.dtype) for x, n in zip(parts, counts, strict=True))
+    q, k, v = (
+        x.reshape([*tokens, n, head_size]).astype(qkv.dtype) for x, n in zip(parts, counts, strict=True)
+    )
     return q, k, v
 
 

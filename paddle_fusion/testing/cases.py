@@ -101,7 +101,8 @@ def model_tables(rows: int, width: int, interleaved: bool = False, rank: int = 2
     angles = np.arange(rows)[:, None] * 10000.0 ** (-np.arange(0, width, 2) / width)
     angles = np.repeat(angles, 2, 1) if interleaved else np.tile(angles, 2)
     angles = angles[None, :, None] if rank == 4 else angles
-    return {"cos": fixed(np.cos(angles)), "sin": fixed(np.sin(angles)), "interleaved": interleaved}
+    style = {"interleaved": True} if interleaved else {}
+    return {"cos": fixed(np.cos(angles)), "sin": fixed(np.sin(angles)), **style}
 
 
 def _norms() -> Iterator[Case]:

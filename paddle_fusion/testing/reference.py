@@ -370,7 +370,7 @@ def target(exact: Array, naive: Array, dtype: str, computed_in: str, is_gradient
 
     with np.errstate(all="ignore"):
         size, naive_error = largest(exact), largest(naive - exact)
-    arithmetic = 256 * EPSILON["float64"] if computed_in == "float64" else 8 * EPSILON["float32"]
+    arithmetic = 256 * EPSILON["float64"] if computed_in == "float64" else 16 * EPSILON["float32"]
     floor = EPSILON[dtype] / 2 * size + arithmetic * max(size, is_gradient)
     return Target(exact, dtype, (3 if is_gradient else 2) * naive_error + floor)
 

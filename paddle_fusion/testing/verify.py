@@ -15,7 +15,7 @@ from paddle import Tensor
 import paddle_fusion as pf
 from paddle_fusion.tensors import dtype_name
 from paddle_fusion.testing.cases import Case
-from paddle_fusion.testing.reference import Array, Expectation, Target, expect
+from paddle_fusion.testing.reference import Array, Expectation, Target, expect, round_to
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,20 @@ class Verdict:
 
 
 def to_tensor(x: Array, dtype: str) -> Tensor:
-    return paddle.to_tensor(x, dtype=x.dtype).astype(dtype)
+    """Rounds on the host, so that the device needs no kernel for it."""
+    if dtype == "bfloat16":  # Paddle reads uint16 as its bits
+        return paddle.to_tensor(np.array(round_to(x, dtype).view(np.uint32) >> 16, np.uint16, order="C"))
+    return paddle.to_tensor(np.array(x, dtype, order="C"), dtype=dtype)
 
 
 def to_array(x: Tensor) -> Array:
     """A copy of the values. NumPy has no bfloat16, so Paddle hands over its bits."""
     values = np.array(x.numpy())
     return (values.astype(np.uint32) << 16).view(np.float32) if dtype_name(x) == "bfloat16" else values
+
+
+def inputs_of(case: Case, dtype: str) -> dict[str, Tensor]:
+    return {name: to_tensor(x, case.tensors[name].dtype or dtype) for name, x in case.arrays().items()}
 
 
 def call(case: Case, tensors: dict[str, Tensor]) -> list[Tensor]:

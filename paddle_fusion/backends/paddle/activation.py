@@ -7,7 +7,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from paddle_fusion.backends.paddle.precision import connected_zeros, widen
+from paddle_fusion.backends.paddle.precision import connected_zeros, narrow, widen
 from paddle_fusion.tensors import is_empty
 
 # `F.silu` has a NaN gradient below -85, and `F.gelu` no second-order one.
@@ -24,7 +24,7 @@ def _gated(x: Tensor, y: Tensor | None, activation: str) -> Tensor:
     if is_empty(x):
         return connected_zeros([*x.shape[:-1], x.shape[-1] // (2 if y is None else 1)], x, y)
     gate, up = paddle.chunk(widen(x), 2, axis=-1) if y is None else (widen(x), widen(y, x))
-    return (_ACTIVATIONS[activation](gate) * up).astype(x.dtype)
+    return narrow(_ACTIVATIONS[activation](gate) * up, x)
 
 
 def swiglu(x: Tensor, y: Tensor | None) -> Tensor:
@@ -38,4 +38,4 @@ def geglu(x: Tensor, y: Tensor | None, approximate: str) -> Tensor:
 def bias_act(x: Tensor, bias: Tensor | None, activation: str) -> Tensor:
     if is_empty(x):
         return connected_zeros(x.shape, x, bias)
-    return _ACTIVATIONS[activation](widen(x) if bias is None else widen(x) + widen(bias, x)).astype(x.dtype)
+    return narrow(_ACTIVATIONS[activation](widen(x) if bias is None else widen(x) + widen(bias, x)), x)

@@ -3,7 +3,7 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.backends.paddle.precision import connected_zeros, widen
+from paddle_fusion.backends.paddle.precision import connected_zeros, narrow, widen
 from paddle_fusion.tensors import is_empty
 
 
@@ -14,6 +14,7 @@ def _normalise(
         return connected_zeros(x.shape, x, weight, bias)
     if centred:
         x = x - x.mean(-1, keepdim=True)
+        x = x - x.mean(-1, keepdim=True)  # the first mean's rounding error
     y = x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + float(eps))
     if weight is not None:
         y = y * (widen(weight, x) + float(offset) if offset else widen(weight, x))
@@ -26,15 +27,15 @@ def _add_and_normalise(
     x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool
 ) -> tuple[Tensor, Tensor]:
     total = widen(x) + widen(residual, x)
-    return _normalise(total, weight, bias, eps, centred).astype(x.dtype), total.astype(x.dtype)
+    return narrow(_normalise(total, weight, bias, eps, centred), x), narrow(total, x)
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> Tensor:
-    return _normalise(widen(x), weight, None, eps, False, weight_offset).astype(x.dtype)
+    return narrow(_normalise(widen(x), weight, None, eps, False, weight_offset), x)
 
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    return _normalise(widen(x), weight, bias, eps, True).astype(x.dtype)
+    return narrow(_normalise(widen(x), weight, bias, eps, True), x)
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:

@@ -10,12 +10,27 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 
-from paddle_fusion.tensors import dtype_name
+from paddle_fusion.device import device_of
+from paddle_fusion.tensors import dtype_name, needs_gradient
+
+# On a CPU, Paddle's cast to float16 turns values near 2^-80 into values near 2^-15. Scaling down by this
+# and back makes them 0, and changes none that float16 can hold. Scaling up first does so to the gradient.
+_FLUSH = 2.0**90
+
+
+def _casts_wrongly(x: Tensor) -> bool:
+    return dtype_name(x) == "float16" and device_of(x) == "cpu"
 
 
 def widen(x: Tensor, like: Tensor | None = None) -> Tensor:
     """`x` in the dtype in which an operator on `like` (by default, on `x`) computes. It may alias `x`."""
-    return x.astype("float64" if dtype_name(x if like is None else like) == "float64" else "float32")
+    wide = x.astype("float64" if dtype_name(x if like is None else like) == "float64" else "float32")
+    return wide * _FLUSH / _FLUSH if _casts_wrongly(x) and needs_gradient(x) else wide
+
+
+def narrow(wide: Tensor, like: Tensor) -> Tensor:
+    """A result rounded to the dtype of `like`."""
+    return (wide / _FLUSH * _FLUSH if _casts_wrongly(like) else wide).astype(like.dtype)
 
 
 def connected_zeros(shape: Sequence[int], first: Tensor, *others: Tensor | None) -> Tensor:

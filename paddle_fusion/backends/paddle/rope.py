@@ -4,7 +4,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.backends.indices import check_ids
-from paddle_fusion.backends.paddle.precision import connected_zeros, widen
+from paddle_fusion.backends.paddle.precision import connected_zeros, narrow, widen
 from paddle_fusion.layouts import relayout, table_as_bnr
 from paddle_fusion.tensors import is_empty, size_of, values_are_cheap
 
@@ -47,7 +47,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         a, b = paddle.chunk(turned, 2, axis=-1)
         partner = paddle.concat([-b, a], axis=-1)
     turned = turned * widen(cos, x) + partner * widen(sin, x)
-    return (turned if kept is None else paddle.concat([turned, kept], axis=-1)).astype(x.dtype)
+    return narrow(turned if kept is None else paddle.concat([turned, kept], axis=-1), x)
 
 
 def rope(

@@ -5,21 +5,20 @@ import math
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.backends.paddle.precision import connected_zeros, overwrite, widen
+from paddle_fusion.backends.paddle.precision import connected_zeros, narrow, overwrite, widen
 from paddle_fusion.tensors import dtype_name, is_empty
 
 
-def additive(mask: Tensor, like: Tensor) -> Tensor:
-    if dtype_name(mask) != "bool":
-        return widen(mask, like)
-    zeros = widen(paddle.zeros_like(mask, dtype="float32"), like)
-    return paddle.where(mask, zeros, paddle.full_like(zeros, -math.inf))
+def hide(scores: Tensor, hidden: Tensor) -> Tensor:
+    return scores.masked_fill(hidden, -math.inf)
 
 
 def apply_mask(scores: Tensor, mask: Tensor) -> Tensor:
     """scores + mask, in which a hidden score is -inf even if it was NaN."""
-    bias = additive(mask, scores)
-    return (scores + bias).masked_fill(bias == -math.inf, -math.inf)
+    if dtype_name(mask) == "bool":
+        return hide(scores, paddle.logical_not(mask))
+    bias = widen(mask, scores)
+    return hide(scores + bias, bias == -math.inf)
 
 
 def softmax_and_lse(scores: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,7 +41,7 @@ def masked_softmax(x: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     if is_empty(x):
         return connected_zeros(x.shape, x, mask)
     scores = widen(x) * float(scale)
-    return softmax_and_lse(scores if mask is None else apply_mask(scores, mask))[0].astype(x.dtype)
+    return narrow(softmax_and_lse(scores if mask is None else apply_mask(scores, mask))[0], x)
 
 
 def masked_softmax_(x: Tensor, mask: Tensor | None, scale: float) -> Tensor:

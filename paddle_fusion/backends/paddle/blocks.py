@@ -1,0 +1,130 @@
+"""Cuts attention into blocks of query rows, so that memory is linear in length."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from paddle_fusion.backends.paddle.scores import Band, Rule
+from paddle_fusion.tensors import UNKNOWN, needs_gradient, size_of
+
+_BLOCK_SCORES = 2**21  # 8 MiB of float32 scores at a time
+_MIN_BLOCK_ROWS = 16
+
+Inputs = tuple[Tensor, ...]  # q, k, v, and the mask if there is one
+
+
+def attend_in_blocks(
+    rule: Rule, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Output [B, H, S, D] and log-sum-exp [B, H, S]. `mask` has rank 4."""
+    inputs = (q, k, v) if mask is None else (q, k, v, mask)
+    if paddle.in_dynamic_mode():
+        if len(_spans(rule, q, k)) == 1:
+            return rule.attend(q, k, v, mask)
+        return _Recomputed.apply(rule, *inputs) if needs_gradient(*inputs) else _unrolled(rule, inputs)
+    sizes = (*q.shape[:3], k.shape[2])
+    is_small = UNKNOWN not in sizes and sizes[2] <= _block_rows(q, k)
+    return rule.attend(q, k, v, mask) if is_small or sizes[2] == 1 else _looped(rule, q, k, v, mask)
+
+
+def _block_rows(q: Tensor, k: Tensor) -> int:
+    return max(_MIN_BLOCK_ROWS, _BLOCK_SCORES // (q.shape[0] * q.shape[1] * k.shape[2]))
+
+
+def _spans(rule: Rule, q: Tensor, k: Tensor) -> list[tuple[slice, slice]]:
+    """Runs of queries, each with the run of keys (never empty) that it may see."""
+    queries, keys, step = q.shape[2], k.shape[2], _block_rows(q, k)
+    band = rule.visible if isinstance(rule.visible, Band) else Band(0, None, None)
+    spans = []
+    for start in range(0, queries, step):
+        stop = min(start + step, queries)
+        first, last = band.bounds(start)[0], band.bounds(stop - 1)[1]
+        first = 0 if first is None else min(max(first, 0), keys - 1)
+        last = keys - 1 if last is None else min(max(last, first), keys - 1)
+        spans.append((slice(start, stop), slice(first, last + 1)))
+    return spans
+
+
+def _indices(inputs: Inputs, rows: slice, keys: slice) -> list[tuple[slice, ...]]:
+    """Where a block lies in each input."""
+    whole = slice(None)
+    of_mask = [(rows if m.shape[2] > 1 else whole, keys if m.shape[3] > 1 else whole) for m in inputs[3:]]
+    return [(whole, whole, *index) for index in ((rows,), (keys,), (keys,), *of_mask)]
+
+
+def _cut(inputs: Inputs, rows: slice, keys: slice) -> list[Tensor]:
+    return [x[index] for x, index in zip(inputs, _indices(inputs, rows, keys), strict=True)]
+
+
+def _attend(rule: Rule, block: list[Tensor], rows: slice, keys: slice) -> tuple[Tensor, Tensor]:
+    q, k, v, mask = (*block, None)[:4]
+    return rule.attend(q, k, v, mask, rows.start, keys.start)
+
+
+def _unrolled(rule: Rule, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    results = [_attend(rule, _cut(inputs, *span), *span) for span in _spans(rule, *inputs[:2])]
+    output, lse = (paddle.concat(parts, axis=2) for parts in zip(*results, strict=True))
+    return output, lse
+
+
+class _Recomputed(paddle.autograd.PyLayer):
+    """Keeps only the inputs, and forms each block's scores again in backward."""
+
+    @staticmethod
+    def forward(ctx: Any, rule: Rule, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.rule, ctx.wanted = rule, [i for i, x in enumerate(inputs) if not x.stop_gradient]
+        ctx.save_for_backward(*inputs)
+        return _unrolled(rule, inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, second_order = ctx.saved_tensor(), paddle.is_grad_enabled()
+        totals = {i: paddle.zeros_like(inputs[i]) for i in ctx.wanted}
+        for rows, keys in _spans(ctx.rule, *inputs[:2]):
+            with paddle.set_grad_enabled(True), paddle.amp.auto_cast(enable=False):
+                block = _cut(inputs, rows, keys)
+                for i in () if second_order else ctx.wanted:
+                    block[i] = block[i].detach()
+                    block[i].stop_gradient = False
+                results = _attend(ctx.rule, block, rows, keys)
+                live = [i for i, result in enumerate(results) if not result.stop_gradient]
+                gradients = paddle.grad(
+                    [results[i] for i in live],
+                    [block[i] for i in ctx.wanted],
+                    [incoming[i][:, :, rows] for i in live],
+                    create_graph=second_order,
+                )
+            indices = _indices(inputs, rows, keys)
+            for i, gradient in zip(ctx.wanted, gradients, strict=True):
+                totals[i][indices[i]] = totals[i][indices[i]] + gradient
+        return tuple(totals.get(i) for i in range(len(inputs)))
+
+
+def _looped(rule: Rule, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A static graph's blocks: one loop, whose length is set at run time."""
+    batch, heads, queries, keys = (
+        paddle.shape(x)[i].astype("int64") for x, i in ((q, 0), (q, 1), (q, 2), (k, 2))
+    )
+    step = (paddle.full([], _BLOCK_SCORES, "int64") // (batch * heads * keys).clip(min=1)).clip(
+        min=_MIN_BLOCK_ROWS
+    )
+
+    def attend_from(start: Tensor) -> tuple[Tensor, Tensor]:
+        rows = paddle.arange(start, paddle.minimum(start + step, queries), dtype="int64")
+        rows_mask = mask
+        if mask is not None and mask.shape[2] != 1:  # an unknown size may still be 1
+            rows_mask = paddle.gather(mask, rows % size_of(mask, 2), axis=2)
+        return rule.attend(paddle.gather(q, rows, axis=2), k, v, rows_mask, start)
+
+    def append(start: Tensor, *so_far: Tensor) -> list[Tensor]:
+        pairs = zip(so_far, attend_from(start), strict=True)
+        return [start + step, *(paddle.concat(pair, axis=2) for pair in pairs)]
+
+    first_block = attend_from(paddle.zeros([], "int64"))
+    _, output, lse = paddle.static.nn.while_loop(
+        lambda start, *_: start < queries, append, [step + 0, *first_block]
+    )
+    return output.reshape([0, 0, rule.queries, 0]), lse.reshape([0, 0, rule.queries])
