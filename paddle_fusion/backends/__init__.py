@@ -13,6 +13,14 @@ from paddle_fusion.backends.kernel import Kernel
 # Backend -> the device types that it serves; None is every device.
 PRIORITY: dict[str, tuple[str, ...] | None] = {
     "cpu": ("cpu",),
+    "fused_ln": ("gpu", "rocm"),
+    "fast_ln": ("gpu", "rocm"),
+    "incubate": ("gpu", "rocm", "xpu"),
+    "memory_efficient": ("gpu",),
+    "npu": ("npu",),
+    "mlu": ("mlu",),
+    "gcu": ("gcu",),
+    "intel_hpu": ("intel_hpu",),
     "paddle": None,
 }
 

@@ -1,0 +1,77 @@
+"""Paddle's own fused ops, on NVIDIA GPUs, ROCm and Kunlunxin XPUs."""
+
+from __future__ import annotations
+
+import paddle
+from paddle import Tensor
+from paddle.incubate.nn import functional as incubate
+from paddle.nn.functional.flash_attention import flash_attn_unpadded
+
+from paddle_fusion.backends.kernel import Call, require
+from paddle_fusion.backends.vendor import limits
+from paddle_fusion.backends.vendor.attention import DenseKernel, dense_attention
+from paddle_fusion.backends.vendor.flash import flash_attn
+from paddle_fusion.backends.vendor.norm import built_in_norm
+from paddle_fusion.backends.vendor.ops import BuiltIn
+from paddle_fusion.backends.vendor.packed import PackedKernel, ends, packed_attention
+from paddle_fusion.backends.vendor.rope import rope_kernel
+from paddle_fusion.backends.vendor.swiglu import swiglu_kernel
+from paddle_fusion.device import device_of
+from paddle_fusion.tensors import KERNEL_DTYPES, dtype_name, needs_gradient
+
+# The kernel registry narrows the dtypes: only an XPU has attention in float32, and ROCm lacks some bfloat16.
+_ROPE = BuiltIn("fused_rotary_position_embedding", KERNEL_DTYPES)
+_FLASH = BuiltIn("flash_attn", KERNEL_DTYPES, ("flash_attn_grad",))
+_UNPADDED = BuiltIn("flash_attn_unpadded", KERNEL_DTYPES, ("flash_attn_unpadded_grad",))
+
+
+def _rotate(cos: Tensor, sin: Tensor, interleaved: bool, q: Tensor, k: Tensor | None = None) -> list[Tensor]:
+    if k is not None and q.shape[2] % k.shape[2]:
+        return _rotate(cos, sin, interleaved, q) + _rotate(cos, sin, interleaved, k)
+    # Paddle's "neox" style is the interleaved one, unlike everyone else's.
+    rotated = incubate.fused_rotary_position_embedding(
+        q, k, sin=sin, cos=cos, use_neox_rotary_style=interleaved
+    )
+    return list(rotated[: 1 if k is None else 2])
+
+
+def _unpadded(
+    q: Tensor, k: Tensor, v: Tensor, q_lengths: list[int], k_lengths: list[int], causal: bool
+) -> Tensor:
+    offsets = (ends(lengths, q, leading_zero=True) for lengths in (q_lengths, k_lengths))
+    longest = max(q_lengths), max(k_lengths)
+    return flash_attn_unpadded(q, k, v, *offsets, *longest, q.shape[2] ** -0.5, causal=causal)[0]
+
+
+def _unpadded_accepts(q: Tensor, q_lengths: list[int], k_lengths: list[int], causal: bool) -> bool:
+    device = device_of(q)
+    if device == "xpu" and q_lengths != k_lengths:  # it would ignore `causal` and the scale
+        return False
+    return dtype_name(q) in _UNPADDED.dtypes_on(device, paddle.is_grad_enabled())
+
+
+def _wide_backward_fits(call: Call) -> bool:
+    wide = call.q.shape[-1] > 192 and needs_gradient(call.q, call.k, call.v)
+    return not wide or limits.capability_of(call.q) not in ((8, 6), (8, 9))
+
+
+_DENSE = DenseKernel(_FLASH, flash_attn, mask="additive", mask_rows_broadcast=True)
+_FLASH_LIMITS = (
+    limits.on("gpu", limits.compute_capability(8, 0)),
+    limits.on("gpu", limits.head_size(8, at_most=256)),
+    limits.on("gpu", require(_wide_backward_fits, "this card has no backward for head sizes above 192")),
+    limits.on("rocm", limits.head_size(8, at_most=256)),
+    # Builds without FlashAttention, for this card or at all, and XPU builds without XRE5 throw.
+    limits.passes_trial(
+        lambda x: flash_attn(x, x, x, x[:, :1, :1, :1], False, 1.0),
+        lambda call: (call.q, [1, 1, 1, call.q.shape[-1]]),
+    ),
+)
+
+KERNELS = {
+    **built_in_norm(),
+    "swiglu": swiglu_kernel(KERNEL_DTYPES),
+    "rope": rope_kernel(_ROPE, _rotate),
+    "attention": dense_attention(_DENSE, *_FLASH_LIMITS),
+    "attention_varlen": packed_attention(_DENSE, PackedKernel(_unpadded, _unpadded_accepts), *_FLASH_LIMITS),
+}

@@ -1,0 +1,48 @@
+"""Paddle's CUTLASS attention, for what FlashAttention cannot run: a V100 or T4, or float32."""
+
+from __future__ import annotations
+
+import math
+
+import paddle
+from paddle import Tensor
+from paddle.incubate.nn.attn_bias import LowerTriangularMask
+from paddle.incubate.nn.memory_efficient_attention import memory_efficient_attention
+
+from paddle_fusion.backends.kernel import Call
+from paddle_fusion.backends.vendor import limits
+from paddle_fusion.backends.vendor.attention import DenseKernel, dense_attention, join, zeros
+from paddle_fusion.backends.vendor.ops import BuiltIn
+from paddle_fusion.backends.vendor.packed import packed_attention
+from paddle_fusion.tensors import KERNEL_DTYPES, needs_gradient
+
+_OP = BuiltIn("memory_efficient_attention", KERNEL_DTYPES, ("memory_efficient_attention_grad",))
+_ALIGNMENT = 8  # of the head size, and of a mask's rows
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    if mask is not None and (spare := -k.shape[1] % _ALIGNMENT):
+        k, v = (join([x, zeros(spare, 1, x)], 1) for x in (k, v))
+        mask = join([mask, paddle.full_like(zeros(spare, 3, mask), -math.inf)], 3)
+    bias = LowerTriangularMask() if causal else mask
+    return memory_efficient_attention(q, k, v, bias, scale=scale, training=needs_gradient(q, k, v))
+
+
+def _capable(call: Call) -> str | None:
+    return limits.compute_capability(8 if call.q.dtype == paddle.bfloat16 else 5, 0)(call)
+
+
+_DENSE = DenseKernel(_OP, _attend, mask="additive", mask_heads="all", grouped_heads=False, any_scale=True)
+_LIMITS = (
+    _capable,
+    limits.head_size(_ALIGNMENT),
+    # It throws on a card for which this Paddle was not compiled.
+    limits.passes_trial(
+        lambda x: _attend(x, x, x, None, False, 1.0), lambda call: (call.q, [1, 1, 1, call.q.shape[-1]])
+    ),
+)
+
+KERNELS = {
+    "attention": dense_attention(_DENSE, *_LIMITS),
+    "attention_varlen": packed_attention(_DENSE, None, *_LIMITS),
+}
