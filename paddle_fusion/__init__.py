@@ -8,10 +8,18 @@ if _find_spec("paddle") is None:
         "or your device's own build (paddlepaddle-gpu, paddlepaddle-xpu)"
     )
 
-from paddle_fusion import nn
+from paddle_fusion import distributed, fusion_ops, nn, rotary
 from paddle_fusion.device import apply_device_variable as _apply_device_variable
 from paddle_fusion.device import get_env_device
 from paddle_fusion.dispatch import explain, record_backends, use_backend
+from paddle_fusion.fusion_ops import (
+    flash_attention,
+    fused_rotary_position_embedding,
+    fusion_flash_attention,
+    fusion_rms_norm,
+    fusion_rope,
+    rms_norm_fused,
+)
 from paddle_fusion.nn.merge import merge_gate_up, merge_qkv
 from paddle_fusion.ops.activation import bias_act, geglu, swiglu
 from paddle_fusion.ops.attention import attention, attention_varlen
@@ -33,7 +41,14 @@ __all__ = [
     "attention",
     "attention_varlen",
     "bias_act",
+    "distributed",
     "explain",
+    "flash_attention",
+    "fused_rotary_position_embedding",
+    "fusion_flash_attention",
+    "fusion_ops",
+    "fusion_rms_norm",
+    "fusion_rope",
     "geglu",
     "get_env_device",
     "get_num_threads",
@@ -47,8 +62,10 @@ __all__ = [
     "repetition_penalty",
     "repetition_penalty_",
     "rms_norm",
+    "rms_norm_fused",
     "rope",
     "rope_qkv",
+    "rotary",
     "set_num_threads",
     "swiglu",
     "use_backend",

@@ -1,0 +1,234 @@
+"""Context parallelism: one sequence over several ranks, in the order of `zigzag`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor
+from paddle.distributed.communication.group import Group
+
+from paddle_fusion import zigzag
+from paddle_fusion.backends.paddle.precision import widen, without_amp
+from paddle_fusion.ops import checks
+from paddle_fusion.ops.attention import attention, check_heads, check_options
+from paddle_fusion.placement import beside
+from paddle_fusion.tensors import FLOAT_DTYPES, INDEX_DTYPES, UNKNOWN, dtype_name, is_empty, needs_gradient
+
+__all__ = ["context_parallel_attention", "gather_sequence", "shard_positions", "shard_sequence"]
+
+_DTYPES = (*FLOAT_DTYPES, *INDEX_DTYPES, "bool")
+# Paddle's CPU build cannot select from or concatenate these, forward or backward.
+_CARRIERS = {"bfloat16": "float32", "float16": "float32", "bool": "int32"}
+
+
+@dataclass(frozen=True)
+class _Ring:
+    group: Group | None
+    size: int
+    rank: int
+
+    @staticmethod
+    def of(group: Group | None) -> _Ring:
+        if group is not None and not isinstance(group, Group):
+            raise TypeError(f"group is {group!r}; expected a paddle.distributed group or None")
+        if group is not None and not group.is_member():
+            raise ValueError(f"group holds ranks {group.ranks}; expected it to hold {dist.get_rank()}")
+        if dist.get_world_size(group) > 1 and not dist.is_initialized():
+            raise RuntimeError("call paddle.distributed.init_parallel_env() first")
+        return _Ring(group, dist.get_world_size(group), dist.get_rank(group))
+
+    def all_gather(self, x: Tensor) -> list[Tensor]:
+        parts: list[Tensor] = []
+        dist.all_gather(parts, x.contiguous(), group=self.group)
+        return parts
+
+    def check_agreement(self, x: Tensor, what: str, facts: list[int]) -> None:
+        """Raises on every rank alike; a mismatch would otherwise hang or abort in the transport."""
+        rows = [row.tolist() for row in self.all_gather(beside(x, np.array(facts, np.int64)))]
+        for rank, row in enumerate(rows):
+            if row != rows[0]:
+                raise ValueError(
+                    f"{what} is {rows[0]} on rank 0 but {row} on rank {rank}; expected them equal"
+                )
+
+    def pass_on(self, x: Tensor) -> Tensor:
+        """Sends `x` to the next rank and returns the previous one's. Calls block: odd ranks listen first."""
+        members = range(self.size) if self.group is None else self.group.ranks
+        previous, following = members[self.rank - 1], members[(self.rank + 1) % self.size]
+        received = paddle.empty_like(x)
+        if self.rank % 2:
+            dist.recv(received, previous, group=self.group)
+        dist.send(x, following, group=self.group)
+        if not self.rank % 2:
+            dist.recv(received, previous, group=self.group)
+        return received
+
+
+def _rows_of(lengths: np.ndarray, size: int, rank: int) -> np.ndarray:
+    """A rank's rows among those of the full sequences, laid end to end."""
+    firsts = np.repeat(lengths.cumsum() - lengths, lengths // size)
+    return zigzag.packed_positions(lengths, size, rank) + firsts
+
+
+def _lengths(name: str, tokens: int, cu_seqlens: Tensor | None, size: int) -> np.ndarray:
+    """The full sequences' lengths; any padding after them counts as one more."""
+    lengths = np.zeros(0, np.int64) if cu_seqlens is None else zigzag.read_lengths(cu_seqlens, tokens, size)
+    lengths = np.append(lengths, tokens - lengths.sum())
+    zigzag.check_divisible(name, lengths, size)
+    return lengths
+
+
+def _check_axis(x: Tensor, axis: int) -> int:
+    checks.tensor("x", x, _DTYPES)
+    checks.integer("axis", axis, -x.ndim)
+    if axis >= x.ndim:
+        raise ValueError(f"axis is {axis}; expected less than x's rank, {x.ndim}")
+    return axis % x.ndim
+
+
+def _carried(x: Tensor) -> Tensor:
+    return x.astype(_CARRIERS.get(dtype_name(x), x.dtype))
+
+
+def shard_positions(length: int, group: Group | None = None) -> Tensor:
+    """The positions, [length / ranks], of this rank's tokens in a sequence of `length`."""
+    checks.integer("length", length)
+    ring = _Ring.of(group)
+    return paddle.to_tensor(_rows_of(_lengths("length", length, None, ring.size), ring.size, ring.rank))
+
+
+def shard_sequence(
+    x: Tensor, axis: int = 1, group: Group | None = None, *, cu_seqlens: Tensor | None = None
+) -> Tensor:
+    """This rank's two chunks of the full `x`, or of each sequence that `cu_seqlens` packs into it."""
+    axis, ring = _check_axis(x, axis), _Ring.of(group)
+    rows = _rows_of(_lengths("x", x.shape[axis], cu_seqlens, ring.size), ring.size, ring.rank)
+    return paddle.index_select(_carried(x), beside(x, rows), axis).astype(x.dtype)
+
+
+def gather_sequence(
+    x: Tensor, axis: int = 1, group: Group | None = None, *, cu_seqlens: Tensor | None = None
+) -> Tensor:
+    """The inverse of `shard_sequence`: every rank gets the whole.
+
+    Each rank's gradient is its own share of the incoming one, as suits a loss that all compute alike.
+    """
+    axis, ring = _check_axis(x, axis), _Ring.of(group)
+    parts = [_carried(x)]
+    if ring.size > 1:
+        sizes = [x.shape[axis], int(np.prod(x.shape)), _DTYPES.index(dtype_name(x))]
+        ring.check_agreement(x, "x's [length, elements, dtype]", sizes)
+        own, parts = parts[0], ring.all_gather(parts[0].detach())
+        parts[ring.rank] = own
+    lengths = _lengths("the gathered x", x.shape[axis] * ring.size, cu_seqlens, ring.size)
+    order = np.concatenate([_rows_of(lengths, ring.size, rank) for rank in range(ring.size)]).argsort()
+    return paddle.index_select(paddle.concat(parts, axis), beside(x, order), axis).astype(x.dtype)
+
+
+def context_parallel_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    group: Group | None = None,
+) -> Tensor:
+    """`attention` over a whole sequence, given and returning this rank's shard, as [B, S / ranks, H, D].
+
+    Key/value blocks travel round a ring, so a rank holds its own and one other's, in backward too.
+    Every rank of `group` must make the call, and run its backward.
+    """
+    ring = _Ring.of(group)
+    if ring.size == 1:
+        return attention(q, k, v, causal=causal, scale=scale)
+    checks.tensor("q", q, ranks=(4,))
+    for name, x in (("k", k), ("v", v)):
+        checks.tensor(name, x, (dtype_name(q),), (4,))
+    check_options(causal, scale, None, None)
+    options = [_DTYPES.index(dtype_name(q)), int(causal), int(needs_gradient(q, k, v))]
+    what = "[the shapes of q, k and v, dtype, causal, need of a gradient]"
+    ring.check_agreement(q, what, [*q.shape, *k.shape, *v.shape, *options])
+    checks.shape("k", k, [q.shape[0], q.shape[1] if causal else UNKNOWN, UNKNOWN, q.shape[3]], "to go with q")
+    checks.shape("v", v, k.shape, "the shape of k")
+    check_heads("k", q.shape[2], k.shape[2])
+    if causal:
+        zigzag.check_divisible("q, over all ranks,", np.array([q.shape[1] * ring.size]), ring.size)
+    if is_empty(q) or is_empty(k):
+        return attention(q, k, v)
+    return _RingAttention.apply(_Plan(ring, bool(causal), scale), q, k, v)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    ring: _Ring
+    causal: bool
+    scale: float | None
+
+    def spans(self, step: int, length: int) -> tuple[slice, slice]:
+        """The queries and keys that meet at this step, when the keys are those of rank - step."""
+        whole = slice(None)
+        if not self.causal or step == 0:
+            return whole, whole
+        if step <= self.ring.rank:  # a lower rank's early chunk precedes both of ours; its late one follows
+            return whole, slice(length // 2)
+        return slice(length // 2, None), whole  # both of a higher rank's chunks lie between ours
+
+    def attend(self, step: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """One block's output and log-sum-exp, the latter as [B, S, H, 1]."""
+        output, lse = attention(q, k, v, causal=self.causal and step == 0, scale=self.scale, return_lse=True)
+        return output, lse.transpose([0, 2, 1]).unsqueeze(3)
+
+
+class _RingAttention(paddle.autograd.PyLayer):
+    """output = sum of w * block output, with w = exp(block lse - lse). Blocks merge in float32 or better."""
+
+    @staticmethod
+    @without_amp
+    def forward(ctx: Any, plan: _Plan, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        queries, block = widen(q), paddle.stack([k, v])
+        output, lse = plan.attend(0, queries, widen(k), widen(v))
+        lse = lse.contiguous()
+        for step in range(1, plan.ring.size):
+            block = plan.ring.pass_on(block)
+            rows, keys = plan.spans(step, q.shape[1])
+            part, part_lse = plan.attend(step, queries[:, rows], *widen(block[:, :, keys]).unbind())
+            merged = paddle.logaddexp(lse[:, rows], part_lse)
+            output[:, rows] = (
+                output[:, rows] * (lse[:, rows] - merged).exp() + part * (part_lse - merged).exp()
+            )
+            lse[:, rows] = merged
+        ctx.plan, ctx.wanted = plan, [not x.stop_gradient for x in (q, k, v)]
+        ctx.save_for_backward(q, k, v, output, lse)
+        return paddle.cast(output, q.dtype)  # a copy, which the caller may overwrite
+
+    @staticmethod
+    @without_amp
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+        if paddle.is_grad_enabled():
+            raise NotImplementedError("context_parallel_attention has no second-order gradient")
+        plan, (q, k, v, output, lse) = ctx.plan, ctx.saved_tensor()
+        queries, block, output_grad = widen(q), paddle.stack([k, v]), widen(output_grad)
+        q_grad, block_grad = paddle.zeros_like(queries), paddle.zeros_like(block, dtype=queries.dtype)
+        for step in range(plan.ring.size):
+            block = plan.ring.pass_on(block) if step else block
+            rows, keys = plan.spans(step, q.shape[1])
+            inputs = [x.detach() for x in (queries[:, rows], *widen(block[:, :, keys]).unbind())]
+            for x in inputs:
+                x.stop_gradient = False
+            with paddle.set_grad_enabled(True):
+                part, part_lse = plan.attend(step, *inputs)
+            part_grad = output_grad[:, rows] * (part_lse - lse[:, rows]).exp()
+            lse_grad = (part_grad * (part - output[:, rows])).sum(3, keepdim=True)
+            gradients = paddle.grad([part, part_lse], inputs, [part_grad, lse_grad])
+            q_grad[:, rows] += gradients[0]
+            block_grad[:, :, keys] += paddle.stack(gradients[1:])
+            block_grad = plan.ring.pass_on(block_grad)  # follows its block; the last pass takes it home
+        totals = (q_grad, *block_grad.unbind())
+        return tuple(
+            x.astype(q.dtype) if wanted else None for x, wanted in zip(totals, ctx.wanted, strict=True)
+        )

@@ -1,0 +1,55 @@
+"""From a table of angles to the tables that `rope` takes."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_fusion.backends.paddle.precision import widen, without_amp
+from paddle_fusion.backends.paddle.rope import token_rows
+from paddle_fusion.placement import beside
+from paddle_fusion.rotary.positions import Positions
+from paddle_fusion.tensors import is_empty, needs_gradient, values_are_cheap
+
+_ROWS_PER_TOKEN = 4
+_MEMO = "_paddle_fusion_tables"
+
+
+@without_amp
+def tables_for(
+    name: str, freqs: Tensor, positions: Positions, x: Tensor, length: int | Tensor
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`rope`'s (cos, sin, position_ids) for `length` tokens of x, from angles [N, 1, 1, R]."""
+    ids, rows = positions.ids, positions.rows
+    if rows is not None and 0 <= freqs.shape[0] < rows:
+        raise ValueError(
+            f"{name} has {freqs.shape[0]} rows; expected at least {rows}, for position {rows - 1}"
+        )
+    angles = freqs.flatten(1)
+    is_constant = paddle.in_dynamic_mode() and values_are_cheap(freqs) and not needs_gradient(freqs)
+    # Work follows the tokens: a decode step late in a long table reads only its own rows.
+    is_dense = rows and (ids is None or rows <= _ROWS_PER_TOKEN * math.prod(ids.shape))
+    if is_constant and is_dense and positions.in_use is None:
+        return *_remembered(freqs, widen(angles[:rows], x)), ids
+    if ids is not None and is_empty(ids):
+        return angles, angles, ids
+    angles = widen(token_rows(angles, ids, length, "bshd"), x)
+    if positions.in_use is not None:
+        angles = angles * positions.in_use.astype(angles.dtype).unsqueeze(2)
+    return angles.cos(), angles.sin(), None
+
+
+def _remembered(freqs: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
+    """Every layer of a model passes the same `freqs`, so it carries its last tables.
+
+    They are reused only while the angles are equal in value, which no kind of write can get round.
+    """
+    values = angles.numpy()
+    memo = getattr(freqs, _MEMO, None)
+    if memo is None or memo[0].dtype != values.dtype or not np.array_equal(memo[0][: len(values)], values):
+        memo = (values, beside(freqs, np.cos(values)), beside(freqs, np.sin(values)))
+        setattr(freqs, _MEMO, memo)
+    return memo[1], memo[2]
