@@ -2,17 +2,37 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
 from paddle_fusion.backends.paddle.precision import connected_zeros, narrow, widen
-from paddle_fusion.tensors import is_empty
+from paddle_fusion.tensors import is_empty, needs_gradient
+
+
+class _Erf(paddle.autograd.PyLayer):
+    """`paddle.erf` with a gradient that can be differentiated again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return paddle.erf(x)
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensor()
+        return incoming * paddle.exp(-x * x) * (2 / math.sqrt(math.pi))
+
+
+def _erf(x: Tensor) -> Tensor:
+    return _Erf.apply(x) if paddle.in_dynamic_mode() and needs_gradient(x) else paddle.erf(x)
+
 
 # `F.silu` has a NaN gradient below -85, and `F.gelu` no second-order one.
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": lambda x: 0.5 * x * (1 + paddle.erf(x * math.sqrt(0.5))),
+    "gelu": lambda x: 0.5 * x * (1 + _erf(x * math.sqrt(0.5))),
     "gelu_tanh": lambda x: x * F.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)),
     "quick_gelu": lambda x: x * F.sigmoid(1.702 * x),
     "silu": lambda x: x * F.sigmoid(x),

@@ -7,6 +7,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from paddle_fusion.backends.paddle.precision import without_amp
 from paddle_fusion.backends.paddle.scores import Band, Rule
 from paddle_fusion.tensors import UNKNOWN, needs_gradient, size_of
 
@@ -59,13 +60,11 @@ def _cut(inputs: Inputs, rows: slice, keys: slice) -> list[Tensor]:
     return [x[index] for x, index in zip(inputs, _indices(inputs, rows, keys), strict=True)]
 
 
-def _attend(rule: Rule, block: list[Tensor], rows: slice, keys: slice) -> tuple[Tensor, Tensor]:
-    q, k, v, mask = (*block, None)[:4]
-    return rule.attend(q, k, v, mask, rows.start, keys.start)
-
-
 def _unrolled(rule: Rule, inputs: Inputs) -> tuple[Tensor, Tensor]:
-    results = [_attend(rule, _cut(inputs, *span), *span) for span in _spans(rule, *inputs[:2])]
+    results = []
+    for rows, keys in _spans(rule, *inputs[:2]):
+        q, k, v, mask = (*_cut(inputs, rows, keys), None)[:4]
+        results.append(rule.attend(q, k, v, mask, rows.start, keys.start))
     output, lse = (paddle.concat(parts, axis=2) for parts in zip(*results, strict=True))
     return output, lse
 
@@ -80,26 +79,19 @@ class _Recomputed(paddle.autograd.PyLayer):
         return _unrolled(rule, inputs)
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, second_order = ctx.saved_tensor(), paddle.is_grad_enabled()
+    @without_amp
+    def backward(ctx: Any, d_output: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
+        # Written out, since `paddle.grad` crashes when it is called within another.
+        inputs = ctx.saved_tensor()
         totals = {i: paddle.zeros_like(inputs[i]) for i in ctx.wanted}
         for rows, keys in _spans(ctx.rule, *inputs[:2]):
-            with paddle.set_grad_enabled(True), paddle.amp.auto_cast(enable=False):
-                block = _cut(inputs, rows, keys)
-                for i in () if second_order else ctx.wanted:
-                    block[i] = block[i].detach()
-                    block[i].stop_gradient = False
-                results = _attend(ctx.rule, block, rows, keys)
-                live = [i for i, result in enumerate(results) if not result.stop_gradient]
-                gradients = paddle.grad(
-                    [results[i] for i in live],
-                    [block[i] for i in ctx.wanted],
-                    [incoming[i][:, :, rows] for i in live],
-                    create_graph=second_order,
-                )
+            incoming = (d_output[:, :, rows], d_lse[:, :, rows])
+            gradients = ctx.rule.gradients(_cut(inputs, rows, keys), *incoming, rows.start, keys.start)
             indices = _indices(inputs, rows, keys)
-            for i, gradient in zip(ctx.wanted, gradients, strict=True):
-                totals[i][indices[i]] = totals[i][indices[i]] + gradient
+            for i, total in totals.items():
+                broadcast = [axis for axis, size in enumerate(total.shape) if i == 3 and size == 1]
+                gradient = gradients[i].sum(broadcast, keepdim=True) if broadcast else gradients[i]
+                total[indices[i]] = total[indices[i]] + gradient
         return tuple(totals.get(i) for i in range(len(inputs)))
 
 

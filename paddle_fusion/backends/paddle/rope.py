@@ -6,7 +6,7 @@ from paddle import Tensor
 from paddle_fusion.backends.indices import check_ids
 from paddle_fusion.backends.paddle.precision import connected_zeros, narrow, widen
 from paddle_fusion.layouts import relayout, table_as_bnr
-from paddle_fusion.tensors import is_empty, size_of, values_are_cheap
+from paddle_fusion.tensors import is_empty, needs_gradient, size_of, values_are_cheap
 
 
 def token_rows(table: Tensor, position_ids: Tensor | None, length: int | Tensor, layout: str) -> Tensor:
@@ -25,9 +25,11 @@ def token_rows(table: Tensor, position_ids: Tensor | None, length: int | Tensor,
     flat = safe
     if table.shape[0] != 1:
         flat = safe + (paddle.ones_like(table[:, :1, 0], dtype="int64").cumsum(0) - 1) * rows
-    # Embedding gathers 16-bit tables too, but their gradient must be summed in float32.
-    table = table if table.stop_gradient else widen(table)
-    found = widen(paddle.nn.functional.embedding(flat, table.flatten(0, 1)))
+    if needs_gradient(table):  # summed in float32, by an operator that has a second order
+        found = paddle.gather(widen(table).reshape([-1, table.shape[2]]), flat.flatten())
+        found = found.reshape([size_of(flat, 0), length, table.shape[2]])
+    else:  # the one lookup that takes 16-bit tables on a CPU
+        found = widen(paddle.nn.functional.embedding(flat, table.flatten(0, 1)))
     if safe is ids:
         return found
     return found * paddle.where(
@@ -42,7 +44,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     turned, kept = (wide, None) if width == x.shape[-1] else paddle.split(wide, [width, -1], axis=-1)
     if interleaved:
         a, b = paddle.unbind(turned.reshape([0, 0, 0, width // 2, 2]), axis=4)
-        partner = paddle.stack([-b, a], axis=4).flatten(3)
+        partner = paddle.stack([-b, a], axis=4).reshape([0, 0, 0, width])
     else:
         a, b = paddle.chunk(turned, 2, axis=-1)
         partner = paddle.concat([-b, a], axis=-1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import paddle
@@ -59,6 +59,17 @@ def _count(x: Tensor, axis: int) -> Tensor:
     return paddle.ones_like(line, dtype="int64").cumsum(axis) - 1
 
 
+def _grouped(x: Tensor, k: Tensor) -> Tensor:
+    """[B, H, S, N] -> [B, Hk, H / Hk * S, N]: a group's heads become rows, so k and v are never repeated."""
+    return x.reshape([0, size_of(k, 1), -1, size_of(x, 3)])
+
+
+def _per_head(x: Tensor, k: Tensor, transpose: bool = False) -> Tensor:
+    """Each head of x [B, H, S, N] times its group's matrix in k [B, Hk, ., .]."""
+    product = paddle.matmul(_grouped(x, k), k, transpose_y=transpose)
+    return product.reshape([0, size_of(x, 1), size_of(x, 2), size_of(k, 2 if transpose else 3)])
+
+
 @dataclass(frozen=True)
 class Rule:
     """How one call forms its scores. `queries` is the whole call's count."""
@@ -74,23 +85,46 @@ class Rule:
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, first_query: Index = 0, first_key: int = 0
     ) -> tuple[Tensor, Tensor]:
         """q [B, H, S, D] and k, v [B, Hk, K, D] -> output and log-sum-exp."""
-        heads, kv_heads, rows, keys, size = (size_of(*at) for at in ((q, 1), (k, 1), (q, 2), (k, 2), (q, 3)))
-        # A group's query heads become rows of one product, so k and v are never repeated.
-        grouped = (q * self.scale).reshape([0, kv_heads, -1, size])
-        scores = paddle.matmul(grouped, k, transpose_y=True).reshape([0, heads, rows, keys])
-        if self.softcap:
-            scores = paddle.tanh(scores / self.softcap) * self.softcap
-        if mask is not None:
-            scores = apply_mask(scores, mask)
-        if self.visible or self.dropout:
-            query, key = _count(scores, 2) + first_query, _count(scores, 3) + first_key
-        if self.visible:
-            first, last = self.visible.bounds(query)
-            outside = key > last if first is None else key < first
-            scores = hide(scores, outside if first is None or last is None else outside | (key > last))
-        weights, lse = softmax_and_lse(scores)
+        scores = self._scores(q, k)
+        weights, lse = softmax_and_lse(self._masked(scores, mask, first_query, first_key))
         if self.dropout:
-            row = (_count(scores, 0) * heads + _count(scores, 1)) * self.queries + query
-            weights = weights * widen(kept(self.seed, row, key, self.dropout), q) / (1 - self.dropout)
-        output = paddle.matmul(weights.reshape([0, kv_heads, -1, keys]), v)
-        return output.reshape([0, heads, rows, size]), lse
+            weights = weights * self._dropout_factors(scores, first_query, first_key)
+        return _per_head(weights, v), lse
+
+    def gradients(
+        self, inputs: Sequence[Tensor], d_output: Tensor, d_lse: Tensor, first_query: int, first_key: int
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The backward of `attend`: gradients of q, k, v and the masked scores. Itself differentiable."""
+        q, k, v, mask = (*inputs, None)[:4]
+        scores = self._scores(q, k)
+        p, _ = softmax_and_lse(self._masked(scores, mask, first_query, first_key))
+        weights, d_p = p, _per_head(d_output, v, transpose=True)
+        if self.dropout:
+            factors = self._dropout_factors(scores, first_query, first_key)
+            weights, d_p = p * factors, d_p * factors
+        d_masked = p * (d_p - ((p * d_p).sum(-1) - d_lse).unsqueeze(-1))
+        d_scores = d_masked * (1 - paddle.square(scores / self.softcap)) if self.softcap else d_masked
+        d_k, d_v = (
+            paddle.matmul(_grouped(a, k), _grouped(b, k), transpose_x=True)
+            for a, b in ((d_scores, q * self.scale), (weights, d_output))
+        )
+        return _per_head(d_scores, k) * self.scale, d_k, d_v, d_masked
+
+    def _scores(self, q: Tensor, k: Tensor) -> Tensor:
+        scores = _per_head(q * self.scale, k, transpose=True)
+        return paddle.tanh(scores / self.softcap) * self.softcap if self.softcap else scores
+
+    def _masked(self, scores: Tensor, mask: Tensor | None, first_query: Index, first_key: int) -> Tensor:
+        scores = scores if mask is None else apply_mask(scores, mask)
+        if self.visible is None:
+            return scores
+        key = _count(scores, 3) + first_key
+        first, last = self.visible.bounds(_count(scores, 2) + first_query)
+        outside = key > last if first is None else key < first
+        return hide(scores, outside if first is None or last is None else outside | (key > last))
+
+    def _dropout_factors(self, scores: Tensor, first_query: Index, first_key: int) -> Tensor:
+        head = _count(scores, 0) * size_of(scores, 1) + _count(scores, 1)
+        row = head * self.queries + _count(scores, 2) + first_query
+        survives = kept(self.seed, row, _count(scores, 3) + first_key, self.dropout)
+        return widen(survives, scores) / (1 - self.dropout)
