@@ -1,0 +1,1 @@
+"""Devices that exist only in host memory, for testing the accelerator backends without hardware."""

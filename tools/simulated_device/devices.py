@@ -1,0 +1,43 @@
+"""The simulated devices: the plugin that each one loads, and the built-in kernels that it has."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+F32, BF16, F16 = "float32", "bfloat16", "float16"
+ALL, HALF = (F32, BF16, F16), (BF16, F16)
+
+
+@dataclass(frozen=True)
+class Device:
+    """Paddle reserves the names gpu and xpu, so those devices load under another `plugin` type."""
+
+    kind: str
+    plugin: str
+    kernels: dict[str, tuple[str, ...]] = field(default_factory=dict)  # op -> its dtypes
+    gradients: bool = True
+    capability: tuple[int, int] = (0, 0)
+
+
+def _paddles_own(dtypes: tuple[str, ...], **attention: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
+    return {"fused_rotary_position_embedding": dtypes, "rms_norm": dtypes, "swiglu": dtypes, **attention}
+
+
+_CUDA = _paddles_own(ALL, flash_attn=HALF, flash_attn_unpadded=HALF, memory_efficient_attention=ALL)
+
+DEVICES = {
+    "npu": Device("npu", "npu", {"swiglu": ALL}),
+    "mlu": Device("mlu", "mlu", {"flash_attn": (F16,)}),
+    "gcu": Device("gcu", "gcu", {"swiglu": (F32, F16)}, gradients=False),
+    "intel_hpu": Device(
+        "intel_hpu", "intel_hpu", _paddles_own(ALL, fused_dot_product_attention=ALL), gradients=False
+    ),
+    "gpu": Device("gpu", "sim_cuda", _CUDA, capability=(8, 0)),
+    "v100": Device("gpu", "sim_cuda", _CUDA, capability=(7, 0)),
+    # A ROCm build without bfloat16 kernels.
+    "rocm": Device(
+        "rocm", "sim_rocm", _paddles_own((F32, F16), flash_attn=(F16,), flash_attn_unpadded=(F16,))
+    ),
+    "xpu": Device("xpu", "sim_kunlun", _paddles_own(ALL, flash_attn=ALL, flash_attn_unpadded=(F32, F16))),
+    "sdaa": Device("sdaa", "sdaa"),  # a plugin for which there is no backend
+}

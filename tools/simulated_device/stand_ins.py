@@ -1,0 +1,215 @@
+"""Stand-ins for the built-in kernels that Paddle's CPU wheel lacks, each as strict as its contract.
+
+They replace functions of `paddle._C_ops`, so Paddle's real Python wrappers still bind every call.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import paddle
+from paddle import Tensor, _C_ops
+from paddle.base import core
+
+import paddle_fusion.device
+from paddle_fusion.tensors import dtype_name, needs_gradient
+from tools.simulated_device.devices import Device
+
+# Paddle 3.3 renamed the op behind `fused_rms_norm`.
+_NAMES = {"rms_norm": "fused_rms_norm_quant"} if hasattr(_C_ops, "fused_rms_norm_quant") else {}
+_REAL_SWIGLU, _REAL_FLASH_ATTN = _C_ops.swiglu, _C_ops.flash_attn
+
+
+def enforce(holds: object, rule: str) -> None:
+    if not holds:
+        raise RuntimeError(f"the simulated kernel refuses: {rule}")
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Tensor:
+    """[B, S, H, D]. As in real kernels, `causal` is aligned top-left and a row with no key is NaN."""
+    enforce(q.ndim == 4 and k.shape == v.shape and q.shape[2] % k.shape[2] == 0, "bad shapes")
+    enforce(q.dtype == k.dtype == v.dtype, "q, k and v differ in dtype")
+    query, key, value = (x.astype("float64").transpose([0, 2, 1, 3]) for x in (q, k, v))
+    key, value = (paddle.repeat_interleave(x, q.shape[2] // k.shape[2], 1) for x in (key, value))
+    scores = paddle.matmul(query, key, transpose_y=True) * scale
+    if bias is not None:
+        enforce(bias.dtype == q.dtype, "the mask must be additive, in the query's dtype")
+        scores = scores + bias.astype("float64")
+    if causal:
+        scores = scores + paddle.triu(paddle.full(scores.shape[2:], -math.inf, "float64"), 1)
+    weights = paddle.exp(scores - scores.detach().max(-1, keepdim=True))
+    output = paddle.matmul(weights / weights.sum(-1, keepdim=True), value)
+    return output.transpose([0, 2, 1, 3]).astype("float32").astype(q.dtype)
+
+
+class StandIns:
+    """One method for each op, with the arguments that `_C_ops` takes."""
+
+    def __init__(self, device: Device) -> None:
+        self.kind = device.kind
+
+    def swiglu(self, x: Tensor, y: Tensor | None) -> Tensor:
+        enforce(y is None or (x.shape, x.dtype) == (y.shape, y.dtype), "x and y must be alike")
+        output = _REAL_SWIGLU(x.astype("float32"), None if y is None else y.astype("float32"))
+        unwritten = y is None and self.kind == "intel_hpu"
+        return (output * math.nan if unwritten else output).astype(x.dtype)
+
+    def rms_norm(
+        self,
+        x: Tensor,
+        bias: None,
+        residual: None,
+        weight: Tensor,
+        shift: None,
+        eps: float,
+        axis: int,
+        *_: Any,
+    ) -> tuple[Tensor, None, None]:
+        enforce(bias is None and residual is None and shift is None, "only the plain form is simulated")
+        enforce(weight.dtype == x.dtype, "the weight must have x's dtype")
+        enforce(weight.shape == [math.prod(x.shape[axis:])], "the weight must match the normalised axes")
+        enforce(axis > 0 or self.kind != "xpu", "begin_norm_axis must be above 0")
+        rows = x.astype("float32").reshape([-1, weight.shape[0]])
+        output = rows * paddle.rsqrt((rows * rows).mean(-1, keepdim=True) + eps) * weight.astype("float32")
+        return output.reshape(x.shape).astype(x.dtype), None, None
+
+    def fused_rotary_position_embedding(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        sin: Tensor,
+        cos: Tensor,
+        position_ids: Tensor | None,
+        neox: bool,
+        time_major: bool,
+        base: float,
+    ) -> tuple[Tensor | None, ...]:
+        enforce(position_ids is None, "position ids are read out of bounds, or in the wrong type")
+        enforce(not needs_gradient(q, k, v), "the gradient is right only for equal halves of sin")
+        enforce(not time_major and q.ndim == 4 and q.shape[3] % 2 == 0, "bad layout")
+        if self.kind == "intel_hpu":
+            enforce(k is None and v is None, "k and v are not supported")
+            enforce(neox, "the meaning of False depends on the plugin's version")
+            interleaved, table_shape = False, [1, 1, *q.shape[2:]]
+        else:
+            interleaved, table_shape = neox, [1, q.shape[1], 1, q.shape[3]]
+        for table in (cos, sin):
+            enforce((table.shape, table.dtype) == (table_shape, q.dtype), "bad table")
+
+        def rotate(x: Tensor) -> Tensor:
+            enforce((x.dtype, x.shape[:2]) == (q.dtype, q.shape[:2]), "k is walked as q is")
+            enforce(q.shape[2] % x.shape[2] == 0, "k's heads must divide q's")
+            shape, axis = ([0, 0, 0, -1, 2], 4) if interleaved else ([0, 0, 0, 2, -1], 3)
+            a, b = paddle.unbind(x.astype("float32").reshape(shape), axis)
+            partner = paddle.stack([-b, a], axis).reshape(x.shape)
+            return (x.astype("float32") * cos.astype("float32") + partner * sin.astype("float32")).astype(
+                x.dtype
+            )
+
+        return tuple(None if x is None else rotate(x) for x in (q, k, v))
+
+    def _check_flash(
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: float, softmax: bool, test: bool
+    ) -> None:
+        size, limit = q.shape[-1], 128 if self.kind == "mlu" else 256
+        enforce(self.kind == "xpu" or (size % 8 == 0 and size <= limit), "bad head size")
+        enforce(not dropout and not softmax, "dropout and return_softmax are not simulated")
+        enforce(not (test and self.kind == "rocm"), "is_test makes ROCm read the shape as [B, H, S, D]")
+        if self.kind == "gpu":
+            capability = paddle.device.cuda.get_device_capability()
+            enforce(capability >= (8, 0), "FlashAttention 2 needs compute capability 8.0")
+            too_wide = size > 192 and capability in ((8, 6), (8, 9))
+            enforce(not (too_wide and needs_gradient(q, k, v)), "no backward for this head size")
+
+    def flash_attn(self, *arguments: Any) -> tuple[Tensor | None, ...]:
+        try:  # It has no Python wrapper: the real op parses the arguments, then finds no kernel.
+            _REAL_FLASH_ATTN(*arguments)
+        except RuntimeError as error:
+            if "NotFound" not in str(error):
+                raise
+        q, k, v, _, mask, dropout, causal, return_softmax, is_test, _ = arguments
+        self._check_flash(q, k, v, dropout, return_softmax, is_test)
+        if self.kind in ("mlu", "xpu"):
+            enforce(not causal or q.shape[1] == k.shape[1], "the causal alignment is unknown")
+        if self.kind == "mlu":
+            enforce(q.shape[2] == k.shape[2], "k and v are reshaped with the query's head count")
+            mask = None  # accepted and ignored
+        if mask is not None:
+            (batch, length, heads, _), keys = q.shape, k.shape[1]
+            shapes = [[batch, h, s, keys] for h in (1, heads) for s in (1, length)]
+            enforce(not causal and mask.shape in shapes, "the mask must be [B, 1 or H, 1 or S, K]")
+        return _attend(q, k, v, mask, causal, q.shape[3] ** -0.5), None, None, None
+
+    def flash_attn_unpadded(
+        self, q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, *rest: Any
+    ) -> tuple[Tensor, None]:
+        _, _, longest_q, longest_k, scale, dropout, causal, return_softmax, is_test, _ = rest
+        self._check_flash(q, k, v, dropout, return_softmax, is_test)
+        sequences = []
+        for x, offsets, longest in ((q, cu_q, longest_q), (k, cu_k, longest_k), (v, cu_k, longest_k)):
+            cuts = offsets.tolist()
+            lengths = [stop - start for start, stop in pairwise(cuts)]
+            enforce(offsets.dtype == paddle.int32 and cuts[0] == 0, "offsets must be int32, from 0")
+            enforce(cuts[-1] == x.shape[0], "rows past the last offset would be left unwritten")
+            enforce(min(lengths) > 0 and max(lengths) <= longest, "bad sequence length")
+            sequences.append(paddle.split(x.astype("float32").unsqueeze(0), lengths, 1))
+        enforce(self.kind != "xpu" or cu_q.tolist() == cu_k.tolist(), "causal and scale would be ignored")
+        outputs = [_attend(a, b, c, None, causal, scale) for a, b, c in zip(*sequences, strict=True)]
+        return paddle.concat(outputs, 1).squeeze(0).astype(q.dtype), None
+
+    def memory_efficient_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *rest: Any
+    ) -> tuple[Tensor, None, None]:
+        *_, causal, dropout, scale, is_test = rest
+        least = (8, 0) if q.dtype == paddle.bfloat16 else (5, 0)
+        enforce(paddle.device.cuda.get_device_capability() >= least, "no kernel for this card")
+        enforce(q.shape[3] % 8 == 0 and q.shape[2] == k.shape[2] and not dropout, "bad heads")
+        enforce(not (is_test and needs_gradient(q, k, v)), "backward needs the log-sum-exp")
+        if bias is not None:
+            full = [q.shape[0], q.shape[2], q.shape[1], k.shape[1]]
+            enforce(
+                bias.shape == full and full[3] % 8 == 0, "the bias must be [B, H, S, K], K a multiple of 8"
+            )
+        return _attend(q, k, v, bias, causal, scale if scale > 0 else q.shape[3] ** -0.5), None, None
+
+    def fused_dot_product_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any
+    ) -> tuple[Tensor, None, None]:
+        _, _, scale, dropout, _, mask_type, _ = rest
+        enforce(q.shape[2] == k.shape[2] and not dropout, "grouped heads are not known to work")
+        enforce(mask_type != "causal" or q.shape[1] == k.shape[1], "the causal alignment is unknown")
+        return _attend(q, k, v, mask, mask_type == "causal", scale), None, None
+
+
+def _on_device(device: Device, op: str, real: Callable[..., Any]) -> Callable[..., Any]:
+    stand_in = getattr(StandIns(device), op)
+
+    def kernel(*arguments: Any) -> Any:
+        if not isinstance(arguments[0], Tensor) or arguments[0].place.is_cpu_place():
+            return real(*arguments)
+        tensors = [x for x in arguments if isinstance(x, Tensor)]
+        enforce(dtype_name(tensors[0]) in device.kernels[op], f"{op} has no such dtype")
+        enforce(all(x.place.is_custom_place() and x.size for x in tensors), "an input is empty or elsewhere")
+        enforce(device.gradients or not needs_gradient(*tensors), f"{op} has no gradient")
+        return stand_in(*arguments)
+
+    return kernel
+
+
+def install(device: Device) -> None:
+    """Gives the loaded plugin its built-in kernels, and the device type that it stands for."""
+    registry = core._get_registered_phi_kernels("function")
+    backend = {"gpu": "GPU", "rocm": "GPU", "xpu": "XPU"}.get(device.kind, device.kind)
+    for op, dtypes in device.kernels.items():
+        name = _NAMES.get(op, op)
+        setattr(_C_ops, name, _on_device(device, op, getattr(_C_ops, name)))
+        for kernel in (name, f"{name}_grad") if device.gradients else (name,):
+            registry.setdefault(kernel, []).extend(f"({backend}, NCHW, {dtype})" for dtype in dtypes)
+    core._get_registered_phi_kernels = lambda kind="function": registry
+    paddle.device.cuda.get_device_capability = lambda card=None: device.capability
+    type_of = paddle_fusion.device._type_of
+    paddle_fusion.device._type_of = lambda place: device.kind if place.is_custom_place() else type_of(place)
