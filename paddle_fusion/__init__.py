@@ -20,6 +20,7 @@ from paddle_fusion.fusion_ops import (
     fusion_rope,
     rms_norm_fused,
 )
+from paddle_fusion.integrations.patching import patch, unpatch
 from paddle_fusion.nn.merge import merge_gate_up, merge_qkv
 from paddle_fusion.ops.activation import bias_act, geglu, swiglu
 from paddle_fusion.ops.attention import attention, attention_varlen
@@ -58,6 +59,7 @@ __all__ = [
     "merge_gate_up",
     "merge_qkv",
     "nn",
+    "patch",
     "record_backends",
     "repetition_penalty",
     "repetition_penalty_",
@@ -68,5 +70,6 @@ __all__ = [
     "rotary",
     "set_num_threads",
     "swiglu",
+    "unpatch",
     "use_backend",
 ]
