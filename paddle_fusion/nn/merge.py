@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import MethodType
@@ -94,6 +95,7 @@ def _scoped(forward: Callable[..., Any]) -> Callable[..., Any]:
             group.worthwhile = not unused
         return result
 
+    scoped.__signature__ = inspect.signature(forward)  # type: ignore[attr-defined]  # to_static reads it
     return scoped
 
 

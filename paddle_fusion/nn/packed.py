@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.base.framework import EagerParamBase
+from paddle.pir import Value
 from paddle.pir.core import _convert_into_value
 
 from paddle_fusion.ops import checks
@@ -21,9 +22,9 @@ Operands = tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...], tuple[int, .
 
 
 def run_linear(x: Tensor, operands: Operands, residual: Tensor | None, activation: str | None) -> Tensor:
-    if isinstance(x, Tensor):
-        return LINEAR.run(x, *operands, residual, activation)
-    return LINEAR.run(x, *_as_graph_values(operands), residual, activation)
+    if isinstance(x, Value):
+        operands = _as_graph_values(operands)
+    return LINEAR.run(x, *operands, residual, activation)
 
 
 @paddle.jit.not_to_static
