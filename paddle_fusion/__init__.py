@@ -21,9 +21,11 @@ from paddle_fusion.fusion_ops import (
     rms_norm_fused,
 )
 from paddle_fusion.integrations.patching import patch, unpatch
+from paddle_fusion.native.loader import load as _load_native
 from paddle_fusion.nn.merge import merge_gate_up, merge_qkv
 from paddle_fusion.ops.activation import bias_act, geglu, swiglu
 from paddle_fusion.ops.attention import attention, attention_varlen
+from paddle_fusion.ops.loss import linear_cross_entropy
 from paddle_fusion.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from paddle_fusion.ops.penalty import repetition_penalty, repetition_penalty_
 from paddle_fusion.ops.rope import rope, rope_qkv
@@ -32,6 +34,7 @@ from paddle_fusion.threads import apply_threads_variable as _apply_threads_varia
 from paddle_fusion.threads import get_num_threads, set_num_threads
 from paddle_fusion.version import __version__
 
+_load_native()  # now, so that an exported program finds its ops
 _apply_device_variable()
 _apply_threads_variable()
 
@@ -54,6 +57,7 @@ __all__ = [
     "get_env_device",
     "get_num_threads",
     "layer_norm",
+    "linear_cross_entropy",
     "masked_softmax",
     "masked_softmax_",
     "merge_gate_up",

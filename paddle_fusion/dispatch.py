@@ -117,7 +117,7 @@ class Operator:
             elif reason := kernel.objection(call):
                 rejected[backend] = reason
             else:
-                return kernel.run, Explanation(self.name, call.device, backend, rejected)
+                return kernel.function_for(call), Explanation(self.name, call.device, backend, rejected)
         if self.composition is not None:
             return self.composition, None
         reasons = "; ".join(f"backend {name!r} cannot: {reason}" for name, reason in rejected.items())

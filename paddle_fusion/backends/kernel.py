@@ -8,7 +8,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from paddle_fusion.tensors import FLOAT_DTYPES, TENSOR_TYPES, dtype_name, needs_gradient
+from paddle_fusion.tensors import FLOAT_DTYPES, TENSOR_TYPES, dtype_name, is_empty, needs_gradient
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,9 @@ class Call:
                 if isinstance(item, TENSOR_TYPES):
                     yield name, item
 
+    def has_empty_tensor(self) -> bool:
+        return any(is_empty(x) for _, x in self.tensors())
+
 
 # Returns why a call is out of bounds, or None. Dispatch caches the answer, so a limit may read
 # shapes, dtypes, places, `stop_gradient` and options, but never a tensor's values.
@@ -40,10 +43,17 @@ Limit = Callable[[Call], str | None]
 
 @dataclass(frozen=True)
 class Kernel:
-    """`run` takes the operator's arguments by position, already validated."""
+    """`run` takes the operator's arguments by position, already validated.
+
+    `run_empty`, if given, takes its place when a tensor has no elements.
+    """
 
     run: Callable[..., Any]
     limits: tuple[Limit, ...] = ()
+    run_empty: Callable[..., Any] | None = None
+
+    def function_for(self, call: Call) -> Callable[..., Any]:
+        return self.run_empty if self.run_empty and call.has_empty_tensor() else self.run
 
     def objection(self, call: Call) -> str | None:
         return next((reason for limit in self.limits if (reason := limit(call))), None)

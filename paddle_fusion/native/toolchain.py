@@ -6,6 +6,7 @@ The kernel library knows nothing of Paddle. The binding is tied to the C++ ABI o
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import platform
 import shlex
@@ -129,9 +130,37 @@ def build_binding(sources: Path, kernels: Path, target: Path) -> None:
 
 
 def digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else "missing"
 
 
-def record_of(binding: Path, kernels: Path) -> dict[str, str]:
+def read_record(folder: Path) -> dict[str, str]:
+    """What the libraries in `folder` were built for; empty if that is not known."""
+    try:
+        return dict(json.loads((folder / RECORD).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def write_record(folder: Path, record: dict[str, str]) -> None:
+    (folder / RECORD).write_text(json.dumps(record, indent=2))
+
+
+def binding_record(folder: Path, kernels: Path) -> dict[str, str]:
     """What makes a binding safe to load: this Paddle, these kernels, and an undamaged file."""
-    return {"paddle": paddle_identity(), "kernels": digest(kernels), "binding": digest(binding)}
+    return {"paddle": paddle_identity(), "kernels": digest(kernels), "binding": digest(folder / BINDING)}
+
+
+def build_all(sources: Path, folder: Path) -> str | None:
+    """Builds both libraries into `folder`. A failure is recorded there, and returned."""
+    record: dict[str, str] = {}
+    for name in (KERNELS, BINDING):
+        (folder / name).unlink(missing_ok=True)
+    try:
+        build_kernels(sources, folder / KERNELS)
+        record = {"kernels": digest(folder / KERNELS)}
+        build_binding(sources, folder / KERNELS, folder / BINDING)
+        record = binding_record(folder, folder / KERNELS)
+    except BuildError as error:
+        record["failure"] = str(error)
+    write_record(folder, record)
+    return record.get("failure")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
+from paddle_fusion.backends.paddle.precision import connected_zeros
 from paddle_fusion.dispatch import Operator
 from paddle_fusion.layouts import bshd_sizes
 from paddle_fusion.ops import checks
@@ -105,12 +106,12 @@ def split_merged(
     """[A, B, width] -> q, k, v as [A, B, heads, head size]."""
     head_size = qkv.shape[2] // (num_heads + 2 * num_kv_heads)
     counts = (num_heads, num_kv_heads, num_kv_heads)
-    tokens = qkv.shape[:2] if is_empty(qkv) else [0, 0]  # 0 copies a size, unless the tensor is empty
-    runs = qkv.reshape([*tokens, groups, qkv.shape[2] // groups])
+    if is_empty(qkv):  # Paddle 3.0 crashes in the gradient of an empty split
+        q, k, v = (connected_zeros([*qkv.shape[:2], n, head_size], qkv) for n in counts)
+        return q, k, v
+    runs = qkv.reshape([0, 0, groups, qkv.shape[2] // groups])
     parts = paddle.split(runs.astype(_splittable(qkv)), [n // groups * head_size for n in counts], axis=3)
-    q, k, v = (
-        x.reshape([*tokens, n, head_size]).astype(qkv.dtype) for x, n in zip(parts, counts, strict=True)
-    )
+    q, k, v = (x.reshape([0, 0, n, head_size]).astype(qkv.dtype) for x, n in zip(parts, counts, strict=True))
     return q, k, v
 
 

@@ -1,7 +1,7 @@
 """The fallback: every operator in pure Paddle, differentiable, on any device."""
 
 from paddle_fusion.backends.kernel import Kernel
-from paddle_fusion.backends.paddle import activation, attention, linear, norm, penalty, rope, softmax
+from paddle_fusion.backends.paddle import activation, attention, linear, loss, norm, penalty, rope, softmax
 from paddle_fusion.backends.paddle.precision import without_amp
 
 KERNELS = {
@@ -22,5 +22,6 @@ KERNELS = {
         penalty.repetition_penalty,
         penalty.repetition_penalty_,
         linear.matmul,
+        loss.linear_cross_entropy,
     )
 }

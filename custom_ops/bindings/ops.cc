@@ -1,0 +1,10 @@
+// Every Paddle op. One translation unit, since Paddle's headers take most of the compile time.
+#include "bindings/activation.h"
+#include "bindings/attention.h"
+#include "bindings/cache.h"
+#include "bindings/cross_entropy.h"
+#include "bindings/linear.h"
+#include "bindings/norm.h"
+#include "bindings/penalty.h"
+#include "bindings/rope.h"
+#include "bindings/softmax.h"

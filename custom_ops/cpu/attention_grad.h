@@ -1,0 +1,177 @@
+// Attention's backward pass. Probabilities p are recomputed from the saved statistics; then
+//   dV = p^T dO     ds = p (dO V^T - delta)     dQ = ds K scale     dK = ds^T Q scale
+// with delta = rowsum(dO O) - d(lse).
+#pragma once
+
+#include "cpu/attention_tile.h"
+
+namespace pf::cpu::PF_ISA {
+
+// Rows handled together. They are the depth of the products that add into dK and dV.
+constexpr int64_t kGradRows = 64;
+constexpr int64_t kGradTiles = kGradRows / kTileWidth;
+
+// Adds runs of a group's rows into float32 sums for dK and dV, and writes their dQ.
+class GradientWorker {
+ public:
+  GradientWorker(const AttentionGradArgs& grad, const Group& g, float* k_sums, float* v_sums)
+      : grad_(grad), a_(grad.forward), g_(g), k_sums_(k_sums), v_sums_(v_sums) {
+    g.widen_keys(a_.k, {0, g.keys}, k_);
+    g.widen_keys(a_.v, {0, g.keys}, v_);
+    std::fill_n(k_sums, g.keys * padded_, 0.f);
+    std::fill_n(v_sums, g.keys * padded_, 0.f);
+  }
+
+  void add(Span rows) {
+    const int64_t count = ceil_div(rows.size(), kTileWidth);
+    load_rows(rows, count);
+    const Span reach = g_.reach(rows);
+    for (int64_t first = reach.begin; first < reach.end; first += kKeyBlock) {
+      const Span keys = Span{first, first + kKeyBlock}.within(reach);
+      bool visible = false;
+      for (int64_t t = 0; t < count; ++t) visible |= differentiate_tile(t, keys);
+      if (!visible) continue;
+      multiply({weights_, kGradRows, 1}, {out_grads_, padded_}, {v_sums_ + first * padded_, padded_, true},
+               keys.size(), padded_, rows.size());
+      multiply({score_grads_, kGradRows, 1}, {queries_, padded_}, {k_sums_ + first * padded_, padded_, true},
+               keys.size(), padded_, rows.size());
+    }
+    for (int64_t t = 0; t < count; ++t) {
+      transpose(q_sums_ + t * tile_floats_, kTileWidth, padded_, tiles_[t].width, queries_ + t * tile_floats_,
+                padded_);
+    }
+    for (int64_t i = 0; i < rows.size(); ++i)
+      narrow(queries_ + i * padded_, a_.head_size, g_.query_row(grad_.q_grad, rows.begin + i), a_.scale);
+  }
+
+ private:
+  void load_rows(Span rows, int64_t count) {
+    for (int64_t t = 0; t < count; ++t) {
+      tiles_[t].place(g_, Span{rows.begin + t * kTileWidth, rows.begin + (t + 1) * kTileWidth}.within(rows));
+      tiles_[t].gather(a_.q, a_.scale, queries_ + t * tile_floats_, queries_t_ + t * tile_floats_);
+      tiles_[t].gather(grad_.out_grad, 1, out_grads_ + t * tile_floats_, out_grads_t_ + t * tile_floats_);
+    }
+    std::fill_n(+q_sums_, count * tile_floats_, 0.f);
+    for (int64_t i = 0; i < rows.size(); ++i) {
+      const int64_t number = g_.number_of(rows.begin + i);
+      const MixedRow out(g_.query_row(a_.out, rows.begin + i));
+      peaks_[i] = a_.stats[2 * number];
+      inverse_sums_[i] = a_.stats[2 * number + 1];
+      deltas_[i] = sum_over(a_.head_size, [&](int64_t c, auto lanes) PF_LAMBDA {
+        return out.load(c, lanes) * load(out_grads_ + i * padded_ + c);
+      });
+      if (grad_.lse_grad) deltas_[i] -= grad_.lse_grad[number];
+    }
+  }
+
+  // Fills tile t's columns of p and ds, [key][kGradRows], and adds to its dQ. False if it sees no key.
+  bool differentiate_tile(int64_t t, Span keys) {
+    const QueryTile& tile = tiles_[t];
+    const float *const k = k_ + keys.begin * padded_, *const scores = scores_,
+                       *const cap_slopes = cap_slopes_;
+    float *const weights = weights_ + t * kTileWidth, *const score_grads = score_grads_ + t * kTileWidth;
+    if (keys.within(tile.reach).empty() ||
+        !scorer_.score(tile, keys, k, queries_t_ + t * tile_floats_, scores_, cap_slopes_)) {
+      tile.for_each(keys.size(), [&](int64_t key, int64_t lane, int64_t) PF_LAMBDA {
+        store(weights + key * kGradRows + lane, Vec{});
+        store(score_grads + key * kGradRows + lane, Vec{});
+      });
+      return false;
+    }
+    multiply({v_ + keys.begin * padded_, padded_, 1}, {out_grads_t_ + t * tile_floats_, kTileWidth},
+             {score_grads, kGradRows}, keys.size(), tile.width, a_.head_size);
+    const bool drops = a_.dropout, capped = a_.softcap;
+    for (int64_t lane = 0; lane < tile.width; lane += kLanes) {
+      const int64_t row = t * kTileWidth + lane;
+      const Vec shift = shift_for(load(peaks_ + row)), inverse_sum = load(inverse_sums_ + row),
+                delta = load(deltas_ + row);
+      for (int64_t key = 0; key < keys.size(); ++key) {
+        const int64_t from = key * kTileWidth + lane, to = key * kGradRows + lane;
+        // The decode path sums in another order, so a score may lie just above its saved peak.
+        const Vec p = exp_no_overflow(min(Vec{}, load(scores + from) - shift)) * inverse_sum;
+        const Vec kept = drops ? tile.dropout(keys.begin + key, lane) : splat(1);
+        const Vec score_grad = p * (load(score_grads + to) * kept - delta);
+        store(weights + to, p * kept);
+        store(score_grads + to, capped ? score_grad * load(cap_slopes + from) : score_grad);
+      }
+    }
+    multiply({k, 1, padded_}, {score_grads, kGradRows}, {q_sums_ + t * tile_floats_, kTileWidth, true},
+             a_.head_size, tile.width, keys.size());
+    return true;
+  }
+
+  const AttentionGradArgs& grad_;
+  const AttentionArgs& a_;
+  const Group& g_;
+  float *const k_sums_, *const v_sums_;
+  const int64_t padded_ = round_up(a_.head_size, kLanes), tile_floats_ = padded_ * kTileWidth;
+  const Scratch k_{g_.keys * padded_}, v_{g_.keys * padded_};
+  // [row][channel], then the same as [tile][channel][row]
+  const Scratch queries_{kGradRows * padded_}, out_grads_{kGradRows * padded_};
+  const Scratch queries_t_{kGradRows * padded_}, out_grads_t_{kGradRows * padded_},
+      q_sums_{kGradRows * padded_};
+  const Scratch scores_{kKeyBlock * kTileWidth}, cap_slopes_{kKeyBlock * kTileWidth};
+  const Scratch weights_{kKeyBlock * kGradRows}, score_grads_{kKeyBlock * kGradRows};
+  Scorer scorer_;
+  QueryTile tiles_[kGradTiles];
+  float peaks_[kGradRows] = {}, inverse_sums_[kGradRows] = {}, deltas_[kGradRows] = {};
+};
+
+// With too few groups to keep every thread busy, each is dealt out in shares with sums of their own,
+// which are then added in order.
+inline int64_t shares_per_group(int64_t groups, int threads) {
+  int64_t shares = 1;
+  while (shares < threads && round_up(groups * shares, threads) * 10 > groups * shares * 11) ++shares;
+  return shares;
+}
+
+inline void run(const AttentionGradArgs& grad) {
+  const AttentionArgs& a = grad.forward;
+  std::vector<Group> groups = groups_of(a);
+  std::stable_sort(groups.begin(), groups.end(),
+                   [](const Group& x, const Group& y) { return x.rows() * x.keys > y.rows() * y.keys; });
+  const int threads = threads_for(groups);
+  const int64_t count = groups.size(), shares = shares_per_group(count, threads),
+                padded = round_up(a.head_size, kLanes);
+
+  // A share's sums are [dK, dV][key][channel].
+  const auto add_share = [&](const Group& g, int64_t share, float* sums) {
+    const FlushSubnormals flush;
+    GradientWorker worker(grad, g, sums, sums + g.keys * padded);
+    for (int64_t first = share * kGradRows; first < g.rows(); first += shares * kGradRows)
+      worker.add({first, std::min(first + kGradRows, g.rows())});
+  };
+  const auto write_sums = [&](const Group& g, float* sums) {
+    const int64_t size = 2 * g.keys * padded;
+    for (int64_t share = 1; share < shares; ++share) {
+      for (int64_t i = 0; i < size; i += kLanes)
+        store(sums + i, load(sums + i) + load(sums + share * size + i));
+    }
+    for (int64_t key = 0; key < g.keys; ++key) {
+      narrow(sums + key * padded, a.head_size, g.key_row(grad.k_grad, key));
+      narrow(sums + (g.keys + key) * padded, a.head_size, g.key_row(grad.v_grad, key));
+    }
+  };
+
+  if (shares == 1) {
+    parallel_for(count, threads, [&](int64_t i) {
+      const Scratch sums(2 * groups[i].keys * padded);
+      add_share(groups[i], 0, sums);
+      write_sums(groups[i], sums);
+    });
+  } else {
+    std::vector<int64_t> starts{0};
+    for (const Group& g : groups) starts.push_back(starts.back() + shares * 2 * g.keys * padded);
+    const Scratch sums(starts.back());
+    parallel_for(count * shares, threads, [&](int64_t task) {
+      const int64_t i = task / shares, share = task % shares;
+      add_share(groups[i], share, sums + starts[i] + share * 2 * groups[i].keys * padded);
+    });
+    parallel_for(count, threads, [&](int64_t i) { write_sums(groups[i], sums + starts[i]); });
+  }
+  zero_padding(a, grad.q_grad, a.query_offsets, a.queries);
+  zero_padding(a, grad.k_grad, a.key_offsets, a.keys);
+  zero_padding(a, grad.v_grad, a.key_offsets, a.keys);
+}
+
+}  // namespace pf::cpu::PF_ISA
