@@ -12,7 +12,7 @@ from paddle import Tensor
 from paddle.distributed.communication.group import Group
 
 from paddle_fusion import zigzag
-from paddle_fusion.backends.paddle.precision import widen, without_amp
+from paddle_fusion.backends.paddle.precision import narrow, widen, without_amp
 from paddle_fusion.ops import checks
 from paddle_fusion.ops.attention import attention, check_heads, check_options
 from paddle_fusion.placement import beside
@@ -204,7 +204,7 @@ class _RingAttention(paddle.autograd.PyLayer):
             lse[:, rows] = merged
         ctx.plan, ctx.wanted = plan, [not x.stop_gradient for x in (q, k, v)]
         ctx.save_for_backward(q, k, v, output, lse)
-        return paddle.cast(output, q.dtype)  # a copy, which the caller may overwrite
+        return narrow(output, q).clone()  # a copy, which the caller may overwrite
 
     @staticmethod
     @without_amp
@@ -229,6 +229,4 @@ class _RingAttention(paddle.autograd.PyLayer):
             block_grad[:, :, keys] += paddle.stack(gradients[1:])
             block_grad = plan.ring.pass_on(block_grad)  # follows its block; the last pass takes it home
         totals = (q_grad, *block_grad.unbind())
-        return tuple(
-            x.astype(q.dtype) if wanted else None for x, wanted in zip(totals, ctx.wanted, strict=True)
-        )
+        return tuple(narrow(x, q) if wanted else None for x, wanted in zip(totals, ctx.wanted, strict=True))

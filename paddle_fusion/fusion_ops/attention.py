@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.backends.paddle.precision import widen, without_amp
+from paddle_fusion.backends.paddle.precision import narrow, widen, without_amp
 from paddle_fusion.distributed import context_parallel_attention
 from paddle_fusion.flashmask import visible_keys
 from paddle_fusion.fusion_ops.groups import sequence_group
@@ -156,4 +156,4 @@ def _weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: flo
     if causal:
         ahead = count_up(keys, q) > count_up(rows, q).unsqueeze(1) + (keys - rows)
         scores = scores.masked_fill(ahead, -math.inf)
-    return masked_softmax(scores, mask).astype(q.dtype)
+    return narrow(masked_softmax(scores, mask), q)

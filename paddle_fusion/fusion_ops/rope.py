@@ -20,6 +20,8 @@ from paddle_fusion.placement import count_up
 from paddle_fusion.rotary import RotaryEmbedding
 from paddle_fusion.tensors import INDEX_DTYPES, size_of
 
+_MAX_TABLE_ROWS = 2**16  # a few far positions do not call for a table that reaches them
+
 
 def fusion_rope(
     query_states: Tensor,
@@ -40,7 +42,8 @@ def fusion_rope(
     q, k = query_states, key_states
     ids, length = _positions(q, position_ids, past_key_value, context_parallel_degree)
     is_ours = isinstance(rotary_emb, RotaryEmbedding)
-    if is_ours and ids is not None and (rotary_emb.depends_on_length or len(ids.shape) == 3):
+    is_long = isinstance(length, int) and length > _MAX_TABLE_ROWS
+    if is_ours and ids is not None and (is_long or rotary_emb.depends_on_length or len(ids.shape) == 3):
         # Only these tokens' rows: M-RoPE has no other table, and dynamic NTK's changes at every step.
         (cos, sin), ids = rotary_emb(value_states, ids, seq_len=length), None
     elif hasattr(rotary_emb, "get_fused_cos_sin") and device_of(q) == "gcu":

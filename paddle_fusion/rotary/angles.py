@@ -32,8 +32,11 @@ def tables_for(
     is_constant = paddle.in_dynamic_mode() and values_are_cheap(freqs) and not needs_gradient(freqs)
     # Work follows the tokens: a decode step late in a long table reads only its own rows.
     is_dense = rows and (ids is None or rows <= _ROWS_PER_TOKEN * math.prod(ids.shape))
-    if is_constant and is_dense and positions.in_use is None:
-        return *_remembered(freqs, widen(angles[:rows], x)), ids
+    if is_constant and is_dense:
+        cos, sin = _remembered(freqs, widen(angles[:rows], x))
+        if ids is not None and positions.in_use is not None:
+            ids = ids.masked_fill(~positions.in_use, cos.shape[0] - 1)
+        return cos, sin, ids
     if ids is not None and is_empty(ids):
         return angles, angles, ids
     angles = widen(token_rows(angles, ids, length, "bshd"), x)
@@ -46,10 +49,12 @@ def _remembered(freqs: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
     """Every layer of a model passes the same `freqs`, so it carries its last tables.
 
     They are reused only while the angles are equal in value, which no kind of write can get round.
+    One more row, of angle 0, lets padding pass through.
     """
     values = angles.numpy()
     memo = getattr(freqs, _MEMO, None)
     if memo is None or memo[0].dtype != values.dtype or not np.array_equal(memo[0][: len(values)], values):
-        memo = (values, beside(freqs, np.cos(values)), beside(freqs, np.sin(values)))
+        padded = np.pad(values, ((0, 1), (0, 0)))
+        memo = (values, beside(freqs, np.cos(padded)), beside(freqs, np.sin(padded)))
         setattr(freqs, _MEMO, memo)
     return memo[1], memo[2]

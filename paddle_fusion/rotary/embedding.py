@@ -49,7 +49,10 @@ class RotaryEmbedding(paddle.nn.Layer):
         checks.number("base", base, 0, exclusive=True)
         checks.flag("interleaved", interleaved)
         settings = Settings(scaling, max_position_embeddings, RULES)
-        for name, applied in (("rope_theta", base), ("partial_rotary_factor", 1)):
+        fixed = {"rope_theta": base}
+        if settings.rope_type != "proportional":
+            fixed["partial_rotary_factor"] = 1
+        for name, applied in fixed.items():
             if settings.positive(name, applied) != applied:
                 raise ValueError(
                     f"scaling holds {name}={settings.fields[name]}; expected {applied}, "

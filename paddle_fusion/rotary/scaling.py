@@ -94,6 +94,8 @@ def _ntk(dim: int, base: float, settings: Settings) -> Spectrum:
 
 
 def _dynamic(dim: int, base: float, settings: Settings) -> Spectrum:
+    if alpha := settings.weight("alpha"):  # HunYuan's name for a fixed stretch
+        return Spectrum(plain_frequencies(dim, base) * alpha ** _ntk_exponents(dim // 2))
     factor, limit = settings.positive("factor"), settings.max_length()
     return _DynamicNTK(plain_frequencies(dim, base), factor=factor, limit=limit)
 
@@ -161,6 +163,14 @@ def _longrope(dim: int, base: float, settings: Settings) -> Spectrum:
     )
 
 
+def _proportional(dim: int, base: float, settings: Settings) -> Spectrum:
+    """The full width's spectrum, of which only the fastest `partial_rotary_factor` of the pairs turn."""
+    if (share := settings.positive("partial_rotary_factor", 1)) > 1:
+        raise ValueError(f"partial_rotary_factor is {share}; expected at most 1")
+    turning = np.arange(dim // 2) < int(share * dim // 2)
+    return Spectrum(plain_frequencies(dim, base) * turning / settings.positive("factor", 1))
+
+
 def _axial(dim: int, base: float, settings: Settings) -> Spectrum:
     """2-D vision RoPE: the spectrum of half the width, once for rows and once for columns."""
     if dim % 4:
@@ -176,5 +186,6 @@ RULES: dict[str, Callable[[int, float, Settings], Spectrum]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
     "axial": _axial,
 }

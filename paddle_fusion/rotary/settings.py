@@ -14,15 +14,8 @@ _TYPE_ALIASES = {"mrope": "default", "su": "longrope", "dynamic_ntk": "dynamic"}
 _KNOWN_FIELDS = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"),
     *("factor", "max_position_embeddings", "original_max_position_embeddings", "attention_factor"),
-    *(
-        "low_freq_factor",
-        "high_freq_factor",
-        "beta_fast",
-        "beta_slow",
-        "mscale",
-        "mscale_all_dim",
-        "truncate",
-    ),
+    *("low_freq_factor", "high_freq_factor", "alpha"),
+    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     *("short_factor", "long_factor", "short_mscale", "long_mscale", "finetuned"),
 }
 _REQUIRED: Any = object()
