@@ -19,7 +19,7 @@ inline Shapes gated_shape(const Shape& x, const MaybeShape&, bool merged, const 
 }
 
 // All but `out`.
-inline ActivationArgs read_gated(const Call& call, const Tensor& x, const MaybeTensor& up,
+inline ActivationArgs read_gated(const Call& call, const Tensor& x, const MaybeTensor& up, bool merged,
                                  const std::string& activation) {
   const Shape shape = shape_of("x", x, 1);
   require(merged ? !present(up) : present(up) || x.numel() == 0, "up must be given unless x is merged");

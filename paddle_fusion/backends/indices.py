@@ -24,6 +24,7 @@ def read_offsets(name: str, cu_seqlens: Tensor, tokens: int) -> list[int]:
     for previous, offset in pairwise([0, *offsets]):
         if offsets[0] or not previous <= offset <= tokens:
             raise ValueError(
-                f"{name} holds {offset}; expected offsets that start at 0, never fall and stay within {tokens} tokens"
+                f"{name} holds {offset}; "
+                f"expected offsets that start at 0, never fall and stay within {tokens} tokens"
             )
     return offsets

@@ -11,7 +11,7 @@ from paddle_fusion.ops import checks
 def rms_norm(
     x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, weight_offset: float = 0.0
 ) -> Tensor:
-    """x / sqrt(mean(x²) + eps) * (weight + weight_offset). Without a weight, the scale is 1 + weight_offset."""
+    """x / sqrt(mean(x²) + eps) * (weight + weight_offset). An absent weight is 1."""
     return _RMS_NORM.run(x, weight, eps, weight_offset)
 
 
