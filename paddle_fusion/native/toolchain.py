@@ -48,7 +48,10 @@ def run(command: Sequence[str | Path]) -> None:
 
 
 def _build(
-    target: Path, compile_commands: Sequence[Sequence[str | Path]], link: Sequence[str | Path]
+    target: Path,
+    compile_commands: Sequence[Sequence[str | Path]],
+    linker: Sequence[str],
+    link_flags: Sequence[str | Path],
 ) -> None:
     """Compiles in parallel and links; `target` appears whole or not at all."""
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -60,7 +63,7 @@ def _build(
                 [[*command, "-c", "-o", obj] for command, obj in zip(compile_commands, objects, strict=True)],
             )
         )
-        run([link[0], *objects, *link[1:], "-shared", "-o", Path(folder, target.name)])
+        run([*linker, *objects, *link_flags, "-shared", "-o", Path(folder, target.name)])
         Path(folder, target.name).replace(target)
 
 
@@ -84,7 +87,7 @@ def build_kernels(
     commands += [
         [*base, *flags, f"-DPF_ISA={isa}", sources / "cpu/kernels.cc"] for isa, flags in isa_flags.items()
     ]
-    _build(target, commands, [*compiler, *extra_flags, "-pthread", f"-Wl,-soname,{KERNELS}"])
+    _build(target, commands, compiler, [*extra_flags, "-pthread", f"-Wl,-soname,{KERNELS}"])
 
 
 def paddle_identity() -> str:
@@ -126,7 +129,7 @@ def build_binding(sources: Path, kernels: Path, target: Path) -> None:
         f"-I{sources}",
         sources / "bindings/ops.cc",
     ]
-    _build(target, [command], [*compiler, kernels, *link_flags])
+    _build(target, [command], compiler, [kernels, *link_flags])
 
 
 def digest(path: Path) -> str:
