@@ -1,0 +1,84 @@
+import json
+import shutil
+
+import pytest
+
+from examples.smolvlm import DEFAULT_IMAGE
+
+pytest.importorskip("transformers", reason="needs the extra `examples`")
+
+
+@pytest.fixture
+def smolvlm(run_python):
+    """Runs the command where PyTorch, and any other module named, cannot be imported."""
+
+    def run(*arguments, without=(), **options):
+        hide = f"import sys; sys.modules.update(dict.fromkeys({['torch', *without]}))"
+        script = f"{hide}; import runpy; runpy.run_module('examples.smolvlm', run_name='__main__')"
+        return run_python("-c", script, *arguments, PYTHONUTF8="1", **options)
+
+    return run
+
+
+def assert_one_line_error(done, message):
+    lines = [line for line in done.stderr.splitlines() if not line.startswith("Loading ")]
+    assert done.returncode and not done.stdout
+    assert len(lines) == 1 and lines[0].startswith("error: ") and message in lines[0], done.stderr
+
+
+def test_every_flag(smolvlm, tiny_folder, reference):
+    case = reference["tiny_split_penalised"]
+    done = smolvlm(
+        *(DEFAULT_IMAGE, "--split-image", case["question"], "--model", tiny_folder, "--weights", "Float32"),
+        *("--repetition-penalty", case["penalty"], "--max-new-tokens", len(case["tokens"])),
+    )
+    assert done.stdout == case["text"].rstrip("\ufffd") + "\n"
+    for note in ("float32 weights", "5 image tile", "First token after", "tokens/s", "repetition_penalty_"):
+        assert note in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent.png"], "cannot read the image absent.png: No such file"),
+        (["pyproject.toml"], "cannot read the image pyproject.toml"),
+        (["tests"], "cannot read the image tests"),
+        (["--model", "./absent/model/folder"], "./absent/model/folder is no folder"),
+        (["--model", "tests"], "tests has no config.json"),
+        (["--max-new-tokens", "0"], "--max-new-tokens is 0"),
+        (["--repetition-penalty", "0"], "--repetition-penalty is 0"),
+        (["--repetition-penalty", "nan"], "--repetition-penalty is nan"),
+        (["--weights", "int4"], "invalid choice: 'int4'"),
+    ],
+)
+def test_bad_arguments(smolvlm, arguments, message):
+    assert_one_line_error(smolvlm(*arguments, check=False, HF_HUB_OFFLINE="1"), message)
+
+
+def test_a_truncated_image(smolvlm, tmp_path):
+    (tmp_path / "cut.png").write_bytes(DEFAULT_IMAGE.read_bytes()[:5000])
+    assert_one_line_error(smolvlm(tmp_path / "cut.png", check=False), "cannot read the image")
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("config.json", json.dumps({"model_type": "gpt2"}), "is a gpt2 model; expected a SmolVLM"),
+        ("model.safetensors", "half a download", "model.safetensors: "),
+    ],
+)
+def test_a_bad_model_folder(smolvlm, tiny_folder, tmp_path, file, content, message):
+    folder = shutil.copytree(tiny_folder, tmp_path / "model")
+    (folder / file).write_text(content)
+    assert_one_line_error(smolvlm("--model", folder, check=False), message)
+
+
+def test_says_what_to_install(smolvlm):
+    assert_one_line_error(smolvlm(without=["huggingface_hub"], check=False), '".[cpu,examples]"')
+
+
+@pytest.mark.model
+def test_with_no_arguments(smolvlm, native):
+    done = smolvlm()
+    assert done.stdout == "A cat is present.\n"
+    assert "Backend cpu served" in done.stderr and "Backend paddle" not in done.stderr
