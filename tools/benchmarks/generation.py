@@ -1,0 +1,210 @@
+"""SmolVLM-256M beside Transformers on PyTorch, and beside llama.cpp if `llama-bench` is on the PATH.
+
+    python -m tools.benchmarks.generation [--quick]
+
+It needs Linux, PyTorch and the extras `examples` and `bench`. opticks.txt, on which accuracy is measured,
+is from Query 31 of Isaac Newton's Opticks (fourth edition, 1730), which is in the public domain.
+"""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import math
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import paddle
+from transformers import AutoConfig, AutoProcessor
+
+import paddle_fusion as pf
+from examples.smolvlm import DEFAULT_IMAGE, DEFAULT_MODEL, prompt
+from paddle_fusion.testing.timing import interleaved
+from tools import tiny_smolvlm
+from tools.benchmarks import llama_cpp
+from tools.benchmarks.generators import Job, Process
+
+QUESTION = "Describe this image in detail."
+TEXT = Path(__file__).with_name("opticks.txt")
+LABELS = {
+    "pytorch": "Transformers on PyTorch, float32",
+    "float32": "paddle_fusion, float32 weights",
+    "bfloat16": "paddle_fusion, bfloat16 weights",
+    "int8": "paddle_fusion, int8 weights",
+}
+LLAMA_KINDS = ("BF16", "Q8_0")
+REST = 0.25  # seconds for the last contender's threads to stop spinning
+
+
+@dataclass
+class Result:
+    """What one contender did. The lists have an entry for each round."""
+
+    first_token: list[float] = field(default_factory=list)
+    rate: list[float] = field(default_factory=list)
+    texts: set[tuple[int, ...]] = field(default_factory=set)
+    peak_bytes: int = 0
+    perplexity: float = math.nan
+    choices: np.ndarray = field(default_factory=lambda: np.empty(0))
+
+
+def prepare(folder: Path, threads: int, new_tokens: int, passages: int) -> Job:
+    config, processor = AutoConfig.from_pretrained(folder).to_dict(), AutoProcessor.from_pretrained(folder)
+    ids, tiles = prompt.encode(processor, prompt.read_image(DEFAULT_IMAGE), QUESTION)
+    paragraphs = TEXT.read_text("utf-8").split("\n\n")
+    text = processor.tokenizer.encode("\n\n".join(" ".join(lines.split()) for lines in paragraphs))
+    cut = [text[start : start + 512] for start in range(0, 512 * passages, 512)]
+    return Job(folder, config, threads, ids, tiles, new_tokens, cut)
+
+
+def bfloat16_bytes_per_token(job: Job) -> int:
+    """The size of the decoder's matrices and its output head, all of which each token reads."""
+    config = job.config["text_config"]
+    layer = sum(map(math.prod, llama_cpp.layer_shapes(config).values()))
+    return int(2 * (layer * config["num_hidden_layers"] + config["vocab_size"] * config["hidden_size"]))
+
+
+def bandwidth_meter(size: int, threads: int, pool: ThreadPoolExecutor) -> Callable[[], float]:
+    """Measures bytes per second through `size` bytes: the best of NumPy and of our kernel on one matrix."""
+    depth = 1024
+    matrix = np.ones((depth, size // (4 * depth)), "float32")
+    layer = pf.nn.FusedLinear(paddle.to_tensor(matrix), weight_dtype="float32")
+    x, shares = paddle.ones([1, depth]), np.array_split(matrix.ravel(), threads)
+    readers = {"numpy": lambda: list(pool.map(np.max, shares)), "kernel": lambda: layer(x)}
+    return lambda: matrix.nbytes / min(interleaved(readers, rounds=3, burst=0.1, rest=0.05).values())
+
+
+def race(job: Job, rounds: int, scratch: Path) -> tuple[dict[str, Result], float]:
+    """Each contender's result, and the read bandwidth. All take turns; a first round warms them up."""
+    results: dict[str, Result] = defaultdict(Result)
+    llama_models = {
+        kind: llama_cpp.write_model(scratch / f"{kind}.gguf", job.config["text_config"], kind)
+        for kind in (LLAMA_KINDS if shutil.which("llama-bench") else ())
+    }
+    with ExitStack() as stack:
+        processes = {name: stack.enter_context(closing(Process(name, job))) for name in LABELS}
+        pool = stack.enter_context(ThreadPoolExecutor(job.threads))
+        bandwidth, bandwidths = bandwidth_meter(bfloat16_bytes_per_token(job), job.threads, pool), []
+        for process in processes.values():
+            process("generate")
+        for number in range(rounds):
+            print(f"Round {number + 1} of {rounds}", file=sys.stderr)
+            for name, process in processes.items():
+                time.sleep(REST)
+                tokens, first_token, rate = process("generate")
+                results[name].texts.add(tuple(tokens))
+                results[name].first_token.append(first_token)
+                results[name].rate.append(rate)
+            for kind, model in llama_models.items():
+                time.sleep(REST)
+                results[kind].rate.append(
+                    llama_cpp.tokens_per_second(model, job.threads, len(job.ids), job.new_tokens)
+                )
+            bandwidths.append(bandwidth())
+        for name, process in processes.items():
+            results[name].peak_bytes = process("peak_bytes")
+            results[name].perplexity, results[name].choices = process("predict_text")
+    return dict(results), median(bandwidths)
+
+
+def linear_speedup(rows: int, depth: int, width: int, weight_dtype: str) -> float:
+    x, weight = paddle.randn([rows, depth]), paddle.randn([depth, width])
+    layer = pf.nn.FusedLinear(weight, weight_dtype=weight_dtype)
+    seconds = interleaved(
+        {"fused": lambda: layer(x), "paddle": lambda: paddle.matmul(x, weight)}, burst=0.1, rest=0.05
+    )
+    return seconds["paddle"] / seconds["fused"]
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print()
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |")
+
+
+def print_contenders(results: dict[str, Result]) -> None:
+    peer, rows = results["pytorch"], []
+    for name, result in results.items():
+        rate = f"{median(result.rate):.1f}"
+        if name in LLAMA_KINDS:
+            rows.append([f"llama.cpp, {name}, random weights of the same shape", "", rate, "", "", "", ""])
+            continue
+        rows.append(
+            [
+                LABELS[name],
+                f"{median(result.first_token):.2f}",
+                rate,
+                f"{result.peak_bytes / 2**20:.0f}",
+                "yes" if result.texts == peer.texts else "no",
+                f"{result.perplexity:.2f}",
+                f"{np.mean(result.choices == peer.choices):.1%}",
+            ]
+        )
+    header = ["Contender", "First token, s", "Tokens/s", "Peak memory, MiB", "Same greedy text"]
+    print_table([*header, "Perplexity", "Top-1 agreement"], rows)
+
+
+def print_targets(results: dict[str, Result], limit: float, linear: dict[str, tuple[float, float]]) -> None:
+    ours, peer = results["bfloat16"], results["pytorch"]
+    ratios = {
+        "Speed to the first token / PyTorch's": (median(peer.first_token) / median(ours.first_token), 1.5),
+        "Tokens/s / PyTorch's": (median(ours.rate) / median(peer.rate), 3),
+        "Tokens/s / the limit": (median(ours.rate) / limit, 0.7),
+        "PyTorch's peak memory / ours": (peer.peak_bytes / ours.peak_bytes, 1),
+        **linear,
+    }
+    if "BF16" in results:
+        ratios["Tokens/s / llama.cpp's in BF16"] = (median(ours.rate) / median(results["BF16"].rate), 1)
+    rows = [
+        [name, f"≥ {target}", f"{value:.2f}", "yes" if value >= target else "no"]
+        for name, (value, target) in ratios.items()
+    ]
+    print_table(["Ratio, with bfloat16 weights", "Target", "Measured", "Met"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--quick", action="store_true", help="a tiny random model, to prove that it runs")
+    quick = parser.parse_args().quick
+    logging.disable(logging.INFO)  # Paddle turns on every library's log
+    threads = len(os.sched_getaffinity(0))
+    pf.set_num_threads(threads)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        if quick:
+            job = prepare(tiny_smolvlm.write(Path(scratch)), threads, new_tokens=8, passages=1)
+        else:
+            job = prepare(prompt.model_folder(DEFAULT_MODEL), threads, new_tokens=64, passages=4)
+        results, bandwidth = race(job, 1 if quick else 5, Path(scratch))
+    linear = {}
+    for *sizes, target in ((1, 1536, 32000, 1.7), (1024, 768, 3072, 0.95)):
+        rows, depth, width = (max(size // 16, 1) if quick else size for size in sizes)
+        name = f"FusedLinear's speed / Paddle's float32 matmul, [{rows}, {depth}] x [{depth}, {width}]"
+        linear[name] = (linear_speedup(rows, depth, width, "bfloat16"), target)
+
+    size, predicted = bfloat16_bytes_per_token(job), len(results["pytorch"].choices)
+    limit = bandwidth / size
+    print(f"{threads} thread(s); one image, {len(job.ids)} tokens of prompt, {job.new_tokens} new; medians.")
+    print(f"Limit: {bandwidth / 1e9:.1f} GB/s read / {size / 1e6:.1f} MB of weights = {limit:.0f} tokens/s.")
+    print(f"Perplexity and agreement with PyTorch: {predicted} tokens of Newton's Opticks.")
+    if "BF16" not in results:
+        print("llama.cpp was left out: llama-bench is not on the PATH.")
+    print_contenders(results)
+    print_targets(results, limit, linear)
+    if any(results[name].texts != results["pytorch"].texts for name in ("float32", "bfloat16")):
+        sys.exit("error: the greedy text differs from PyTorch's")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""The contenders of the generation benchmark, each alone in a process so that its memory is its own."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from itertools import islice
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    config: dict[str, Any]
+    threads: int
+    ids: list[int]
+    tiles: np.ndarray
+    new_tokens: int
+    passages: list[list[int]]
+
+
+class Generator(ABC):
+    job: Job
+
+    @abstractmethod
+    def timed_tokens(self) -> list[tuple[int, float]]:
+        """Each greedy token, with the clock when it came."""
+
+    @abstractmethod
+    def logits(self, ids: list[int]) -> np.ndarray:
+        """The decoder's logits after each of `ids`."""
+
+    def generate(self) -> tuple[list[int], float, float]:
+        """Returns the tokens, the seconds to the first, and the tokens per second after it."""
+        start = time.perf_counter()
+        tokens, times = zip(*self.timed_tokens(), strict=True)
+        return list(tokens), times[0] - start, (len(times) - 1) / (times[-1] - times[0])
+
+    def peak_bytes(self) -> int:
+        # getrusage would start from the parent's peak.
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    def predict_text(self) -> tuple[float, np.ndarray]:
+        """Returns the perplexity of the passages, and the likeliest next token at each of their positions."""
+        losses, choices = [], []
+        for ids in self.job.passages:
+            logits = self.logits(ids[:-1]).astype("float64")
+            logits -= logits.max(1, keepdims=True)
+            losses.append(np.log(np.exp(logits).sum(1)) - logits[np.arange(len(logits)), ids[1:]])
+            choices.append(logits.argmax(1))
+        return float(np.exp(np.concatenate(losses).mean())), np.concatenate(choices)
+
+
+class Fused(Generator):
+    def __init__(self, job: Job, weights: str) -> None:
+        import paddle_fusion as pf
+        from examples.smolvlm.checkpoint import Checkpoint
+        from examples.smolvlm.model import SmolVLM
+
+        pf.set_num_threads(job.threads)
+        self.job, self.model = job, SmolVLM(Checkpoint(job.folder, weights), job.config)
+
+    def timed_tokens(self) -> list[tuple[int, float]]:
+        tokens = islice(self.model.generate(self.job.ids, self.job.tiles), self.job.new_tokens)
+        return [(token, time.perf_counter()) for token in tokens]
+
+    def logits(self, ids: list[int]) -> np.ndarray:
+        decoder = self.model.decoder
+        return decoder.logits(decoder(decoder.embed(ids), decoder.new_caches())).numpy()[0]
+
+
+class PyTorch(Generator):
+    def __init__(self, job: Job) -> None:
+        import torch
+        from transformers import AutoModelForImageTextToText
+
+        torch.set_num_threads(job.threads)
+        torch.set_grad_enabled(False)
+        self.job, self.tensor = job, torch.tensor
+        self.model = AutoModelForImageTextToText.from_pretrained(job.folder, dtype=torch.float32)
+        self.model.generation_config.eos_token_id = None
+
+    def timed_tokens(self) -> list[tuple[int, float]]:
+        times: list[float] = []
+        sequences = self.model.generate(
+            input_ids=self.tensor([self.job.ids]),
+            pixel_values=self.tensor(self.job.tiles[None]),
+            do_sample=False,
+            max_new_tokens=self.job.new_tokens,
+            streamer=SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None),
+        )
+        # The streamer is given the prompt first.
+        return list(zip(sequences[0, len(self.job.ids) :].tolist(), times[1:], strict=True))
+
+    def logits(self, ids: list[int]) -> np.ndarray:
+        return self.model(input_ids=self.tensor([ids])).logits[0].numpy()
+
+
+class Process:
+    """Runs "pytorch", or our model with weights of the dtype `name`. Calling it calls that Generator."""
+
+    def __init__(self, name: str, job: Job) -> None:
+        environment = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+        if name == "pytorch":
+            environment["OMP_NUM_THREADS"] = str(job.threads)  # importing Paddle has set it to 1
+        self._connection, theirs = Pipe()
+        with theirs:
+            command = [sys.executable, "-m", __name__, str(theirs.fileno())]
+            self._process = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()])
+        self._connection.send((name, job))
+
+    def __call__(self, method: str) -> Any:
+        self._connection.send(method)
+        return self._connection.recv()
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._connection.close()
+
+
+def serve(connection: Connection) -> None:
+    name, job = connection.recv()
+    generator = PyTorch(job) if name == "pytorch" else Fused(job, name)
+    while True:
+        connection.send(getattr(generator, connection.recv())())
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])))
