@@ -296,6 +296,30 @@ def _softmaxes_and_penalties() -> Iterator[Case]:
             yield case(operator, label, logits=logits, input_ids=history, penalty=penalty)
 
 
+def loss(label: str, rows: tuple[int, ...], width: int, words: int, **rest: Any) -> Case:
+    head = normal(width, words, spread=width**-0.5)
+    tensors = {"hidden": normal(*rows, width), "weight": head, "labels": ids(*rows, below=words)}
+    return case("linear_cross_entropy", label, **tensors | rest)
+
+
+def _losses() -> Iterator[Case]:
+    yield loss("model", (2, 8), 64, 1000)
+    for reduction in ("mean", "sum", "none"):
+        labels = fixed([[3, -100, 0], [16, 3, -100]], "int64")
+        yield loss(f"{reduction}-ignored", (2, 3), 5, 17, labels=labels, reduction=reduction)
+    yield loss("ignore-a-word", (20,), 7, 3, labels=ids(20, below=3, dtype="int32"), ignore_index=1)
+    yield loss("all-ignored", (2,), 4, 9, labels=fixed([-100, -100], "int64"))
+    yield loss("one-word", (3,), 4, 1)
+    yield loss("many-words", (5,), 8, 9001, reduction="none")
+    yield loss("many-rows", (1031,), 17, 70, reduction="sum")
+    yield loss("large-logits", (6,), 8, 50, hidden=normal(6, 8, spread=100), reduction="none")
+    yield loss("float32-weight", (6,), 8, 50, weight=normal(8, 50, dtype="float32"))
+    yield loss("frozen-weight", (6,), 8, 50, weight=normal(8, 50, trainable=False))
+    yield loss("frozen-hidden", (6,), 8, 50, hidden=normal(6, 8, trainable=False))
+    yield loss("no-rows", (0,), 8, 50)
+    yield loss("no-rows-none", (2, 0), 8, 50, reduction="none")
+
+
 CASES = [
     *_norms(),
     *_activations(),
@@ -303,6 +327,7 @@ CASES = [
     *_attentions(),
     *_packed_attentions(),
     *_softmaxes_and_penalties(),
+    *_losses(),
 ]
 
 _HIDDEN, _MLP = normal(1024, 1536), normal(1024, 4864)
@@ -325,4 +350,5 @@ BENCHMARKS = [
     attention("causal-1024x12/2x128", 1, 1024, 1024, (12, 2), 128, causal=True),
     attention("decode-2048x12/2x128", 1, 1, 2048, (12, 2), 128),
     case("masked_softmax", "12x512x512", x=normal(1, 12, 512, 512), mask=additive(1, 1, 512, 512)),
+    loss("256x576x16384", (256,), 576, 16384),
 ]

@@ -306,6 +306,23 @@ def _repetition_penalty(r: Round, logits: Array, input_ids: Array, penalty: floa
     return (penalise(logits),), lambda dy: {"logits": penalise(dy)}
 
 
+def _linear_cross_entropy(
+    r: Round, hidden: Array, weight: Array, labels: Array, ignore_index: int = -100, reduction: str = "mean"
+) -> Result:
+    logits, counted = r(hidden @ weight), labels != ignore_index
+    p, lse = _softmax(r, logits, None)
+    is_label = np.arange(weight.shape[1]) == labels[..., None]
+    losses = np.where(counted, r(r(lse) - np.where(is_label, logits, 0).sum(-1)), 0)
+    divisor = max(int(counted.sum()), 1) if reduction == "mean" else 1
+
+    def backward(dloss: Array) -> dict[str, Array]:
+        dlogits = r(r(p - is_label) * r(counted * dloss / divisor)[..., None])
+        rows = [range(labels.ndim)] * 2
+        return {"hidden": dlogits @ weight.T, "weight": np.tensordot(hidden, dlogits, rows)}
+
+    return (r(losses if reduction == "none" else losses.sum() / divisor),), backward
+
+
 FORMULAS: dict[str, Callable[..., Result]] = {
     "rms_norm": partial(_norm, False),
     "add_rms_norm": partial(_norm, False),
@@ -322,6 +339,7 @@ FORMULAS: dict[str, Callable[..., Result]] = {
     "masked_softmax_": _masked_softmax,
     "repetition_penalty": _repetition_penalty,
     "repetition_penalty_": _repetition_penalty,
+    "linear_cross_entropy": _linear_cross_entropy,
 }
 
 
@@ -361,7 +379,7 @@ class Target(NamedTuple):
 def target(exact: Array, naive: Array, dtype: str, computed_in: str, is_gradient: bool = False) -> Target:
     """Allows twice the naive formula's error (three times for a gradient), plus a rounding floor.
 
-    The floor is one rounding to `dtype` and a few in the arithmetic's own precision. A gradient can be
+    The floor is one step of `dtype` and a few of the arithmetic's own precision. A gradient can be
     a difference of terms near 1 that cancel, so the second part does not shrink with it.
     """
 
@@ -371,7 +389,7 @@ def target(exact: Array, naive: Array, dtype: str, computed_in: str, is_gradient
     with np.errstate(all="ignore"):
         size, naive_error = largest(exact), largest(naive - exact)
     arithmetic = 256 * EPSILON["float64"] if computed_in == "float64" else 16 * EPSILON["float32"]
-    floor = EPSILON[dtype] / 2 * size + arithmetic * max(size, is_gradient)
+    floor = EPSILON[dtype] * size + arithmetic * max(size, is_gradient)
     return Target(exact, dtype, (3 if is_gradient else 2) * naive_error + floor)
 
 

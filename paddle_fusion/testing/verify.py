@@ -115,9 +115,8 @@ def _judge(
         if x is None:
             faults.append(f"{name} is missing")
         elif (dtype_name(x), tuple(x.shape)) != (target.dtype, target.exact.shape):
-            faults.append(
-                f"{name} is {dtype_name(x)} {list(x.shape)}; expected {target.dtype} {list(target.exact.shape)}"
-            )
+            wanted = f"{target.dtype} {list(target.exact.shape)}"
+            faults.append(f"{name} is {dtype_name(x)} {list(x.shape)}; expected {wanted}")
         elif error > target.bound:
             faults.append(f"{name} is off by {error:.3g}; the bound is {target.bound:.3g}")
         margins.append((error and error / (target.bound or math.ulp(0)), name, error, target.bound))

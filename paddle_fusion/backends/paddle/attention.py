@@ -12,7 +12,7 @@ from paddle_fusion.backends.paddle.blocks import attend_in_blocks
 from paddle_fusion.backends.paddle.precision import connected_zeros, narrow, widen
 from paddle_fusion.backends.paddle.scores import Band, Packing, Rule
 from paddle_fusion.layouts import relayout
-from paddle_fusion.tensors import is_empty, needs_gradient, size_of
+from paddle_fusion.tensors import dtype_name, is_empty, needs_gradient, size_of
 
 
 def _scale(q: Tensor, scale: float | None) -> float:
@@ -45,11 +45,13 @@ def attention(
 ) -> Any:
     if is_empty(q) or is_empty(k):
         output = connected_zeros(q.shape, q, k, v, mask)
-        rows = [q.shape[layout.index(axis)] for axis in "bhs"]
-        return (output, widen(connected_zeros(rows, q)) - math.inf) if return_lse else output
+        heads = relayout(widen(q), layout, "bhsd")
+        return (output, connected_zeros(heads.shape[:3], heads) - math.inf) if return_lse else output
     if mask is not None:
+        # Otherwise each block widens its own part, which saves a copy of the whole mask.
+        if dtype_name(mask) != "bool" and (needs_gradient(mask) or not paddle.in_dynamic_mode()):
+            mask = widen(mask, q)
         mask = mask.unsqueeze(list(range(4 - len(mask.shape)))) if len(mask.shape) < 4 else mask
-        mask = mask if mask.stop_gradient else widen(mask, q)
     queries, keys = (size_of(x, layout.index("s")) for x in (q, k))
     left, right = (None if reach is None else min(int(reach), 2**31 - 1) for reach in window or (None, None))
     right = 0 if causal else right
@@ -87,7 +89,7 @@ def attention_varlen(
         if is_empty(q) or is_empty(k):
             return connected_zeros(q.shape, q, k, v)
         packing = Packing(cu_seqlens_q.astype("int64"), cu_seqlens_k.astype("int64"), causal)
-        return _attend_tokens(q, k, v, scale, packing)
+        return narrow(_attend_tokens(widen(q), widen(k), widen(v), scale, packing), q)
     q_offsets = read_offsets("cu_seqlens_q", cu_seqlens_q, q.shape[0])
     k_offsets = read_offsets("cu_seqlens_k", cu_seqlens_k, k.shape[0])
     if is_empty(q) or is_empty(k):

@@ -28,7 +28,10 @@ def attend_in_blocks(
         return _Recomputed.apply(rule, *inputs) if needs_gradient(*inputs) else _unrolled(rule, inputs)
     sizes = (*q.shape[:3], k.shape[2])
     is_small = UNKNOWN not in sizes and sizes[2] <= _block_rows(q, k)
-    return rule.attend(q, k, v, mask) if is_small or sizes[2] == 1 else _looped(rule, q, k, v, mask)
+    # Paddle cannot differentiate a static graph's loop.
+    if is_small or sizes[2] == 1 or needs_gradient(*inputs):
+        return rule.attend(q, k, v, mask)
+    return _looped(rule, q, k, v, mask)
 
 
 def _block_rows(q: Tensor, k: Tensor) -> int:
@@ -76,13 +79,16 @@ class _Recomputed(paddle.autograd.PyLayer):
     def forward(ctx: Any, rule: Rule, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         ctx.rule, ctx.wanted = rule, [i for i, x in enumerate(inputs) if not x.stop_gradient]
         ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)  # Paddle 3.0 crashes on an unused output in `paddle.grad`
         return _unrolled(rule, inputs)
 
     @staticmethod
     @without_amp
-    def backward(ctx: Any, d_output: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_output: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         # Written out, since `paddle.grad` crashes when it is called within another.
         inputs = ctx.saved_tensor()
+        d_output = paddle.zeros_like(inputs[0]) if d_output is None else d_output
+        d_lse = paddle.zeros_like(inputs[0][..., 0]) if d_lse is None else d_lse
         totals = {i: paddle.zeros_like(inputs[i]) for i in ctx.wanted}
         for rows, keys in _spans(ctx.rule, *inputs[:2]):
             incoming = (d_output[:, :, rows], d_lse[:, :, rows])

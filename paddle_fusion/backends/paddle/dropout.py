@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import numpy as np
 import paddle
 from paddle import Tensor
+
+from paddle_fusion.placement import beside
+
+
+def _times(x: Tensor, factor: int) -> Tensor:
+    # A Python scalar, or `full_like` in a static graph, would pass through float32.
+    return x * beside(x, np.array([factor], np.int64))
 
 
 def _mix(x: Tensor) -> Tensor:
     """The 32-bit hash of custom_ops/cpu/dropout.h, on int64 tensors."""
     for _ in range(2):
-        x = paddle.bitwise_xor(x, x // 2**16) * paddle.full_like(x, 0x45D9F3B) % 2**32
+        x = _times(paddle.bitwise_xor(x, x // 2**16), 0x45D9F3B) % 2**32
     return paddle.bitwise_xor(x, x // 2**16)
 
 
 def kept(seed: Tensor, rows: Tensor, keys: Tensor, dropout: float) -> Tensor:
     """Whether each (row, key) survives. Rows are numbered through [B, H, S]."""
     row_hash = _mix((_mix(seed) + rows) % 2**32)
-    draws = _mix((row_hash + keys * paddle.full_like(keys, 0x3C6EF35F)) % 2**32)
+    draws = _mix((row_hash + _times(keys, 0x3C6EF35F)) % 2**32)
     return draws // 256 >= int(dropout * 2**24)

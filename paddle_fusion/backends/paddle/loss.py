@@ -14,7 +14,7 @@ from paddle_fusion.backends.paddle.precision import connected_zeros, widen, with
 from paddle_fusion.backends.paddle.reduction import reduce_losses
 from paddle_fusion.backends.paddle.softmax import softmax_and_lse
 from paddle_fusion.placement import count_up
-from paddle_fusion.tensors import is_empty
+from paddle_fusion.tensors import is_empty, size_of
 
 _CHUNK_LOGITS = 2**21  # 8 MiB of float32
 _MIN_CHUNK_WORDS = 256
@@ -29,7 +29,7 @@ def linear_cross_entropy(
     ignored = ids == ignore_index
     ids = ids.masked_fill(ignored, 0)
     check_ids("labels", ids, weight.shape[1])
-    rows, head = widen(hidden).flatten(0, -2), widen(weight, hidden)
+    rows, head = widen(hidden).reshape([-1, size_of(weight, 0)]), widen(weight, hidden)
     if paddle.in_dynamic_mode():
         losses = _Chunked.apply(rows, head, ids)
     else:  # a saved graph cannot hold a Python backward, so here the logits are whole

@@ -26,6 +26,8 @@ def _normalise(
 def _add_and_normalise(
     x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool
 ) -> tuple[Tensor, Tensor]:
+    if is_empty(x):
+        return connected_zeros(x.shape, x, residual, weight, bias), connected_zeros(x.shape, x, residual)
     total = widen(x) + widen(residual, x)
     return narrow(_normalise(total, weight, bias, eps, centred), x), narrow(total, x)
 

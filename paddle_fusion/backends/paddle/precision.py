@@ -11,7 +11,7 @@ from paddle import Tensor
 from paddle.base import core
 
 from paddle_fusion.device import device_of
-from paddle_fusion.tensors import dtype_name, needs_gradient
+from paddle_fusion.tensors import UNKNOWN, dtype_name, needs_gradient, size_of
 
 # On a CPU, Paddle's cast to float16 turns values near 2^-80 into values near 2^-15. Scaling down by this
 # and back makes them 0, and changes none that float16 can hold. Scaling up first does so to the gradient.
@@ -34,12 +34,17 @@ def narrow(wide: Tensor, like: Tensor) -> Tensor:
 
 
 def connected_zeros(shape: Sequence[int], first: Tensor, *others: Tensor | None) -> Tensor:
-    """The result of an operator with no work to do; every input still gets a gradient, of zeros."""
-    zeros = paddle.zeros(shape, first.dtype)
-    inputs = [x for x in (first, *others) if x is not None]
-    if isinstance(first, Tensor) and not zeros.place._equals(first.place):
+    """The result of an operator with no work to do; in eager mode every input gets a gradient, of zeros.
+
+    An `UNKNOWN` size is that of `first` on the same axis.
+    """
+    sizes = [size_of(first, axis) if size == UNKNOWN else size for axis, size in enumerate(shape)]
+    zeros = paddle.zeros(sizes, first.dtype)
+    if not isinstance(first, Tensor):
+        return zeros
+    if not zeros.place._equals(first.place):
         zeros = zeros._copy_to(first.place, True)
-    return _Connect.apply(zeros, *inputs) if isinstance(first, Tensor) else zeros
+    return _Connect.apply(zeros, *(x for x in (first, *others) if x is not None))
 
 
 class _Connect(paddle.autograd.PyLayer):

@@ -14,7 +14,8 @@ def token_rows(table: Tensor, position_ids: Tensor | None, length: int | Tensor,
 
     A position outside the table is an error on a CPU, and a row of NaN where it cannot be checked.
     """
-    table = table_as_bnr(table, layout)
+    # A static graph on a CPU cannot even reshape float16.
+    table = table_as_bnr(table if paddle.in_dynamic_mode() else widen(table), layout)
     if position_ids is None:
         return widen(table[:, :length])
     rows = size_of(table, 1)
@@ -25,7 +26,8 @@ def token_rows(table: Tensor, position_ids: Tensor | None, length: int | Tensor,
     flat = safe
     if table.shape[0] != 1:
         flat = safe + (paddle.ones_like(table[:, :1, 0], dtype="int64").cumsum(0) - 1) * rows
-    if needs_gradient(table):  # summed in float32, by an operator that has a second order
+    # Gather sums gradients in float32, has a second order, and takes a table of unknown length.
+    if needs_gradient(table) or not paddle.in_dynamic_mode():
         found = paddle.gather(widen(table).reshape([-1, table.shape[2]]), flat.flatten())
         found = found.reshape([size_of(flat, 0), length, table.shape[2]])
     else:  # the one lookup that takes 16-bit tables on a CPU

@@ -1,0 +1,48 @@
+"""`python -m paddle_fusion info | check | bench`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Sequence
+
+import paddle_fusion as pf
+from paddle_fusion.cli import bench, check, info
+from paddle_fusion.testing.cases import BENCHMARKS, CASES, DTYPES, Case
+
+_COMMANDS = {"info": info, "check": check, "bench": bench}
+
+
+def _add_selection(parser: argparse.ArgumentParser, cases: list[Case], dtypes: Sequence[str]) -> None:
+    operators = list(dict.fromkeys(case.operator for case in cases))
+    for flag, choices, default in (("operator", operators, operators), ("dtype", DTYPES, dtypes)):
+        parser.add_argument(
+            f"--{flag}",
+            nargs="+",
+            type=str.lower,
+            choices=choices,
+            default=default,
+            metavar="NAME",
+            help=f"any of {', '.join(choices)} (default: {'all' if default == choices else default[0]})",
+        )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="paddle-fusion", description=pf.__doc__)
+    parser.add_argument("--version", action="version", version=pf.__version__)
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    commands = {name: subparsers.add_parser(name, help=module.__doc__) for name, module in _COMMANDS.items()}
+    for command in commands.values():
+        command.add_argument("--json", action="store_true", help="print the report as JSON")
+    _add_selection(commands["check"], CASES, DTYPES)
+    _add_selection(commands["bench"], BENCHMARKS, ["float32"])
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Prints one report on stdout and progress on stderr. Returns 1 if a check failed or none ran."""
+    options = _parser().parse_args(argv)
+    command = _COMMANDS[options.command]
+    report = command.report(options)
+    print(json.dumps(report, indent=2, allow_nan=False) if options.json else command.render(report))
+    return 1 if report.get("failed") or report.get("passed") == 0 else 0

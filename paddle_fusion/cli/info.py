@@ -1,0 +1,87 @@
+"""versions, devices, threads, and the backend that serves each operator"""
+
+from __future__ import annotations
+
+import os
+import platform
+from argparse import Namespace
+from typing import Any
+
+import numpy as np
+import paddle
+
+import paddle_fusion as pf
+from paddle_fusion.cli.text import table
+from paddle_fusion.device import present_devices
+from paddle_fusion.native import loader
+from paddle_fusion.testing.cases import CASES, DTYPES, Case
+from paddle_fusion.testing.verify import call, inputs_of
+
+
+def environment() -> dict[str, Any]:
+    """What a bug report needs to say about the machine."""
+    return {
+        "versions": {
+            "paddle_fusion": pf.__version__,
+            "paddle": paddle.__version__,
+            "numpy": np.__version__,
+            "python": platform.python_version(),
+        },
+        "platform": platform.platform(),
+        "device": pf.get_env_device(),
+        "devices": present_devices(),
+        "native_failure": loader.failure(),
+        "isa": loader.isa(),
+        "supported_isas": loader.supported_isas(),
+        "threads": pf.get_num_threads(),
+        "cores": os.cpu_count() or 1,
+        "variables": {
+            name: value
+            for name, value in sorted(os.environ.items())
+            if value and (name.startswith("PADDLE_FUSION_") or name == "CUSTOM_DEVICE_ROOT")
+        },
+    }
+
+
+def render_environment(facts: dict[str, Any]) -> str:
+    threads = f"{facts['threads']} of {facts['cores']} cores"
+    if facts["threads"] == 1 < facts["cores"] and "PADDLE_FUSION_NUM_THREADS" not in facts["variables"]:
+        threads += f" (Paddle's default; set PADDLE_FUSION_NUM_THREADS={facts['cores']} to use all)"
+    present = ", ".join(f"{count} x {name}" for name, count in facts["devices"].items())
+    kernels = f"{facts['isa']} (supported: {', '.join(facts['supported_isas'])})"
+    return table(
+        [
+            ("versions", ", ".join(f"{name} {version}" for name, version in facts["versions"].items())),
+            ("platform", facts["platform"]),
+            ("device", f"{facts['device']} (present: {present})"),
+            ("cpu kernels", f"missing: {facts['native_failure']}" if facts["native_failure"] else kernels),
+            ("threads", threads),
+            *(("variable", f"{name}={value}") for name, value in facts["variables"].items()),
+        ]
+    )
+
+
+def _choice(case: Case, dtype: str) -> dict[str, Any]:
+    try:
+        explanation = pf.explain(call, case, inputs_of(case, dtype))
+    except ValueError as refusal:  # by the backend that PADDLE_FUSION_BACKEND names
+        return {"backend": None, "rejected": {os.environ.get("PADDLE_FUSION_BACKEND"): str(refusal)}}
+    return {"backend": explanation.backend, "rejected": explanation.rejected}
+
+
+def report(options: Namespace) -> dict[str, Any]:
+    typical = [case for case in CASES if case.label == "model"]
+    operators = {case.operator: {dtype: _choice(case, dtype) for dtype in DTYPES} for case in typical}
+    return {**environment(), "operators": operators}
+
+
+def render(facts: dict[str, Any]) -> str:
+    rows = [("operator", *DTYPES)]
+    passed_over: dict[str, dict[str, None]] = {}
+    for operator, choices in facts["operators"].items():
+        rows.append((operator, *(choice["backend"] or "none" for choice in choices.values())))
+        for choice in choices.values():
+            for backend, reason in choice["rejected"].items():
+                passed_over.setdefault(f"not {backend}: {reason}", {})[operator] = None
+    reasons = "\n".join(f"{reason} ({', '.join(names)})" for reason, names in passed_over.items())
+    return "\n\n".join(filter(None, [render_environment(facts), table(rows), reasons]))

@@ -1,0 +1,109 @@
+"""Every operator under `to_static(full_graph=True)`, with batch and length unknown."""
+
+import paddle
+import pytest
+
+import paddle_fusion as pf
+from paddle_fusion.backends.paddle import blocks
+from paddle_fusion.testing import verify
+from tests.ops.helpers import assert_close, is_native, over, randn
+
+pytestmark = pytest.mark.usefixtures("cpu_only")
+NAMES = [
+    *(f"{norm}-model" for norm in ("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm")),
+    *("swiglu-model", "swiglu-model-merged", "geglu-exact", "bias_act-relu", "rms_norm-no-weight"),
+    *("rope-model", "rope-model-positions", "rope-pairs-10-of-17", "rope-ids-rank-1", "rope-q-alone"),
+    *("rope_qkv-model", "rope_qkv-key-tables", "attention-model-grouped", "attention-model-decode"),
+    *("attention-tiles-padded", "attention-tiles-window", "attention-softcap", "attention-blind-rows"),
+    *("attention-model-bhsd", "attention_varlen-unequal", "attention_varlen-trailing-rows"),
+    *(
+        "linear_cross_entropy-model",
+        "linear_cross_entropy-none-ignored",
+        "masked_softmax-model",
+        "masked_softmax_-bool",
+        "repetition_penalty-model",
+        "repetition_penalty_-model",
+    ),
+]
+
+
+def unknown_sizes(case, name, x):
+    """Everything is unknown but channels and heads."""
+    if name in ("mask", "position_ids", "input_ids", "labels") or name.startswith("cu_seqlens"):
+        return [None] * x.ndim
+    if name == "weight":
+        return x.shape
+    layout = "shd" if "varlen" in case.operator else case.options.get("layout", "bshd")
+    heads = layout.index("h") if x.ndim == len(layout) else None
+    return [size if axis in (heads, x.ndim - 1) else None for axis, size in enumerate(x.shape)]
+
+
+def compiled_call(case, tensors, eager_call=verify.call):
+    names = list(tensors)
+    specs = [
+        paddle.static.InputSpec(unknown_sizes(case, name, x), x.dtype, name, x.stop_gradient)
+        for name, x in tensors.items()
+    ]
+
+    def function(inputs):
+        return eager_call(case, {name: inputs[i] for i, name in enumerate(names)})
+
+    def on_a_copy(inputs):
+        copy = inputs[0].clone()
+        function([copy, *inputs[1:]])
+        return [copy]
+
+    in_place = case.operator.endswith("_")
+    compiled = paddle.jit.to_static(on_a_copy if in_place else function, input_spec=[specs], full_graph=True)
+    outputs = compiled(list(tensors.values()))
+    if in_place:
+        tensors[names[0]][...] = outputs[0]
+    return outputs
+
+
+@pytest.fixture(autouse=True)
+def compiled(monkeypatch):
+    monkeypatch.setattr(verify, "call", compiled_call)
+    monkeypatch.setattr(blocks, "_BLOCK_SCORES", 1)
+
+
+@over(NAMES)
+def test_forward_and_backward(backend, case):
+    gradients = backend == "paddle" or is_native(case, gradients=True)
+    verdict = verify.verify(case, "float32", gradients=gradients)
+    assert (verdict.faults, verdict.backends) == ((), (backend,))
+
+
+@over(name for name in NAMES if name.startswith("attention"))
+def test_the_fallback_loops_over_blocks_when_no_gradient_is_needed(case):
+    assert verify.verify(case, "float32", backend="paddle").faults == ()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@over(["add_rms_norm-float32-weight", "swiglu-model-merged", "rope_qkv-model", "attention-model-padded"])
+def test_16_bit_dtypes(backend, case, dtype):
+    assert verify.verify(case, dtype, gradients=True).faults == ()
+
+
+def test_one_graph_serves_every_size_and_dropout_follows_the_seed(backend):
+    def attend(q):
+        return pf.attention(q, q, q, causal=True, dropout=0.5)
+
+    spec = paddle.static.InputSpec([None, None, 2, 8], "float32")
+    compiled = paddle.jit.to_static(attend, input_spec=[spec], full_graph=True)
+    for batch, length in ((1, 1), (2, 40), (3, 16)):
+        q = randn(batch, length, 2, 8)
+        paddle.seed(length)
+        expected = attend(q)
+        paddle.seed(length)
+        assert_close(compiled(q), expected)
+
+
+def test_bad_shapes_are_named_while_the_graph_is_built(backend):
+    def normalise(x):
+        return pf.rms_norm(x, paddle.ones([7]))
+
+    spec = paddle.static.InputSpec([None, None, 8], "float32")
+    compiled = paddle.jit.to_static(normalise, input_spec=[spec], full_graph=True)
+    with pytest.raises(ValueError, match=r"weight has shape \[7\]; expected \[8\]"):
+        compiled(randn(1, 2, 8))

@@ -1,0 +1,144 @@
+"""Seeded random shapes, strides, dtypes and options: every backend against the reference."""
+
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from paddle_fusion.testing import cases
+from paddle_fusion.testing.cases import DTYPES, case, fixed, ids, normal, tables
+from paddle_fusion.testing.reference import expect
+from paddle_fusion.testing.verify import to_tensor, verify
+from tests.ops.helpers import every_other, transposed
+
+# Sizes at and around the kernels' vector and tile widths.
+widths = st.integers(1, 70) | st.sampled_from([127, 128, 129, 256])
+lengths = st.integers(1, 20) | st.sampled_from([31, 48, 63, 64, 65, 130])
+batches = st.lists(st.integers(1, 4), max_size=3)
+dtypes = st.sampled_from(DTYPES)
+scales = st.sampled_from([None, 0.0, -0.3, 1.0])
+
+
+def seeded(test):
+    options = {
+        "derandomize": True,
+        "database": None,
+        "deadline": None,
+        "suppress_health_check": list(HealthCheck),
+    }
+    return settings(max_examples=40, **options)(given(st.data())(test))
+
+
+def assert_backends_agree(draw, call):
+    dtype, strides = draw(dtypes), draw(st.sampled_from([to_tensor, every_other, transposed]))
+    expected = expect(call, dtype, gradients=True)
+    for backend, gradients in ((None, False), (None, True), ("paddle", True)):
+        options = {"gradients": gradients, "backend": backend, "make_tensor": strides}
+        verdict = verify(call, dtype, expected=expected, **options)
+        shapes = {name: x.shape for name, x in expected.inputs.items()}
+        assert verdict.ok, (verdict, call.operator, call.options, shapes)
+
+
+def mask_for(draw, *shape):
+    sizes = [draw(st.sampled_from([1, size])) for size in shape][draw(st.integers(0, len(shape) - 1)) :]
+    return draw(st.sampled_from([None, cases.keep(*sizes), cases.additive(*sizes, dtype=draw(dtypes))]))
+
+
+@seeded
+def test_norms(data):
+    draw = data.draw
+    operator = draw(st.sampled_from(["rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm"]))
+    shape = [*draw(batches), draw(widths)]
+    per_channel = st.sampled_from([None, cases.weight(shape[-1], draw(dtypes))])
+    arguments = {"x": normal(*shape), "weight": draw(per_channel), "eps": draw(st.sampled_from([1e-2, 1.0]))}
+    arguments |= {"residual": normal(*shape)} if "add" in operator else {}
+    arguments |= {"bias": draw(per_channel)} if "layer" in operator else {}
+    assert_backends_agree(draw, case(operator, "drawn", **arguments))
+
+
+@seeded
+def test_activations(data):
+    draw = data.draw
+    rows, width, spread = draw(batches), draw(widths), draw(st.sampled_from([0.01, 1, 20]))
+    x, gated = normal(*rows, width, spread=spread), draw(st.sampled_from(["swiglu", "geglu"]))
+    activation = draw(st.sampled_from(["gelu", "gelu_tanh", "quick_gelu", "silu"]))
+    calls = [
+        case(gated, "drawn", x=x, y=normal(*rows, width, dtype=draw(dtypes))),
+        case(gated, "drawn", x=normal(*rows, 2 * width, spread=spread)),
+        case("bias_act", "drawn", x=x, bias=normal(width), activation=activation),
+    ]
+    assert_backends_agree(draw, calls[draw(st.integers(0, 2))])
+
+
+@seeded
+def test_rope(data):
+    draw = data.draw
+    b, s, half = draw(st.integers(1, 3)), draw(st.integers(1, 9)), draw(st.integers(1, 40))
+    d, layout = 2 * half + draw(st.integers(0, 3)), draw(st.sampled_from(["bshd", "bhsd", "sbhd"]))
+
+    def laid_out(**sizes):
+        return [sizes[axis] for axis in layout]
+
+    q, k = (normal(*laid_out(b=b, s=s, h=draw(st.integers(1, 3)), d=d)) for _ in "qk")
+    batch, rows = draw(st.sampled_from([1, b])), s + draw(st.integers(0, 2))
+    shapes = [[rows, 2 * half], [batch, rows, 2 * half], laid_out(b=batch, s=rows, h=1, d=2 * half)]
+    positions = draw(st.sampled_from([None, *(ids(*lead, s, below=rows) for lead in ([], [1], [b]))]))
+    options = {"position_ids": positions, "layout": layout, "interleaved": draw(st.booleans())}
+    rotary = tables(*draw(st.sampled_from(shapes)), dtype=draw(dtypes))
+    assert_backends_agree(draw, case("rope", "drawn", q=q, k=k, **rotary, **options))
+
+
+@seeded
+def test_attention(data):
+    draw = data.draw
+    b, kv_heads, group = (draw(st.integers(1, most)) for most in (2, 2, 3))
+    s, k, reach = draw(lengths), draw(lengths), st.none() | st.integers(0, 70)
+    options = {
+        "mask": mask_for(draw, b, kv_heads * group, s, k),
+        "causal": draw(st.booleans()),
+        "scale": draw(scales),
+        "window": draw(st.none() | st.tuples(reach, reach)),
+        "softcap": draw(st.sampled_from([None, 3.0])),
+        "layout": draw(st.sampled_from(["bshd", "bhsd"])),
+        "return_lse": draw(st.booleans()),
+    }
+    heads = (kv_heads * group, kv_heads)
+    assert_backends_agree(draw, cases.attention("drawn", b, s, k, heads, draw(widths), **options))
+
+
+@seeded
+def test_packed_attention(data):
+    draw = data.draw
+    pairs = draw(st.lists(st.tuples(*[st.just(0) | lengths] * 2), min_size=1, max_size=4))
+    cuts = [[sum(side[:i]) for i in range(len(side) + 1)] for side in zip(*pairs, strict=True)]
+    s, k = (at[-1] + draw(st.integers(1, 2)) for at in cuts)
+    options = {"causal": draw(st.booleans()), "scale": draw(scales)}
+    assert_backends_agree(draw, cases.packed("drawn", s, k, (2, 1), draw(widths), *cuts, **options))
+
+
+@seeded
+def test_masked_softmax(data):
+    draw = data.draw
+    operator, shape = (
+        draw(st.sampled_from(["masked_softmax", "masked_softmax_"])),
+        [*draw(batches), draw(widths)],
+    )
+    options = {"mask": mask_for(draw, *shape), "scale": draw(st.sampled_from([1.0, 0.0, -7.0]))}
+    assert_backends_agree(draw, case(operator, "drawn", x=normal(*shape), **options))
+
+
+@seeded
+def test_repetition_penalty(data):
+    draw = data.draw
+    operator = draw(st.sampled_from(["repetition_penalty", "repetition_penalty_"]))
+    rows, words = draw(batches)[:1], draw(widths)
+    history = ids(*rows, draw(lengths), least=-2, below=words)
+    options = {"input_ids": history, "penalty": draw(st.sampled_from([0.7, 1.0, 1.3]))}
+    assert_backends_agree(draw, case(operator, "drawn", logits=normal(*rows, words), **options))
+
+
+@seeded
+def test_linear_cross_entropy(data):
+    draw = data.draw
+    rows, words = draw(lengths), draw(widths) * draw(st.sampled_from([1, 9]))
+    labels = draw(st.lists(st.integers(-1, words - 1), min_size=rows, max_size=rows))
+    options = {"labels": fixed(labels, "int64"), "reduction": draw(st.sampled_from(["mean", "sum", "none"]))}
+    assert_backends_agree(draw, cases.loss("drawn", (rows,), draw(widths), words, ignore_index=-1, **options))
