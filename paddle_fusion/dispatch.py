@@ -17,6 +17,7 @@ from paddle import Tensor
 from paddle_fusion import backends
 from paddle_fusion.backends.kernel import Call
 from paddle_fusion.device import device_of, only_cpu_exists
+from paddle_fusion.native import loader
 
 _MAX_DECISIONS = 2048  # per operator; decoding makes a new signature for every cache length
 _grad_enabled = paddle.base.core._has_grad
@@ -85,7 +86,7 @@ class Operator:
     def run(self, *arguments: Any) -> Any:
         forced = _forced.get()
         if isinstance(arguments[0], Tensor) and paddle.in_dynamic_mode():
-            key = (forced, _grad_enabled(), _signature(arguments))
+            key = (forced, _grad_enabled(), loader.signature(*arguments) or _signature(arguments))
             try:
                 decision = self._decisions.get(key)
             except TypeError:  # an unhashable argument, which validation will name

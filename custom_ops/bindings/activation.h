@@ -13,22 +13,15 @@ inline Activation activation_named(const std::string& name) {
   return static_cast<Activation>(found - kInOrder);
 }
 
-// If `merged`, x is [gate | up]. An absent `up` would not say so: Paddle drops an empty optional input.
-inline Shapes gated_shape(const Shape& x, const MaybeShape&, bool merged, const std::string&) {
-  return {!merged || x.empty() || x.back() < 0 ? x : with_last(x, x.back() / 2)};
-}
-
-// All but `out`.
-inline ActivationArgs read_gated(const Call& call, const Tensor& x, const MaybeTensor& up, bool merged,
+// All but `out`. Without `up`, x is [gate | up].
+inline ActivationArgs read_gated(const Call& call, const Tensor& x, const Tensor* up,
                                  const std::string& activation) {
   const Shape shape = shape_of("x", x, 1);
-  require(merged ? !present(up) : present(up) || x.numel() == 0, "up must be given unless x is merged");
-  require(!merged || shape.back() % 2 == 0, "x has shape ", shape,
-          "; expected an even last axis, [gate | up]");
-  const int64_t width = merged ? shape.back() / 2 : shape.back();
+  require(up || shape.back() % 2 == 0, "x has shape ", shape, "; expected an even last axis, [gate | up]");
+  const int64_t width = up ? shape.back() : shape.back() / 2;
   const Array gate = call.read("x", x, shape);
   return {gate,
-          merged ? gate + width : call.read("up", up, shape),
+          up ? call.read("up", *up, shape) : gate + width,
           {},
           {},
           rows_of(shape),
@@ -37,22 +30,41 @@ inline ActivationArgs read_gated(const Call& call, const Tensor& x, const MaybeT
           activation_named(activation)};
 }
 
-inline Tensors gated(const Tensor& x, const MaybeTensor& up, bool merged, const std::string& activation) {
+inline Tensors gate(const Tensor& x, const Tensor* up, const std::string& activation) {
   Call call(x);
-  ActivationArgs a = read_gated(call, x, up, merged, activation);
+  ActivationArgs a = read_gated(call, x, up, activation);
   a.out = call.make(with_last(x.shape(), a.width), a.x.dtype);
   return launch(call, a);
 }
 
-inline Tensors gated_grad(const Tensor& x, const MaybeTensor& up, const Tensor& out_grad, bool merged,
-                          const std::string& activation) {
+inline Tensors gate_grad(const Tensor& x, const Tensor* up, const Tensor& out_grad,
+                         const std::string& activation) {
   Call call(x);
-  ActivationGradArgs a{read_gated(call, x, up, merged, activation)};
-  a.forward.out = call.read("out_grad", out_grad, with_last(x.shape(), a.forward.width), {a.forward.x.dtype});
+  ActivationGradArgs a{read_gated(call, x, up, activation)};
+  a.forward.out =
+      call.read_incoming("out_grad", out_grad, with_last(x.shape(), a.forward.width), a.forward.x.dtype);
   a.x_grad = call.make(x.shape(), a.forward.x.dtype);
-  a.up_grad = call.make_gradient("up", up, x.shape());
-  if (merged) a.up_grad = a.x_grad + a.forward.width;
+  a.up_grad = up ? call.make(x.shape(), a.forward.up.dtype) : a.x_grad + a.forward.width;
   return launch(call, a);
+}
+
+inline Tensors gated(const Tensor& x, const Tensor& up, const std::string& activation) {
+  return gate(x, &up, activation);
+}
+inline Tensors gated_grad(const Tensor& x, const Tensor& up, const Tensor& out_grad,
+                          const std::string& activation) {
+  return gate_grad(x, &up, out_grad, activation);
+}
+
+inline Tensors gated_merged(const Tensor& x, const std::string& activation) {
+  return gate(x, nullptr, activation);
+}
+inline Tensors gated_merged_grad(const Tensor& x, const Tensor& out_grad, const std::string& activation) {
+  return gate_grad(x, nullptr, out_grad, activation);
+}
+inline Shapes gated_merged_shapes(const Shapes& inputs, const std::vector<Shapes>&, const Attributes&) {
+  const Shape& x = inputs.at(0);
+  return {x.empty() || x.back() < 0 ? x : with_last(x, x.back() / 2)};
 }
 
 inline ActivationArgs read_biased(const Call& call, const Tensor& x, const MaybeTensor& bias,
@@ -74,7 +86,7 @@ inline Tensors bias_act_grad(const Tensor& x, const MaybeTensor& bias, const Ten
                              const std::string& activation) {
   Call call(x);
   ActivationGradArgs a{read_biased(call, x, bias, activation)};
-  a.forward.out = call.read("out_grad", out_grad, x.shape(), {a.forward.x.dtype});
+  a.forward.out = call.read_incoming("out_grad", out_grad, x.shape(), a.forward.x.dtype);
   a.x_grad = call.make(x.shape(), a.forward.x.dtype);
   a.bias_grad = call.make_gradient("bias", bias, {a.forward.width});
   return launch(call, a);
@@ -83,18 +95,31 @@ inline Tensors bias_act_grad(const Tensor& x, const MaybeTensor& bias, const Ten
 }  // namespace pf::bindings
 
 PD_BUILD_OP(paddle_fusion_gated)
-    .Inputs({"X", Optional("Up")})
+    .Inputs({"X", "Up"})
     .Outputs({"Out"})
-    .Attrs({"merged: bool", "activation: std::string"})
+    .Attrs({"activation: std::string"})
     .SetKernelFn(PD_KERNEL(gated))
-    .SetInferShapeFn(PD_INFER_SHAPE(gated_shape))
-    .SetInferDtypeFn(dtypes_of_inputs<0>);
+    .PF_OUTPUTS_LIKE_INPUTS(0);
 PD_BUILD_GRAD_OP(paddle_fusion_gated)
-    .Inputs({"X", Optional("Up"), Grad("Out")})
-    .Outputs({Grad("X"), Grad(Optional("Up"))})
-    .Attrs({"merged: bool", "activation: std::string"})
+    .Inputs({"X", "Up", Grad("Out")})
+    .Outputs({Grad("X"), Grad("Up")})
+    .Attrs({"activation: std::string"})
     .SetKernelFn(PD_KERNEL(gated_grad));
 PF_NO_SECOND_GRADIENT(paddle_fusion_gated);
+
+PD_BUILD_OP(paddle_fusion_gated_merged)
+    .Inputs({"X"})
+    .Outputs({"Out"})
+    .Attrs({"activation: std::string"})
+    .SetKernelFn(PD_KERNEL(gated_merged))
+    .SetInferShapeFn(gated_merged_shapes)
+    .SetInferDtypeFn(dtypes_of_inputs<0>);
+PD_BUILD_GRAD_OP(paddle_fusion_gated_merged)
+    .Inputs({"X", Grad("Out")})
+    .Outputs({Grad("X")})
+    .Attrs({"activation: std::string"})
+    .SetKernelFn(PD_KERNEL(gated_merged_grad));
+PF_NO_SECOND_GRADIENT(paddle_fusion_gated_merged);
 
 PD_BUILD_OP(paddle_fusion_bias_act)
     .Inputs({"X", Optional("Bias")})

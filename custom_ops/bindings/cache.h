@@ -54,6 +54,20 @@ inline Shapes cached_attention_shapes(const Shapes& inputs, const std::vector<Sh
   return {{q.at(0), q.at(1), std::min(q.at(2), q.at(3)) < 0 ? -1 : q[2] * q[3]}};
 }
 
+// Both steps in one call.
+inline Tensors append_attention(const Tensor& qkv, const MaybeTensor& cos, const MaybeTensor& sin,
+                                const MaybeTensor& positions, Tensor& keys, Tensor& values,
+                                const MaybeTensor& mask, int64_t start, int heads, int groups,
+                                bool interleaved, int64_t left, int64_t right, float scale, float softcap) {
+  const Tensor q = rope_append(qkv, cos, sin, positions, keys, values, start, heads, groups, interleaved)[0];
+  return cached_attention(q, keys, values, mask, start + q.dims()[1], left, right, scale, softcap);
+}
+
+inline Shapes append_attention_shapes(const Shapes& inputs, const std::vector<Shapes>& lists,
+                                      const Attributes& attrs) {
+  return cached_attention_shapes(rope_append_shapes(inputs, lists, attrs), lists, attrs);
+}
+
 }  // namespace pf::bindings
 
 PD_BUILD_OP(paddle_fusion_rope_append)
@@ -71,4 +85,15 @@ PD_BUILD_OP(paddle_fusion_cached_attention)
     .Attrs({"length: int64_t", "left: int64_t", "right: int64_t", "scale: float", "softcap: float"})
     .SetKernelFn(PD_KERNEL(cached_attention))
     .SetInferShapeFn(cached_attention_shapes)
+    .SetInferDtypeFn(dtypes_of_inputs<0>);
+
+PD_BUILD_OP(paddle_fusion_append_attention)
+    .Inputs({"QKV", Optional("Cos"), Optional("Sin"), Optional("Positions"), "Keys", "Values",
+             Optional("Mask")})
+    .Outputs({"Out", "KeysOut", "ValuesOut"})
+    .Attrs({"start: int64_t", "heads: int", "groups: int", "interleaved: bool", "left: int64_t",
+            "right: int64_t", "scale: float", "softcap: float"})
+    .SetInplaceMap({{"Keys", "KeysOut"}, {"Values", "ValuesOut"}})
+    .SetKernelFn(PD_KERNEL(append_attention))
+    .SetInferShapeFn(append_attention_shapes)
     .SetInferDtypeFn(dtypes_of_inputs<0>);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "bindings/activation.h"
+#include "bindings/norm.h"
 
 namespace pf::bindings {
 
@@ -57,8 +58,14 @@ inline void split_gate(std::vector<LinearPart>& parts) {
           "swiglu takes a gate and an up part of one width");
 }
 
+// With `norm_weight`, the input is RMS-normalised first, which saves a decoder one call in three.
 inline Tensors linear(const Tensor& x, const Tensors& parameters, const MaybeTensor& residual,
-                      const std::vector<int64_t>& widths, const std::string& activation) {
+                      const MaybeTensor& norm_weight, const std::vector<int64_t>& widths,
+                      const std::string& activation, float norm_eps) {
+  if (present(norm_weight)) {
+    return linear(norm(x, norm_weight, paddle::none, norm_eps, 0, false)[0], parameters, residual,
+                  paddle::none, widths, activation, 0);
+  }
   Call call(x);
   const Shape shape = shape_of("x", x, 1);
   const Array input = call.read("x", x, shape);
@@ -161,9 +168,9 @@ inline Shapes matmul_shapes(const Shapes& inputs, const std::vector<Shapes>&, co
 }  // namespace pf::bindings
 
 PD_BUILD_OP(paddle_fusion_linear)
-    .Inputs({"X", paddle::Vec("Parameters"), Optional("Residual")})
+    .Inputs({"X", paddle::Vec("Parameters"), Optional("Residual"), Optional("NormWeight")})
     .Outputs({"Out"})
-    .Attrs({"widths: std::vector<int64_t>", "activation: std::string"})
+    .Attrs({"widths: std::vector<int64_t>", "activation: std::string", "norm_eps: float"})
     .SetKernelFn(PD_KERNEL(linear))
     .SetInferShapeFn(linear_shapes)
     .SetInferDtypeFn(dtypes_of_inputs<0>);

@@ -42,7 +42,7 @@ __attribute__((noinline)) void multiply_tile(const Left& a, const Right& b, cons
     __builtin_prefetch(out + r * c_stride);
     PF_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Vec{};
   }
-  _Pragma("GCC unroll 2") do {
+  do {
     Vec columns[kVectors];
     PF_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load(right + v * kLanes);
     PF_UNROLL for (int r = 0; r < kRows; ++r) {

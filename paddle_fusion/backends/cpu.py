@@ -9,10 +9,12 @@ from paddle_fusion.tensors import needs_gradient
 
 _MAX_HEAD_SIZE = 256  # kMaxHeadSize in custom_ops/args.h
 
-_HEAD_SIZE = require(
-    lambda call: 0 <= call.q.shape[-1] <= _MAX_HEAD_SIZE,
-    f"the head size is unknown or above {_MAX_HEAD_SIZE}",
-)
+
+def _head_size_of(name: str) -> Limit:
+    reason = f"the head size is unknown or above {_MAX_HEAD_SIZE}"
+    return require(lambda call: 0 <= getattr(call, name).shape[-1] <= _MAX_HEAD_SIZE, reason)
+
+
 _FLOAT32_SCALES = dtypes("float32", of=("scales",))
 _PLAIN_IF_TRAINED = require(
     lambda call: (
@@ -36,15 +38,17 @@ _LIMITS: dict[str, tuple[Limit, ...]] = {
     "rope": (no_gradient("cos", "sin"),),
     "rope_qkv": (no_gradient("cos", "sin", "key_cos", "key_sin"),),
     "rope_append": (),
-    "attention": (_HEAD_SIZE, no_gradient("mask")),
-    "attention_varlen": (_HEAD_SIZE,),
-    "cached_attention": (_HEAD_SIZE, no_gradient()),
+    "attention": (_head_size_of("q"), no_gradient("mask")),
+    "attention_varlen": (_head_size_of("q"),),
+    "cached_attention": (_head_size_of("q"), no_gradient()),
+    "append_attention": (_head_size_of("keys"), no_gradient()),
     "masked_softmax": (no_gradient(),),
     "masked_softmax_": (no_gradient(),),
     "repetition_penalty": (no_gradient(),),
     "repetition_penalty_": (no_gradient(),),
     "matmul": (_FLOAT32_SCALES, _PLAIN_IF_TRAINED, no_gradient("scales")),
     "linear": (_FLOAT32_SCALES, _GATE_IN_TWO, no_gradient()),
+    "normed_linear": (_FLOAT32_SCALES, _GATE_IN_TWO, no_gradient()),
     "linear_cross_entropy": (),
 }
 

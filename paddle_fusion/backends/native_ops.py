@@ -5,6 +5,8 @@ Arguments arrive validated. Paddle wants each attribute in its exact Python type
 
 from __future__ import annotations
 
+from typing import Any
+
 import paddle
 from paddle import Tensor
 
@@ -12,12 +14,13 @@ from paddle_fusion.backends import paddle as fallback
 from paddle_fusion.backends.kernel import Kernel, Limit, dtypes, require
 from paddle_fusion.backends.paddle.precision import overwrite
 from paddle_fusion.backends.paddle.reduction import reduce_losses
-from paddle_fusion.tensors import KERNEL_DTYPES, needs_gradient
+from paddle_fusion.native import loader
+from paddle_fusion.tensors import KERNEL_DTYPES, needs_gradient, size_of
 
 Window = tuple[int | None, int | None]
 Parts = tuple[Tensor | None, ...]
 
-_run = paddle._C_ops._run_custom_op
+_run = loader.run_op
 _UNLIMITED = -1
 _MAX_REACH = 2**40
 
@@ -30,33 +33,57 @@ def kernel(operator: str, *limits: Limit) -> Kernel:
     return Kernel(run, (*limits, require(lambda call: not call.has_empty_tensor(), "a tensor is empty")))
 
 
+def _in_graph(parameter: Tensor | None, absent: float, x: Tensor, width: int | None = None) -> Tensor | None:
+    """A static graph cannot differentiate an op that lacks an optional input, so there it gets a constant."""
+    if parameter is not None or not paddle.is_grad_enabled():
+        return parameter
+    return paddle.full([size_of(x, -1) if width is None else width], absent, "float32")
+
+
+def _norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, *options: Any
+) -> Any:
+    if not isinstance(x, Tensor):
+        weight, bias = _in_graph(weight, 1.0, x), _in_graph(bias, 0.0, x)
+    if residual is None:
+        return _run("paddle_fusion_norm", x, weight, bias, *options)[0]
+    return tuple(_run("paddle_fusion_add_norm", x, residual, weight, bias, *options))
+
+
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> Tensor:
-    return _run("paddle_fusion_norm", x, weight, None, float(eps), float(weight_offset), False)[0]
+    return _norm(x, None, weight, None, float(eps), float(weight_offset), False)
 
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    return _run("paddle_fusion_norm", x, weight, bias, float(eps), 0.0, True)[0]
+    return _norm(x, None, weight, bias, float(eps), 0.0, True)
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, ...]:
-    return tuple(_run("paddle_fusion_add_norm", x, residual, weight, None, float(eps), 0.0, False))
+    return _norm(x, residual, weight, None, float(eps), 0.0, False)
 
 
 def add_layer_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, ...]:
-    return tuple(_run("paddle_fusion_add_norm", x, residual, weight, bias, float(eps), 0.0, True))
+    return _norm(x, residual, weight, bias, float(eps), 0.0, True)
+
+
+def _gated(x: Tensor, y: Tensor | None, activation: str) -> Tensor:
+    if y is None:
+        return _run("paddle_fusion_gated_merged", x, activation)[0]
+    return _run("paddle_fusion_gated", x, y, activation)[0]
 
 
 def swiglu(x: Tensor, y: Tensor | None) -> Tensor:
-    return _run("paddle_fusion_gated", x, y, y is None, "silu")[0]
+    return _gated(x, y, "silu")
 
 
 def geglu(x: Tensor, y: Tensor | None, approximate: str) -> Tensor:
-    return _run("paddle_fusion_gated", x, y, y is None, "gelu_tanh" if approximate == "tanh" else "gelu")[0]
+    return _gated(x, y, "gelu_tanh" if approximate == "tanh" else "gelu")
 
 
 def bias_act(x: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    bias = bias if isinstance(x, Tensor) else _in_graph(bias, 0.0, x)
     return _run("paddle_fusion_bias_act", x, bias, activation)[0]
 
 
@@ -160,6 +187,29 @@ def cached_attention(
     return _run("paddle_fusion_cached_attention", q, keys, values, mask, *options)[0]
 
 
+def append_attention(
+    qkv: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    position_ids: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    start: int,
+    num_heads: int,
+    groups: int,
+    interleaved: bool,
+    causal: bool,
+    scale: float | None,
+    window: Window | None,
+    softcap: float | None,
+) -> Tensor:
+    tensors = (qkv, cos, sin, position_ids, keys, values, mask)
+    append = (int(start), int(num_heads), int(groups), bool(interleaved))
+    attend = (*_reach(causal, window), _scale(keys, scale), float(softcap or 0))
+    return _run("paddle_fusion_append_attention", *tensors, *append, *attend)[0]
+
+
 def _is_writable(x: Tensor) -> bool:
     """Whether a custom op would get `x` itself: Paddle hands it a copy of a strided view."""
     return isinstance(x, Tensor) and x.is_contiguous()
@@ -189,6 +239,7 @@ def repetition_penalty_(logits: Tensor, input_ids: Tensor, penalty: float) -> Te
 
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, width: int) -> Tensor:
     if needs_gradient(weight, bias):
+        bias = bias if isinstance(x, Tensor) else _in_graph(bias, 0.0, x, width)
         return _run("paddle_fusion_matmul", x, weight, bias, not x.stop_gradient, not weight.stop_gradient)[0]
     return _run("paddle_fusion_frozen_matmul", x, weight, bias, scales, int(width))[0]
 
@@ -202,8 +253,23 @@ def linear(
     residual: Tensor | None,
     activation: str | None,
 ) -> Tensor:
+    return normed_linear(x, None, 0.0, weights, biases, scales, widths, residual, activation)
+
+
+def normed_linear(
+    x: Tensor,
+    norm_weight: Tensor | None,
+    eps: float,
+    weights: Parts,
+    biases: Parts,
+    scales: Parts,
+    widths: tuple[int, ...],
+    residual: Tensor | None,
+    activation: str | None,
+) -> Tensor:
     parameters = [p for part in zip(weights, scales, biases, strict=True) for p in part if p is not None]
-    return _run("paddle_fusion_linear", x, parameters, residual, list(widths), activation or "identity")[0]
+    options = (list(widths), activation or "identity", float(eps))
+    return _run("paddle_fusion_linear", x, parameters, residual, norm_weight, *options)[0]
 
 
 def linear_cross_entropy(

@@ -5,7 +5,9 @@ from __future__ import annotations
 import ctypes
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import paddle
 from paddle.base import core
@@ -18,17 +20,21 @@ _library: ctypes.CDLL | None = None
 _failure: str | None = "the native libraries have not been loaded"
 _threads_without_library = 0
 
+# `load` replaces these with the binding's quick versions, from custom_ops/bindings/{eager,signature}.h.
+run_op: Callable[..., Any] = paddle._C_ops._run_custom_op
+signature: Callable[..., bytes | None] = lambda *arguments: None  # noqa: E731
+
 
 def load() -> None:
     """Registers the custom ops with Paddle, or warns that the `paddle` backend will serve instead."""
-    global _library, _failure
+    global _library, _failure, run_op, signature
     cap = os.environ.get("PADDLE_FUSION_CPU_ISA", "").strip()
     isa_number = _isa_number(cap if cap.lower() not in ("", "auto") else _ISAS[-1], "PADDLE_FUSION_CPU_ISA")
     try:
         library = _load_kernels()
         _share_paddles_threads(library)
         path = str(binding.safe_binding())
-        ctypes.CDLL(path, os.RTLD_NOW)  # an undefined symbol fails here, and not on the first call
+        ops = ctypes.PyDLL(path, os.RTLD_NOW)  # an undefined symbol fails here, and not on the first call
         core.load_op_meta_info_and_register_op(path)
     except (toolchain.BuildError, OSError) as error:
         _failure = str(error)
@@ -36,6 +42,8 @@ def load() -> None:
         return
     library.pf_cap_isa(isa_number)
     _library, _failure = library, None
+    ops.pf_python_functions.restype = ctypes.py_object
+    run_op, signature = ops.pf_python_functions(ctypes.py_object(run_op), ctypes.py_object(core._has_grad))
 
 
 def _load_kernels() -> ctypes.CDLL:

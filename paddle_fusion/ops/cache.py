@@ -1,6 +1,8 @@
-"""The two operators behind `nn.KVCache`. A cache is a pair of [B, Hk, capacity, D] buffers."""
+"""The operators behind `nn.KVCache`. A cache is a pair of [B, Hk, capacity, D] buffers."""
 
 from __future__ import annotations
+
+from typing import Any
 
 from paddle import Tensor
 
@@ -117,7 +119,49 @@ def _compose_cached_attention(
     return attention(q, k, v, mask, causal=causal, scale=scale, window=window, softcap=softcap).flatten(2)
 
 
+def _check_append_attention(
+    qkv: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    position_ids: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    start: int,
+    num_heads: int,
+    groups: int,
+    interleaved: bool,
+    causal: bool,
+    scale: float | None,
+    window: Window | None,
+    softcap: float | None,
+) -> None:
+    _check_rope_append(qkv, cos, sin, position_ids, keys, values, start, num_heads, groups, interleaved)
+    checks.mask(mask, [qkv.shape[0], num_heads, qkv.shape[1], start + qkv.shape[1]])
+    check_options(causal, scale, window, softcap)
+
+
+def _compose_append_attention(
+    qkv: Tensor,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    position_ids: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    start: int,
+    num_heads: int,
+    groups: int,
+    interleaved: bool,
+    *options: Any,
+) -> Tensor:
+    q = ROPE_APPEND.run(qkv, cos, sin, position_ids, keys, values, start, num_heads, groups, interleaved)
+    return CACHED_ATTENTION.run(q, keys, values, mask, start + qkv.shape[1], *options)
+
+
 # Splits qkv [B, S, width], rotates, and stores k and v from token `start`. -> q [B, S, H, D]
 ROPE_APPEND = Operator(_check_rope_append, _compose_rope_append)
 # Attends q [B, S, H, D] to the cache's first `length` tokens. -> [B, S, H * D]
 CACHED_ATTENTION = Operator(_check_cached_attention, _compose_cached_attention)
+# Both, in one call.
+APPEND_ATTENTION = Operator(_check_append_attention, _compose_append_attention)

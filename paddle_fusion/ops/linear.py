@@ -5,12 +5,15 @@ A weight is [K, N] as Paddle stores it, or packed (see `paddle_fusion.packing`).
 
 from __future__ import annotations
 
+from typing import Any
+
 import paddle
 from paddle import Tensor
 
 from paddle_fusion.dispatch import Operator
 from paddle_fusion.ops import checks
 from paddle_fusion.ops.activation import ACTIVATIONS, bias_act, swiglu
+from paddle_fusion.ops.norm import rms_norm
 from paddle_fusion.packing import PANEL
 from paddle_fusion.tensors import FLOAT_DTYPES, dtype_name
 
@@ -67,7 +70,30 @@ def _compose_linear(
     return (y if residual is None else y + residual.astype(y.dtype)).astype(x.dtype)
 
 
+def _check_normed_linear(
+    x: Tensor,
+    norm_weight: Tensor,
+    eps: float,
+    weights: Parts,
+    biases: Parts,
+    scales: Parts,
+    widths: tuple[int, ...],
+    residual: Tensor | None,
+    activation: str | None,
+) -> None:
+    _check_linear(x, weights, biases, scales, widths, residual, activation)
+    checks.tensor("norm_weight", norm_weight)
+    checks.per_channel("norm_weight", norm_weight, x.shape[-1])
+    checks.number("eps", eps, 0)
+
+
+def _compose_normed_linear(x: Tensor, norm_weight: Tensor, eps: float, *linear: Any) -> Tensor:
+    return LINEAR.run(rms_norm(x, norm_weight, eps), *linear)
+
+
 # x @ weight + bias, differentiable.
 MATMUL = Operator(_check_matmul)
 # activation([x @ w + b for each part, side by side]) + residual. "swiglu" halves the width.
 LINEAR = Operator(_check_linear, _compose_linear)
+# LINEAR of rms_norm(x, norm_weight, eps), in one call.
+NORMED_LINEAR = Operator(_check_normed_linear, _compose_normed_linear)
