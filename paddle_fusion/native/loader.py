@@ -18,6 +18,7 @@ _ISAS = tuple(toolchain.ISA_FLAGS)  # in the kernel library's numbering
 
 _library: ctypes.CDLL | None = None
 _failure: str | None = "the native libraries have not been loaded"
+_cuda_failure: str | None = None
 _threads_without_library = 0
 
 # `load` replaces these with the binding's quick versions, from custom_ops/bindings/{eager,signature}.h.
@@ -27,7 +28,7 @@ signature: Callable[..., bytes | None] = lambda *arguments: None  # noqa: E731
 
 def load() -> None:
     """Registers the custom ops with Paddle, or warns that the `paddle` backend will serve instead."""
-    global _library, _failure, run_op, signature
+    global _library, _failure, _cuda_failure, run_op, signature
     cap = os.environ.get("PADDLE_FUSION_CPU_ISA", "").strip()
     isa_number = _isa_number(cap if cap.lower() not in ("", "auto") else _ISAS[-1], "PADDLE_FUSION_CPU_ISA")
     try:
@@ -41,7 +42,7 @@ def load() -> None:
         warnings.warn(f"paddle_fusion falls back to pure Paddle on the CPU: {error}", stacklevel=2)
         return
     library.pf_cap_isa(isa_number)
-    _library, _failure = library, None
+    _library, _failure, _cuda_failure = library, None, toolchain.cuda_failure(Path(path).parent)
     ops.pf_python_functions.restype = ctypes.py_object
     run_op, signature = ops.pf_python_functions(ctypes.py_object(run_op), ctypes.py_object(core._has_grad))
 
@@ -72,6 +73,11 @@ def _isa_number(name: str, source: str) -> int:
 def failure() -> str | None:
     """Why the native ops are not there; None if they are."""
     return _failure
+
+
+def cuda_failure() -> str | None:
+    """Why the native ops launch no CUDA kernels; None if they do."""
+    return _failure or _cuda_failure
 
 
 def isa() -> str | None:

@@ -1,6 +1,6 @@
-"""Compiles the two native libraries. `setup.py` loads this file by path, so it imports no sibling.
+"""Compiles the native libraries. `setup.py` loads this file by path, so it imports no sibling.
 
-The kernel library knows nothing of Paddle. The binding is tied to the C++ ABI of one Paddle build.
+The kernel libraries know nothing of Paddle. The binding is tied to the C++ ABI of one Paddle build.
 """
 
 from __future__ import annotations
@@ -10,7 +10,9 @@ import json
 import os
 import platform
 import shlex
+import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +21,10 @@ from pathlib import Path
 KERNELS = "libpaddle_fusion_kernels.so"
 BINDING = "libpaddle_fusion_binding.so"
 RECORD = "build.json"
+CUDA_KERNELS = "libpaddle_fusion_cuda.so"
+CUDA_FAILURE = "cuda_failure.txt"
+
+CUDA_ARCHITECTURES = (75, 80, 90)
 
 ISA_FLAGS = {
     "baseline": [],
@@ -118,18 +124,76 @@ def paddle_flags() -> tuple[list[str], list[str]]:
     ], link
 
 
-def build_binding(sources: Path, kernels: Path, target: Path) -> None:
-    """Compiles the binding for the installed Paddle. Load `kernels` before it: it has no rpath."""
-    compiler, (compile_flags, link_flags) = default_compiler(), paddle_flags()
+def find_nvcc() -> str:
+    home = os.environ.get("CUDA_HOME") or "/usr/local/cuda"
+    if nvcc := shutil.which("nvcc") or shutil.which(f"{home}/bin/nvcc"):
+        return nvcc
+    raise BuildError(f"nvcc is neither on PATH nor in {home}/bin")
+
+
+def _nvcc() -> list[str]:
+    return [find_nvcc(), "-std=c++17", "-Xcompiler=-fPIC,-Wno-psabi"]
+
+
+def build_cuda_kernels(
+    sources: Path, target: Path, architectures: Sequence[int] = CUDA_ARCHITECTURES
+) -> None:
+    """Machine code for each architecture, and the last one's PTX for later cards. The runtime is static."""
+    codes = [f"-gencode=arch=compute_{n},code=sm_{n}" for n in architectures]
+    codes.append(f"-gencode=arch=compute_{architectures[-1]},code=compute_{architectures[-1]}")
+    flags = ["-O3", *codes, "-Xcompiler=-fvisibility=hidden", f"-I{sources}"]
+    link_flags = [codes[0], f"-Xlinker=-soname={CUDA_KERNELS},--exclude-libs=ALL"]
+    _build(target, [[*_nvcc(), *flags, sources / "cuda/kernels.cu"]], [find_nvcc()], link_flags)
+
+
+def _compile_binding(compiler: Sequence[str], sources: Path, target: Path, *libraries: str | Path) -> None:
+    compile_flags, link_flags = paddle_flags()
     command: list[str | Path] = [
         *compiler,
-        *_COMMON_FLAGS,
         "-O1",
         *compile_flags,
         f"-I{sources}",
         sources / "bindings/ops.cc",
     ]
-    _build(target, [command], compiler, [kernels, *link_flags])
+    _build(target, [command], default_compiler(), [*libraries, *link_flags])
+
+
+def _build_cuda_binding(sources: Path, kernels: Path, target: Path) -> None:
+    cuda = target.with_name(CUDA_KERNELS)
+    build_cuda_kernels(sources, cuda)
+    # nvcc passes a .cc file on to the host compiler, with the CUDA headers that Paddle's then include.
+    _compile_binding([*_nvcc(), "-DPADDLE_WITH_CUDA"], sources, target, kernels, cuda, "-Wl,-rpath,$ORIGIN")
+    # Loading registers the ops for good, so another process tries it.
+    load = "import ctypes, os, paddle, sys; [ctypes.CDLL(path, os.RTLD_NOW) for path in sys.argv[1:]]"
+    run([sys.executable, "-c", load, kernels.resolve(), target.resolve()])
+
+
+def build_binding(sources: Path, kernels: Path, target: Path) -> None:
+    """Compiles the binding for the installed Paddle. Load `kernels` before it: it has no rpath to them.
+
+    For a Paddle with CUDA, the CUDA kernels go beside it. If they fail, it serves the CPU alone.
+    """
+    cuda, failure = target.with_name(CUDA_KERNELS), target.with_name(CUDA_FAILURE)
+    cuda.unlink(missing_ok=True)
+    failure.unlink(missing_ok=True)
+    if "-cuda-" in paddle_identity():
+        try:
+            return _build_cuda_binding(sources, kernels, target)
+        except BuildError as error:
+            cuda.unlink(missing_ok=True)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            failure.write_text(str(error), encoding="utf-8")
+    _compile_binding([*default_compiler(), *_COMMON_FLAGS], sources, target, kernels)
+
+
+def cuda_failure(folder: Path) -> str | None:
+    """Why the binding in `folder` launches no CUDA kernels; None if it does."""
+    if (folder / CUDA_KERNELS).exists():
+        return None
+    if not (folder / CUDA_FAILURE).exists():
+        return "this Paddle was built without CUDA"
+    cause = (folder / CUDA_FAILURE).read_text(encoding="utf-8")
+    return f"the CUDA kernels were not built: {cause}; delete {folder / BINDING} to try again"
 
 
 def digest(path: Path) -> str:
@@ -150,7 +214,10 @@ def write_record(folder: Path, record: dict[str, str]) -> None:
 
 def binding_record(folder: Path, kernels: Path) -> dict[str, str]:
     """What makes a binding safe to load: this Paddle, these kernels, and an undamaged file."""
-    return {"paddle": paddle_identity(), "kernels": digest(kernels), "binding": digest(folder / BINDING)}
+    record = {"paddle": paddle_identity(), "kernels": digest(kernels), "binding": digest(folder / BINDING)}
+    if (folder / CUDA_KERNELS).exists():
+        record["cuda"] = digest(folder / CUDA_KERNELS)
+    return record
 
 
 def build_all(sources: Path, folder: Path) -> str | None:

@@ -1,0 +1,47 @@
+// Sizing and launching a one-dimensional grid.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <climits>
+
+#include "args.h"
+
+#define PF_DEVICE __device__ __forceinline__
+#define PF_UNROLL _Pragma("unroll")
+
+namespace pf::cuda {
+
+using Failure = const char*;  // null on success
+
+constexpr int kWarp = 32, kBlock = 256, kMaxBlock = 1024;
+
+PF_HOST_DEVICE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Removes the fastest axis from a flat index, and returns the position along it.
+PF_DEVICE int64_t take_axis(int64_t& index, int64_t size) {
+  const int64_t rest = index / size, position = index - rest * size;
+  index = rest;
+  return position;
+}
+
+template <class... Parameters>
+Failure launch(void (*kernel)(Parameters...), int64_t blocks, dim3 block, void* stream,
+               Parameters... arguments) {
+  if (blocks == 0) return nullptr;
+  if (blocks > INT_MAX) return "the job needs more blocks than a grid holds";
+  void* pointers[] = {&arguments...};
+  const cudaError_t error = cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), block, pointers, 0,
+                                             static_cast<cudaStream_t>(stream));
+  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+}
+
+// Of the current device. Without one it is 1, and the launch that follows says why.
+inline int multiprocessors() {
+  int device = 0, count = 1;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device);
+  return count;
+}
+
+}  // namespace pf::cuda
