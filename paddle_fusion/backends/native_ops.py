@@ -276,6 +276,6 @@ def linear_cross_entropy(
     hidden: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, reduction: str
 ) -> Tensor:
     options = (int(ignore_index), not hidden.stop_gradient, not weight.stop_gradient)
-    rows, ids = hidden.flatten(0, -2), labels.flatten()
+    rows, ids = hidden.reshape([-1, weight.shape[0]]), labels.flatten()
     losses, _ = _run("paddle_fusion_linear_cross_entropy", rows, weight, ids, *options)
     return reduce_losses(losses, hidden, labels, ignore_index, reduction)
