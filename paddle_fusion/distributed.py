@@ -60,6 +60,13 @@ class _Ring:
         members = range(self.size) if self.group is None else self.group.ranks
         previous, following = members[self.rank - 1], members[(self.rank + 1) % self.size]
         received = paddle.empty_like(x)
+        if self.size % 2 and x.place.is_cpu_place():
+            # Gloo matches a send and a receive by each rank's count of calls, so an odd ring would hang.
+            spare = paddle.empty_like(x)
+            for member in members:
+                buffer = x if member == members[self.rank] else received if member == previous else spare
+                dist.broadcast(buffer, member, group=self.group)
+            return received
         if self.rank % 2:
             dist.recv(received, previous, group=self.group)
         dist.send(x, following, group=self.group)

@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from paddle_fusion import zigzag
 from paddle_fusion.placement import beside, count_up
-from paddle_fusion.tensors import size_of, values_are_cheap
+from paddle_fusion.tensors import is_empty, size_of, values_are_cheap
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,9 @@ def locate(
     length = size_of(x, axis)
     if cu_seqlens is None and starts is None and cp_size == 1:
         return Positions(None, length if isinstance(length, int) else None)
-    if paddle.in_dynamic_mode() and all(t is None or values_are_cheap(t) for t in (starts, cu_seqlens)):
+    # Arithmetic on empty tensors can leave a plugin's device, so they too are placed from the host.
+    on_host = is_empty(x) or all(t is None or values_are_cheap(t) for t in (starts, cu_seqlens))
+    if paddle.in_dynamic_mode() and on_host:
         return _on_host(x, length, starts, cu_seqlens, cp_size, cp_rank)
     return _on_device(x, length, starts, cu_seqlens, cp_size, cp_rank)
 

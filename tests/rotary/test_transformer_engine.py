@@ -126,6 +126,15 @@ def test_any_packing_equals_its_sequences_one_by_one(units, cp_size, cp_rank, pa
     assert_close(rotated, rotate(t, angles(positions, 8)))
 
 
+@pytest.mark.parametrize("shape", [(0, 2), (3, 0)])
+@pytest.mark.parametrize("with_starts", [False, True])
+def test_empty_input(shape, with_starts):
+    x, starts = randn(*shape, 2, 24), ids([1] * shape[1]) if with_starts else None
+    outputs = apply_fused_qkv_rotary_pos_emb(x, FREQS, FREQS.clone(), [8, 8, 8], start_positions=starts)
+    assert [y.shape for y in outputs] == [[*shape, 2, 8]] * 3
+    assert apply_rotary_pos_emb(x, FREQS, start_positions=starts, fused=True).shape == x.shape
+
+
 def test_padding_passes_through_angles_that_start_late():
     t, freqs = randn(5, 1, 8), RotaryPositionEmbedding(8)(3, offset=7)
     rotated = apply_rotary_pos_emb(t, freqs, "thd", cu_seqlens=ids([0, 3]))
@@ -138,7 +147,7 @@ def test_two_ranks_share_a_packed_sequence_or_refuse_it():
         rotated = apply_rotary_pos_emb(t, freqs, "thd", cu_seqlens=ids([0, 8]), cp_size=2, cp_rank=rank)
         assert_close(rotated[:, 0, 1], np.sin(positions))
     with pytest.raises(ValueError, match="sequence of 7 tokens; expected a multiple of 4"):
-        apply_rotary_pos_emb(t, freqs, "thd", cu_seqlens=ids([0, 7]), cp_size=2)
+        apply_rotary_pos_emb(t, freqs, "thd", cu_seqlens=ids([0, 7]).cpu(), cp_size=2)
 
 
 def test_packed_input_is_one_kernel_call(native):
