@@ -40,6 +40,13 @@ class Checkpoint:
     def float32(self, name: str) -> Tensor:
         return paddle.to_tensor(self.array(name).astype("float32"))
 
+    def rms_norm(self, name: str, eps: float) -> nn.RMSNorm:
+        weight = self.float32(f"{name}.weight")
+        norm = nn.RMSNorm(len(weight), eps)
+        norm.weight.set_value(weight)
+        norm.weight.stop_gradient = True
+        return norm
+
     def linear(self, *names: str, activation: str | None = None) -> nn.FusedLinear:
         """The named layers side by side. PyTorch stores their weights as [out, in]."""
         weight = np.concatenate([self.array(f"{name}.weight") for name in names])

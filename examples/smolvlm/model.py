@@ -73,19 +73,18 @@ class Encoder:
 
 class DecoderLayer:
     def __init__(self, weights: Checkpoint, name: str, config: Config) -> None:
-        self.heads, self.eps = config["num_attention_heads"], config["rms_norm_eps"]
-        self.attention_norm = weights.float32(f"{name}.input_layernorm.weight")
+        self.heads, eps = config["num_attention_heads"], config["rms_norm_eps"]
+        self.attention_norm = weights.rms_norm(f"{name}.input_layernorm", eps)
         self.qkv = weights.linear(*(f"{name}.self_attn.{part}_proj" for part in "qkv"))
         self.out = weights.linear(f"{name}.self_attn.o_proj")
-        self.mlp_norm = weights.float32(f"{name}.post_attention_layernorm.weight")
+        self.mlp_norm = weights.rms_norm(f"{name}.post_attention_layernorm", eps)
         self.gate_up = weights.linear(f"{name}.mlp.gate_proj", f"{name}.mlp.up_proj", activation="swiglu")
         self.down = weights.linear(f"{name}.mlp.down_proj")
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, cache: nn.KVCache) -> Tensor:
-        qkv = self.qkv(pf.rms_norm(x, self.attention_norm, self.eps))
-        q = cache.append_qkv(qkv, cos, sin, num_heads=self.heads)
-        x = self.out(cache.attend(q), x)
-        return self.down(self.gate_up(pf.rms_norm(x, self.mlp_norm, self.eps)), x)
+        qkv = self.qkv(x, norm=self.attention_norm)
+        x = self.out(cache.attend_qkv(qkv, cos, sin, num_heads=self.heads), x)
+        return self.down(self.gate_up(x, norm=self.mlp_norm), x)
 
 
 class Decoder:
@@ -98,9 +97,9 @@ class Decoder:
         self.layers = [
             DecoderLayer(weights, f"{name}.layers.{i}", config) for i in range(config["num_hidden_layers"])
         ]
-        self.norm = weights.float32(f"{name}.norm.weight")
+        self.norm = weights.rms_norm(f"{name}.norm", config["rms_norm_eps"])
         self.context = config["max_position_embeddings"]
-        tables = RotaryEmbedding.from_config(config)(self.norm, seq_len=self.context)
+        tables = RotaryEmbedding.from_config(config)(self.norm.weight, seq_len=self.context)
         self.cos, self.sin = (table.reshape([self.context, -1]) for table in tables)
 
     def new_caches(self) -> list[nn.KVCache]:
@@ -120,7 +119,7 @@ class Decoder:
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(pf.rms_norm(hidden, self.norm, self.config["rms_norm_eps"]))
+        return self.head(hidden, norm=self.norm)
 
 
 class SmolVLM:

@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from paddle_fusion.ops import checks
 from paddle_fusion.ops.attention import Window
-from paddle_fusion.ops.cache import CACHED_ATTENTION, ROPE_APPEND, write_rows
+from paddle_fusion.ops.cache import APPEND_ATTENTION, CACHED_ATTENTION, ROPE_APPEND, write_rows
 from paddle_fusion.tensors import FLOAT_DTYPES, INDEX_DTYPES, UNKNOWN, needs_gradient
 
 
@@ -71,17 +71,11 @@ class KVCache:
         Without `position_ids`, tables of S rows are the new tokens' own, and longer ones start at
         position 0 and are read from `length` on. The rest is as in `rope_qkv`.
         """
-        shape = qkv.shape if isinstance(qkv, Tensor) else ()
-        if len(shape) != 3:
-            checks.tensor("qkv", qkv, ranks=(3,))
-        start = self.length
-        end = start + shape[1]
-        if start and position_ids is None and isinstance(cos, Tensor) and _rows(cos) > shape[1]:
-            if _rows(cos) < end:
-                raise ValueError(f"cos has {_rows(cos)} rows; expected {shape[1]}, or at least {end}")
-            position_ids = paddle.arange(start, end).to(cos.place)
+        end, position_ids = self._locate(qkv, cos, position_ids)
         keys, values, capacity = self._with_room(end)
-        q = ROPE_APPEND.run(qkv, cos, sin, position_ids, keys, values, start, num_heads, groups, interleaved)
+        q = ROPE_APPEND.run(
+            qkv, cos, sin, position_ids, keys, values, self.length, num_heads, groups, interleaved
+        )
         self._keys, self._values, self.capacity, self.length = keys, values, capacity, end
         return q
 
@@ -121,6 +115,33 @@ class KVCache:
             q, self._keys, self._values, mask, self.length, causal, scale, window, softcap
         )
 
+    def attend_qkv(
+        self,
+        qkv: Tensor,
+        cos: Tensor | None = None,
+        sin: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        mask: Tensor | None = None,
+        *,
+        num_heads: int,
+        groups: int = 1,
+        interleaved: bool = False,
+        causal: bool = True,
+        scale: float | None = None,
+        window: Window | None = None,
+        softcap: float | None = None,
+    ) -> Tensor:
+        """`append_qkv`, then `attend`, in one call. -> [B, S, H * D]"""
+        end, position_ids = self._locate(qkv, cos, position_ids)
+        keys, values, capacity = self._with_room(end)
+        window = tuple(window) if isinstance(window, list) else window
+        output = APPEND_ATTENTION.run(
+            qkv, cos, sin, position_ids, keys, values, mask, self.length,
+            num_heads, groups, interleaved, causal, scale, window, softcap,
+        )  # fmt: skip
+        self._keys, self._values, self.capacity, self.length = keys, values, capacity, end
+        return output
+
     def reorder(self, indices: Tensor | Sequence[int]) -> None:
         """Row i becomes the old row `indices[i]`, as beam search needs. The batch may grow or shrink."""
         if isinstance(indices, Tensor):
@@ -152,6 +173,21 @@ class KVCache:
     def __repr__(self) -> str:
         names = ("batch_size", "num_kv_heads", "head_dim", "dtype", "length", "capacity")
         return f"KVCache({', '.join(f'{name}={getattr(self, name)}' for name in names)})"
+
+    def _locate(
+        self, qkv: Tensor, cos: Tensor | None, position_ids: Tensor | None
+    ) -> tuple[int, Tensor | None]:
+        """The length with `qkv` appended, and the rows of the tables that its tokens read."""
+        shape = qkv.shape if isinstance(qkv, Tensor) else []
+        if len(shape) != 3:
+            checks.tensor("qkv", qkv, ranks=(3,))
+        start, tokens = self.length, shape[1]
+        end = start + tokens
+        if start and position_ids is None and isinstance(cos, Tensor) and (rows := _rows(cos)) > tokens:
+            if rows < end:
+                raise ValueError(f"cos has {rows} rows; expected {tokens}, or at least {end}")
+            position_ids = paddle.arange(start, end).to(cos.place)
+        return end, position_ids
 
     def _buffer(self, capacity: int, place: Any) -> Tensor:
         zeros = paddle.zeros([self.batch_size, self.num_kv_heads, capacity, self.head_dim], self.dtype)

@@ -9,9 +9,18 @@ import paddle
 from paddle import Tensor
 from paddle.base.framework import EagerParamBase
 
-from paddle_fusion.nn.model_linears import activation_named, is_packed, why_not_plain
-from paddle_fusion.nn.packed import PackedLayer, PackedWeight, as_parameter, run_linear, weight_dtype_named
+from paddle_fusion.nn.model_linears import activation_named, is_customised, is_packed, why_not_plain
+from paddle_fusion.nn.norm import RMSNorm
+from paddle_fusion.nn.packed import (
+    PackedLayer,
+    PackedWeight,
+    as_parameter,
+    joined,
+    run_linear,
+    weight_dtype_named,
+)
 from paddle_fusion.ops import checks
+from paddle_fusion.ops.linear import NORMED_LINEAR
 from paddle_fusion.tensors import UNKNOWN
 
 
@@ -73,12 +82,18 @@ class FusedLinear(PackedLayer):
         weights, biases = [linear.weight for linear in linears], [linear.bias for linear in linears]
         return cls(weights, biases, weight_dtype=weight_dtype, activation=activation)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        weights = biases = scales = widths = ()  # type: tuple[Any, ...]
-        for names in self._names:
-            weight, bias, scale, width = self.operands(*names)
-            weights, biases, scales, widths = weights + weight, biases + bias, scales + scale, widths + width
-        return run_linear(x, (weights, biases, scales, widths), residual, self.activation)
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, norm: paddle.nn.Layer | None = None
+    ) -> Tensor:
+        """`norm` is applied to `x` first; an `RMSNorm` joins the same kernel call."""
+        names = self._names
+        operands = self.operands(*names[0]) if len(names) == 1 else joined([self.operands(*n) for n in names])
+        if norm is not None:
+            if type(norm) is RMSNorm and isinstance(x, Tensor) and not is_customised(norm):
+                weight = norm._parameters["weight"]  # past Layer.__getattr__, which is slow
+                return NORMED_LINEAR.run(x, weight, norm.eps, *operands, residual, self.activation)
+            x = norm(x)
+        return run_linear(x, operands, residual, self.activation)
 
     def extra_repr(self) -> str:
         names = ("in_features", "out_features", "weight_dtype", "activation")

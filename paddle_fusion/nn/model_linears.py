@@ -18,6 +18,7 @@ from paddle_fusion.nn.packed import (
     PackedLayer,
     PackedWeight,
     check_fits,
+    joined,
     run_linear,
     weight_dtype_named,
 )
@@ -44,9 +45,12 @@ def why_not_plain(layer: Any) -> str | None:
     """None if calling `layer` is exactly x @ weight + bias; otherwise, what it may do besides."""
     if type(layer) is not _Linear and not isinstance(layer, PackedLinear):
         return f"it is a {type(layer).__name__}, not a plain paddle.nn.Linear"
-    if layer._forward_pre_hooks or layer._forward_post_hooks or "forward" in layer.__dict__:
-        return "it has hooks or a forward of its own"
-    return None
+    return "it has hooks or a forward of its own" if is_customised(layer) else None
+
+
+def is_customised(layer: paddle.nn.Layer) -> bool:
+    """Whether calling `layer` may do more than its class's forward."""
+    return bool(layer._forward_pre_hooks or layer._forward_post_hooks) or "forward" in layer.__dict__
 
 
 def tied_weights(model: paddle.nn.Layer) -> set[int]:
@@ -148,16 +152,16 @@ class FusedView:
 
     def operands(self) -> Operands | None:
         """What LINEAR needs to stand in for the sublayers, or None if it cannot."""
-        weights = biases = scales = widths = ()  # type: tuple[Any, ...]
+        parts = []
         for name in self._names:
             layer = self._layers[name]
             if why_not_plain(layer):
                 return None
-            weight, bias, scale, width = PackedLayer.operands(layer, "weight", "bias")
-            weights, biases, scales, widths = weights + weight, biases + bias, scales + scale, widths + width
-        if self._activation == "swiglu" and len(weights) == 1 and is_packed(layer):
+            parts.append(PackedLayer.operands(layer, "weight", "bias"))
+        operands = parts[0] if len(parts) == 1 else joined(parts)
+        if self._activation == "swiglu" and len(operands[0]) == 1 and is_packed(layer):
             return None  # packed without `gated`, so that gate and up may share a panel
-        return weights, biases, scales, widths
+        return operands
 
     def _call_each(self, x: Tensor, residual: Tensor | None) -> Tensor:
         parts = [self._layers[name](x) for name in self._names]

@@ -21,6 +21,14 @@ from paddle_fusion.tensors import FLOAT_DTYPES, dtype_name
 Operands = tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...], tuple[int, ...]]
 
 
+def joined(parts: list[Operands]) -> Operands:
+    """The operands of several layers side by side."""
+    weights, biases, scales, widths = parts[0]
+    for weight, bias, scale, width in parts[1:]:
+        weights, biases, scales, widths = weights + weight, biases + bias, scales + scale, widths + width
+    return weights, biases, scales, widths
+
+
 def run_linear(x: Tensor, operands: Operands, residual: Tensor | None, activation: str | None) -> Tensor:
     if isinstance(x, Value):
         operands = _as_graph_values(operands)

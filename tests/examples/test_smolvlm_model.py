@@ -54,15 +54,15 @@ def test_stops_at_a_stop_token_or_a_full_context(tiny_folder, reference):
         next(model.generate([*ids, 0, 0], tiles))
 
 
-def test_a_decoded_token_takes_one_call_per_fused_step(native, tiny_folder, reference):
+def test_a_decoded_token_takes_five_calls_a_layer(native, tiny_folder, reference):
     model = load(tiny_folder)
     tokens = model.generate(*inputs(tiny_folder, reference["tiny"]))
     next(tokens)
     with pf.record_backends() as served:
         next(tokens)
-    per_layer = {"rms_norm": 2, "linear": 4, "rope_append": 1, "cached_attention": 1}
+    per_layer = {"normed_linear": 2, "linear": 2, "append_attention": 1}
     assert served == {
-        (name, "cpu"): calls * len(model.decoder.layers) + (name in ("rms_norm", "linear"))
+        (name, "cpu"): calls * len(model.decoder.layers) + (name == "normed_linear")
         for name, calls in per_layer.items()
     }
 

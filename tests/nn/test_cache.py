@@ -73,6 +73,23 @@ def test_attention_options(kernels, queries):
     )
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "options", [{}, {"causal": False, "scale": 0.5}, {"window": [3, None], "softcap": 2.0}], ids=str
+)
+def test_one_call_appends_and_attends(kernels, dtype, options):
+    rng = np.random.default_rng(5)
+    once, twice = (KVCache(2, 2, 8, dtype, capacity=4) for _ in range(2))
+    tables = [tensor(rng.uniform(-1, 1, (40, 6))) for _ in range(2)]
+    layout = {"num_heads": 4, "groups": 2, "interleaved": True}
+    for count in (3, 1, 1, 20, 0, 1):
+        qkv = tensor(rng.normal(size=(2, count, 64)), dtype)
+        mask = paddle.to_tensor(rng.random((2, 1, count, once.length + count)) < 0.8)
+        expected = twice.attend(twice.append_qkv(qkv, *tables, **layout), mask, **options)
+        assert_close(once.attend_qkv(qkv, *tables, mask=mask, **layout, **options), wide(expected), dtype)
+    assert (once.keys.tolist(), once.values.tolist()) == (twice.keys.tolist(), twice.values.tolist())
+
+
 def test_forgotten_tokens_are_never_read(kernels):
     rng = np.random.default_rng(2)
     cache, q = filled(rng), tensor(rng.normal(size=(2, 1, 4, 8)))
@@ -132,6 +149,8 @@ def ones(*shape, **options):
             ),
             "position_ids",
         ),
+        (lambda c: c.attend_qkv(ones(3, 9, 64), num_heads=4), r"qkv has shape \[3, 9, 64\]"),
+        (lambda c: c.attend_qkv(ones(2, 9, 64), mask=ones(9, 5), num_heads=4), r"mask has shape \[9, 5\]"),
         (lambda c: c.attend(ones(2, 1, 3, 8)), "divisor of the 3 query heads"),
         (lambda c: c.reorder([0, 2]), r"indices is \[0, 2\]"),
         (lambda c: c.reorder([-1]), "indices is -1"),

@@ -84,17 +84,41 @@ def test_sixteen_bit_inputs_are_summed_in_float32(kernels, weight_dtype, dtype):
         assert_close(y, expected(wide(x), weights, biases, weight_dtype, "swiglu") + wide(residual), dtype)
 
 
-def test_threads_and_strides_change_nothing(kernels):
+@pytest.mark.parametrize("weight_dtype", [None, "bfloat16"])
+def test_a_norm_joins_the_call(kernels, weight_dtype):
+    rng = np.random.default_rng(5)
+    weights, biases = parts(rng, 70, (35, 35))
+    layer, norm = (
+        FusedLinear(weights, biases, weight_dtype=weight_dtype, activation="swiglu"),
+        RMSNorm(70, 0.1),
+    )
+    norm.weight.set_value(tensor(rng.normal(size=70)))
+    for rows in (1, 30):
+        x, residual = tensor(rng.normal(size=(rows, 70))), tensor(rng.normal(size=(rows, 35)))
+        normed = wide(x) / np.sqrt((wide(x) ** 2).mean(-1, keepdims=True) + 0.1) * wide(norm.weight)
+        with paddle.no_grad(), pf.record_backends() as served:
+            y = layer(x, residual, norm)
+        assert_close(y, expected(normed, weights, biases, weight_dtype, "swiglu") + wide(residual))
+        assert kernels == "paddle" or served == {("normed_linear", "cpu"): 1}
+    fused, separate = (paddle.grad(y.sum(), norm.weight)[0] for y in (layer(x, norm=norm), layer(norm(x))))
+    assert_close(fused, wide(separate))
+
+
+def test_any_other_norm_is_called_first():
+    layer, x, hooked = FusedLinear(paddle.randn([6, 4])), paddle.randn([2, 6]), RMSNorm(6)
+    hooked.register_forward_post_hook(lambda layer, inputs, output: output + 1)
+    for norm in (hooked, paddle.nn.LayerNorm(6)):
+        assert_close(layer(x, norm=norm), wide(norm(x)) @ wide(layer.weight))
+
+
+def test_threads_and_strides_change_nothing(kernels, set_threads):
     rng = np.random.default_rng(3)
     weights, biases = parts(rng, 300, (250, 250))
-    layer, before = FusedLinear(weights, biases, weight_dtype="bfloat16"), pf.get_num_threads()
-    try:
-        pf.set_num_threads(3)
-        for rows in (1, 77):
-            x = tensor(rng.normal(size=(600, rows))).T[:, ::2]
-            assert_close(layer(x), expected(wide(x), weights, biases, "bfloat16"))
-    finally:
-        pf.set_num_threads(before)
+    layer = FusedLinear(weights, biases, weight_dtype="bfloat16")
+    set_threads(3)
+    for rows in (1, 77):
+        x = tensor(rng.normal(size=(600, rows))).T[:, ::2]
+        assert_close(layer(x), expected(wide(x), weights, biases, "bfloat16"))
 
 
 @pytest.mark.parametrize("weight_dtype", [None, *PACKED])
@@ -182,10 +206,19 @@ def test_int8_keeps_a_column_of_zeros():
     assert FusedLinear(tensor([[0, 127]]), weight_dtype="int8")(tensor([[2]])).tolist() == [[0, 254]]
 
 
+class Normed(paddle.nn.Layer):
+    def __init__(self, linear):
+        super().__init__()
+        self.norm, self.linear = RMSNorm(linear.in_features), linear
+
+    def forward(self, x):
+        return self.linear(x, norm=self.norm)
+
+
 @pytest.mark.parametrize("weight_dtype", [None, "bfloat16", "int8"])
 def test_static_graph_saves_and_loads(weight_dtype, tmp_path):
     gated = FusedLinear.from_linear(paddle.nn.Linear(8, 40), weight_dtype=weight_dtype, activation="swiglu")
-    model = paddle.nn.Sequential(RMSNorm(8), gated)
+    model = Normed(gated)
     model.eval()
     inputs = [paddle.randn([batch, length, 8]) for batch, length in ((1, 1), (2, 17))]
     eager = [wide(model(x)) for x in inputs]
