@@ -1,10 +1,8 @@
-"""Rules for a text decoder's attention, and for the stack of layers round it."""
+"""The rule for a text decoder's attention."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from paddle import Tensor
@@ -14,10 +12,10 @@ from paddle_fusion.integrations import tables as rotary
 from paddle_fusion.integrations.attending import attend, attend_to_cache, split_heads
 from paddle_fusion.integrations.layers import present
 from paddle_fusion.integrations.masks import PaddingMask, Sight
-from paddle_fusion.integrations.overrides import Arguments, named, override_of
+from paddle_fusion.integrations.overrides import Arguments, named
 from paddle_fusion.integrations.past import cache_after, extended, pair_of
 from paddle_fusion.integrations.plan import Declined, Plan
-from paddle_fusion.integrations.scope import FORWARD, in_forward_scope
+from paddle_fusion.integrations.scope import FORWARD
 from paddle_fusion.layouts import relayout
 from paddle_fusion.nn.model_linears import FusedView
 from paddle_fusion.tensors import needs_gradient
@@ -40,7 +38,7 @@ class DecoderAttention:
     and `v_proj` or a `qkv_proj` that is grouped by key/value head. Its forward takes `hidden_states`,
     and may take an additive `attention_mask`, `past_key_value` (in `cache_layout`), `use_cache` and
     `output_attentions`. `tables(layer, argument)` gives (cos, sin) from the argument named `positions`.
-    A family that differs in more overrides one of the short methods below `forward`.
+    A family that differs in more overrides one of the short methods below `run`.
     """
 
     positions: str = "position_embeddings"
@@ -52,25 +50,11 @@ class DecoderAttention:
         decline_if_parallel(layer)
         *names, _ = present(layer, ("qkv_proj", "o_proj"), ("q_proj", "k_proj", "v_proj", "o_proj"))
         views = FusedView(layer, *names), FusedView(layer, "o_proj")
-        plan.replace(layer, forward=partial(self.forward, *views, self.groups(layer)))
+        plan.replace(layer, forward=FusedAttention(self, *views, self.groups(layer)))
         return "merged QKV, RoPE, attention, in-place KV cache"
 
-    def forward(
-        self,
-        project: FusedView,
-        output: FusedView,
-        groups: int,
-        layer: Layer,
-        stock: Any,
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        call = named(layer, args, kwargs)
-        mask = call.get("attention_mask")
-        if self.needs_stock(call):
-            return stock(**call | {"attention_mask": mask.dense} if isinstance(mask, PaddingMask) else call)
-        qkv = project(call["hidden_states"])
+    def run(self, fused: FusedAttention, layer: Layer, call: Arguments, residual: Tensor | None) -> Any:
+        qkv, groups = fused.project(call["hidden_states"]), fused.groups
         source = call.get(self.positions)
         tables = FORWARD.once(self.tables, source, lambda: self.read_tables(layer, source, qkv))
         heads, kv_heads, layout = layer.num_heads, layer.num_key_value_heads, self.cache_layout
@@ -86,7 +70,7 @@ class DecoderAttention:
             pair = self.extend(layer, call, relayout(k, "bshd", layout), relayout(v, "bshd", layout))
             k, v = (relayout(x, layout, "bshd") for x in pair)
             out = attend(q, k, v, self.sight(layer, call, q, k.shape[1], not dropout), scale, dropout)
-        return self.result(call, output(out), pair if call.get("use_cache") else None)
+        return self.result(call, fused.output(out, residual), pair if call.get("use_cache") else None)
 
     def groups(self, layer: Layer) -> int:
         """How many [q | k | v] runs the projection's output has."""
@@ -111,7 +95,7 @@ class DecoderAttention:
             mask = mask.dense
         if mask is None:
             return Sight(causal=True)
-        return Sight(FORWARD.once(Tensor, mask, lambda: _additive(mask))[..., :keys])
+        return FORWARD.once((Sight, keys), mask, lambda: Sight(_additive(mask)[..., :keys]))
 
     def past(self, layer: Layer, call: Arguments) -> Any:
         return call.get("past_key_value")
@@ -137,25 +121,18 @@ def _additive(mask: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Decoder:
-    """For the stack of `layers`, whose method `make_mask` turns a padding mask into a dense causal one."""
+class FusedAttention:
+    """The forward that `rule` gives to one layer."""
 
-    make_mask: str = "_prepare_decoder_attention_mask"
+    rule: DecoderAttention
+    project: FusedView
+    output: FusedView
+    groups: int
 
-    def plan(self, layer: Layer, plan: Plan) -> str:
-        decline_if_parallel(layer)
-        if not hasattr(layer, self.make_mask):
-            raise Declined(f"it has no {self.make_mask}")
-        plan.replace(layer, forward=in_forward_scope, **{self.make_mask: _mask})
-        return "rotary tables once per pass, no dense causal mask"
-
-
-def _mask(
-    stack: Layer, stock: Callable[..., Tensor], /, attention_mask: Any, *args: Any, **kwargs: Any
-) -> Any:
-    build = partial(stock, attention_mask, *args, **kwargs)
-    only_causal = not (kwargs.get("sliding_window_size") or kwargs.get("or_mask_function"))
-    all_patched = all(override_of(getattr(block, "self_attn", block)) for block in stack.layers)
-    if only_causal and all_patched and attention_mask is not None and attention_mask.ndim == 2:
-        return PaddingMask(attention_mask, build)
-    return build()
+    def __call__(self, layer: Layer, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = named(layer, args, kwargs)
+        if not self.rule.needs_stock(call):
+            return self.rule.run(self, layer, call, None)
+        if isinstance(mask := call.get("attention_mask"), PaddingMask):
+            call["attention_mask"] = mask.dense
+        return stock(**call)

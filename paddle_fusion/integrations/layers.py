@@ -97,23 +97,28 @@ class RMSNorm:
     eps: str = "variance_epsilon"
 
     def plan(self, layer: nn.Layer, plan: Plan) -> str:
-        if not hasattr(layer, self.eps):
-            raise Declined(f"it has no {self.eps}")
+        if not hasattr(layer, self.eps) or layer._parameters.get("weight") is None:
+            raise Declined(f"it has no {self.eps} or no weight")
         plan.replace(layer, forward=self.forward)
         return "rms_norm"
 
     def forward(self, layer: nn.Layer, stock: Any, hidden_states: Tensor) -> Tensor:
         if FINAL_NORM.get() is layer and hidden_states.ndim == 3 and hidden_states.shape[1] > 1:
             hidden_states = hidden_states[:, -1:]
-        weight = layer.weight
+        weight = layer._parameters["weight"]  # `layer.weight` takes a slow path
         normed = rms_norm(hidden_states, weight, getattr(layer, self.eps))
         return normed if normed.dtype == weight.dtype else normed.astype(weight.dtype)
 
 
-def _two_linears(
-    first: FusedView, second: FusedView, layer: nn.Layer, stock: Any, /, *x: Any, **named: Any
-) -> Tensor:
-    return second(first(*x, *named.values()))
+@dataclass(frozen=True)
+class FusedMLP:
+    """The forward of one MLP, with its activation in `first`."""
+
+    first: FusedView
+    second: FusedView
+
+    def __call__(self, layer: nn.Layer, stock: Any, /, *x: Tensor, **named: Tensor) -> Tensor:
+        return self.second(self.first(*x, *named.values()))
 
 
 @dataclass(frozen=True)
@@ -130,7 +135,7 @@ class MLP:
         if (activation := activation_of(function)) is None:
             raise Declined(f"its activation, {type(function).__name__}, has no fused form")
         views = FusedView(layer, self.first, activation=activation), FusedView(layer, self.second)
-        plan.replace(layer, forward=partial(_two_linears, *views))
+        plan.replace(layer, forward=FusedMLP(*views))
         plan.absorbed.add(id(function))
         return f"{activation} inside the first linear"
 
@@ -154,7 +159,7 @@ class GatedMLP:
         if self.activation and not getattr(layer, "fuse_swiglu", False) and activation_of(function) != "silu":
             raise Declined(f"its activation is {type(function).__name__}, not SiLU")
         views = FusedView(layer, *first, activation="swiglu"), FusedView(layer, self.down)
-        plan.replace(layer, forward=partial(_two_linears, *views))
+        plan.replace(layer, forward=FusedMLP(*views))
         plan.absorbed.add(id(function))
         if len(first) == 1:
             plan.gated.add(id(getattr(layer, self.merged)))

@@ -15,13 +15,14 @@ from paddleformers.transformers.cache_utils import DynamicCache, DynamicLayer
 
 from paddle_fusion.integrations import tables
 from paddle_fusion.integrations.attending import attend
-from paddle_fusion.integrations.decoder import Decoder, DecoderAttention
+from paddle_fusion.integrations.decoder import DecoderAttention
 from paddle_fusion.integrations.generation import Generation, Head
 from paddle_fusion.integrations.layers import MLP, GatedMLP, LayerNorm, RMSNorm
 from paddle_fusion.integrations.masks import Sight, sight_of_row_indices
 from paddle_fusion.integrations.overrides import Arguments
 from paddle_fusion.integrations.plan import Declined, Plan, Rule
 from paddle_fusion.integrations.scope import FORWARD
+from paddle_fusion.integrations.stack import Decoder, DecoderBlock
 from paddle_fusion.integrations.vision import PatchEmbedding, Tower, VisionAttention
 from paddle_fusion.layouts import relayout
 
@@ -86,13 +87,16 @@ class _Attention(DecoderAttention):
     def _entry(layer: Layer, call: Arguments) -> Any:
         """The layer's entry, if it is one that only ever grows."""
         cache = call.get("past_key_values")
-        if type(cache) is DynamicCache and not cache.offloading and layer.layer_idx < len(cache.layers):
-            entry = cache.layers[layer.layer_idx]
-            return entry if type(entry) is DynamicLayer else None
-        return None
+        if type(cache) is not DynamicCache or cache.offloading:
+            return None
+        entries = cache.layers
+        if len(entries) == layer.layer_idx and cache.layer_class_to_replicate is DynamicLayer:
+            entries.append(DynamicLayer())  # as the cache's own `update` would
+        entry = entries[layer.layer_idx] if layer.layer_idx < len(entries) else None
+        return entry if type(entry) is DynamicLayer else None
 
     def caches_in_place(self, layer: Layer, call: Arguments) -> bool:
-        return self._entry(layer, call) is not None
+        return call.get(_ROW_INDICES) is None and self._entry(layer, call) is not None
 
     def past(self, layer: Layer, call: Arguments) -> Any:
         entry = self._entry(layer, call)
@@ -147,41 +151,62 @@ class _VisionAttention(VisionAttention):
         return super().sight(layer, call, x)
 
 
+class _MLP:
+    def plan(self, layer: Layer, plan: Plan) -> str:
+        return GatedMLP(merged=layer.gate_up_proj_name).plan(layer, plan)
+
+
+def _dropped_cache(model: Layer) -> list[str]:
+    name = type(model).__name__
+    return [f"{name}.generate drops its KV cache, so every new token reads the whole prompt again."]
+
+
+def _cache_to_pass(model: Layer) -> list[str]:
+    return [f"{note} Pass it past_key_values=DynamicCache()." for note in _dropped_cache(model)]
+
+
+_BLOCK = DecoderBlock(returns_cache=False)
+
 _FAMILIES: dict[str, dict[str, Rule]] = {
     "nn.norm": {"RMSNorm": RMSNorm(), "LayerNorm": LayerNorm()},
-    "nn.mlp": {"MLP": GatedMLP()},
+    "nn.mlp": {"MLP": _MLP()},
     "nn.lm_head": {"LMHead": Head(transposed=True)},
     "transformers.llama.modeling": {
         "LlamaForCausalLM": Generation(),
         "LlamaModel": Decoder(),
+        "LlamaDecoderLayer": _BLOCK,
         "LLamaAttention": _Attention(cache_layout="bhsd"),
     },
     "transformers.qwen2.modeling": {
         "Qwen2ForCausalLMDeprecated": Generation(),
         "Qwen2Model": Decoder(),
+        "Qwen2DecoderLayer": _BLOCK,
         "Qwen2Attention": _Attention(cache_layout="bhsd"),
     },
     "transformers.ernie4_5.modeling": {
-        "Ernie4_5ForCausalLM": Generation(),
+        "Ernie4_5ForCausalLM": Generation(notes=_cache_to_pass),
         "Ernie4_5Model": Decoder(),
+        "Ernie4_5DecoderLayer": _BLOCK,
         "Ernie4_5Attention": _ErnieAttention(
             tables=tables.for_adjacent_pairs, interleaved=True, cache_layout="bhsd"
         ),
     },
     "transformers.qwen2_5_vl.modeling": {
-        "Qwen2_5_VLForConditionalGeneration": Generation("model.language_model.norm"),
+        "Qwen2_5_VLForConditionalGeneration": Generation("model.language_model.norm", _dropped_cache),
         "Qwen2_5_VisionPatchEmbed": PatchEmbedding("proj"),
         "Qwen2_5_VLVisionAttention": _VisionAttention("position_embeddings"),
         "Qwen2_5_VLTextModel": Decoder(),
+        "Qwen2_5_VLDecoderLayer": DecoderBlock(returns_cache=False, in_tuple=True),
         "Qwen2_5_VLAttention": _Attention(tables=tables.by_section, cache_layout="bhsd"),
     },
     "transformers.paddleocr_vl.modeling": {
-        "PaddleOCRVLForConditionalGeneration": Generation(),
+        "PaddleOCRVLForConditionalGeneration": Generation(notes=_dropped_cache),
         "PaddleOCRVisionEmbeddings": PatchEmbedding("patch_embedding"),
         "PaddleOCREncoder": Tower(),
         "PaddleOCRAttention": _VisionAttention(),
         "PaddleOCRMLP": MLP("fc1", "act_fn", "fc2"),
         "Ernie4_5Model": Decoder(),
+        "Ernie4_5DecoderLayer": DecoderBlock(),
         "Ernie4_5Attention": _ErnieAttention(
             tables=tables.by_section, cache_layout="bhsd", returns_cache=True
         ),

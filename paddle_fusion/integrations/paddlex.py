@@ -9,11 +9,12 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.integrations import tables
-from paddle_fusion.integrations.decoder import Decoder, DecoderAttention
+from paddle_fusion.integrations.decoder import DecoderAttention
 from paddle_fusion.integrations.generation import Generation, Head, Predictor
 from paddle_fusion.integrations.layers import MLP, Activation, GatedMLP, LayerNorm, RMSNorm
 from paddle_fusion.integrations.overrides import Arguments
 from paddle_fusion.integrations.plan import Declined, Plan, Rule
+from paddle_fusion.integrations.stack import Decoder, DecoderBlock
 from paddle_fusion.integrations.vision import PatchEmbedding, RelativeAttention, Tower, VisionAttention
 
 
@@ -49,6 +50,14 @@ class _Qwen2Attention(DecoderAttention):
         return output if pair is None else (output, pair)
 
 
+class _ImageLayerNorm(LayerNorm):
+    @staticmethod
+    def forward(layer: Layer, stock: Any, /, x: Tensor) -> Tensor:  # type: ignore[override]
+        if layer.data_format != "channels_first":
+            return LayerNorm.forward(layer, stock, x)
+        return LayerNorm.forward(layer, stock, x.transpose([0, 2, 3, 1])).transpose([0, 3, 1, 2])
+
+
 def _ocr_notes(model: Layer) -> list[str]:
     return ["As in the stock model, several images in one prompt attend to each other."]
 
@@ -78,6 +87,7 @@ _FAMILIES: dict[str, dict[str, Rule]] = {
     },
     "modeling.paddleocr_vl._ernie": {
         "Ernie4_5Model": Decoder("_prepare_4d_causal_attention_mask_with_cache_position"),
+        "Ernie4_5DecoderLayer": DecoderBlock(),
         "Ernie4_5Attention": _ErnieAttention(tables=tables.by_section),
         "Ernie4_5MLP": GatedMLP(activation=None),
         "RMSNorm": RMSNorm(),
@@ -90,6 +100,7 @@ _FAMILIES: dict[str, dict[str, Rule]] = {
         "VisionAttention": _QWEN_VISION_ATTENTION,
         "VisionMlp": MLP("fc1", "act", "fc2"),
         "Qwen2VLModel": Decoder(),
+        "Qwen2VLDecoderLayer": DecoderBlock(in_tuple=True),
         "Qwen2VLAttention": _QWEN_VL_ATTENTION,
         "Qwen2MLP": GatedMLP(),
         "Qwen2RMSNorm": RMSNorm(),
@@ -102,6 +113,7 @@ _FAMILIES: dict[str, dict[str, Rule]] = {
         "Qwen2_5_VLVisionAttention": _QWEN_VISION_ATTENTION,
         "Qwen2_5_VLMLP": GatedMLP(),
         "Qwen2_5_VLModel": Decoder(),
+        "Qwen2_5_VLDecoderLayer": DecoderBlock(in_tuple=True),
         "Qwen2_5_VLAttention": _QWEN_VL_ATTENTION,
         "Qwen2MLP": GatedMLP(),
         "Qwen2RMSNorm": RMSNorm(),
@@ -110,6 +122,7 @@ _FAMILIES: dict[str, dict[str, Rule]] = {
     "modeling.qwen2": {
         "Qwen2ForCausalLM": Generation("qwen2.norm", _cache_notes),
         "Qwen2Model": Decoder(),
+        "Qwen2DecoderLayer": DecoderBlock(),
         "Qwen2Attention": _Qwen2Attention("position_ids"),
         "Qwen2MLP": GatedMLP(merged="gate_up_fused_proj"),
         "Qwen2RMSNorm": RMSNorm(),
@@ -118,6 +131,7 @@ _FAMILIES: dict[str, dict[str, Rule]] = {
     "modeling.GOT_ocr_2_0": {
         "PPChart2TableInference": Generation("model.language_model.norm", _cache_notes),
         "GotOcr2VisionAttention": RelativeAttention(),
+        "GotOcr2LayerNorm": _ImageLayerNorm(),
         "GotOcr2MLPBlock": MLP("lin1", "act", "lin2"),
         "Qwen2LMHead": Head(),
     },

@@ -19,8 +19,14 @@ from paddle_fusion.threads import get_num_threads
 _CONTAINERS = (nn.LayerList, nn.LayerDict, nn.Sequential)
 
 
-def patch(model: Any, weight_dtype: str | None = None, *, rules: Mapping[type, Rule] | None = None) -> Report:
-    """Moves this one model to the fused operators, in place. Print the result to see what changed.
+def patch(
+    model: Any,
+    weight_dtype: str | None = None,
+    *,
+    rules: Mapping[type, Rule] | None = None,
+    verbose: bool = True,
+) -> Report:
+    """Moves this one model to the fused operators, in place, and prints its report if `verbose`.
 
     `model` is a layer, or a PaddleX or PaddleOCR predictor or pipeline. `weight_dtype` ("bfloat16",
     "float16" or the lossy "int8") narrows and freezes the linear layers' weights; None keeps them.
@@ -41,6 +47,8 @@ def patch(model: Any, weight_dtype: str | None = None, *, rules: Mapping[type, R
         plan.notes.append("One thread does the work; paddle_fusion.set_num_threads(n) uses more cores.")
     plan.carry_out()
     report.notes = list(dict.fromkeys(plan.notes))
+    if verbose:
+        print(report)
     return report
 
 

@@ -20,7 +20,7 @@ class Declined(Exception):
 
 class Rule(Protocol):
     def plan(self, layer: Any, plan: Plan) -> str:
-        """Adds the changes for `layer` to `plan`, and says what it will run on; nothing if it stays as it is."""
+        """Adds the changes for `layer` to `plan`, and says what it will run on ("" if it stays as it is)."""
 
 
 class Plan:

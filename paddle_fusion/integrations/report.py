@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 
@@ -23,24 +23,27 @@ class Report:
         return bool(self.replaced)
 
     def __repr__(self) -> str:
-        sections = {
-            "Replaced": _grouped(self.replaced),
-            "Left alone": _grouped(self.left),
-            "Notes": self.notes,
-        }
+        replaced, left = _lines(self.replaced, _own_name), _lines(self.left, _any_index)
         lines = [f"{self.model}: {'patched' if self else 'nothing to patch'}"]
-        for title, entries in sections.items():
+        for title, entries in (("Replaced", replaced), ("Left alone", left), ("Notes", self.notes)):
             if entries:
                 lines += [f"{title}:", *(f"  {entry}" for entry in entries)]
         return "\n".join(lines)
 
 
-def _grouped(entries: dict[str, str]) -> list[str]:
-    """One line for the layers that differ only in their place in a list."""
+def _any_index(path: str) -> str:
+    return ".".join("*" if part.isdecimal() else part for part in path.split("."))
+
+
+def _own_name(path: str) -> str:
+    """The last part of the path, and the list's name before an index."""
+    parts = _any_index(path).split(".")
+    return ".".join(parts[-2:] if parts[-1] == "*" else parts[-1:])
+
+
+def _lines(entries: dict[str, str], shorten: Callable[[str], str]) -> list[str]:
+    """One line for each text, with the count and the names of its layers."""
     groups = defaultdict(list)
     for path, text in entries.items():
-        groups[re.sub(r"(?<![^.])\d+(?![^.])", "*", path), text].append(path)
-    return [
-        f"{paths[0] or '(model)'}: {text}" if len(paths) == 1 else f"{pattern} ({len(paths)}): {text}"
-        for (pattern, text), paths in groups.items()
-    ]
+        groups[text].append(shorten(path) or "(model)")
+    return [f"{text} ({len(names)}): {', '.join(dict.fromkeys(names))}" for text, names in groups.items()]

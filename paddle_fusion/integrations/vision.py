@@ -88,10 +88,9 @@ class RelativeAttention:
         if layer.use_rel_pos:
             rows = layer.get_rel_pos(height, height, layer.rel_pos_h) / layer.scale  # [H, H, D]
             columns = layer.get_rel_pos(width, width, layer.rel_pos_w) / layer.scale  # [W, W, D]
-            by_row = paddle.matmul(q.reshape([batch, height, -1, size]), rows, transpose_y=True)
-            by_column = paddle.matmul(
-                q.reshape([batch, height, width, heads, size]), columns, transpose_y=True
-            )
+            grid = q.reshape([batch, height, width, heads, size])
+            by_row = paddle.einsum("bhwnd,hkd->bhwnk", grid, rows)
+            by_column = paddle.einsum("bhwnd,wkd->bhwnk", grid, columns)
             terms = [x.reshape([*q.shape[:3], -1]) for x in (by_row, by_column)]
             row_of, column_of = (
                 paddle.eye(height).repeat_interleave(width, 0),

@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.mark.integration
+def test_the_benchmark_runs(run_python, cpu_only):
+    table = run_python("-m", "tools.benchmarks.patched_models", "--quick").stdout
+    assert table.count("≥") == 8

@@ -1,0 +1,182 @@
+"""`patch` on a family defined here, which needs neither library."""
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+
+import paddle_fusion as pf
+from paddle_fusion import integrations
+from paddle_fusion.integrations import overrides
+from paddle_fusion.integrations.masks import sight_of_row_indices
+from tests.integrations.tiny import assert_close, patched
+
+WIDTH, HEADS, KV_HEADS, HEAD = 32, 4, 2, 8
+
+
+class Norm(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.weight = self.create_parameter([WIDTH], default_initializer=nn.initializer.Normal(1, 0.2))
+        self.eps = 1e-3
+
+    def forward(self, x):
+        return x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt() * self.weight
+
+
+class Attention(nn.Layer):
+    num_heads, num_key_value_heads, head_dim = HEADS, KV_HEADS, HEAD
+
+    def __init__(self):
+        super().__init__()
+        self.q_proj, self.o_proj = (nn.Linear(WIDTH, WIDTH) for _ in range(2))
+        self.k_proj, self.v_proj = (nn.Linear(WIDTH, KV_HEADS * HEAD) for _ in range(2))
+
+    def forward(self, hidden_states, position_embeddings, past_key_value=None, use_cache=False):
+        cos, sin = (x[:, None] for x in position_embeddings)
+        q, k, v = (
+            f(hidden_states).reshape([0, 0, -1, HEAD]) for f in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        q, k = (
+            x * cos + paddle.concat([-x[..., HEAD // 2 :], x[..., : HEAD // 2]], -1) * sin for x in (q, k)
+        )
+        if past_key_value is not None:
+            k, v = paddle.concat([past_key_value[0], k], 1), paddle.concat([past_key_value[1], v], 1)
+        keys, values = (x.repeat_interleave(HEADS // KV_HEADS, 2) for x in (k, v))
+        future = paddle.full([q.shape[1], k.shape[1]], -1e9).triu(k.shape[1] - q.shape[1] + 1)
+        weights = nn.functional.softmax(paddle.einsum("bshd,bkhd->bhsk", q, keys) / HEAD**0.5 + future)
+        output = self.o_proj(paddle.einsum("bhsk,bkhd->bshd", weights, values).flatten(2))
+        return output, None, (k, v) if use_cache else None
+
+
+class FeedForward(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.w1, self.w3, self.w2 = nn.Linear(WIDTH, 40), nn.Linear(WIDTH, 40), nn.Linear(40, WIDTH)
+        self.act_fn = nn.Silu()
+
+    def forward(self, x):
+        return self.w2(self.act_fn(self.w1(x)) * self.w3(x))
+
+
+class Block(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.input_layernorm, self.post_attention_layernorm = Norm(), Norm()
+        self.self_attn, self.mlp = Attention(), FeedForward()
+
+    def forward(self, hidden_states, position_embeddings, past_key_value=None, use_cache=False):
+        normed = self.input_layernorm(hidden_states)
+        attended, _, pair = self.self_attn(normed, position_embeddings, past_key_value, use_cache)
+        x = hidden_states + attended
+        x = x + self.mlp(self.post_attention_layernorm(x))
+        return (x, pair) if use_cache else x
+
+
+RULES = {
+    Norm: integrations.RMSNorm(eps="eps"),
+    Attention: integrations.DecoderAttention(),
+    FeedForward: integrations.GatedMLP(gate="w1", up="w3", down="w2"),
+    Block: integrations.DecoderBlock(),
+}
+
+
+@pytest.fixture
+def block(seeded):
+    block = Block()
+    block.eval()
+    return block
+
+
+@paddle.no_grad()
+def outputs(block):
+    """Of five tokens at once, then one, then two."""
+    x = paddle.to_tensor(np.random.default_rng(0).normal(size=[2, 8, WIDTH]), "float32")
+    angles = paddle.outer(paddle.arange(8.0), paddle.to_tensor([1, 0.3, 0.1, 0.03] * 2))
+    past, parts = None, []
+    for rows in (slice(0, 5), slice(5, 6), slice(6, 8)):
+        y, past = block(x[:, rows], (angles[rows].cos(), angles[rows].sin()), past, use_cache=True)
+        parts.append(y.numpy())
+    return np.concatenate(parts, axis=1)
+
+
+def structure(model):
+    return [(type(x), sorted(vars(x)), list(map(id, x.parameters()))) for x in model.sublayers(True)]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_mapping_is_all_that_a_family_needs(block, backend, training):
+    block.training = training
+    expected, before = outputs(block), structure(block)
+    report = pf.patch(block, rules=RULES)
+    assert not report.left
+    with pf.record_backends() as served:
+        assert_close(outputs(block), expected, 1e-5)
+    assert served["rms_norm", backend] == 6 or backend == "auto"
+    pf.unpatch(block)
+    assert structure(block) == before
+    np.testing.assert_array_equal(outputs(block), expected)
+
+
+def test_the_report_is_printed_unless_asked_not_to(block, capsys):
+    report = pf.patch(block, "bfloat16", rules=RULES)
+    assert capsys.readouterr().out == f"{report}\n"
+    assert "rms_norm (2): input_layernorm, post_attention_layernorm" in str(report)
+    assert report.replaced["mlp.w1"] == "fused linear, bfloat16 weights"
+    assert pf.patch(block, rules=RULES, verbose=False) == report
+    assert not capsys.readouterr().out
+
+
+def test_a_layer_that_a_rule_declines_is_listed_and_still_right(block):
+    block.mlp.act_fn = nn.Tanh()
+    expected = outputs(block)
+    assert "Tanh, not SiLU" in pf.patch(block, rules=RULES).left["mlp"]
+    assert_close(outputs(block), expected, 1e-5)
+
+
+def test_a_model_with_nothing_to_patch_says_so(block):
+    before = structure(block)
+    report = pf.patch(block, "bfloat16")
+    assert not report
+    assert "Block: nothing to patch" in str(report)
+    assert structure(block) == before
+
+
+def test_an_interruption_leaves_the_model_as_it_was(block, monkeypatch):
+    expected, before, install = outputs(block), structure(block), overrides.install
+
+    def interrupted(owner, *change):
+        if owner is block.mlp:
+            raise KeyboardInterrupt
+        install(owner, *change)
+
+    monkeypatch.setattr(overrides, "install", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        patched(block, "int8", rules=RULES)
+    assert structure(block) == before
+    np.testing.assert_array_equal(outputs(block), expected)
+
+
+def test_bad_arguments(block):
+    for function in (pf.patch, pf.unpatch):
+        with pytest.raises(TypeError, match="model is of type str"):
+            function("PaddleOCR-VL")
+    with pytest.raises(ValueError, match="weight_dtype is 'int4'"):
+        pf.patch(block, "int4", rules=RULES)
+    with pytest.raises(TypeError, match="rules is"):
+        pf.patch(block, rules={Norm: integrations.RMSNorm})
+
+
+def test_row_indices_that_are_whole_documents_become_offsets():
+    def sight(*ends):
+        return sight_of_row_indices(paddle.to_tensor(ends)[:, None], True, (len(ends), 4, 2), True)
+
+    assert sight([1, 4, 4, 4], [2, 2, 4, 4]).offsets.tolist() == [0, 1, 4, 6, 8]
+    window = sight([2, 3, 4, 4])
+    assert window.offsets is None
+    assert window.mask[0, 0].tolist() == [[0 <= query - key < 2 for key in range(4)] for query in range(4)]
+
+
+def test_neither_library_is_imported(run_python):
+    script = "import sys, paddle, paddle_fusion as pf; pf.patch(paddle.nn.Linear(2, 2)); print(*sys.modules)"
+    assert not {"paddlex", "paddleformers"} & set(run_python("-c", script).stdout.split())

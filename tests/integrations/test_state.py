@@ -1,0 +1,206 @@
+"""What patching changes, and what it must not: other instances, checkpoints, and everything once undone."""
+
+import copy
+import sys
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_fusion as pf
+from tests.integrations import tiny
+from tests.integrations.tiny import assert_close, build, generate, logits, patched, prompts
+
+pytestmark = pytest.mark.integration
+
+
+def structure(model):
+    return [
+        (name, type(layer), sorted(vars(layer)), [(key, id(x)) for key, x in layer._parameters.items()])
+        for name, layer in model.named_sublayers(include_self=True)
+    ]
+
+
+def definitions(model):
+    """Everything in the classes of the model's layers and in their modules."""
+    classes = {cls for layer in model.sublayers(include_self=True) for cls in type(layer).__mro__}
+    owners = [*classes, *(sys.modules[cls.__module__] for cls in classes)]
+    return {(x, name): id(value) for x in owners for name, value in vars(x).items() if name[:2] != "__"}
+
+
+def calls_of(model, inputs):
+    with pf.record_backends() as served:
+        generate(model, inputs)
+    return served
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_only_the_instance_changes(family):
+    model, sibling, inputs = build(family), build(family), prompts(family)
+    generate(model, inputs)
+    before = definitions(model)
+    assert calls_of(patched(model), inputs)
+    assert not calls_of(sibling, inputs)
+    assert definitions(sibling) == before
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_repeating_is_harmless_and_one_unpatch_undoes_it_all(family):
+    model, inputs = build(family), prompts(family)
+    _, stock = generate(model, inputs)
+    before = structure(model)
+    first = pf.patch(model)
+    once, calls = generate(model, inputs)[1], calls_of(model, inputs)
+    assert pf.patch(model) == first
+    assert calls_of(model, inputs) == calls
+    np.testing.assert_array_equal(generate(model, inputs)[1], once)
+    for _ in range(2):
+        pf.unpatch(model)
+        assert structure(model) == before
+    assert not calls_of(model, inputs)
+    np.testing.assert_array_equal(generate(model, inputs)[1], stock)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_unpatch_after_narrowing_leaves_only_the_rounding(family):
+    model, inputs = build(family), prompts(family)
+    before = {name: (x.clone(), x.stop_gradient) for name, x in model.named_parameters()}
+    first = pf.patch(model, "bfloat16")
+    assert pf.patch(model) == pf.patch(model, "BFloat16") == first
+    pf.unpatch(model)
+    assert not calls_of(model, inputs)
+    after, rounded = dict(model.named_parameters()), 0
+    assert list(after) == list(before)
+    for name, (x, frozen) in before.items():
+        assert after[name].stop_gradient == frozen
+        if not np.array_equal(after[name].numpy(), x.numpy()):
+            np.testing.assert_array_equal(after[name].numpy(), x.astype("bfloat16").astype("float32").numpy())
+            rounded += 1
+    assert rounded >= 8
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("weight_dtype", [None, "bfloat16"])
+def test_checkpoints_pass_both_ways(family, weight_dtype, tmp_path):
+    stock, model, inputs = build(family), patched(build(family), weight_dtype), prompts(family)
+    layouts = ([(name, x.shape, x.dtype) for name, x in m.state_dict().items()] for m in (stock, model))
+    assert next(layouts) == next(layouts)
+    old = logits(model, inputs)
+
+    for parameter in stock.parameters():
+        parameter.set_value((parameter * 1.25).astype("bfloat16").astype("float32"))
+    expected = logits(stock, inputs)
+    assert np.abs(expected - old).max() > 0.01
+    model.set_state_dict(stock.state_dict())
+    assert_close(logits(model, inputs), expected)
+
+    paddle.save(model.state_dict(), str(tmp_path / "model.pdparams"))
+    reloaded = build(family)
+    reloaded.set_state_dict(paddle.load(str(tmp_path / "model.pdparams")))
+    np.testing.assert_array_equal(logits(reloaded, inputs), expected)
+
+
+@pytest.mark.parametrize("weight_dtype", [None, "bfloat16"])
+def test_save_pretrained(weight_dtype, tmp_path):
+    model, inputs = build(tiny.formers_llama), prompts(tiny.formers_llama)
+    for parameter in model.parameters():
+        parameter.set_value(parameter.astype("bfloat16").astype("float32"))
+    expected = logits(model, inputs)
+    patched(model, weight_dtype).save_pretrained(str(tmp_path), save_checkpoint_format="")
+    reloaded = type(model).from_pretrained(str(tmp_path), dtype="float32", load_checkpoint_format="")
+    assert_close(logits(patched(reloaded), inputs), expected)
+
+
+def test_an_error_in_the_last_layer_leaves_the_model_as_it_was():
+    model, inputs = build(tiny.ocr_vl), prompts(tiny.ocr_vl)
+    model.lm_head.weight.set_value(model.lm_head.weight * 1e7)
+    expected, before = logits(model, inputs), structure(model)
+    with pytest.raises(ValueError, match=r"lm_head cannot be patched.*float16"):
+        pf.patch(model, "float16")
+    assert structure(model) == before
+    np.testing.assert_array_equal(logits(model, inputs), expected)
+
+
+def test_a_copy_is_patched_and_independent():
+    model, inputs = patched(build(tiny.qwen2), "bfloat16"), prompts(tiny.qwen2)
+    twin, expected = copy.deepcopy(model), logits(model, inputs)
+    model.set_state_dict({name: x * 2 for name, x in model.state_dict().items()})
+    pf.unpatch(model)
+    assert calls_of(twin, inputs)
+    np.testing.assert_array_equal(logits(twin, inputs), expected)
+
+
+@pytest.mark.parametrize("name", ["input_layernorm", "self_attn", "self_attn.o_proj", "mlp", "mlp.up_proj"])
+@pytest.mark.parametrize("first", [True, False], ids=["hooked first", "patched first"])
+def test_hooks_still_run(name, first):
+    def doubled(layer, arguments, output):
+        return (output[0] * 2, *output[1:]) if isinstance(output, tuple) else output * 2
+
+    stock, model, inputs = build(tiny.docbee), build(tiny.docbee), prompts(tiny.docbee)
+    for x in (stock, model if first else patched(model)):
+        dict(x.named_sublayers())[f"model.layers.1.{name}"].register_forward_post_hook(doubled)
+    assert_close(generate(patched(model) if first else model, inputs)[1], generate(stock, inputs)[1])
+
+
+@pytest.mark.parametrize("name", ["self_attn", "mlp", "input_layernorm"])
+def test_a_subclass_with_its_own_forward_is_left_alone_and_listed(name):
+    model, inputs = build(tiny.docbee), prompts(tiny.docbee, (((2, 2),), ((4, 4),)))
+    layer = getattr(model.model.layers[0], name)
+
+    class Negated(type(layer)):
+        def forward(self, *args, **kwargs):
+            output = super().forward(*args, **kwargs)
+            return (-output[0], *output[1:]) if isinstance(output, tuple) else -output
+
+    object.__setattr__(layer, "__class__", Negated)
+    _, expected = generate(model, inputs)
+    report = pf.patch(model)
+    assert report.left[f"model.layers.0.{name}"] == "Negated is not recognised"
+    assert f"model.layers.1.{name}" in report.replaced
+    assert_close(generate(model, inputs)[1], expected)
+
+
+def test_a_part_of_a_model_can_be_patched_or_unpatched():
+    model, inputs = build(tiny.docbee), prompts(tiny.docbee, (((2, 2),), ((4, 4),)))
+    _, expected = generate(model, inputs)
+    patched(model.visual)
+    patched(model.model.layers[0])
+    assert_close(generate(model, inputs)[1], expected)
+    pf.unpatch(patched(model).model.layers[1].self_attn)
+    assert_close(generate(model, inputs)[1], expected)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_report_leaves_nothing_of_a_known_family_unrecognised(family):
+    report = pf.patch(build(family))
+    outcomes = " ".join(report.replaced.values())
+    for part in ("merged QKV", "in-place KV cache", "SwiGLU", "rms_norm", "last-position"):
+        assert part in outcomes
+    for path in report.left:
+        assert any(part in path for part in ("embed", "head", "conv")), report.left[path]
+
+
+@pytest.mark.parametrize("family", [tiny.docbee, tiny.docbee2, tiny.chart2table, tiny.qwen2])
+def test_the_report_points_out_a_cache_that_is_off(family):
+    assert "KV cache is off" not in str(pf.patch(build(family)))
+    model = family()
+    assert "KV cache is off" in str(pf.patch(model))
+    assert not model.generation_config.use_cache
+
+
+@pytest.mark.parametrize(
+    ("family", "library"), [(tiny.qwen2, "paddlex"), (tiny.formers_llama, "paddleformers")]
+)
+def test_another_version_of_a_library_is_refused(family, library, monkeypatch):
+    model = build(family)
+    before = structure(model)
+    monkeypatch.setattr(f"{library}.__version__", "9.0.1")
+    with pytest.raises(ValueError, match=f"{library} 9.0.1; expected"):
+        pf.patch(model)
+    assert structure(model) == before
+
+
+@pytest.mark.parametrize(("family", "other"), [("qwen2", "paddleformers"), ("formers_llama", "paddlex")])
+def test_only_the_models_own_library_is_imported(family, other, run_python):
+    script = f"from tests.integrations.tiny import *; patched({family}()); exit({other!r} in sys.modules)"
+    run_python("-c", script)

@@ -1,0 +1,159 @@
+"""Patched models train as the stock ones do."""
+
+import numpy as np
+import paddle
+import pytest
+from paddle.distributed.fleet.utils import recompute
+
+import paddle_fusion as pf
+from tests.integrations import tiny
+from tests.integrations.tiny import assert_close, build, patched, prompts
+
+pytestmark = pytest.mark.integration
+
+PADDED = (((2, 2),), ((4, 4),))
+
+
+def loss_of(model, inputs):
+    logits = model(**inputs, return_dict=True).logits
+    keep = inputs["attention_mask"]
+    labels = paddle.where(keep[:, :-1] * keep[:, 1:] == 1, inputs["input_ids"][:, 1:], -100)
+    return paddle.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels.flatten())
+
+
+def gradients(model, inputs):
+    model.train()
+    model.clear_gradients(set_to_zero=False)
+    loss_of(model, inputs).backward()
+    return {name: x.grad.numpy() for name, x in model.named_parameters() if x.grad is not None}
+
+
+def assert_same_gradients(found, expected):
+    assert found.keys() == expected.keys()
+    floor = 1e-3 * max(np.abs(x).max() for x in expected.values())  # a key bias's gradient is only rounding
+    for name, x in expected.items():
+        assert np.abs(found[name] - x).max() <= 1e-3 * max(np.abs(x).max(), floor), name
+
+
+def losses(model, inputs, steps=50):
+    model.train()
+    optimiser, curve = paddle.optimizer.AdamW(1e-3, parameters=model.parameters()), []
+    for _ in range(steps):
+        loss = model(**inputs, labels=inputs["input_ids"], return_dict=True).loss
+        loss.backward()
+        optimiser.step()
+        optimiser.clear_grad()
+        curve.append(loss.item())
+    return np.array(curve)
+
+
+@pytest.mark.parametrize("family", [tiny.ocr_vl, tiny.formers_llama])
+def test_the_same_loss_curve_over_50_steps(family):
+    inputs = prompts(family)
+    expected = losses(build(family), inputs)
+    assert expected[-1] < expected[0] / 2
+    with pf.record_backends() as served:
+        found = losses(patched(build(family)), inputs)
+    assert sum(count for (operator, _), count in served.items() if operator == "attention") >= 100
+    np.testing.assert_allclose(found, expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_gradients_reach_the_original_parameters(family, backend):
+    model, inputs = build(family), prompts(family) if family is tiny.ocr_vl else prompts(family, PADDED)
+    expected, parameters = gradients(model, inputs), [id(x) for x in model.parameters()]
+    assert_same_gradients(gradients(patched(model), inputs), expected)
+    assert [id(x) for x in model.parameters()] == parameters
+
+
+@pytest.mark.parametrize("steps", ["merge", "merge patch", "patch merge", "merge patch unpatch"])
+def test_merged_models_train(steps):
+    model, inputs = build(tiny.formers_llama), prompts(tiny.formers_llama, PADDED)
+    expected = gradients(model, inputs)
+    actions = {"merge": lambda x: pf.merge_gate_up(pf.merge_qkv(x)), "patch": patched, "unpatch": pf.unpatch}
+    for step in steps.split():
+        actions[step](model)
+    assert_same_gradients(gradients(model, inputs), expected)
+
+
+def freeze_all_but(model, part):
+    for name, parameter in model.named_parameters():
+        parameter.stop_gradient = part not in name
+    return model
+
+
+@pytest.mark.parametrize("part", ["model.layers.1.self_attn.qkv_proj", "mlp_AR", "layers.1.self_attn.v_proj"])
+def test_frozen_parameters_get_no_gradient(part):
+    inputs = prompts(tiny.ocr_vl)
+    # Nothing is frozen in the reference: with v_proj alone trainable, the stock model's gradient is wrong.
+    expected = {name: x for name, x in gradients(build(tiny.ocr_vl), inputs).items() if part in name}
+    assert_same_gradients(gradients(patched(freeze_all_but(build(tiny.ocr_vl), part)), inputs), expected)
+
+
+def test_frozen_layers_keep_nothing_for_backward():
+    model, inputs = patched(freeze_all_but(build(tiny.ocr_vl), "model.layers.1.")), prompts(tiny.ocr_vl)
+    recorded = []
+    for layer in (model.mlp_AR.linear_2, *model.model.layers):
+        layer.register_forward_post_hook(
+            lambda _, x, y: recorded.append(not (y[0] if isinstance(y, tuple) else y).stop_gradient)
+        )
+    gradients(model, inputs)
+    assert recorded == [False, False, True]
+
+
+@pytest.mark.parametrize("family", tiny.FORMERS)
+def test_paddleformers_own_recompute(family):
+    inputs, calls = prompts(family, PADDED) | {"use_cache": False}, []
+    expected = gradients(build(family), inputs)
+    model = patched(build(family))
+    for layer in model.sublayers(include_self=True):
+        if hasattr(layer, "config"):
+            layer.config.recompute_granularity, layer.config.recompute_method = "full", "uniform"
+            layer.config.recompute_num_layers = 1
+    last = [layer for name, layer in model.named_sublayers() if name.endswith("model.layers.1")][-1]
+    last.register_forward_pre_hook(lambda *_: calls.append(1))
+    assert_same_gradients(gradients(model, inputs), expected)
+    assert len(calls) == 2
+
+
+def test_paddleocr_vls_own_recompute():
+    inputs = prompts(tiny.ocr_vl)
+    expected = gradients(build(tiny.ocr_vl), inputs)
+    model = patched(build(tiny.ocr_vl))
+    config = model.config
+    config.recompute, config.recompute_granularity = True, "full_attn"
+    config.recompute_use_reentrant = False  # the other kind rejects the None that stock attention returns
+    assert_same_gradients(gradients(model, inputs), expected)
+
+
+def test_recompute_replays_attention_dropout():
+    layer = patched(build(tiny.docbee, attention_dropout=0.5)).model.layers[0]
+    layer.train()
+    values, positions = paddle.randn([1, 9, 64]), paddle.arange(9).expand([3, 1, 9])
+
+    def gradient(seed, call):
+        paddle.seed(seed)
+        x = values.detach()
+        x.stop_gradient = False
+        call(lambda x: layer(x, position_ids=positions)[0], x).square().sum().backward()
+        return x.grad.numpy()
+
+    expected = gradient(1, lambda function, x: function(x))
+    assert_close(gradient(1, recompute), expected)
+    assert np.abs(gradient(2, recompute) - expected).max() > 0.01
+
+
+@pytest.mark.parametrize("family", [tiny.ocr_vl, tiny.formers_llama])
+def test_training_a_narrow_weight_is_an_error(family):
+    model = patched(build(family), "bfloat16")
+    with pytest.raises(ValueError, match=r"weight_dtype is 'bfloat16'.*cannot be trained"):
+        gradients(model, prompts(family))
+
+
+@pytest.mark.parametrize("family", [tiny.ocr_vl, tiny.docbee2, tiny.formers_llama])
+def test_gradients_pass_through_frozen_narrow_weights(family):
+    model, inputs = freeze_all_but(build(family), "norm"), prompts(family)
+    for parameter in model.parameters():
+        parameter.set_value(parameter.astype("bfloat16").astype("float32"))
+    expected = gradients(model, inputs)
+    assert_same_gradients(gradients(patched(model, "bfloat16"), inputs), expected)
