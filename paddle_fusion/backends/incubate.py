@@ -55,7 +55,7 @@ def _wide_backward_fits(call: Call) -> bool:
     return not wide or limits.capability_of(call.q) not in ((8, 6), (8, 9))
 
 
-_DENSE = DenseKernel(_FLASH, flash_attn, mask="additive", mask_rows_broadcast=True)
+_DENSE = DenseKernel(_FLASH, flash_attn, mask="additive", broadcasts_rows_on=("gpu",))
 _FLASH_LIMITS = (
     limits.on("gpu", limits.compute_capability(8, 0)),
     limits.on("gpu", limits.head_size(8, at_most=256)),

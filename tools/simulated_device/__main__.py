@@ -1,6 +1,9 @@
 """Runs a Python module or script on a simulated device.
 
 python -m tools.simulated_device npu -m paddle_fusion check
+
+SIMULATED_NPU_ATTENTION=A, B or C picks a generation of `flash_attention_npu`, and D one that no backend
+knows. SIMULATED_MISSING_OP names a custom op that the plugin leaves out.
 """
 
 from __future__ import annotations
@@ -14,8 +17,12 @@ from tools.simulated_device.devices import DEVICES
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m tools.simulated_device", description=__doc__)
-    parser.add_argument("device", choices=DEVICES)
+    parser = argparse.ArgumentParser(
+        prog="python -m tools.simulated_device",
+        description=__doc__,
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
+    parser.add_argument("device", type=str.lower, choices=DEVICES)
     parser.add_argument("program", nargs=argparse.REMAINDER, help="-m MODULE or SCRIPT, and its arguments")
     options = parser.parse_args()
     if options.program in ([], ["-m"]):

@@ -28,7 +28,7 @@ def _compile(library: Path) -> None:
 
 
 def plugin_folder(device_type: str) -> Path:
-    """A `CUSTOM_DEVICE_ROOT` in which Paddle finds one device of this type."""
+    """A `CUSTOM_DEVICE_ROOT` in which Paddle finds a device of this type."""
     sources = b"".join(path.read_bytes() for path in sorted([*SOURCES.glob("*.cc"), *SOURCES.glob("*.h")]))
     build = CACHE / f"{toolchain.paddle_identity()}-{hashlib.sha256(sources).hexdigest()[:12]}"
     name = "intel-hpu" if device_type == "intel_hpu" else f"custom-{device_type}"

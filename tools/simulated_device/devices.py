@@ -32,12 +32,13 @@ DEVICES = {
     "intel_hpu": Device(
         "intel_hpu", "intel_hpu", _paddles_own(ALL, fused_dot_product_attention=ALL), gradients=False
     ),
-    "gpu": Device("gpu", "sim_cuda", _CUDA, capability=(8, 0)),
-    "v100": Device("gpu", "sim_cuda", _CUDA, capability=(7, 0)),
+    "gpu": Device("gpu", "sim_nvidia", _CUDA, capability=(8, 0)),
+    "v100": Device("gpu", "sim_nvidia", _CUDA, capability=(7, 0)),
     # A ROCm build without bfloat16 kernels.
     "rocm": Device(
         "rocm", "sim_rocm", _paddles_own((F32, F16), flash_attn=(F16,), flash_attn_unpadded=(F16,))
     ),
     "xpu": Device("xpu", "sim_kunlun", _paddles_own(ALL, flash_attn=ALL, flash_attn_unpadded=(F32, F16))),
-    "sdaa": Device("sdaa", "sdaa"),  # a plugin for which there is no backend
+    # Plugins for which there is no backend.
+    **{name: Device(name, name) for name in ("iluvatar_gpu", "metax_gpu", "sdaa")},
 }

@@ -114,12 +114,22 @@ struct Argument<std::vector<Out>> {
 };
 
 // The CPU's kernel, with 16-bit tensors widened to float32.
+template <typename... Parameters>
+void RunOnHost(const char* name, DataType dtype, const DeviceContext& device, Parameters... given) {
+  [&](auto&&... arguments) {
+    CpuKernel<Parameters...>(name, Wide(dtype))(Host(), arguments.Get()...);
+    (arguments.Finish(device), ...);
+  }(Argument<Parameters>{given}...);
+}
+
 template <const char* kName, typename... Rest>
 void OnHost(const DeviceContext& device, In x, Rest... rest) {
-  [&](auto&&... arguments) {
-    CpuKernel<In, Rest...>(kName, Wide(x.dtype()))(Host(), arguments.Get()...);
-    (arguments.Finish(device), ...);
-  }(Argument<In>{x}, Argument<Rest>{rest}...);
+  RunOnHost<In, Rest...>(kName, x.dtype(), device, x, rest...);
+}
+
+template <const char* kName, typename... Rest>
+void Select(const DeviceContext& device, In condition, In x, Rest... rest) {
+  RunOnHost<In, In, Rest...>(kName, x.dtype(), device, condition, x, rest...);
 }
 
 void Cast(const DeviceContext& device, In x, DataType, Out out) { Store(device, x, out); }
@@ -148,7 +158,8 @@ void Adopt(const char* name, phi::Backend backend, Function* function) {
   }
 }
 
-constexpr char kAdd[] = "add", kMatmul[] = "matmul", kMultiplyGrad[] = "multiply_grad", kSplit[] = "split";
+constexpr char kAdd[] = "add", kMatmul[] = "matmul", kMultiplyGrad[] = "multiply_grad", kSplit[] = "split",
+               kWhere[] = "where", kWhereGrad[] = "where_grad";
 
 }  // namespace
 
@@ -159,6 +170,8 @@ void RegisterHostKernels(const std::string& device) {
   // The CPU has no 16-bit kernel.
   Adopt(kAdd, backend, OnHost<kAdd, In, Out>);
   Adopt(kMatmul, backend, OnHost<kMatmul, In, bool, bool, Out>);
+  Adopt(kWhere, backend, Select<kWhere, In, Out>);
+  Adopt(kWhereGrad, backend, Select<kWhereGrad, In, In, Out, Out>);
   // The fallback leaves an empty result on the CPU, and rounds wrongly to float16.
   Adopt("assign", backend, Store);
   Adopt("cast", backend, Cast);

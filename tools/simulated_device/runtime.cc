@@ -1,5 +1,5 @@
-// A Paddle device plugin whose "device memory" is host memory. The device type is the name of the
-// folder that holds this library, so one build serves every device.
+// A Paddle device plugin whose two cards keep their tensors in host memory. The device type is the
+// name of the folder that holds this library, so one build serves every device.
 
 #include <dlfcn.h>
 
@@ -17,6 +17,8 @@ namespace {
 
 constexpr size_t kAlignment = 64;
 constexpr size_t kMemory = size_t{8} << 30;
+
+thread_local int current_card = 0;
 
 template <typename... Arguments>
 C_Status Succeed(Arguments...) {
@@ -66,8 +68,9 @@ void InitPlugin(CustomRuntimeParams* params) {
   std::memset(&api, 0, sizeof api);
   api.size = sizeof api;
   api.initialize = api.finalize = Succeed;
-  api.init_device = api.set_device = api.deinit_device = api.synchronize_device = Succeed;
-  api.get_device = [](C_Device current) { return current->id = 0, C_SUCCESS; };
+  api.init_device = api.deinit_device = api.synchronize_device = Succeed;
+  api.set_device = [](C_Device card) { return current_card = card->id, C_SUCCESS; };
+  api.get_device = [](C_Device card) { return card->id = current_card, C_SUCCESS; };
   api.create_stream = Create;
   api.create_event = Create;
   api.destroy_stream = api.query_stream = api.synchronize_stream = Succeed;
@@ -77,8 +80,8 @@ void InitPlugin(CustomRuntimeParams* params) {
   api.device_memory_deallocate = api.host_memory_deallocate = Free;
   api.memory_copy_h2d = api.memory_copy_d2h = api.memory_copy_d2d = Copy;
   api.async_memory_copy_h2d = api.async_memory_copy_d2h = api.async_memory_copy_d2d = CopyOnStream;
-  api.get_device_count = [](size_t* count) { return *count = 1, C_SUCCESS; };
-  api.get_device_list = [](size_t* ids) { return ids[0] = 0, C_SUCCESS; };
+  api.get_device_count = [](size_t* count) { return *count = 2, C_SUCCESS; };
+  api.get_device_list = [](size_t* ids) { return ids[0] = 0, ids[1] = 1, C_SUCCESS; };
   api.device_min_chunk_size = [](C_Device, size_t* size) { return *size = kAlignment, C_SUCCESS; };
   api.device_memory_stats = [](C_Device, size_t* total, size_t* free) {
     return *total = *free = kMemory, C_SUCCESS;

@@ -1,6 +1,7 @@
 """Stand-ins for the built-in kernels that Paddle's CPU wheel lacks, each as strict as its contract.
 
-They replace functions of `paddle._C_ops`, so Paddle's real Python wrappers still bind every call.
+They replace functions of `paddle._C_ops`. The installed Paddle's Python wrappers and its own parser
+of the op's arguments still see every call.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from tools.simulated_device.devices import Device
 
 # Paddle 3.3 renamed the op behind `fused_rms_norm`.
 _NAMES = {"rms_norm": "fused_rms_norm_quant"} if hasattr(_C_ops, "fused_rms_norm_quant") else {}
-_REAL_SWIGLU, _REAL_FLASH_ATTN = _C_ops.swiglu, _C_ops.flash_attn
+_REAL_SWIGLU = _C_ops.swiglu
 
 
 def enforce(holds: object, rule: str) -> None:
@@ -125,13 +126,8 @@ class StandIns:
             too_wide = size > 192 and capability in ((8, 6), (8, 9))
             enforce(not (too_wide and needs_gradient(q, k, v)), "no backward for this head size")
 
-    def flash_attn(self, *arguments: Any) -> tuple[Tensor | None, ...]:
-        try:  # It has no Python wrapper: the real op parses the arguments, then finds no kernel.
-            _REAL_FLASH_ATTN(*arguments)
-        except RuntimeError as error:
-            if "NotFound" not in str(error):
-                raise
-        q, k, v, _, mask, dropout, causal, return_softmax, is_test, _ = arguments
+    def flash_attn(self, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+        _, mask, dropout, causal, return_softmax, is_test, _ = rest
         self._check_flash(q, k, v, dropout, return_softmax, is_test)
         if self.kind in ("mlu", "xpu"):
             enforce(not causal or q.shape[1] == k.shape[1], "the causal alignment is unknown")
@@ -140,8 +136,9 @@ class StandIns:
             mask = None  # accepted and ignored
         if mask is not None:
             (batch, length, heads, _), keys = q.shape, k.shape[1]
-            shapes = [[batch, h, s, keys] for h in (1, heads) for s in (1, length)]
-            enforce(not causal and mask.shape in shapes, "the mask must be [B, 1 or H, 1 or S, K]")
+            rows = (1, length) if self.kind == "gpu" else (length,)  # only CUDA is known to broadcast them
+            shapes = [[batch, h, s, keys] for h in (1, heads) for s in rows]
+            enforce(not causal and mask.shape in shapes, "the mask must be [B, 1 or H, S, K]")
         return _attend(q, k, v, mask, causal, q.shape[3] ** -0.5), None, None, None
 
     def flash_attn_unpadded(
@@ -185,6 +182,15 @@ class StandIns:
         return _attend(q, k, v, mask, mask_type == "causal", scale), None, None
 
 
+def _bind(real: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    """Has the real op parse the arguments. No kernel takes int8 tensors, so it gets no further."""
+    try:
+        real(*(paddle.zeros([1], "int8") if isinstance(x, Tensor) else x for x in arguments))
+    except RuntimeError as error:
+        if "NotFound" not in str(error):
+            raise
+
+
 def _on_device(device: Device, op: str, real: Callable[..., Any]) -> Callable[..., Any]:
     stand_in = getattr(StandIns(device), op)
 
@@ -195,6 +201,7 @@ def _on_device(device: Device, op: str, real: Callable[..., Any]) -> Callable[..
         enforce(dtype_name(tensors[0]) in device.kernels[op], f"{op} has no such dtype")
         enforce(all(x.place.is_custom_place() and x.size for x in tensors), "an input is empty or elsewhere")
         enforce(device.gradients or not needs_gradient(*tensors), f"{op} has no gradient")
+        _bind(real, arguments)
         return stand_in(*arguments)
 
     return kernel
@@ -210,6 +217,7 @@ def install(device: Device) -> None:
         for kernel in (name, f"{name}_grad") if device.gradients else (name,):
             registry.setdefault(kernel, []).extend(f"({backend}, NCHW, {dtype})" for dtype in dtypes)
     core._get_registered_phi_kernels = lambda kind="function": registry
-    paddle.device.cuda.get_device_capability = lambda card=None: device.capability
-    type_of = paddle_fusion.device._type_of
-    paddle_fusion.device._type_of = lambda place: device.kind if place.is_custom_place() else type_of(place)
+    if device.kind != device.plugin:
+        paddle.device.cuda.get_device_capability = lambda card=None: device.capability
+        real = paddle_fusion.device._type_of
+        paddle_fusion.device._type_of = lambda place: device.kind if place.is_custom_place() else real(place)

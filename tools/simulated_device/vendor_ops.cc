@@ -235,6 +235,8 @@ Tensors AttendGcu(const Tensor& q, const Tensor& k, const Tensor& v, const Optio
 
 void Register(std::string name, Names inputs, Names attrs, Names outputs, paddle::KernelFunc kernel,
               bool gradient = false) {
+  const char* missing = std::getenv("SIMULATED_MISSING_OP");
+  if (missing && name == missing) return;
   paddle::OpMetaInfoBuilder(std::move(name), gradient)
       .Inputs(std::move(inputs))
       .Outputs(std::move(outputs))

@@ -1,0 +1,33 @@
+"""Paddle looks for plugins once, on import, so each simulated device needs a process of its own.
+
+The tests in `on_device` run in those processes, and on real accelerators.
+"""
+
+import os
+
+import pytest
+
+import paddle_fusion as pf
+from paddle_fusion.device import only_cpu_exists
+from paddle_fusion.native.toolchain import BuildError
+from tools.simulated_device.build import variables
+
+collect_ignore = ["on_device"] if pf.get_env_device() == "cpu" else []
+
+
+@pytest.fixture
+def simulate(run_python):
+    """Runs `-m MODULE` or a script on a simulated device."""
+    if not only_cpu_exists():
+        pytest.skip("a simulated device must be the only accelerator")
+
+    def run(device, *program, check=True, **extra):
+        try:
+            environment = variables(device) | {"PADDLE_FUSION_DEVICE": "", "PADDLE_FUSION_BACKEND": ""}
+        except BuildError as error:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no simulated device: {error}")
+        return run_python(
+            "-m", "tools.simulated_device", device, *program, check=check, **environment | extra
+        )
+
+    return run

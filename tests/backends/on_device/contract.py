@@ -1,0 +1,76 @@
+"""Which backend must serve a case on each simulated device, stated apart from the backends' own limits."""
+
+import math
+from typing import NamedTuple
+
+ALL, HALF = ("float32", "bfloat16", "float16"), ("bfloat16", "float16")
+
+
+class Attention(NamedTuple):
+    backend: str
+    dtypes: tuple[str, ...]
+    head_sizes: range = range(1, 2**20)
+    masks: tuple[str, ...] = ("bool", "additive", "per head")
+    any_scale: bool = False
+
+
+FLASH_SIZES = range(8, 257, 8)
+CUTLASS = Attention("memory_efficient", ALL, range(8, 2**20, 8), any_scale=True)
+ATTENTION = {
+    "npu": [Attention("npu", HALF, masks=("bool", "per head"))],
+    "mlu": [Attention("mlu", ("float16",), range(8, 129, 8), masks=())],
+    "gcu": [Attention("gcu", ("float16",), masks=("bool", "additive"))],
+    "intel_hpu": [Attention("intel_hpu", ALL, any_scale=True)],
+    "gpu": [Attention("incubate", HALF, FLASH_SIZES), CUTLASS],
+    "v100": [CUTLASS._replace(dtypes=("float32", "float16"))],
+    "rocm": [Attention("incubate", ("float16",), FLASH_SIZES)],
+    "xpu": [Attention("incubate", ALL)],
+}
+VENDOR = {name: "incubate" if name in ("gpu", "v100", "rocm", "xpu") else name for name in ATTENTION}
+INFERENCE_ONLY = ("gcu", "intel_hpu")
+
+
+def _attends(kernel, case, arrays, dtype):
+    options, size = case.options, arrays["q"].shape[-1]
+    scale = options.get("scale", size**-0.5)
+    if dtype not in kernel.dtypes or size not in kernel.head_sizes:
+        return False
+    if not (scale > 0 if kernel.any_scale else math.isclose(scale, size**-0.5)):
+        return False
+    if (mask := arrays.get("mask")) is not None:
+        if mask.dtype != bool and case.tensors["mask"].dtype not in (None, dtype):
+            return False
+        needs = {"bool" if mask.dtype == bool else "additive"}
+        needs |= {"per head"} if mask.ndim > 2 and mask.shape[-3] > 1 else set()
+        return needs <= set(kernel.masks)
+    if kernel.masks or case.operator == "attention_varlen":
+        return True
+    queries, keys = (arrays[name].shape[options.get("layout", "bshd").index("s")] for name in "qk")
+    if any(reach is not None and reach < max(queries, keys) for reach in options.get("window", ())):
+        return False
+    return not options.get("causal") or queries == 1 or keys <= 2 * queries
+
+
+def serving_backends(device, case, dtype, gradients):
+    """As `Verdict.backends`: more than one only where a case makes several calls."""
+    arrays, options = case.arrays(), case.options
+    trained = set(case.trainable if gradients else ())
+    if (
+        device not in VENDOR
+        or any(x.size == 0 for x in arrays.values())
+        or trained & {"cos", "sin", "mask"}
+        or (trained and device in INFERENCE_ONLY)
+    ):
+        return ("paddle",)
+    if case.operator.startswith("attention") and not options.keys() & {"softcap", "return_lse", "dropout"}:
+        kernels = (kernel.backend for kernel in ATTENTION[device] if _attends(kernel, case, arrays, dtype))
+        return (next(kernels, "paddle"),)
+    if case.operator.startswith("rope"):
+        style_fits = VENDOR[device] == "incubate" or not options.get("interleaved")
+        widths = [arrays[name].shape[-1] for name in ("cos", "key_cos") if name in arrays]
+        fits = {style_fits and (device != "npu" or width % 64 == 0) for width in widths}
+        return tuple(sorted(VENDOR[device] if fit else "paddle" for fit in fits))
+    has_kernel = case.operator in ("rms_norm", "add_rms_norm") or (
+        case.operator == "swiglu" and device != "mlu"
+    )
+    return (VENDOR[device] if has_kernel else "paddle",)

@@ -1,0 +1,102 @@
+"""The shared case list against the float64 reference, and which backend served each case."""
+
+import os
+
+import paddle
+import pytest
+
+from paddle_fusion.backends.vendor import attention as vendor_attention
+from paddle_fusion.dispatch import forget_decisions
+from paddle_fusion.testing import cases
+from paddle_fusion.testing.reference import expect
+from paddle_fusion.testing.verify import verify
+from tests.backends.on_device.contract import ATTENTION, VENDOR, serving_backends
+
+ADAPTED = ("rms_norm", "add_rms_norm", "swiglu", "rope", "rope_qkv", "attention", "attention_varlen")
+BY_NAME = {case.name: case for case in cases.CASES}
+
+# What only the adapters tell apart.
+EXTRA = [
+    cases.packed("equal-lengths", 12, 18, (4, 2), 8, [0, 4, 8, 12], [0, 6, 12, 18], causal=True),
+    cases.packed("lone-queries", 3, 12, (2, 1), 8, [0, 1, 2, 3], [0, 5, 7, 12], causal=True),
+    cases.packed("cross", 9, 12, (2, 1), 8, [0, 2, 9], [0, 7, 12]),
+    cases.packed("more-or-fewer-queries", 9, 9, (2, 1), 8, [0, 2, 9], [0, 7, 9], causal=True),
+    cases.packed("gaps", 9, 9, (2, 2), 8, [0, 3, 3, 5, 8], [0, 0, 2, 6, 8]),
+    cases.attention("few-more-keys", 2, 5, 7, (4, 2), 8, causal=True),
+    cases.attention("few-more-queries", 2, 7, 5, (4, 2), 8, causal=True),
+    cases.attention("left-padded", 2, 7, 7, (2, 2), 8, causal=True, mask=cases.padding(7, -7, -3)),
+    cases.case(
+        "rope",
+        "lopsided-tables",
+        q=cases.normal(2, 3, 3, 80),
+        k=cases.normal(2, 3, 2, 80),
+        **cases.tables(2, 9, 64),
+        position_ids=cases.ids(2, 3, below=9),
+    ),
+]
+
+
+def assert_served_rightly(device, case, dtype):
+    expected = expect(case, dtype, gradients=True)
+    for gradients in (False, True):
+        verdict = verify(case, dtype, gradients=gradients, expected=expected)
+        assert verdict.ok, (dtype, gradients, verdict)
+        assert verdict.backends == serving_backends(device, case, dtype, gradients), (dtype, gradients)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(
+            case, id=case.name, marks=() if case.model_like and case.operator in ADAPTED else pytest.mark.slow
+        )
+        for case in [*cases.CASES, *EXTRA]
+    ],
+)
+def test_case(simulated, case):
+    for dtype in cases.DTYPES:
+        assert_served_rightly(simulated, case, dtype)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("name", ["rms_norm", "swiglu", "rope", "attention"])
+def test_mixed_precision_changes_nothing(simulated, name, level):
+    with paddle.amp.auto_cast(level=level, dtype="float16"):
+        verdict = verify(BY_NAME[f"{name}-model"], "float32")
+    assert verdict.ok, verdict
+
+
+@pytest.mark.parametrize(
+    "options", [{"causal": True}, {"window": (3, 2)}, {"causal": True, "window": (4, None)}]
+)
+@pytest.mark.parametrize(("queries", "keys"), [(23, 30), (30, 11)])
+def test_attention_builds_its_mask_in_blocks(simulated, monkeypatch, queries, keys, options):
+    if simulated not in VENDOR or simulated == "mlu":
+        pytest.skip("no kernel that takes a mask")
+    case = cases.attention("blocks", 2, queries, keys, (2, 1), 8, mask=cases.keep(2, 1, 1, keys), **options)
+    sizes, attend_block = [], vendor_attention._attend_block
+
+    def measured(kernel, q, k, *rest):
+        sizes.append(q.shape[0] * q.shape[1] * k.shape[1])
+        return attend_block(kernel, q, k, *rest)
+
+    monkeypatch.setattr(vendor_attention, "MASK_ENTRIES", 256)
+    monkeypatch.setattr(vendor_attention, "_attend_block", measured)
+    forget_decisions()
+    inference, training = (verify(case, "float16", gradients=gradients) for gradients in (False, True))
+    forget_decisions()
+    assert inference.ok and training.ok, (inference, training)
+    assert inference.backends == (ATTENTION[simulated][0].backend,)
+    assert max(sizes) <= 256
+    assert training.backends == ("paddle",)  # backward would keep every block's mask
+
+
+def test_packed_attention_is_one_call_where_the_device_has_a_kernel(simulated, vendor_calls):
+    npu_calls = ["flash_attention_npu"] * (2 if os.environ.get("SIMULATED_NPU_ATTENTION") == "A" else 1)
+    expected = {"npu": npu_calls} | {name: ["flash_attn_unpadded"] for name in ("gpu", "rocm", "xpu")}
+    if simulated not in expected:
+        pytest.skip("no packed kernel")
+    for _ in range(2):  # the first call may make a trial
+        vendor_calls.clear()
+        assert verify(BY_NAME["attention_varlen-model"], "float16").ok
+    assert vendor_calls == expected[simulated]

@@ -1,0 +1,110 @@
+"""The simulated ops have the vendors' quirks and limits, so a wrong adapter would fail on them."""
+
+import numpy as np
+import paddle
+import pytest
+from paddle.base import core
+
+from paddle_fusion.backends.npu import _flash
+from paddle_fusion.backends.vendor.ops import _load_libraries
+from paddle_fusion.testing.verify import to_array, to_tensor
+
+run = core.eager._run_custom_op
+
+
+@pytest.fixture
+def only(simulated):
+    def require(*devices):
+        if simulated not in devices:
+            pytest.skip(f"only for {', '.join(devices)}")
+        _load_libraries()
+
+    return require
+
+
+def full(value, *shape, dtype="float32"):
+    return to_tensor(np.zeros(shape) + value, dtype)
+
+
+def averaging_inputs(queries=2):
+    """Attention on these is the mean of the visible values, of 1 and 3."""
+    values = full(np.array([1, 3])[:, None, None], 1, 2, 1, 8, dtype="float16")
+    return full(0, 1, queries, 1, 8, dtype="float16"), full(0, 1, 2, 1, 8, dtype="float16"), values
+
+
+def means(outputs):
+    return to_array(outputs[0])[0, :, 0, 0].tolist()
+
+
+def test_norms_answer_in_the_weights_dtype(only, simulated):
+    only("npu", "mlu", "gcu")
+    y = run(f"rms_norm_{simulated}", full(1, 2, 4), full(1, 4, dtype="float16"), 1e-6)[0]
+    assert y.dtype == paddle.float16
+
+
+def test_npu_rope_refuses_other_head_sizes(only):
+    only("npu")
+    with pytest.raises(Exception, match="multiple of 64"):
+        run("fused_rope", *[full(1, 1, 2, 1, 32)] * 3)
+
+
+def test_npu_mask_blocks_where_true_and_causal_discards_it(only):
+    only("npu")
+    mask = to_tensor(np.array([[[[True, False]] * 2]]), "bool")
+    assert means([_flash(*averaging_inputs(), mask, False)]) == [3, 3]
+    assert means([_flash(*averaging_inputs(), mask, True)]) == [1, 2]
+
+
+def test_mlu_rope_reshapes_its_tables(only):
+    only("mlu")
+    x, cos, sin = (full(1, 1, 3, 1, 4) for _ in range(3))
+    run("fused_rope", x, cos, sin)
+    assert cos.shape == sin.shape == [3, 4]
+
+
+def test_gcu_rope_overwrites_its_inputs_even_through_a_view(only):
+    only("gcu")
+    q, k, quarter_turn = full(1, 2), full(1, 1, 1, 1, 2), paddle.to_tensor([[0.0, 1.0]])
+    run("fused_rotary_embedding_gcu", q.reshape(k.shape), k, quarter_turn, paddle.to_tensor([[0]]), True)
+    assert q.tolist() == k.flatten().tolist() == [-1, 1]
+
+
+def test_gcu_attention_ignores_causal_and_cuts_the_graph(only):
+    only("gcu")
+    q, k, v = averaging_inputs()
+    q.stop_gradient = False
+    outputs = run(
+        "fused_sdp_flash_attention_gcu", q, k, v, full(0, 1, 1, 2, 2, dtype="float16"), 0.0, True, True
+    )
+    assert means(outputs) == [2, 2]
+    assert outputs[0].stop_gradient
+
+
+def test_mlu_attention_ignores_its_mask(only):
+    only("mlu")
+    mask = full([0, -np.inf], 1, 1, 2, 2, dtype="float16")
+    assert means(paddle._C_ops.flash_attn(*averaging_inputs(), None, mask, 0.0, False, False, False, "")) == [
+        2,
+        2,
+    ]
+
+
+def test_gpu_causal_attention_is_aligned_top_left(only):
+    only("gpu", "rocm")
+    assert means(paddle._C_ops.flash_attn(*averaging_inputs(1), None, None, 0.0, True, False, False, "")) == [
+        1
+    ]
+
+
+def test_stand_ins_are_bound_against_paddles_own_signatures(only):
+    only("gpu")
+    with pytest.raises((TypeError, ValueError), match=r"flash_attn.*must be"):
+        paddle._C_ops.flash_attn(*averaging_inputs(), None, None, 0.0, False, False, False, 0)
+
+
+def test_neox_style_is_interleaved_except_on_hpu(only, simulated):
+    only("gpu", "rocm", "xpu", "intel_hpu")
+    x, cos, sin = (full(value, 1, 1, 1, 4) for value in ([1, 2, 3, 4], 0, 1))
+    rotate = paddle.incubate.nn.functional.fused_rotary_position_embedding
+    q = rotate(x, sin=sin, cos=cos, use_neox_rotary_style=True)[0]
+    assert q.flatten().tolist() == ([-3, -4, 1, 2] if simulated == "intel_hpu" else [-2, 1, -4, 3])

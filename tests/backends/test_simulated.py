@@ -1,0 +1,45 @@
+"""Starts the tests in `on_device`, and the command line, on each simulated device."""
+
+import json
+
+import pytest
+
+from tools.simulated_device.devices import DEVICES
+
+PLUGINS = ("npu", "mlu", "gcu", "intel_hpu")
+QUICK = (*PLUGINS, "gpu")
+PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "no:hypothesispytest")
+ON_DEVICE = "tests/backends/on_device"
+
+
+@pytest.mark.parametrize("device", QUICK)
+def test_quick_tests_on_device(simulate, device):
+    simulate(device, *PYTEST, ON_DEVICE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_every_case_on_device(simulate, device):
+    if device in ("iluvatar_gpu", "metax_gpu"):  # only the name sets them apart from sdaa
+        markers = "not slow"
+    else:
+        markers = "slow" if device in QUICK else "slow or not slow"
+    simulate(device, *PYTEST, ON_DEVICE, "-m", markers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["A", "B"])
+def test_older_npu_attention(simulate, form):
+    selection = ("-m", "slow or not slow", "-k", "attention")
+    simulate("npu", *PYTEST, ON_DEVICE, *selection, SIMULATED_NPU_ATTENTION=form)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", PLUGINS)
+def test_check_passes_with_the_vendor_serving(simulate, device):
+    done = simulate(device, "-m", "paddle_fusion", "check", "--json", PADDLE_FUSION_DEVICE=device)
+    report = json.loads(done.stdout)
+    assert (report["device"], report["failed"], report["skipped"]) == (device, 0, 0)
+    served = {result["operator"] for result in report["results"] if result["backend"] == device}
+    expected = {"rms_norm", "add_rms_norm", "rope", "rope_qkv", "attention", "attention_varlen"}
+    assert served == expected | (set() if device == "mlu" else {"swiglu"})
