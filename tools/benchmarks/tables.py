@@ -1,0 +1,42 @@
+"""How the benchmarks print."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import paddle
+
+import paddle_fusion as pf
+from paddle_fusion.native import loader
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Markdown, a row at a time as each is measured."""
+    print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def print_machine() -> None:
+    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1]
+    print(
+        *processor,
+        f"kernels {loader.isa()}",
+        f"paddle_fusion {pf.__version__}",
+        f"Paddle {paddle.__version__}",
+        sep=", ",
+    )
+
+
+def milliseconds(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1e3:.3g}" if seconds < 1 else f"{seconds * 1e3:.0f}"
+
+
+def at_least(value: float, target: float) -> str:
+    return f"{value:.2f} (≥ {target:g}{'' if value >= target else ', MISSED'})"
+
+
+def at_most(value: float, target: float) -> str:
+    return f"{value:.2f} (≤ {target:g}{'' if value <= target else ', MISSED'})"
