@@ -25,6 +25,9 @@ _ONLY_CPU = only_cpu_exists()  # then signatures skip the place, which takes 2 Â
 
 OPERATORS: dict[str, Operator] = {}
 
+# `to_static` calls such a function as it is. Paddle 3.0 loses the keyword-only defaults of one it rewrites.
+untraced = paddle.jit.not_to_static
+
 
 @dataclass(frozen=True)
 class Explanation:
@@ -82,7 +85,7 @@ class Operator:
         self._decisions: dict[Any, tuple[Callable[..., Any], Explanation | None]] = {}
         OPERATORS[self.name] = self
 
-    @paddle.jit.not_to_static
+    @untraced
     def run(self, *arguments: Any) -> Any:
         forced = _forced.get()
         if isinstance(arguments[0], Tensor) and paddle.in_dynamic_mode():

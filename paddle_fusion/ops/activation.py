@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from paddle_fusion.dispatch import Operator
+from paddle_fusion.dispatch import Operator, untraced
 from paddle_fusion.ops import checks
 from paddle_fusion.tensors import UNKNOWN
 
@@ -16,6 +16,7 @@ def swiglu(x: Tensor, y: Tensor | None = None) -> Tensor:
     return _SWIGLU.run(x, y)
 
 
+@untraced
 def geglu(x: Tensor, y: Tensor | None = None, *, approximate: str = "tanh") -> Tensor:
     """gelu(x) * y, with `approximate` "tanh" or "none". With one input, its last axis is [gate | up]."""
     return _GEGLU.run(x, y, checks.lowered(approximate))

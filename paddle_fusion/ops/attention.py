@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.dispatch import Operator
+from paddle_fusion.dispatch import Operator, untraced
 from paddle_fusion.layouts import bshd_sizes
 from paddle_fusion.ops import checks
 from paddle_fusion.tensors import INDEX_DTYPES, UNKNOWN, dtype_name
@@ -15,6 +15,7 @@ from paddle_fusion.tensors import INDEX_DTYPES, UNKNOWN, dtype_name
 Window = tuple[int | None, int | None]
 
 
+@untraced
 def attention(
     q: Tensor,
     k: Tensor,
@@ -46,6 +47,7 @@ def attention(
     )
 
 
+@untraced
 def attention_varlen(
     q: Tensor,
     k: Tensor,

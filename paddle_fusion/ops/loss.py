@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from paddle_fusion.dispatch import Operator
+from paddle_fusion.dispatch import Operator, untraced
 from paddle_fusion.ops import checks
 from paddle_fusion.tensors import INDEX_DTYPES, UNKNOWN
 
 
+@untraced
 def linear_cross_entropy(
     hidden: Tensor, weight: Tensor, labels: Tensor, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:

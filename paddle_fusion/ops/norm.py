@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from paddle_fusion.dispatch import Operator
+from paddle_fusion.dispatch import Operator, untraced
 from paddle_fusion.ops import checks
 
 
+@untraced
 def rms_norm(
     x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, weight_offset: float = 0.0
 ) -> Tensor:

@@ -6,12 +6,13 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.backends.paddle.precision import connected_zeros
-from paddle_fusion.dispatch import Operator
+from paddle_fusion.dispatch import Operator, untraced
 from paddle_fusion.layouts import bshd_sizes
 from paddle_fusion.ops import checks
 from paddle_fusion.tensors import INDEX_DTYPES, UNKNOWN, is_empty
 
 
+@untraced
 def rope(
     q: Tensor,
     k: Tensor | None,
@@ -32,6 +33,7 @@ def rope(
     return _ROPE.run(q, k, cos, sin, position_ids, interleaved, checks.lowered(layout))
 
 
+@untraced
 def rope_qkv(
     qkv: Tensor,
     cos: Tensor,

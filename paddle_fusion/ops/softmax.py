@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from paddle_fusion.dispatch import Operator
+from paddle_fusion.dispatch import Operator, untraced
 from paddle_fusion.ops import checks
 
 
+@untraced
 def masked_softmax(x: Tensor, mask: Tensor | None = None, *, scale: float = 1.0) -> Tensor:
     """softmax(x * scale + mask). `mask` is bool (True keeps) or additive; a wholly masked row gives zeros."""
     return _MASKED_SOFTMAX.run(x, mask, scale)
 
 
+@untraced
 def masked_softmax_(x: Tensor, mask: Tensor | None = None, *, scale: float = 1.0) -> Tensor:
     """`masked_softmax` written into `x`, which it returns."""
     return _MASKED_SOFTMAX_.run(x, mask, scale)
