@@ -32,8 +32,8 @@ def attend(
 ) -> Tensor:
     """[B, S, H, D] -> [B, S, H * D]"""
     if sight.offsets is not None:
-        packed = (x.flatten(0, 1) for x in (q, k, v))
-        out = attention_varlen(*packed, sight.offsets, causal=sight.causal, scale=scale)  # type: ignore[call-arg]
+        rows, k, v = (x.flatten(0, 1) for x in (q, k, v))
+        out = attention_varlen(rows, k, v, sight.offsets, causal=sight.causal, scale=scale)
         return out.reshape([*q.shape[:2], q.shape[2] * q.shape[3]])
     return _seeing(partial(_dense, k=k, v=v, scale=scale, dropout=dropout), q, sight)
 

@@ -88,7 +88,7 @@ class DecoderAttention:
 
     def sight(self, layer: Layer, call: Arguments, q: Tensor, keys: int, packable: bool) -> Sight:
         """Which of `keys` keys each query sees. It may have offsets only if `packable`."""
-        mask = call.get("attention_mask")
+        mask: Any = call.get("attention_mask")
         if isinstance(mask, PaddingMask):
             if mask.length == keys:
                 return FORWARD.once(Sight, mask, lambda: mask.sight(q.shape[1]))

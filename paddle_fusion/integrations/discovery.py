@@ -99,13 +99,13 @@ class Rulebook:
         for depth, cls in enumerate(type(x).__mro__):
             rule = self._rules.get(qualified(cls))
             # A rule that only wraps the stock methods also suits a subclass that redefines them.
-            if rule is not None and (depth < len(_lineage(type(x))) or getattr(rule, "wraps", False)):
+            if rule is not None and (depth < len(_lineage(x.__class__)) or getattr(rule, "wraps", False)):
                 return rule
         return None
 
     def knows_module_of(self, x: Any) -> bool:
         """Whether `x` is part of a supported family, though it may need no rule."""
-        return any(name.rpartition(".")[0] in self._modules for name in _lineage(type(x)))
+        return any(name.rpartition(".")[0] in self._modules for name in _lineage(x.__class__))
 
     def _load(self, library: str) -> None:
         version, supported = import_module(library).__version__, LIBRARIES[library]

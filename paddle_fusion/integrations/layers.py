@@ -70,8 +70,9 @@ class Linear:
 
 class Activation:
     def plan(self, layer: nn.Layer, plan: Plan) -> str:
-        plan.replace(layer, forward=partial(self.forward, activation_of(layer)))
-        return f"{activation_of(layer)}"
+        activation = str(activation_of(layer))
+        plan.replace(layer, forward=partial(self.forward, activation))
+        return activation
 
     @staticmethod
     def forward(activation: str, layer: nn.Layer, stock: Any, x: Tensor) -> Tensor:

@@ -58,5 +58,5 @@ def _parameter_names(layer_type: Any) -> tuple[str, ...]:
 
 def named(layer: Any, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
     """The arguments given to `layer.forward`, by name and in the order of its signature."""
-    names = _parameter_names(type(layer))
+    names = _parameter_names(layer.__class__)
     return dict(zip(names, args, strict=False)) | {name: kwargs[name] for name in names if name in kwargs}

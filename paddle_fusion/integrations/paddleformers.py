@@ -86,7 +86,7 @@ class _Attention(DecoderAttention):
     @staticmethod
     def _entry(layer: Layer, call: Arguments) -> Any:
         """The layer's entry, if it is one that only ever grows."""
-        cache = call.get("past_key_values")
+        cache: Any = call.get("past_key_values")
         if type(cache) is not DynamicCache or cache.offloading:
             return None
         entries = cache.layers
