@@ -12,6 +12,7 @@ import os
 import shutil
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from paddle_fusion.native import toolchain
@@ -35,11 +36,9 @@ def _cache_folder() -> Path:
     release = hashlib.sha256("".join(map(toolchain.digest, files)).encode()).hexdigest()[:12]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     folder = cache / "paddle_fusion" / f"{toolchain.paddle_identity()}-{release}"
-    try:
+    with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        if not _is_safe(folder):
-            (folder / "lock").touch()
-    except OSError:
+    if not (os.access(folder, os.W_OK) or _is_safe(folder)):
         folder = Path(tempfile.mkdtemp(prefix="paddle_fusion-"))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder

@@ -1,0 +1,172 @@
+"""Calls the custom ops directly with spoilt arguments: `python -m tests.native.mutate ROUNDS`.
+
+Each call is described on stderr before it is made, so that a crash names its cause.
+"""
+
+import faulthandler
+import json
+import math
+import random
+import sys
+from collections import defaultdict
+from contextlib import suppress
+
+import numpy as np
+import paddle
+
+from paddle_fusion.native import loader
+from tests.native import workload
+
+HUGE = 2**40
+INTEGERS = [0, 1, 2, 3, -1, -2, 17, 2**30, 2**31 - 1, -(2**31), HUGE, 2**63 - 1, -(2**63)]
+FLOATS = [0.0, -1.0, 0.5, 1.0, 2.0, 1e-45, 3e38, math.inf, -math.inf, math.nan]
+WORDS = ["", "bshd", "bhsd", "sbhd", "thd", "swiglu", "identity", "relu", "%s%n"]
+DTYPES = ["float32", "bfloat16", "float16", "float64", "int8", "uint8", "int32", "int64", "bool"]
+REFUSALS = (ValueError, TypeError, IndexError, OverflowError, MemoryError)
+
+ENTRIES = [paddle._C_ops._run_custom_op, loader.run_op]  # Paddle's, and the binding's short cut
+choose = random.Random(0)
+
+
+def tensors_in(arguments):
+    flat = (y for x in arguments for y in (x if isinstance(x, list) else [x]))
+    return [x for x in flat if isinstance(x, paddle.Tensor)]
+
+
+def detached(x):
+    if isinstance(x, paddle.Tensor):
+        copy = x.detach().clone()
+        copy.stop_gradient = x.stop_gradient
+        return copy
+    return [detached(y) for y in x] if isinstance(x, list) else x
+
+
+def valid_calls():
+    """Op name -> the argument lists, with small tensors, that the package itself passed to it."""
+    calls = defaultdict(list)
+
+    def record(name, *arguments):
+        if all(0 < math.prod(x.shape) < 3000 for x in tensors_in(arguments)):
+            calls[name].append(detached(list(arguments)))
+        return ENTRIES[1](name, *arguments)
+
+    loader.run_op = record  # the backend takes it on its first use
+    workload.run("float32")
+    return calls
+
+
+def filled(shape, dtype, value=1):
+    return paddle.to_tensor(np.full(shape, value)).astype(dtype)
+
+
+def spoilt_tensor(x):
+    shape, dtype = list(x.shape), x.dtype
+    axis = choose.randrange(len(shape)) if shape else 0
+    before, size, after = shape[:axis], shape[axis] if shape else 1, shape[axis + 1 :]
+    if math.prod(max(size, 1) for size in shape) > 10**5:
+        return filled([2], dtype)
+
+    def with_bad_value():
+        values = np.array(x.astype("int64" if x.is_integer() else "float32").numpy())
+        values.flat[choose.randrange(values.size)] = choose.choice(INTEGERS if x.is_integer() else FLOATS)
+        return paddle.to_tensor(values).astype(dtype)
+
+    ways = [
+        lambda: None,
+        lambda: paddle.Tensor(),
+        lambda: filled(shape, choose.choice(DTYPES)),
+        lambda: filled([], dtype),
+        lambda: filled([*before, *after], dtype),
+        lambda: filled([*before, 1, size, *after][:9], dtype),
+        lambda: filled([*[1] * 9, *shape][-9:], dtype),
+        lambda: filled(shape[::-1], dtype),
+        lambda: filled([*before, choose.choice([0, 1, size // 2, size + 1, 2 * size]), *after], dtype),
+        lambda: paddle.empty([*before, 0, *after][:-1] + [HUGE] * bool(after) + [0] * (not after), dtype),
+        lambda: paddle.empty([HUGE, *shape[1:-1], 0], dtype),
+    ]
+    if 0 not in shape:
+        ways += [with_bad_value, with_bad_value, lambda: filled([*shape, 2][-9:], dtype)[..., 0]]
+    return choose.choice(ways)()
+
+
+def spoilt(x):
+    if isinstance(x, paddle.Tensor):
+        return spoilt_tensor(x) if x._is_initialized() else filled([2], "float32")
+    if isinstance(x, list):
+        at = choose.randrange(len(x) or 1)
+        middle = [] if not x else choose.choice([[], [x[at]] * 2, [spoilt(x[at])], [spoilt(x[at])]])
+        return [y for y in (*x[:at], *middle, *x[at + 1 :]) if y is not None]
+    if x is None:
+        return filled(
+            [choose.choice([0, 1, 2, 8]) for _ in range(choose.randrange(5))], choose.choice(DTYPES)
+        )
+    choices = {bool: [not x], float: FLOATS, str: WORDS}.get(type(x))
+    return choose.choice(choices or [*INTEGERS, x - 1, x + 1])
+
+
+def resized(arguments):
+    """Changes one size in every tensor at once, which gets past checks that compare shapes."""
+    old = choose.choice([size for x in tensors_in(arguments) for size in x.shape])
+    new = choose.choice([0, 0, 1, old + 1])
+
+    def resize(x):
+        if isinstance(x, paddle.Tensor) and old in x.shape:
+            return filled([new if size == old else size for size in x.shape], x.dtype, not x.is_integer())
+        return [resize(y) for y in x] if isinstance(x, list) else new if type(x) is int and x == old else x
+
+    return resize(arguments)
+
+
+def surely_wrong(arguments):
+    """One argument at a time: a dtype that no op takes, an unknown word, indices far out of range."""
+    for i, x in enumerate(arguments):
+        wrong = ["no such word"] if isinstance(x, str) else []
+        if isinstance(x, paddle.Tensor):
+            wrong.append(filled(x.shape, "complex64"))
+            if x.dtype in (paddle.int32, paddle.int64) and x.shape != [1]:  # a seed may be anything
+                wrong.append(filled(x.shape, x.dtype, 2**31 - 1))
+        yield from ([*arguments[:i], y, *arguments[i + 1 :]] for y in wrong)
+
+
+def described(x):
+    if isinstance(x, paddle.Tensor):
+        return f"{x.dtype.name.lower()}{list(x.shape)}" if x._is_initialized() or x.shape else "Tensor()"
+    return f"[{', '.join(map(described, x))}]" if isinstance(x, list) else repr(x)
+
+
+def is_refused(name, arguments):
+    """An accepted call is differentiated too, from some of its outputs."""
+    print(name, described(arguments), file=sys.stderr, flush=True)
+    faulthandler.dump_traceback_later(60, exit=True)
+    try:
+        outputs = choose.choice(ENTRIES)(name, *arguments)
+    except REFUSALS:
+        return True
+    live = [y for y in outputs if y is not None and not y.stop_gradient and y._is_initialized()]
+    if live and any(not x.stop_gradient for x in tensors_in(arguments)):
+        chosen = choose.sample(live, choose.randint(1, len(live)))
+        with suppress(*REFUSALS, RuntimeError, OSError):
+            paddle.autograd.backward(chosen, [paddle.ones_like(y) for y in chosen])
+    return False
+
+
+def main(rounds):
+    report = {}
+    for name, calls in sorted(valid_calls().items()):
+        wrong = [x for arguments in choose.choices(calls, k=4) for x in surely_wrong(arguments)]
+        report[name] = {"accepted": [described(x) for x in wrong if not is_refused(name, x)], "refused": 0}
+        for _ in range(rounds):
+            arguments = list(choose.choice(calls))
+            whole = choose.random() < 0.3
+            arguments = resized(arguments) if whole else arguments
+            for at in choose.choices(
+                range(len(arguments)), k=choose.choice([0, 1] if whole else [1, 1, 2, 3])
+            ):
+                arguments[at] = spoilt(arguments[at])
+            report[name]["refused"] += is_refused(name, arguments)
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    main(int(sys.argv[1]))

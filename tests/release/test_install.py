@@ -1,0 +1,85 @@
+"""Every way to install, each into a fresh environment. These tests download Paddle."""
+
+import json
+import shutil
+import tarfile
+import zipfile
+
+import pytest
+
+from paddle_fusion.native import toolchain
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cpu_only")]
+
+
+def check(environment, *options, **variables):
+    """Runs `check`. Returns its report, the backends that served, and what the package said on stderr."""
+    done = environment.run("python", "-m", "paddle_fusion", "check", "--json", *options, **variables)
+    report = json.loads(done.stdout)
+    assert report["passed"] > 0 and report["failed"] == report["skipped"] == 0
+    said = [line for line in done.stderr.splitlines() if "paddle_fusion" in line]
+    return report, {result["backend"] for result in report["results"]}, said
+
+
+def assert_native(report):
+    assert report["native_failure"] is None
+    typical = [
+        result for result in report["results"] if result["case"] == "model" and not result["gradients"]
+    ]
+    assert {result["backend"] for result in typical} == {"cpu"}
+
+
+def test_the_wheel_holds_the_package_its_libraries_and_their_sources(wheel, repository):
+    names = set(zipfile.ZipFile(wheel).namelist())
+
+    def files(folder):
+        return {
+            str(path.relative_to(repository)) for path in (repository / folder).rglob("*") if path.is_file()
+        }
+
+    built = {toolchain.KERNELS, toolchain.BINDING, toolchain.RECORD, *files("custom_ops")}
+    expected = files("paddle_fusion") | {f"paddle_fusion/native/{name}" for name in built}
+    assert {name for name in names if ".dist-info/" not in name} == expected
+    assert "paddle_fusion/py.typed" in names
+    assert "-py3-none-linux_" in wheel.name
+
+
+def test_the_sdist_holds_nothing_compiled(sdist):
+    with tarfile.open(sdist) as archive:
+        assert [name for name in archive.getnames() if name.endswith((".so", ".o", toolchain.RECORD))] == []
+
+
+@pytest.mark.parametrize("paddle", ["3.0.0", "3.2.2", "3.3.1"])
+def test_one_wheel_serves_each_paddle_after_at_most_one_rebuild(environment, wheel, paddle):
+    record = json.loads(zipfile.ZipFile(wheel).read(f"paddle_fusion/native/{toolchain.RECORD}"))
+    environment.install(wheel, f"paddlepaddle=={paddle}")
+
+    report, _, said = check(environment)
+
+    assert_native(report)
+    assert report["versions"]["paddle"] == paddle
+    assert len(said) == (0 if record["paddle"].startswith(f"{paddle}-") else 1)
+    assert all(f"rebuilt for Paddle {paddle}" in line for line in said)
+    again = environment.run("paddle-fusion", "info", "--json", CXX="absent++")
+    assert json.loads(again.stdout)["native_failure"] is None
+    assert "paddle_fusion" not in again.stderr
+
+
+def test_the_sdist_installs(environment, sdist):
+    environment.install(f"{shutil.copy(sdist, environment.folder)}[cpu]")  # pip caches builds by path
+    assert_native(check(environment)[0])
+
+
+def test_a_git_url_installs(environment, repository):
+    environment.install(f"paddle_fusion[cpu] @ git+{repository.as_uri()}")
+    assert_native(check(environment)[0])
+
+
+def test_with_no_compiler_it_installs_and_falls_back_with_one_warning(environment, sdist):
+    environment.install(f"{shutil.copy(sdist, environment.folder)}[cpu]", CXX="absent++")
+
+    report, backends, said = check(environment, "--dtype", "float32", CXX="absent++")
+
+    assert backends == {"paddle"}
+    assert "absent++" in report["native_failure"]
+    assert len(said) == 1 and report["native_failure"] in said[0]
