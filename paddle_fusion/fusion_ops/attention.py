@@ -75,6 +75,7 @@ def fusion_flash_attention(
         checks.tensor(name, x, ranks=(4,))
     scale = max(q.shape[3], 1) ** -0.5 if q.shape[3] != v.shape[3] else None
     mask, causal = _mask(q, k, attention_mask, alibi, indices, npu_is_casual)
+    padded = _equally_wide(q, k, v)
     if (degree := field(config, "context_parallel_degree", default=1)) > 1:
         if mask is not None or output_attentions:
             raise ValueError(
@@ -82,9 +83,9 @@ def fusion_flash_attention(
                 "no attention_mask, alibi, row indices or output_attentions"
             )
         group = sequence_group(degree)
-        output = context_parallel_attention(*_equally_wide(q, k, v), causal=True, scale=scale, group=group)
+        output = context_parallel_attention(*padded, causal=True, scale=scale, group=group)
     else:
-        output = attention(*_equally_wide(q, k, v), mask, causal=causal, scale=scale)
+        output = attention(*padded, mask=mask, causal=causal, scale=scale)
     output = output if scale is None else output[..., : v.shape[3]]
     if reshard_layer is not None:  # from a share of the heads back to a share of the sequence
         output = reshard_layer(output, split_axis=1, concat_axis=2)
@@ -92,17 +93,16 @@ def fusion_flash_attention(
     return (output, _weights(q, k, mask, causal, scale)) if output_attentions else output
 
 
-def _equally_wide(*tensors: Tensor) -> list[Tensor]:
+def _equally_wide(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Latent attention's values are narrower than its keys. Zero channels change no score or sum."""
-    q, k, _ = tensors
     checks.shape("key_states", k, [UNKNOWN, UNKNOWN, UNKNOWN, q.shape[3]], "with query_states' head size")
-    width = max(x.shape[3] for x in tensors)
-    return [
-        x
-        if x.shape[3] == width
-        else paddle.nn.functional.pad(widen(x), [0] * 7 + [width - x.shape[3]]).astype(x.dtype)
-        for x in tensors
-    ]
+    width = max(q.shape[3], v.shape[3])
+
+    def pad(x: Tensor) -> Tensor:
+        missing = width - x.shape[3]
+        return paddle.nn.functional.pad(widen(x), [0] * 7 + [missing]).astype(x.dtype) if missing else x
+
+    return pad(q), pad(k), pad(v)
 
 
 def _mask(

@@ -50,7 +50,7 @@ def fusion_rope(
         cos, sin = _unfuse(rotary_emb.get_fused_cos_sin(value_states, seq_len=length)[:length])
     else:
         cos, sin = rotary_emb(value_states, seq_len=length)
-    return rope(q, k, cos, sin, ids, interleaved=is_ours and rotary_emb.interleaved)
+    return rope(q, k, cos, sin, ids, interleaved=is_ours and rotary_emb.interleaved, layout="bshd")
 
 
 def _unfuse(table: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,7 +120,8 @@ def fused_rotary_position_embedding(
     rotate = functools.partial(
         rope, cos=cos, sin=sin, position_ids=position_ids, interleaved=use_neox_rotary_style, layout=layout
     )
-    return *rotate(q, k), None if v is None else rotate(v, None)[0]
+    q, k = rotate(q, k)
+    return q, k, None if v is None else rotate(v, None)[0]
 
 
 @functools.lru_cache(maxsize=8)

@@ -37,7 +37,7 @@ def tables_for(
         if ids is not None and positions.in_use is not None:
             ids = ids.masked_fill(~positions.in_use, cos.shape[0] - 1)
         return cos, sin, ids
-    if ids is not None and is_empty(ids):
+    if is_empty(x):  # no row will be read
         return angles, angles, ids
     angles = widen(token_rows(angles, ids, length, "bshd"), x)
     if positions.in_use is not None:
