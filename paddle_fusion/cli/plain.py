@@ -31,6 +31,9 @@ def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tenso
 def _attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
     if (group := q.shape[2] // k.shape[2]) > 1:
         k, v = (x.repeat_interleave(group, axis=2) for x in (k, v))
+    if causal and q.place.is_cpu_place():  # where Paddle 3.0 has no `is_causal`
+        mask = paddle.full([1, 1, q.shape[1], k.shape[1]], -1e4).triu(1)
+        return F.scaled_dot_product_attention(q, k, v, mask, training=False)
     return F.scaled_dot_product_attention(q, k, v, is_causal=causal, training=False)
 
 

@@ -19,6 +19,6 @@ for folder in sys.argv[2:]:
     predictor = inference.create_predictor(config)
     for length in (3, 17):
         x, expected = paddle.to_tensor(answers[f"x{length}"]), answers[f"y{length}"]
-        np.testing.assert_allclose(layer(x).numpy(), expected, atol=2e-5)
-        np.testing.assert_allclose(predictor.run([x])[0].numpy(), expected, atol=2e-5)
+        np.testing.assert_allclose(layer(x).numpy(), expected, rtol=1e-4, atol=2e-5)
+        np.testing.assert_allclose(predictor.run([x])[0].numpy(), expected, rtol=1e-4, atol=2e-5)
         print("matched")

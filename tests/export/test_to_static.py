@@ -107,3 +107,22 @@ def test_bad_shapes_are_named_while_the_graph_is_built(backend):
     compiled = paddle.jit.to_static(normalise, input_spec=[spec], full_graph=True)
     with pytest.raises(ValueError, match=r"weight has shape \[7\]; expected \[8\]"):
         compiled(randn(1, 2, 8))
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [
+        lambda x, ids: pf.rope(x.reshape([2, 1, 1, 4]), None, x, x, ids)[0],
+        lambda x, ids: pf.repetition_penalty(x, ids, 2.0),
+        lambda x, ids: pf.linear_cross_entropy(x.unsqueeze(1), paddle.eye(4), ids, reduction="none"),
+    ],
+)
+def test_an_index_out_of_range_makes_its_row_nan_in_the_fallbacks_graph(operator):
+    untraced = paddle.jit.not_to_static(operator)
+
+    def run(x, ids):
+        return untraced(x, ids)
+
+    with pf.use_backend("paddle"):
+        y = paddle.jit.to_static(run, full_graph=True)(randn(2, 4), paddle.to_tensor([[1], [4]]))
+    assert [paddle.isnan(y[0]).any().item(), paddle.isnan(y[1]).all().item()] == [False, True]

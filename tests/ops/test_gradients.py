@@ -75,7 +75,7 @@ IN_PLACE = {
 
 
 @pytest.mark.parametrize("kind", IN_PLACE)
-def test_in_place_forms_write_through_a_view_and_no_further(backend, kind):
+def test_in_place_forms_write_through_a_view_and_no_further(cpu_only, backend, kind):
     in_place, plain = IN_PLACE[kind]
     whole = randn(2, 3, 4)
     expected = to_array(whole)

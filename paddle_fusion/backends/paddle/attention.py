@@ -21,11 +21,11 @@ def _scale(q: Tensor, scale: float | None) -> float:
     return q.shape[-1] ** -0.5 if scale is None else float(scale)
 
 
-def _attend(
-    rule: Rule, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, layout: str
-) -> tuple[Tensor, Tensor]:
-    output, lse = attend_in_blocks(rule, *(relayout(widen(x), layout, "bhsd") for x in (q, k, v)), mask)
-    output = narrow(relayout(output, "bhsd", layout), q)
+def _attend(rule: Rule, qkv: list[Tensor], mask: Tensor | None, layout: str) -> tuple[Tensor, Tensor]:
+    """q, k and v are already wide."""
+    q, k, v = (relayout(x, layout, "bhsd") for x in qkv)
+    output, lse = attend_in_blocks(rule, q, k, v, mask)
+    output = relayout(output, "bhsd", layout)
     return output.contiguous() if isinstance(output, Tensor) else output, lse
 
 
@@ -52,20 +52,22 @@ def attention(
         if dtype_name(mask) != "bool" and (needs_gradient(mask) or not paddle.in_dynamic_mode()):
             mask = widen(mask, q)
         mask = mask.unsqueeze(list(range(4 - len(mask.shape)))) if len(mask.shape) < 4 else mask
-    queries, keys = (size_of(x, layout.index("s")) for x in (q, k))
+    wide = [widen(x) for x in (q, k, v)]
+    queries, keys = (size_of(x, layout.index("s")) for x in wide[:2])
     left, right = (None if reach is None else min(int(reach), 2**31 - 1) for reach in window or (None, None))
     right = 0 if causal else right
     band = None if left is None and right is None else Band(keys - queries, left, right)
     rule = Rule(queries, _scale(q, scale), band, softcap and float(softcap), float(dropout), seed)
-    output, lse = _attend(rule, q, k, v, mask, layout)
-    return (output, lse) if return_lse else output
+    output, lse = _attend(rule, wide, mask, layout)
+    # Paddle 3.0 cannot start backward from two outputs if one lies on the other's path, so lse is copied.
+    return (narrow(output, q), lse.clone()) if return_lse else narrow(output, q)
 
 
 def _attend_tokens(
     q: Tensor, k: Tensor, v: Tensor, scale: float | None, visible: Band | Packing | None
 ) -> Tensor:
     rule = Rule(size_of(q, 0), _scale(q, scale), visible)
-    return _attend(rule, q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0), None, "bshd")[0].squeeze(0)
+    return _attend(rule, [x.unsqueeze(0) for x in (q, k, v)], None, "bshd")[0].squeeze(0)
 
 
 def _sequences(x: Tensor, offsets: list[int]) -> list[Tensor | None]:

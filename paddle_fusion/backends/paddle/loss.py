@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.backends.indices import check_ids
-from paddle_fusion.backends.paddle.precision import connected_zeros, widen, without_amp
+from paddle_fusion.backends.paddle.precision import connected_zeros, nan_where, widen, without_amp
 from paddle_fusion.backends.paddle.reduction import reduce_losses
 from paddle_fusion.backends.paddle.softmax import softmax_and_lse
 from paddle_fusion.placement import count_up
@@ -36,7 +36,7 @@ def linear_cross_entropy(
         logits = paddle.matmul(rows, head)
         losses = softmax_and_lse(logits)[1] - _at_labels(logits, ids, 0)
     # On an accelerator the labels were not read, so a bad one shows as NaN.
-    losses = losses.masked_fill((ids < 0) | (ids >= weight.shape[1]), float("nan"))
+    losses = nan_where((ids < 0) | (ids >= weight.shape[1]), losses)
     return reduce_losses(losses.masked_fill(ignored, 0.0), hidden, labels, ignore_index, reduction)
 
 

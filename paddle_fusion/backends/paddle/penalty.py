@@ -4,7 +4,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.backends.indices import check_ids
-from paddle_fusion.backends.paddle.precision import overwrite, widen
+from paddle_fusion.backends.paddle.precision import nan_where, narrow, overwrite, widen
 from paddle_fusion.tensors import is_empty
 
 
@@ -24,7 +24,7 @@ def repetition_penalty(logits: Tensor, input_ids: Tensor, penalty: float) -> Ten
     )
     factor = paddle.full_like(spare, float(penalty))
     result = paddle.where(seen[..., 1:-1], paddle.where(wide < 0, wide * factor, wide / factor), wide)
-    return result.masked_fill(seen[..., -1:], float("nan")).astype(logits.dtype)
+    return narrow(nan_where(seen[..., -1:], result), logits)
 
 
 def repetition_penalty_(logits: Tensor, input_ids: Tensor, penalty: float) -> Tensor:

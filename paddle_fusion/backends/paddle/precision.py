@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -56,6 +57,11 @@ class _Connect(paddle.autograd.PyLayer):
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         return (None, *ctx.gradients)
+
+
+def nan_where(bad: Tensor, x: Tensor) -> Tensor:
+    """`x` with NaN where `bad` holds. The NaN is computed, since a graph saved with one cannot be loaded."""
+    return x * (paddle.zeros_like(bad, dtype=x.dtype).masked_fill(bad, math.inf) * 0 + 1)
 
 
 def overwrite(x: Tensor, result: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.backends.indices import check_ids
-from paddle_fusion.backends.paddle.precision import connected_zeros, narrow, widen
+from paddle_fusion.backends.paddle.precision import connected_zeros, nan_where, narrow, widen
 from paddle_fusion.layouts import relayout, table_as_bnr
 from paddle_fusion.tensors import is_empty, needs_gradient, size_of, values_are_cheap
 
@@ -32,11 +32,7 @@ def token_rows(table: Tensor, position_ids: Tensor | None, length: int | Tensor,
         found = found.reshape([size_of(flat, 0), length, table.shape[2]])
     else:  # the one lookup that takes 16-bit tables on a CPU
         found = widen(paddle.nn.functional.embedding(flat, table.flatten(0, 1)))
-    if safe is ids:
-        return found
-    return found * paddle.where(
-        safe == ids, paddle.ones_like(found[..., 0]), paddle.full_like(found[..., 0], float("nan"))
-    ).unsqueeze(-1)
+    return found if safe is ids else nan_where((safe != ids).unsqueeze(-1), found)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -65,7 +61,8 @@ def rope(
 ) -> tuple[Tensor, Tensor | None]:
     if cos.shape[-1] == 0 or 0 in (q.shape[layout.index("b")], q.shape[layout.index("s")]):
         return q.clone(), None if k is None else k.clone()
-    length = size_of(q, layout.index("s"))
+    # On a CPU, a graph of Paddle 3.0 cannot read the shape of a 16-bit tensor.
+    length = size_of(q if paddle.in_dynamic_mode() else widen(q), layout.index("s"))
     cos, sin = (
         relayout(token_rows(table, position_ids, length, layout).unsqueeze(2), "bshd", layout)
         for table in (cos, sin)
