@@ -82,9 +82,10 @@ class DecoderLayer:
         self.down = weights.linear(f"{name}.mlp.down_proj")
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, cache: nn.KVCache) -> Tensor:
-        qkv = self.qkv(x, norm=self.attention_norm)
-        x = self.out(cache.attend_qkv(qkv, cos, sin, num_heads=self.heads), x)
-        return self.down(self.gate_up(x, norm=self.mlp_norm), x)
+        # Five kernel calls. `forward` skips Paddle's search for hooks, which adds up in decoding.
+        qkv = self.qkv.forward(x, norm=self.attention_norm)
+        x = self.out.forward(cache.attend_qkv(qkv, cos, sin, num_heads=self.heads), residual=x)
+        return self.down.forward(self.gate_up.forward(x, norm=self.mlp_norm), residual=x)
 
 
 class Decoder:
