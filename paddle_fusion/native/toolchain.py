@@ -162,7 +162,9 @@ def _build_cuda_binding(sources: Path, kernels: Path, target: Path) -> None:
     cuda = target.with_name(CUDA_KERNELS)
     build_cuda_kernels(sources, cuda)
     # nvcc passes a .cc file on to the host compiler, with the CUDA headers that Paddle's then include.
-    _compile_binding([*_nvcc(), "-DPADDLE_WITH_CUDA"], sources, target, kernels, cuda, "-Wl,-rpath,$ORIGIN")
+    # Those would take __NVCC__ to mean that device code is being compiled.
+    compiler = [*_nvcc(), "-U__NVCC__", "-DPADDLE_WITH_CUDA"]
+    _compile_binding(compiler, sources, target, kernels, cuda, "-Wl,-rpath,$ORIGIN")
     # Loading registers the ops for good, so another process tries it.
     load = "import ctypes, os, paddle, sys; [ctypes.CDLL(path, os.RTLD_NOW) for path in sys.argv[1:]]"
     run([sys.executable, "-c", load, kernels.resolve(), target.resolve()])
