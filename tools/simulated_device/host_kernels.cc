@@ -1,9 +1,10 @@
 // Ordinary operators reach CPU kernels through Paddle's own fallback. That is unlike a real device in
 // a few ways, and there the simulated one registers kernels of its own.
 
+#define PADDLE_WITH_CUSTOM_DEVICE  // as in the wheel
+
 #include <cmath>
 #include <cstring>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -15,12 +16,14 @@
 #include "paddle/phi/core/dense_tensor.h"
 #include "paddle/phi/core/device_context.h"
 #include "paddle/phi/core/kernel_factory.h"
+#include "paddle/phi/core/kernel_utils.h"
 
 namespace {
 
 using phi::DataType;
 using phi::DenseTensor;
 using phi::DeviceContext;
+using Device = const phi::CustomContext&;
 using In = const DenseTensor&;
 using Out = DenseTensor*;
 
@@ -66,7 +69,7 @@ DenseTensor ToHost(In x, DataType dtype) {
 }
 
 // Shape inference has already given `out` its shape and dtype.
-void Store(const DeviceContext& device, In x, Out out) {
+void Store(Device device, In x, Out out) {
   const DenseTensor result = ToHost(x, out->dtype());
   void* data = device.Alloc(out, out->dtype());
   if (result.numel()) std::memcpy(data, result.data(), Bytes(result));
@@ -77,7 +80,7 @@ template <typename Option>
 struct Argument {
   Option value;
   Option Get() { return value; }
-  void Finish(const DeviceContext&) {}
+  void Finish(Device) {}
 };
 
 template <>
@@ -85,7 +88,7 @@ struct Argument<In> {
   DenseTensor host;
   Argument(In x) : host(ToHost(x, Wide(x.dtype()))) {}
   In Get() { return host; }
-  void Finish(const DeviceContext&) {}
+  void Finish(Device) {}
 };
 
 template <>
@@ -94,7 +97,7 @@ struct Argument<Out> {
   DenseTensor host;
   Argument(Out out) : out(out), host(out ? HostZeros(*out, Wide(out->dtype())) : DenseTensor()) {}
   Out Get() { return out ? &host : nullptr; }
-  void Finish(const DeviceContext& device) {
+  void Finish(Device device) {
     if (out) Store(device, host, out);
   }
 };
@@ -108,14 +111,14 @@ struct Argument<std::vector<Out>> {
     for (auto& out : outs) hosts.push_back(out.Get());
     return hosts;
   }
-  void Finish(const DeviceContext& device) {
+  void Finish(Device device) {
     for (auto& out : outs) out.Finish(device);
   }
 };
 
 // The CPU's kernel, with 16-bit tensors widened to float32.
 template <typename... Parameters>
-void RunOnHost(const char* name, DataType dtype, const DeviceContext& device, Parameters... given) {
+void RunOnHost(const char* name, DataType dtype, Device device, Parameters... given) {
   [&](auto&&... arguments) {
     CpuKernel<Parameters...>(name, Wide(dtype))(Host(), arguments.Get()...);
     (arguments.Finish(device), ...);
@@ -123,30 +126,32 @@ void RunOnHost(const char* name, DataType dtype, const DeviceContext& device, Pa
 }
 
 template <const char* kName, typename... Rest>
-void OnHost(const DeviceContext& device, In x, Rest... rest) {
+void OnHost(Device device, In x, Rest... rest) {
   RunOnHost<In, Rest...>(kName, x.dtype(), device, x, rest...);
 }
 
 template <const char* kName, typename... Rest>
-void Select(const DeviceContext& device, In condition, In x, Rest... rest) {
+void Select(Device device, In condition, In x, Rest... rest) {
   RunOnHost<In, In, Rest...>(kName, x.dtype(), device, condition, x, rest...);
 }
 
-void Cast(const DeviceContext& device, In x, DataType, Out out) { Store(device, x, out); }
+void Cast(Device device, In x, DataType, Out out) { Store(device, x, out); }
 
-void View(const DeviceContext&, In x, const phi::IntArray&, Out out) { out->ShareBufferWith(x, true); }
+// Eager mode has already shared the buffer; a static graph has not.
+void View(Device device, In x, const phi::IntArray&, Out out) {
+  if (!out->Holder() || out->Holder() != x.Holder()) Store(device, x, out);
+}
 
-// Registers `function` for every dtype that the CPU has, and the 16-bit ones.
-template <typename Function>
-void Adopt(const char* name, phi::Backend backend, Function* function) {
+// Registers `kFunction` for every dtype that the CPU has, and the 16-bit ones.
+template <auto kFunction>
+void Adopt(const char* name, phi::Backend backend) {
   auto& kernels = phi::KernelFactory::Instance().kernels()[name];
   for (const auto& [key, cpu_kernel] : phi::KernelKeyMap(kernels)) {
     if (key.backend() != phi::Backend::CPU) continue;
     for (DataType dtype : {key.dtype(), DataType::FLOAT16, DataType::BFLOAT16}) {
       if (Wide(dtype) != key.dtype()) continue;
-      phi::Kernel kernel(
-          [](phi::KernelContext*) { throw std::runtime_error("the simulator is for eager mode only"); },
-          reinterpret_cast<void*>(function));
+      phi::Kernel kernel(phi::KernelImpl<decltype(kFunction), kFunction>::Compute,
+                         reinterpret_cast<void*>(kFunction));
       *kernel.mutable_args_def() = cpu_kernel.args_def();
       for (auto& tensor : kernel.mutable_args_def()->input_defs()) {
         tensor.SetBackend(backend);
@@ -166,16 +171,16 @@ constexpr char kAdd[] = "add", kMatmul[] = "matmul", kMultiplyGrad[] = "multiply
 void RegisterHostKernels(const std::string& device) {
   const phi::Backend backend = phi::TransToPhiBackend(phi::CustomPlace(device, 0));
   // The fallback copies, which would hide an op that overwrites its input.
-  for (const char* name : {"reshape", "squeeze", "unsqueeze"}) Adopt(name, backend, View);
+  for (const char* name : {"reshape", "squeeze", "unsqueeze"}) Adopt<View>(name, backend);
   // The CPU has no 16-bit kernel.
-  Adopt(kAdd, backend, OnHost<kAdd, In, Out>);
-  Adopt(kMatmul, backend, OnHost<kMatmul, In, bool, bool, Out>);
-  Adopt(kWhere, backend, Select<kWhere, In, Out>);
-  Adopt(kWhereGrad, backend, Select<kWhereGrad, In, In, Out, Out>);
+  Adopt<OnHost<kAdd, In, Out>>(kAdd, backend);
+  Adopt<OnHost<kMatmul, In, bool, bool, Out>>(kMatmul, backend);
+  Adopt<Select<kWhere, In, Out>>(kWhere, backend);
+  Adopt<Select<kWhereGrad, In, In, Out, Out>>(kWhereGrad, backend);
   // The fallback leaves an empty result on the CPU, and rounds wrongly to float16.
-  Adopt("assign", backend, Store);
-  Adopt("cast", backend, Cast);
-  Adopt(kSplit, backend, OnHost<kSplit, const phi::IntArray&, const phi::Scalar&, std::vector<Out>>);
+  Adopt<Store>("assign", backend);
+  Adopt<Cast>("cast", backend);
+  Adopt<OnHost<kSplit, const phi::IntArray&, const phi::Scalar&, std::vector<Out>>>(kSplit, backend);
   // The fallback reads a factor that autograd has dropped.
-  Adopt(kMultiplyGrad, backend, OnHost<kMultiplyGrad, In, In, int, Out, Out>);
+  Adopt<OnHost<kMultiplyGrad, In, In, int, Out, Out>>(kMultiplyGrad, backend);
 }
