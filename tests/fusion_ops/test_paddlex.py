@@ -37,7 +37,7 @@ def test_fusion_rope_takes_the_models_own_rotary_layer(qwen2):
 
 
 @pytest.mark.parametrize(
-    ("family", "sections"), [(tiny.ocr_vl, [4, 6, 6]), (tiny.docbee, [2, 3, 3]), (tiny.docbee2, [2, 3, 3])]
+    ("family", "sections"), [(tiny.ocr_vl, [2, 5, 5]), (tiny.docbee, [2, 3, 3]), (tiny.docbee2, [2, 3, 3])]
 )
 def test_from_config_reads_the_models_configs(family, sections):
     config, x = family(rope_theta=500.0).config, paddle.zeros([1])
