@@ -22,8 +22,8 @@ def pack(weight: Tensor, dtype: str) -> tuple[Tensor, Tensor | None]:
         scales = weight.abs().max(axis=0) / 127
         weight = paddle.round(weight / scales.clip(min=1e-30))
     elif dtype == "float16" and weight.dtype != paddle.float16:
-        # On a CPU, Paddle's cast turns values near 2^-80 into values near 2^-15. This makes them 0 first.
-        weight = weight.astype("float32") / 2.0**90 * 2.0**90
+        # On a CPU, Paddle's cast turns values near 2^-80 into values near 2^-15, and in 3.0 it truncates.
+        weight = paddle.to_tensor(weight.astype("float32").numpy().astype("float16"), place=weight.place)
     depth, width = weight.shape
     if padding := -width % PANEL:
         weight = paddle.concat([weight, paddle.zeros_like(weight[:, :1]).expand([depth, padding])], axis=1)
