@@ -5,6 +5,7 @@ import pytest
 
 from examples.smolvlm import DEFAULT_IMAGE
 
+pytest.importorskip("ml_dtypes", reason="needs the extra `examples`")
 pytest.importorskip("transformers", reason="needs the extra `examples`")
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import paddle
 import pytest
 
+pytest.importorskip("ml_dtypes", reason="needs the extra `examples`")
 transformers = pytest.importorskip("transformers", reason="needs the extra `examples`")
 
 import paddle_fusion as pf  # noqa: E402
