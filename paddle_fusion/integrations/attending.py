@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
-
 import paddle
 from paddle import Tensor
 
@@ -35,21 +31,33 @@ def attend(
         rows, k, v = (x.flatten(0, 1) for x in (q, k, v))
         out = attention_varlen(rows, k, v, sight.offsets, causal=sight.causal, scale=scale)
         return out.reshape([*q.shape[:2], q.shape[2] * q.shape[3]])
-    return _seeing(partial(_dense, k=k, v=v, scale=scale, dropout=dropout), q, sight)
-
-
-def attend_to_cache(q: Tensor, cache: KVCache, sight: Sight, scale: float | None) -> Tensor:
-    return _seeing(partial(cache.attend, scale=scale), q, sight)
-
-
-def _dense(q: Tensor, mask: Tensor | None, *, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    return attention(q, k, v, mask, **options).flatten(2)
-
-
-def _seeing(attend_with: Callable[..., Tensor], q: Tensor, sight: Sight) -> Tensor:
-    out = attend_with(q, sight.mask, causal=sight.causal)
+    out = attention(q, k, v, sight.mask, causal=sight.causal, scale=scale, dropout=dropout).flatten(2)
     if sight.blind is None:
         return out
-    # Under a stock model's finite mask, a query in the left padding weighs all keys alike; so does q = 0.
-    mean = attend_with(paddle.zeros_like(q[:, :1]), None, causal=False)
-    return paddle.where(sight.blind, mean.astype("float32"), out.astype("float32")).astype(out.dtype)
+    return _where_blind(sight.blind, attention(paddle.zeros_like(q[:, :1]), k, v).flatten(2), out)
+
+
+def attend_to_cache(
+    qkv: Tensor,
+    tables: Tables,
+    cache: KVCache,
+    sight: Sight,
+    heads: int,
+    groups: int,
+    interleaved: bool,
+    scale: float | None,
+) -> Tensor:
+    """Splits, rotates and stores `qkv` [B, S, width], and attends. -> [B, S, H * D]"""
+    out = cache.attend_qkv(
+        qkv, *tables, None, sight.mask,
+        num_heads=heads, groups=groups, interleaved=interleaved, causal=sight.causal, scale=scale,
+    )  # fmt: skip
+    if sight.blind is None:
+        return out
+    zeros = paddle.zeros_like(out[:, :1]).reshape([cache.batch_size, 1, heads, cache.head_dim])
+    return _where_blind(sight.blind, cache.attend(zeros), out)
+
+
+def _where_blind(blind: Tensor, mean: Tensor, out: Tensor) -> Tensor:
+    """Under a stock model's finite mask, a query in the left padding weighs all keys alike, as q = 0 does."""
+    return paddle.where(blind, mean.astype("float32"), out.astype("float32")).astype(out.dtype)

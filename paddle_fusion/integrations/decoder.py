@@ -53,23 +53,25 @@ class DecoderAttention:
         plan.replace(layer, forward=FusedAttention(self, *views, self.groups(layer)))
         return "merged QKV, RoPE, attention, in-place KV cache"
 
-    def run(self, fused: FusedAttention, layer: Layer, call: Arguments, residual: Tensor | None) -> Any:
-        qkv, groups = fused.project(call["hidden_states"]), fused.groups
+    def run(
+        self, fused: FusedAttention, layer: Layer, call: Arguments, qkv: Tensor, residual: Tensor | None
+    ) -> Any:
+        """The rest of the layer's forward, given its projections."""
         source = call.get(self.positions)
         tables = FORWARD.once(self.tables, source, lambda: self.read_tables(layer, source, qkv))
         heads, kv_heads, layout = layer.num_heads, layer.num_key_value_heads, self.cache_layout
-        scale, dropout = getattr(layer, "scaling", None), self.dropout(layer) if layer.training else 0.0
+        scale, dropout = vars(layer).get("scaling"), self.dropout(layer) if layer.training else 0.0
         past = self.past(layer, call)
         if self.caches_in_place(layer, call) and not dropout and not needs_gradient(qkv, *past or ()):
             cache = cache_after(past, layout, qkv, kv_heads, layer.head_dim)
-            q = cache.append_qkv(qkv, *tables, num_heads=heads, groups=groups, interleaved=self.interleaved)
-            out = attend_to_cache(q, cache, self.sight(layer, call, q, cache.length, False), scale)
+            sight = self.sight(layer, call, qkv, cache.length + qkv.shape[1], False)
+            out = attend_to_cache(qkv, tables, cache, sight, heads, fused.groups, self.interleaved, scale)
             pair: Any = self.keep(layer, call, pair_of(cache, layout))
         else:
-            q, k, v = split_heads(qkv, tables, heads, kv_heads, groups, self.interleaved)
+            q, k, v = split_heads(qkv, tables, heads, kv_heads, fused.groups, self.interleaved)
             pair = self.extend(layer, call, relayout(k, "bshd", layout), relayout(v, "bshd", layout))
             k, v = (relayout(x, layout, "bshd") for x in pair)
-            out = attend(q, k, v, self.sight(layer, call, q, k.shape[1], not dropout), scale, dropout)
+            out = attend(q, k, v, self.sight(layer, call, qkv, k.shape[1], not dropout), scale, dropout)
         return self.result(call, fused.output(out, residual), pair if call.get("use_cache") else None)
 
     def groups(self, layer: Layer) -> int:
@@ -86,12 +88,12 @@ class DecoderAttention:
     def read_tables(self, layer: Layer, source: Any, qkv: Tensor) -> rotary.Tables:
         return self.tables(layer, source)
 
-    def sight(self, layer: Layer, call: Arguments, q: Tensor, keys: int, packable: bool) -> Sight:
+    def sight(self, layer: Layer, call: Arguments, qkv: Tensor, keys: int, packable: bool) -> Sight:
         """Which of `keys` keys each query sees. It may have offsets only if `packable`."""
         mask: Any = call.get("attention_mask")
         if isinstance(mask, PaddingMask):
             if mask.length == keys:
-                return FORWARD.once(Sight, mask, lambda: mask.sight(q.shape[1]))
+                return FORWARD.once(Sight, mask, lambda: mask.sight(qkv.shape[1]))
             mask = mask.dense
         if mask is None:
             return Sight(causal=True)
@@ -132,7 +134,7 @@ class FusedAttention:
     def __call__(self, layer: Layer, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = named(layer, args, kwargs)
         if not self.rule.needs_stock(call):
-            return self.rule.run(self, layer, call, None)
+            return self.rule.run(self, layer, call, self.project(call["hidden_states"]), None)
         if isinstance(mask := call.get("attention_mask"), PaddingMask):
             call["attention_mask"] = mask.dense
         return stock(**call)

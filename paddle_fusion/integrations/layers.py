@@ -100,10 +100,10 @@ class RMSNorm:
     def plan(self, layer: nn.Layer, plan: Plan) -> str:
         if not hasattr(layer, self.eps) or layer._parameters.get("weight") is None:
             raise Declined(f"it has no {self.eps} or no weight")
-        plan.replace(layer, forward=self.forward)
+        plan.replace(layer, forward=self)
         return "rms_norm"
 
-    def forward(self, layer: nn.Layer, stock: Any, hidden_states: Tensor) -> Tensor:
+    def __call__(self, layer: nn.Layer, stock: Any, hidden_states: Tensor) -> Tensor:
         if FINAL_NORM.get() is layer and hidden_states.ndim == 3 and hidden_states.shape[1] > 1:
             hidden_states = hidden_states[:, -1:]
         weight = layer._parameters["weight"]  # `layer.weight` takes a slow path
@@ -113,10 +113,11 @@ class RMSNorm:
 
 @dataclass(frozen=True)
 class FusedMLP:
-    """The forward of one MLP, with its activation in `first`."""
+    """The forward of one MLP, with its `activation` in `first`."""
 
     first: FusedView
     second: FusedView
+    activation: str
 
     def __call__(self, layer: nn.Layer, stock: Any, /, *x: Tensor, **named: Tensor) -> Tensor:
         return self.second(self.first(*x, *named.values()))
@@ -136,7 +137,7 @@ class MLP:
         if (activation := activation_of(function)) is None:
             raise Declined(f"its activation, {type(function).__name__}, has no fused form")
         views = FusedView(layer, self.first, activation=activation), FusedView(layer, self.second)
-        plan.replace(layer, forward=FusedMLP(*views))
+        plan.replace(layer, forward=FusedMLP(*views, activation))
         plan.absorbed.add(id(function))
         return f"{activation} inside the first linear"
 
@@ -160,7 +161,7 @@ class GatedMLP:
         if self.activation and not getattr(layer, "fuse_swiglu", False) and activation_of(function) != "silu":
             raise Declined(f"its activation is {type(function).__name__}, not SiLU")
         views = FusedView(layer, *first, activation="swiglu"), FusedView(layer, self.down)
-        plan.replace(layer, forward=FusedMLP(*views))
+        plan.replace(layer, forward=FusedMLP(*views, "swiglu"))
         plan.absorbed.add(id(function))
         if len(first) == 1:
             plan.gated.add(id(getattr(layer, self.merged)))

@@ -77,11 +77,11 @@ class _Attention(DecoderAttention):
         _decline_if_customised(layer)
         return super().plan(layer, plan)
 
-    def sight(self, layer: Layer, call: Arguments, q: Tensor, keys: int, packable: bool) -> Sight:
+    def sight(self, layer: Layer, call: Arguments, qkv: Tensor, keys: int, packable: bool) -> Sight:
         if call.get("attention_mask") is None and call.get(_ROW_INDICES) is not None:
             causal = layer.config._attn_implementation != "sdpa"  # it matters for two indices per key
-            return _sight(call[_ROW_INDICES], causal, tuple(q.shape[:3]), packable)
-        return super().sight(layer, call, q, keys, packable)
+            return _sight(call[_ROW_INDICES], causal, (*qkv.shape[:2], layer.num_heads), packable)
+        return super().sight(layer, call, qkv, keys, packable)
 
     @staticmethod
     def _entry(layer: Layer, call: Arguments) -> Any:

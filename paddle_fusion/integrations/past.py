@@ -21,7 +21,8 @@ class CachedPair(tuple[Tensor, ...]):
 
 
 def pair_of(cache: KVCache, layout: str) -> CachedPair:
-    pair = CachedPair(relayout(x, "bshd", layout) for x in (cache.keys, cache.values))
+    keys, values = cache._keys[:, :, : cache.length], cache._values[:, :, : cache.length]
+    pair = CachedPair((relayout(keys, "bhsd", layout), relayout(values, "bhsd", layout)))
     pair.cache, pair.length = cache, cache.length
     return pair
 

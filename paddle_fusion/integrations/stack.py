@@ -11,11 +11,13 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.integrations.decoder import FusedAttention, decline_if_parallel
-from paddle_fusion.integrations.layers import FusedMLP, present
+from paddle_fusion.integrations.layers import FusedMLP, RMSNorm, present
 from paddle_fusion.integrations.masks import PaddingMask
 from paddle_fusion.integrations.overrides import named, override_of
 from paddle_fusion.integrations.plan import Declined, Plan
 from paddle_fusion.integrations.scope import in_forward_scope
+from paddle_fusion.nn.model_linears import FusedView
+from paddle_fusion.ops.linear import NORMED_LINEAR
 
 _PARTS = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
 
@@ -36,7 +38,7 @@ class DecoderBlock:
         decline_if_parallel(layer)
         present(layer, _PARTS)
         plan.replace(layer, forward=self.forward)
-        return "residual adds inside the linears"
+        return "norms and residual adds inside the linears"
 
     def forward(self, layer: Layer, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         first_norm, attention, second_norm, mlp = [layer._sub_layers[name] for name in _PARTS]
@@ -45,13 +47,24 @@ class DecoderBlock:
         if layer.training or not fused or attend.rule.needs_stock(call):
             return stock(*args, **kwargs)
         x = call["hidden_states"]
-        call["hidden_states"] = first_norm(x)
-        attended = attend.rule.run(attend, attention, call, x)
+        attended = attend.rule.run(
+            attend, attention, call, _after_norm(first_norm, x, attend.project, None), x
+        )
         x = attended[0] if type(attended) is tuple else attended
-        x = transform.second(transform.first(second_norm(x)), x)
+        x = transform.second(_after_norm(second_norm, x, transform.first, transform.activation), x)
         if self.returns_cache and call.get("use_cache"):
             return x, attended[-1]
         return (x,) if self.in_tuple else x
+
+
+def _after_norm(norm: Layer, x: Tensor, view: FusedView, activation: str | None) -> Tensor:
+    """view(norm(x)), in one call if both are plain. `activation` is the view's."""
+    rule = _unhooked(norm)
+    if type(rule) is RMSNorm and (operands := view.operands()) is not None:
+        weight = norm._parameters["weight"]
+        if weight.dtype == x.dtype:
+            return NORMED_LINEAR.run(x, weight, getattr(norm, rule.eps), *operands, None, activation)
+    return view(norm(x))
 
 
 def _unhooked(layer: Layer) -> Any:

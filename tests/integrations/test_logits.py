@@ -70,10 +70,10 @@ def test_other_configurations(family, options):
 
 
 @pytest.mark.parametrize("family", [x for x in tiny.FAMILIES if x not in tiny.UNCACHED])
-def test_every_layer_decodes_on_the_in_place_cache(family, native):
+def test_a_token_takes_five_operator_calls_a_layer(family, native):
     model, inputs, counts, lengths = patched(build(family)), prompts(family), [], []
-    block = next(x for x in model.sublayers() if type(x).__name__.endswith("DecoderLayer"))
-    block.input_layernorm.register_forward_post_hook(lambda layer, x, y: lengths.append(y.shape[1]))
+    embedding = next(x for name, x in model.named_sublayers() if name.endswith("embed_tokens"))
+    embedding.register_forward_post_hook(lambda layer, x, y: lengths.append(y.shape[1]))
     for tokens in (2, 3):
         with pf.record_backends() as served:
             generate(model, inputs, max_new_tokens=tokens)
@@ -81,11 +81,11 @@ def test_every_layer_decodes_on_the_in_place_cache(family, native):
     assert lengths[-2:] == [1, 1]
     step = counts[1] - counts[0]
     layers = tiny.TEXT["num_hidden_layers"]
-    assert step.pop(("linear", "cpu")) - 4 * layers in (0, 1)  # the LM head may stay on Paddle's matmul
+    assert step.pop(("linear", "cpu")) - 2 * layers in (0, 1)  # the LM head may stay on Paddle's matmul
     assert step == {
-        ("rms_norm", "cpu"): 2 * layers + 1,
-        ("rope_append", "cpu"): layers,
-        ("cached_attention", "cpu"): layers,
+        ("normed_linear", "cpu"): 2 * layers,
+        ("append_attention", "cpu"): layers,
+        ("rms_norm", "cpu"): 1,
     }
 
 

@@ -112,7 +112,7 @@ def test_a_mapping_is_all_that_a_family_needs(block, backend, training):
     assert not report.left
     with pf.record_backends() as served:
         assert_close(outputs(block), expected, 1e-5)
-    assert served["rms_norm", backend] == 6 or backend == "auto"
+    assert sum(count for (operator, _), count in served.items() if "norm" in operator) == 6
     pf.unpatch(block)
     assert structure(block) == before
     np.testing.assert_array_equal(outputs(block), expected)

@@ -76,6 +76,22 @@ def test_merged_models_train(steps):
     assert_same_gradients(gradients(model, inputs), expected)
 
 
+@pytest.mark.parametrize("weight_dtype", [None, "bfloat16"])
+def test_lora_layers_are_left_alone_and_train(weight_dtype):
+    from paddleformers.peft import LoRAConfig, LoRAModel
+
+    model, inputs = build(tiny.formers_llama), prompts(tiny.formers_llama)
+    model = LoRAModel(model, LoRAConfig(target_modules=[".*q_proj", ".*down_proj"], r=4))
+    model.mark_only_lora_as_trainable()
+    for name, parameter in model.named_parameters():
+        values = paddle.full_like(parameter, 0.05) if "lora_B" in name else parameter
+        parameter.set_value(values.astype("bfloat16").astype("float32"))
+    expected = gradients(model, inputs)
+    report = pf.patch(model, weight_dtype)
+    assert sum("LoRALinear" in reason for reason in report.left.values()) == 4
+    assert_same_gradients(gradients(model, inputs), expected)
+
+
 def freeze_all_but(model, part):
     for name, parameter in model.named_parameters():
         parameter.stop_gradient = part not in name
