@@ -2,6 +2,7 @@
 
 import paddle
 import pytest
+from paddle import inference
 
 import paddle_fusion as pf
 from paddle_fusion.backends.paddle import blocks
@@ -38,7 +39,7 @@ def unknown_sizes(case, name, x):
     return [size if axis in (heads, x.ndim - 1) else None for axis, size in enumerate(x.shape)]
 
 
-def compiled_call(case, tensors, eager_call=verify.call):
+def compile_case(case, tensors, eager_call=verify.call):
     names = list(tensors)
     specs = [
         paddle.static.InputSpec(unknown_sizes(case, name, x), x.dtype, name, x.stop_gradient)
@@ -54,11 +55,17 @@ def compiled_call(case, tensors, eager_call=verify.call):
         return [copy]
 
     in_place = case.operator.endswith("_")
-    compiled = paddle.jit.to_static(on_a_copy if in_place else function, input_spec=[specs], full_graph=True)
-    outputs = compiled(list(tensors.values()))
-    if in_place:
-        tensors[names[0]][...] = outputs[0]
+    return paddle.jit.to_static(on_a_copy if in_place else function, input_spec=[specs], full_graph=True)
+
+
+def write_back(case, tensors, outputs):
+    if case.operator.endswith("_"):
+        next(iter(tensors.values()))[...] = outputs[0]
     return outputs
+
+
+def compiled_call(case, tensors):
+    return write_back(case, tensors, compile_case(case, tensors)(list(tensors.values())))
 
 
 @pytest.fixture(autouse=True)
@@ -74,9 +81,19 @@ def test_forward_and_backward(backend, case):
     assert (verdict.faults, verdict.backends) == ((), (backend,))
 
 
-@over(name for name in NAMES if name.startswith("attention"))
-def test_the_fallback_loops_over_blocks_when_no_gradient_is_needed(case):
-    assert verify.verify(case, "float32", backend="paddle").faults == ()
+@over(NAMES)
+def test_paddle_inference_and_its_optimisations_keep_the_result(backend, case, monkeypatch, tmp_path):
+    def predicted_call(case, tensors):
+        paddle.jit.save(compile_case(case, tensors), str(tmp_path / "model"))
+        (tmp_path / "model.pdiparams").touch()  # Paddle 3.0 opens it even if there are no parameters
+        config = inference.Config(str(tmp_path / "model.json"), str(tmp_path / "model.pdiparams"))
+        config.disable_glog_info()
+        predictor = inference.create_predictor(config)
+        outputs = predictor.run([tensors[name] for name in predictor.get_input_names()])
+        return write_back(case, tensors, outputs)
+
+    monkeypatch.setattr(verify, "call", predicted_call)
+    assert verify.verify(case, "float32").faults == ()
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -1,6 +1,7 @@
 import numpy as np
 import paddle
 import pytest
+from paddle.distributed.fleet.utils import recompute
 
 import paddle_fusion as pf
 from paddle_fusion.backends.paddle import blocks
@@ -62,3 +63,16 @@ def test_backward_replays_the_mask(backend, monkeypatch, queries):
     assert_close(lse, exact[1])
     for name, x in tensors.items():
         assert_close(x.grad, backward(to_array(incoming))[name], 1e-4)
+
+
+def test_recompute_replays_the_mask(cpu_only, backend):
+    def attend(q):
+        return pf.attention(q, q, q, dropout=0.5)
+
+    gradients = []
+    for run in (attend, lambda q: recompute(attend, q)):
+        q = randn(1, 9, 2, 8, trainable=True)
+        paddle.seed(6)
+        run(q).sum().backward()
+        gradients.append(q.grad)
+    assert_close(*gradients)

@@ -22,8 +22,10 @@ def repetition_penalty(logits: Tensor, input_ids: Tensor, penalty: float) -> Ten
         paddle.put_along_axis(seen, columns, paddle.ones_like(columns, dtype=wide.dtype), -1, broadcast=False)
         > 0
     )
-    factor = paddle.full_like(spare, float(penalty))
-    result = paddle.where(seen[..., 1:-1], paddle.where(wide < 0, wide * factor, wide / factor), wide)
+    # Chooses between factors, not results: Paddle Inference would divide in place what is still needed.
+    one, negative = paddle.ones_like(wide), wide < 0
+    factor = one.masked_fill(seen[..., 1:-1], float(penalty))
+    result = wide * paddle.where(negative, factor, one) / paddle.where(negative, one, factor)
     return narrow(nan_where(seen[..., -1:], result), logits)
 
 

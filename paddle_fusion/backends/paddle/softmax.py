@@ -27,13 +27,14 @@ def softmax_and_lse(scores: Tensor) -> tuple[Tensor, Tensor]:
     Paddle's own softmax floors scores at -64, hides NaN at some widths and has no answer for such a row.
     """
     peak = scores.detach().max(-1, keepdim=True)
-    blind = peak == -math.inf
-    peak = peak.masked_fill(blind, 0.0)
+    peak = peak.masked_fill(peak == -math.inf, 0.0)
     shifted = scores - peak
     # Paddle's exp is not 0 at -inf, and is slow where its result is subnormal.
     negligible = shifted < (-700 if dtype_name(scores) == "float64" else -80)
     weights = paddle.exp(shifted.masked_fill(negligible, 0.0)).masked_fill(negligible, 0.0)
-    total = weights.sum(-1, keepdim=True) + blind.astype(scores.dtype)
+    total = weights.sum(-1, keepdim=True)
+    blind = total == 0  # not read from the peak, which is finite under Paddle Inference's oneDNN
+    total = total + blind.astype(scores.dtype)
     return weights / total, (peak + paddle.log(total)).masked_fill(blind, -math.inf).squeeze(-1)
 
 
