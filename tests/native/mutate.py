@@ -85,7 +85,7 @@ def spoilt_tensor(x):
         lambda: paddle.empty([HUGE, *shape[1:-1], 0], dtype),
     ]
     if 0 not in shape:
-        ways += [with_bad_value, with_bad_value, lambda: filled([*shape, 2][-9:], dtype)[..., 0]]
+        ways += [with_bad_value, with_bad_value, lambda: filled([*shape[-5:], 2], dtype)[..., 0]]
     return choose.choice(ways)()
 
 
@@ -101,7 +101,7 @@ def spoilt(x):
             [choose.choice([0, 1, 2, 8]) for _ in range(choose.randrange(5))], choose.choice(DTYPES)
         )
     choices = {bool: [not x], float: FLOATS, str: WORDS}.get(type(x))
-    return choose.choice(choices or [*INTEGERS, x - 1, x + 1])
+    return choose.choice(choices or [*INTEGERS, x % HUGE - 1, x % HUGE + 1])
 
 
 def resized(arguments):

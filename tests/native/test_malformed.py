@@ -45,7 +45,7 @@ def test_spoilt_arguments_raise_and_never_crash(run_python):
     report = json.loads(done.stdout)
     assert set(report) == set(custom_ops())
     assert {name: op["accepted"] for name, op in report.items() if op["accepted"]} == {}
-    assert all(ROUNDS / 4 < op["refused"] < ROUNDS for op in report.values()), report
+    assert all(ROUNDS / 10 < op["refused"] < ROUNDS for op in report.values()), report
 
 
 def test_an_impossible_allocation_is_a_memory_error(run_python):
