@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import paddle
@@ -56,7 +57,7 @@ def export(folder: Path) -> None:
     """Writes model.*, and answers.npz with x3 -> y3 and x17 -> y17 from eager mode."""
     block = Block()
     block.eval()
-    answers = {}
+    answers: dict[str, Any] = {}
     for batch, length in enumerate(LENGTHS, 1):
         x = np.random.default_rng(length).standard_normal((batch, length, WIDTH)).astype("float32")
         with pf.use_backend("paddle"):

@@ -59,7 +59,7 @@ def _summary(results: list[dict[str, Any]]) -> tuple[str, ...]:
 
 
 def render(facts: dict[str, Any]) -> str:
-    rows = [("operator", "passed", "error/bound", "served by")]
+    rows: list[tuple[str, ...]] = [("operator", "passed", "error/bound", "served by")]
     rows += [
         (name, *_summary(list(group))) for name, group in groupby(facts["results"], lambda r: r["operator"])
     ]

@@ -76,7 +76,7 @@ def report(options: Namespace) -> dict[str, Any]:
 
 
 def render(facts: dict[str, Any]) -> str:
-    rows = [("operator", *DTYPES)]
+    rows: list[tuple[str, ...]] = [("operator", *DTYPES)]
     passed_over: dict[str, dict[str, None]] = {}
     for operator, choices in facts["operators"].items():
         rows.append((operator, *(choice["backend"] or "none" for choice in choices.values())))

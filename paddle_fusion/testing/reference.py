@@ -317,7 +317,7 @@ def _linear_cross_entropy(
 
     def backward(dloss: Array) -> dict[str, Array]:
         dlogits = r(r(p - is_label) * r(counted * dloss / divisor)[..., None])
-        rows = [range(labels.ndim)] * 2
+        rows = (range(labels.ndim), range(labels.ndim))
         return {"hidden": dlogits @ weight.T, "weight": np.tensordot(hidden, dlogits, rows)}
 
     return (r(losses if reduction == "none" else losses.sum() / divisor),), backward

@@ -39,23 +39,37 @@ def unknown_sizes(case, name, x):
     return [size if axis in (heads, x.ndim - 1) else None for axis, size in enumerate(x.shape)]
 
 
-def compile_case(case, tensors, eager_call=verify.call):
-    names = list(tensors)
+class Model(paddle.nn.Layer):
+    def __init__(self, case, names, eager_call=verify.call):
+        super().__init__()
+        self.case, self.names, self.call = case, names, eager_call
+
+    def forward(self, inputs):
+        first = self.prepare(inputs[0])
+        outputs = self.call(self.case, {name: inputs[i] if i else first for i, name in enumerate(self.names)})
+        return [first] if self.case.operator.endswith("_") else outputs
+
+    def prepare(self, x):
+        return x.clone() if self.case.operator.endswith("_") else x
+
+
+class WithParameter(Model):
+    """Paddle Inference 3.0 needs a parameter. The product is also a tensor that its passes may overwrite."""
+
+    def __init__(self, case, names):
+        super().__init__(case, names)
+        self.one = self.create_parameter([1], default_initializer=paddle.nn.initializer.Constant(1))
+
+    def prepare(self, x):
+        return x * self.one
+
+
+def compile_case(case, tensors, model=Model):
     specs = [
         paddle.static.InputSpec(unknown_sizes(case, name, x), x.dtype, name, x.stop_gradient)
         for name, x in tensors.items()
     ]
-
-    def function(inputs):
-        return eager_call(case, {name: inputs[i] for i, name in enumerate(names)})
-
-    def on_a_copy(inputs):
-        copy = inputs[0].clone()
-        function([copy, *inputs[1:]])
-        return [copy]
-
-    in_place = case.operator.endswith("_")
-    return paddle.jit.to_static(on_a_copy if in_place else function, input_spec=[specs], full_graph=True)
+    return paddle.jit.to_static(model(case, list(tensors)), input_spec=[specs], full_graph=True)
 
 
 def write_back(case, tensors, outputs):
@@ -84,8 +98,8 @@ def test_forward_and_backward(backend, case):
 @over(NAMES)
 def test_paddle_inference_and_its_optimisations_keep_the_result(backend, case, monkeypatch, tmp_path):
     def predicted_call(case, tensors):
-        paddle.jit.save(compile_case(case, tensors), str(tmp_path / "model"))
-        (tmp_path / "model.pdiparams").touch()  # Paddle 3.0 opens it even if there are no parameters
+        with paddle.no_grad():
+            paddle.jit.save(compile_case(case, tensors, WithParameter), str(tmp_path / "model"))
         config = inference.Config(str(tmp_path / "model.json"), str(tmp_path / "model.pdiparams"))
         config.disable_glog_info()
         predictor = inference.create_predictor(config)

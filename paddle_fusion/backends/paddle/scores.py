@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import paddle
 from paddle import Tensor
@@ -13,7 +14,7 @@ from paddle_fusion.backends.paddle.precision import widen
 from paddle_fusion.backends.paddle.softmax import apply_mask, hide, softmax_and_lse
 from paddle_fusion.tensors import size_of
 
-Index = int | Tensor  # a tensor where a static graph does not know it
+Index: TypeAlias = int | Tensor  # a tensor where a static graph does not know it
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,8 @@ class Rule:
         self, inputs: Sequence[Tensor], d_output: Tensor, d_lse: Tensor, first_query: int, first_key: int
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The backward of `attend`: gradients of q, k, v and the masked scores. Itself differentiable."""
-        q, k, v, mask = (*inputs, None)[:4]
+        q, k, v = inputs[:3]
+        mask = inputs[3] if len(inputs) > 3 else None
         scores = self._scores(q, k)
         p, _ = softmax_and_lse(self._masked(scores, mask, first_query, first_key))
         weights, d_p = p, _per_head(d_output, v, transpose=True)
