@@ -20,7 +20,7 @@ _SDPA = BuiltIn("fused_dot_product_attention", KERNEL_DTYPES)
 
 
 def _rotate(cos: Tensor, sin: Tensor, interleaved: bool, *heads: Tensor) -> list[Tensor]:
-    """One tensor a call, heads first. True is half-split here, the reverse of a GPU; False varies by version."""
+    """One tensor a call, heads first. True is half-split here, unlike on a GPU; False varies by version."""
     cos, sin, *inputs = (relayout(x, "bshd", "bhsd") for x in (cos, sin, *heads))
     outputs = (
         incubate.fused_rotary_position_embedding(x, sin=sin, cos=cos, use_neox_rotary_style=True)[0]

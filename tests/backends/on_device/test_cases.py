@@ -2,9 +2,11 @@
 
 import os
 
+import numpy as np
 import paddle
 import pytest
 
+import paddle_fusion as pf
 from paddle_fusion.backends.vendor import attention as vendor_attention
 from paddle_fusion.dispatch import forget_decisions
 from paddle_fusion.testing import cases
@@ -100,3 +102,8 @@ def test_packed_attention_is_one_call_where_the_device_has_a_kernel(simulated, v
         vendor_calls.clear()
         assert verify(BY_NAME["attention_varlen-model"], "float16").ok
     assert vendor_calls == expected[simulated]
+
+
+def test_a_history_id_past_the_vocabulary_spoils_only_its_row():
+    logits = pf.repetition_penalty(paddle.full([2, 3], 4.0), paddle.to_tensor([[0, 3], [1, -1]]), 2.0)
+    np.testing.assert_array_equal(logits.numpy(), [[np.nan] * 3, [4, 2, 4]])
