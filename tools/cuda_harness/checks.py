@@ -10,7 +10,7 @@ import numpy as np
 
 from . import cases, reference
 from .arena import Arena, Memory
-from .interface import Library
+from .interface import ITEM_SIZES, Library
 from .operators import Operators, Tensor
 
 Check = Callable[[Library, Memory, str], list[str]]
@@ -107,7 +107,13 @@ def _bad_positions(case: Any, library: Library, memory: Memory, dtype: str) -> l
     positions, (rows, width) = trial.expected.inputs["position_ids"].copy(), trial.inputs["cos"].shape
     bad = [-1, rows, 2**32, -(2**63), 2**63 - 1]
     positions[0, : len(bad)] = bad
-    outputs, _ = trial.run(position_ids=trial.arena.put(positions, "int64"))
+    tables = {}
+    for name in ("cos", "sin"):  # between finite rows, since a guard band's NaN would look right here
+        padded = trial.arena.put(np.pad(trial.expected.inputs[name], ((1, 1), (0, 0))), dtype)
+        tables[name] = padded._replace(
+            address=padded.address + width * ITEM_SIZES[dtype], shape=(rows, width)
+        )
+    outputs, _ = trial.run(position_ids=trial.arena.put(positions, "int64"), **tables)
     faults = []
     for name, y, target in zip("qk", outputs, trial.expected.outputs, strict=True):
         target.exact[0, : len(bad), :, :width] = np.nan

@@ -168,7 +168,7 @@ class Operators:
         counts = (num_heads, num_kv_heads, num_kv_heads)
         size = qkv.shape[2] // sum(counts)
         whole = (*qkv.shape[:2], sum(counts), size)
-        tables = (_tables(cos, sin, layout), _tables(key_cos or cos, key_sin or sin, layout), {})
+        tables = [_tables(cos, sin, layout), _tables(key_cos or cos, key_sin or sin, layout), {}]
 
         def rotate(merged: Tensor, separate: list[Any], transposed: bool) -> None:
             streams = []
