@@ -71,7 +71,7 @@ def test_the_sdist_installs(environment, sdist):
 
 
 def test_a_git_url_installs(environment, repository):
-    environment.install(f"paddle_fusion[cpu] @ git+{repository.as_uri()}")
+    environment.install(f"git+{repository.as_uri()}", "paddlepaddle")
     assert_native(check(environment)[0])
 
 
