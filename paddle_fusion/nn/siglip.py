@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.device import device_of
+from paddle_fusion.backends.paddle.linear import has_half_matmul
 from paddle_fusion.nn.model_linears import FusedView, pack_linears
 from paddle_fusion.ops import checks
 from paddle_fusion.ops.attention import attention
@@ -71,8 +71,8 @@ class SiglipAttention(paddle.nn.Layer):
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float
     ) -> tuple[Tensor, Tensor]:
         dtype = dtype_name(q)
-        # Unscaled scores can overflow float16, and a CPU has no 16-bit matmul.
-        wide = "float32" if dtype == "float16" or (dtype == "bfloat16" and device_of(q) == "cpu") else dtype
+        # Unscaled scores can overflow float16, and not every device has a 16-bit matmul.
+        wide = "float32" if dtype == "float16" or (dtype == "bfloat16" and not has_half_matmul(q)) else dtype
         q, k, v = (x.astype(wide).transpose([0, 2, 1, 3]) for x in (q, k, v))
         weights = masked_softmax_(paddle.matmul(q, k, transpose_y=True), mask, scale=self.head_dim**-0.5)
         if dropout:

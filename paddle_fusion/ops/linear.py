@@ -10,12 +10,14 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from paddle_fusion.backends.paddle.linear import has_half_matmul
+from paddle_fusion.backends.paddle.precision import narrow, widen
 from paddle_fusion.dispatch import Operator
 from paddle_fusion.ops import checks
 from paddle_fusion.ops.activation import ACTIVATIONS, bias_act, swiglu
 from paddle_fusion.ops.norm import rms_norm
 from paddle_fusion.packing import PANEL
-from paddle_fusion.tensors import FLOAT_DTYPES, dtype_name
+from paddle_fusion.tensors import FLOAT_DTYPES
 
 Parts = tuple[Tensor | None, ...]
 
@@ -58,16 +60,14 @@ def _compose_linear(
     residual: Tensor | None,
     activation: str | None,
 ) -> Tensor:
-    # On a CPU, Paddle can neither add 16-bit tensors nor differentiate their concatenation.
-    on_cpu = not isinstance(x, Tensor) or x.place.is_cpu_place()
-    inputs = x.astype("float32") if on_cpu and dtype_name(x) != "float64" else x
+    inputs = x if has_half_matmul(x) else widen(x)  # the rest then rounds once
     parts = [MATMUL.run(inputs, *part) for part in zip(weights, biases, scales, widths, strict=True)]
     if activation == "swiglu":
         y = swiglu(*parts)
     else:
         y = parts[0] if len(parts) == 1 else paddle.concat(parts, axis=-1)
         y = y if activation is None else bias_act(y, None, activation)
-    return (y if residual is None else y + residual.astype(y.dtype)).astype(x.dtype)
+    return narrow(y if residual is None else y + residual.astype(y.dtype), x)
 
 
 def _check_normed_linear(

@@ -90,6 +90,7 @@ def test_one_call_appends_and_attends(kernels, dtype, options):
     assert (once.keys.tolist(), once.values.tolist()) == (twice.keys.tolist(), twice.values.tolist())
 
 
+@pytest.mark.usefixtures("cpu_only")
 def test_forgotten_tokens_are_never_read(kernels):
     rng = np.random.default_rng(2)
     cache, q = filled(rng), tensor(rng.normal(size=(2, 1, 4, 8)))
@@ -107,6 +108,7 @@ def test_without_tables_nothing_is_rotated(kernels):
     assert [x.flatten().tolist() for x in (q, cache.keys, cache.values)] == [[1, 2], [3, 4], [5, 6]]
 
 
+@pytest.mark.usefixtures("cpu_only")
 def test_grows_geometrically_and_otherwise_stays_in_place():
     cache, token, places = KVCache(1, 1, 2, capacity=1), paddle.ones([1, 1, 1, 2]), set()
     for _ in range(100):
@@ -157,7 +159,9 @@ def ones(*shape, **options):
         (lambda c: c.truncate(6), "length is 6"),
     ],
 )
-def test_an_error_leaves_the_cache_as_it_was(call, message):
+def test_an_error_leaves_the_cache_as_it_was(call, message, request):
+    if message == "position_ids":  # an accelerator does not read them
+        request.getfixturevalue("cpu_only")
     cache = filled(np.random.default_rng(4))
     before = repr(cache), cache.keys.tolist(), cache.values.tolist()
     with pytest.raises((TypeError, ValueError), match=message):

@@ -184,6 +184,7 @@ def test_training_a_packed_weight_is_an_error_unless_it_was_frozen():
 
 
 @pytest.mark.parametrize("weight_dtype", PACKED)
+@pytest.mark.usefixtures("cpu_only")
 def test_casting_the_layer_leaves_packed_weights_alone(weight_dtype):
     model = paddle.nn.Sequential(FusedLinear(paddle.randn([9, 20]), weight_dtype=weight_dtype))
     x = paddle.randn([2, 9])

@@ -86,7 +86,7 @@ def matmuls(size: int) -> dict[str, Callable[[], Any]]:
     return {
         "matmul, Paddle": partial(paddle.matmul, a, a),
         "matmul, PyTorch": partial(torch.matmul, b, b),
-        "matmul, ours": partial(pf.nn.FusedLinear(a), a),
+        "matmul, ours": partial(pf.nn.FusedLinear(a).forward, a),
     }
 
 

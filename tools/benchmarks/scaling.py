@@ -55,7 +55,7 @@ def gain_from_two_threads(function: Callable[[], Any], calls: int = 1) -> float:
 
 
 def thread_rows(tokens: int) -> Iterator[list[str]]:
-    linear = pf.nn.FusedLinear(paddle.rand([768, 3072]), weight_dtype="bfloat16")
+    linear: Any = pf.nn.FusedLinear(paddle.rand([768, 3072]), weight_dtype="bfloat16")
     q, kv = draw([[1, tokens, 12, 128], [1, tokens, 2, 128]])
     large = {
         f"Attention, {tokens} keys, 12 x 64": partial(pf.attention, *draw([[1, tokens, 12, 64]] * 3)),

@@ -85,7 +85,7 @@ def step_rows(quick: bool) -> Iterator[list[str]]:
     model, ids, labels = model_and_batch(quick)
     optimizer = paddle.optimizer.AdamW(1e-5, parameters=model.parameters())
     with paddle.no_grad():
-        np.testing.assert_allclose(*(model.loss(ids, labels, fused).item() for fused in (True, False)), 1e-4)
+        np.testing.assert_allclose(model.loss(ids, labels, True), model.loss(ids, labels, False), 1e-4)
 
     def step(fused: bool) -> None:
         model.loss(ids, labels, fused).backward()

@@ -38,7 +38,7 @@ class Workload:
     def paddle_inputs(self, dtype: str = "float32") -> list[paddle.Tensor]:
         return [paddle.to_tensor(array).astype(dtype) for array in self.arrays]
 
-    def torch_inputs(self) -> list[torch.Tensor]:
+    def torch_inputs(self) -> list[Any]:
         arrays = [array.transpose(self.torch_axes) if self.torch_axes else array for array in self.arrays]
         return [torch.tensor(np.ascontiguousarray(array)) for array in arrays]
 

@@ -8,7 +8,9 @@ from paddle_fusion.device import device_of
 from paddle_fusion.packing import unpack
 from paddle_fusion.tensors import is_empty
 
-_DEVICES_WITH_HALF_MATMUL = ("gpu", "rocm", "xpu")
+
+def has_half_matmul(x: Tensor) -> bool:
+    return device_of(x) in ("gpu", "rocm", "xpu")
 
 
 def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, width: int) -> Tensor:
@@ -16,6 +18,6 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None
         return connected_zeros([*x.shape[:-1], width], x, weight, bias)
     if len(weight.shape) == 3:
         weight = unpack(weight, scales, width)
-    inputs = x if weight.dtype == x.dtype and device_of(x) in _DEVICES_WITH_HALF_MATMUL else widen(x)
+    inputs = x if weight.dtype == x.dtype and has_half_matmul(x) else widen(x)
     y = paddle.matmul(inputs, weight.astype(inputs.dtype))
     return (y if bias is None else y + bias.astype(y.dtype)).astype(x.dtype)
