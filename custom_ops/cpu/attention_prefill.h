@@ -91,8 +91,8 @@ inline void prefill(const std::vector<Group>& groups) {
   const int threads = threads_for(groups);
   int64_t all_rows = 0;
   for (const Group& g : groups) all_rows += g.rows();
-  // A task's queries and outputs take 256 KiB of second-level cache, or less if threads would go idle.
-  const int64_t fitting = 32768 / round_up(groups[0].args->head_size, kLanes);
+  // A task's queries and outputs take 512 KiB of cache, or less if threads would go idle.
+  const int64_t fitting = 65536 / round_up(groups[0].args->head_size, kLanes);
   const int64_t most = std::min<int64_t>(
       {fitting, 1024, threads == 1 ? all_rows : std::max<int64_t>(64, all_rows / (6 * threads))});
 

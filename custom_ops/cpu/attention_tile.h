@@ -10,9 +10,9 @@
 
 namespace pf::cpu::PF_ISA {
 
-// A multiple of the tile height and of every vector width. A tile's scores and queries then stay in the
-// first-level cache while K and V stream from the second.
-constexpr int64_t kKeyBlock = kLanes == 16 ? 48 : 96;
+// A multiple of the tile height and of every vector width. A tile's scores then fit the first-level
+// cache, and the product with V is deep enough to pay for rescaling its sums.
+constexpr int64_t kKeyBlock = 96;
 
 // Up to kTileWidth consecutive rows of a group.
 struct QueryTile {

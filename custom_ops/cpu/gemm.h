@@ -51,8 +51,7 @@ __attribute__((noinline)) void multiply_tile(const Left& a, const Right& b, cons
     }
     left += depth_stride;
     right += b_stride;
-  }
-  while (--depth);
+  } while (--depth);
   if (c.accumulate) {
     PF_UNROLL for (int v = 0; v < kVectors; ++v) {
       const Vec factor = c.column_factors ? load(c.column_factors + column + v * kLanes) : splat(1);

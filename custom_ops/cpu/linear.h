@@ -54,7 +54,7 @@ inline void sum_block(const LinearArgs& a, const Matrix& weight, const Block& b,
 
 // `part` starts at `out_column` of the output. If gated, the part after it is its `up`.
 inline void compute_block(const LinearArgs& a, const LinearPart* part, int64_t out_column, const Block& b) {
-  const int64_t stride = round_up(b.columns, kLanes), size = (b.rows + 1) * stride;
+  const int64_t stride = round_up(b.columns, kPanel), size = (b.rows + 1) * stride;
   const Scratch blocks(a.gated ? 2 * size : size);  // each is a bias row, then the sums
   for (int i = 0; i <= a.gated; ++i) {
     widen_or_fill(part[i].bias + b.column, b.columns, blocks + i * size, 0);
@@ -88,10 +88,9 @@ inline void run(const LinearArgs& a) {
 
   int64_t rows = a.rows, columns;
   if (suits_gemv(a)) {
-    // Panels stream well in small tasks. A plain weight wants long runs of each row.
-    columns = a.parts[0].weight.packed
-                  ? kColumnStep
-                  : std::min<int64_t>(4096, round_up(ceil_div(width, threads), kColumnStep));
+    // An even split into long runs, which stream best.
+    const int64_t runs = round_up(ceil_div(width, 4096), threads);
+    columns = round_up(ceil_div(width, runs), kPanel);
   } else {
     // The largest blocks that still leave each thread several.
     const int64_t wanted = threads == 1 ? 1 : 6 * threads;

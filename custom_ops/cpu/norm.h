@@ -14,14 +14,15 @@ struct Moments {
 // The variance is taken around the mean, in a pass of its own: E[x^2] - E[x]^2 would cancel.
 template <class R>
 PF_INLINE Moments moments_of(R x, int64_t width, bool centred, float eps) {
-  const float mean =
-      centred ? sum_over(width, [&](int64_t i, auto lanes) PF_LAMBDA { return x.load(i, lanes); }) / width
-              : 0;
-  const float squares = sum_over(width, [&](int64_t i, auto lanes) PF_LAMBDA {
-    const Vec deviation = x.load(i, lanes) - mean;
-    return deviation * deviation;
-  });
-  return {mean, static_cast<float>(1 / std::sqrt(static_cast<double>(squares) / width + eps))};
+  const auto around = [&](float mean) PF_LAMBDA {
+    const float squares = sum_over(width, [&](int64_t i, auto lanes) PF_LAMBDA {
+      const Vec deviation = x.load(i, lanes) - mean;
+      return deviation * deviation;
+    });
+    return Moments{mean, static_cast<float>(1 / std::sqrt(static_cast<double>(squares) / width + eps))};
+  };
+  if (!centred) return around(0);
+  return around(sum_over(width, [&](int64_t i, auto lanes) PF_LAMBDA { return x.load(i, lanes); }) / width);
 }
 
 inline void widen_gain(Array weight, float offset, int64_t width, float* gain) {
@@ -32,14 +33,16 @@ inline void widen_gain(Array weight, float offset, int64_t width, float* gain) {
 
 template <class In, class Out>
 PF_INLINE void normalise_row(const NormArgs& a, In x, const float* gain, const float* bias, Out out) {
-  const Moments m = moments_of(x, a.width, a.centred, a.eps);
-  if (a.centred || bias) {
-    for_each_vector(a.width, [&](int64_t i, auto lanes) PF_LAMBDA {
+  const int64_t width = a.width;
+  const Moments m = moments_of(x, width, a.centred, a.eps);
+
+  if (bias) {
+    for_each_vector(width, [&](int64_t i, auto lanes) PF_LAMBDA {
       out.store(i, (x.load(i, lanes) - m.mean) * m.inverse_deviation * load(gain + i) + load(bias + i),
                 lanes);
     });
   } else {
-    for_each_vector(a.width, [&](int64_t i, auto lanes) PF_LAMBDA {
+    for_each_vector(width, [&](int64_t i, auto lanes) PF_LAMBDA {
       out.store(i, x.load(i, lanes) * m.inverse_deviation * load(gain + i), lanes);
     });
   }

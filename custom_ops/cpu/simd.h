@@ -137,16 +137,24 @@ PF_INLINE bool any(Ints condition) { return sum_of(condition ? splat(1) : Vec{})
 
 // Changes of width. Compilers split the generic forms into half-width steps.
 #if defined(PF_AVX512)
-PF_INLINE Bits extend(Halves h) { return (Bits)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)h); }
-PF_INLINE Halves truncate(Bits b) { return (Halves)_mm512_maskz_cvtepi32_epi16(0xffff, (__m512i)b); }
+PF_INLINE Bits to_high_halves(Halves h) {
+  return (Bits)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (__m512i)(lane_numbers() << 16),
+                                              _mm512_castsi256_si512((__m256i)h));
+}
+PF_INLINE Halves high_halves(Bits b) {
+  const __m512i odd_words = (__m512i)(lane_numbers() * 0x40004 + 0x30001);
+  const __m512i gathered = _mm512_maskz_permutexvar_epi16(-1, odd_words, (__m512i)b);
+  return read<Halves>(&gathered);
+}
 PF_INLINE Ints extend(const int8_t* p) { return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, read<__m128i>(p)); }
 PF_INLINE Vec from_float16(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)h); }
 PF_INLINE Halves to_float16(Vec x) {
   return (Halves)_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT);
 }
 #elif defined(PF_AVX2)
-PF_INLINE Bits extend(Halves h) { return (Bits)_mm256_cvtepu16_epi32((__m128i)h); }
-PF_INLINE Halves truncate(Bits b) {
+PF_INLINE Bits to_high_halves(Halves h) { return (Bits)_mm256_cvtepu16_epi32((__m128i)h) << 16; }
+PF_INLINE Halves high_halves(Bits b) {
+  b >>= 16;
   return (Halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)b),
                                   _mm256_extracti128_si256((__m256i)b, 1));
 }
@@ -156,12 +164,12 @@ PF_INLINE Ints extend(const int8_t* p) {
 PF_INLINE Vec from_float16(Halves h) { return _mm256_cvtph_ps((__m128i)h); }
 PF_INLINE Halves to_float16(Vec x) { return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 #else
-PF_INLINE Bits extend(Halves h) { return __builtin_convertvector(h, Bits); }
-PF_INLINE Halves truncate(Bits b) { return __builtin_convertvector(b, Halves); }
+PF_INLINE Bits to_high_halves(Halves h) { return __builtin_convertvector(h, Bits) << 16; }
+PF_INLINE Halves high_halves(Bits b) { return __builtin_convertvector(b >> 16, Halves); }
 PF_INLINE Ints extend(const int8_t* p) { return __builtin_convertvector(read<Bytes>(p), Ints); }
 
 PF_INLINE Vec from_float16(Halves h) {
-  const Bits bits = extend(h), magnitude = bits & 0x7fff;
+  const Bits bits = __builtin_convertvector(h, Bits), magnitude = bits & 0x7fff;
   const Bits normal = (magnitude << 13) + (112 << 23);
   const Bits subnormal = (Bits)(__builtin_convertvector((Ints)magnitude, Vec) * 0x1p-24f);
   const Bits finite = magnitude < 0x400 ? subnormal : normal;
@@ -174,21 +182,21 @@ PF_INLINE Halves to_float16(Vec x) {
   const Bits subnormal = (Bits)(abs(x) + 0.5f) - 0x3f000000;  // at 0.5, a float's last bit is 2^-24
   const Bits finite = abs(x) < 0x1p-14f ? subnormal : normal;
   const Bits special = x != x ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
-  return truncate((abs(x) < 65520.f ? finite : special) | ((Bits)x >> 16 & 0x8000));
+  return __builtin_convertvector((abs(x) < 65520.f ? finite : special) | ((Bits)x >> 16 & 0x8000), Halves);
 }
 #endif
 
 // Loads widen to float32; stores round to nearest even.
 PF_INLINE Vec load(const float* p) { return read<Vec>(p); }
-PF_INLINE Vec load(const BFloat16* p) { return (Vec)(extend(read<Halves>(p)) << 16); }
+PF_INLINE Vec load(const BFloat16* p) { return (Vec)to_high_halves(read<Halves>(p)); }
 PF_INLINE Vec load(const Float16* p) { return from_float16(read<Halves>(p)); }
 PF_INLINE Vec load(const int8_t* p) { return __builtin_convertvector(extend(p), Vec); }
 
 PF_INLINE void store(float* p, Vec x) { write(p, x); }
 PF_INLINE void store(Float16* p, Vec x) { write(p, to_float16(x)); }
 PF_INLINE void store(BFloat16* p, Vec x) {
-  const Bits high = (Bits)x >> 16;
-  write(p, truncate(x == x ? ((Bits)x + 0x7fff + (high & 1)) >> 16 : high | 0x40));
+  const Bits bits = (Bits)x;  // arithmetic has made any NaN quiet, so its high half is a NaN too
+  write(p, high_halves(x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits));
 }
 
 // Within its scope, subnormal results become 0. Intel cores take over 100 cycles to make each.
