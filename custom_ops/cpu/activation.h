@@ -6,21 +6,33 @@
 
 namespace pf::cpu::PF_ISA {
 
+// From 16 MiB an output, with its two inputs, outgrows a last-level cache. Its rows must be whole lines.
+inline bool suits_streaming(const ActivationArgs& a, std::initializer_list<Array> outputs) {
+  const auto is_aligned = [](Array x) {
+    return x.dtype == DType::kFloat32 && reinterpret_cast<uintptr_t>(x.data) % 64 == 0;
+  };
+  return a.up && a.rows * a.width >= 4 << 20 && a.width % 16 == 0 && a.up.dtype == DType::kFloat32 &&
+         std::all_of(outputs.begin(), outputs.end(), is_aligned);
+}
+
 // Calls body(row tag, activation constant, widened bias).
 template <class Body>
-void with_activation_types(const ActivationArgs& a, Body body) {
+void with_activation_types(const ActivationArgs& a, std::initializer_list<Array> outputs, Body body) {
   const Scratch bias(a.up ? 0 : round_up(a.width, kLanes));
   if (!a.up) widen_or_fill(a.bias, a.width, bias, 0);
-  with_row_type(a.x, {a.up}, [&](auto tag) {
+  const auto with_rows = [&](auto tag) {
     with_activation(a.activation,
                     [&](auto activation) { body(tag, activation, static_cast<const float*>(bias)); });
-  });
+  };
+  if (!suits_streaming(a, outputs)) return with_row_type(a.x, {a.up}, with_rows);
+  with_rows(Tag<StreamedRow>{});
+  fence();
 }
 
 inline void run(const ActivationArgs& a) {
   // An exponential costs about as much as streaming three elements.
   parallel_rows(a.rows, 3 * a.width, [&](int64_t begin, int64_t end) {
-    with_activation_types(a, [&](auto tag, auto activation, const float* bias) {
+    with_activation_types(a, {a.out}, [&](auto tag, auto activation, const float* bias) {
       using R = typename decltype(tag)::Type;
       constexpr Activation kActivation = decltype(activation)::value;
       for (int64_t row = begin; row < end; ++row) {
@@ -42,7 +54,7 @@ inline void run(const ActivationArgs& a) {
 inline void run(const ActivationGradArgs& grad) {
   const ActivationArgs& a = grad.forward;
   parallel_rows_summed(a.rows, a.width, {grad.bias_grad}, [&](int64_t begin, int64_t end, float* bias_sums) {
-    with_activation_types(a, [&](auto tag, auto activation, const float* bias) {
+    with_activation_types(a, {grad.x_grad, grad.up_grad}, [&](auto tag, auto activation, const float* bias) {
       using R = typename decltype(tag)::Type;
       const bool gated(a.up);
       for (int64_t row = begin; row < end; ++row) {

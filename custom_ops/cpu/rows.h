@@ -60,6 +60,13 @@ struct Row {
   }
 };
 
+// For float32 outputs that will have left the caches before they are read.
+struct StreamedRow : Row<float> {
+  using Row::Row;
+  using Row::store;
+  PF_INLINE void store(int64_t i, Vec x, Whole) const { stream(data + i, x); }
+};
+
 template <class R>
 struct Tag {
   using Type = R;

@@ -199,6 +199,15 @@ PF_INLINE void store(BFloat16* p, Vec x) {
   write(p, high_halves(x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits));
 }
 
+// Stores past the caches, to an aligned address, without first reading the line. `fence` ends a run of them.
+#ifdef PF_AVX512
+PF_INLINE void stream(float* p, Vec x) { _mm512_stream_ps(p, x); }
+PF_INLINE void fence() { _mm_sfence(); }
+#else
+PF_INLINE void stream(float* p, Vec x) { store(p, x); }  // narrower vectors would write partial lines
+PF_INLINE void fence() {}
+#endif
+
 // Within its scope, subnormal results become 0. Intel cores take over 100 cycles to make each.
 struct FlushSubnormals {
 #ifdef __SSE2__

@@ -17,7 +17,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -34,6 +34,7 @@ from paddle_fusion.testing.timing import interleaved
 from tools import tiny_smolvlm
 from tools.benchmarks import llama_cpp
 from tools.benchmarks.generators import Job, Process
+from tools.benchmarks.tables import print_table
 
 QUESTION = "Describe this image in detail."
 TEXT = Path(__file__).with_name("opticks.txt")
@@ -125,12 +126,6 @@ def linear_speedup(rows: int, depth: int, width: int, weight_dtype: str) -> floa
         {"fused": lambda: layer(x), "paddle": lambda: paddle.matmul(x, weight)}, burst=0.1, rest=0.05
     )
     return seconds["paddle"] / seconds["fused"]
-
-
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    print()
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(row)} |")
 
 
 def print_contenders(results: dict[str, Result]) -> None:

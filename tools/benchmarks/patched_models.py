@@ -11,16 +11,12 @@ import argparse
 import ctypes
 import logging
 import os
-import re
 import sys
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib import import_module
-from multiprocessing import get_context
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,6 +26,7 @@ from paddle.nn import Layer
 
 import paddle_fusion as pf
 from paddle_fusion.testing.timing import interleaved
+from tools.benchmarks.memory import in_new_process, peak_rise_mib
 
 os.environ["PADDLE_PDX_DISABLE_MODEL_SOURCE_CHECK"] = "True"
 
@@ -177,10 +174,6 @@ def race_decoding(job: Job) -> tuple[float, float]:
     return seconds["stock"] / NEW_TOKENS, seconds["patched"] / NEW_TOKENS
 
 
-def resident_mib(field: str) -> float:
-    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
-
 def prefill_mib(job: Job, patched: bool) -> float:
     """The peak above the loaded model. It is one layer's, so depth adds only the KV cache."""
     model, inputs = build(OCR_VL, job), inputs_of(OCR_VL, job.page)
@@ -188,15 +181,7 @@ def prefill_mib(job: Job, patched: bool) -> float:
         pf.patch(model, verbose=False)
     model.generate(inputs_of(OCR_VL, CROP), max_new_tokens=1)
     ctypes.CDLL(None).malloc_trim(0)  # freed memory that is still resident would hide part of the peak
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before = resident_mib("VmRSS")
-    model.generate(inputs, max_new_tokens=1)
-    return resident_mib("VmHWM") - before
-
-
-def in_new_process(job: Job, patched: bool) -> float:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(prefill_mib, job, patched).result()
+    return peak_rise_mib(lambda: model.generate(inputs, max_new_tokens=1))
 
 
 def row(name: str, stock: float, patched: float, unit: str, target: float) -> str:
@@ -216,7 +201,7 @@ def main() -> None:
     job = Job(page, shrink, options.rounds, threads)
 
     print("Memory", file=sys.stderr)
-    stock_mib, patched_mib = (in_new_process(job, patched) for patched in (False, True))
+    stock_mib, patched_mib = (in_new_process(prefill_mib, job, patched) for patched in (False, True))
     rows = [row("PaddleOCR-VL, prefill memory above the weights", stock_mib, patched_mib, "MiB", 8)]
     print("Decoding", file=sys.stderr)
     stock_ms, patched_ms = (1000 * x for x in race_decoding(job))

@@ -130,7 +130,8 @@ def main() -> None:
         f"| Fused / copy (at most {MAX_TIMES_A_COPY}) | Plain / fused (at least {MIN_SPEED_UP:g}) |"
     )
     print("|---|---|---:|---:|---:|---:|---:|")
-    for build, tokens in ((packed, 8192), (packed_qkv, 2048), (multimodal, 4096)):
+    # Tensors stay under 32 MiB: above that, a copy spends most of its time on page faults.
+    for build, tokens in ((packed, 2048), (packed_qkv, 1024), (multimodal, 2048)):
         print(row(build(64), 1) if options.quick else row(build(tokens), 15), flush=True)
 
 
