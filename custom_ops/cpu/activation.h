@@ -6,13 +6,9 @@
 
 namespace pf::cpu::PF_ISA {
 
-// From 16 MiB an output, with its two inputs, outgrows a last-level cache. Its rows must be whole lines.
 inline bool suits_streaming(const ActivationArgs& a, std::initializer_list<Array> outputs) {
-  const auto is_aligned = [](Array x) {
-    return x.dtype == DType::kFloat32 && reinterpret_cast<uintptr_t>(x.data) % 64 == 0;
-  };
-  return a.up && a.rows * a.width >= 4 << 20 && a.width % 16 == 0 && a.up.dtype == DType::kFloat32 &&
-         std::all_of(outputs.begin(), outputs.end(), is_aligned);
+  return a.up && a.up.dtype == DType::kFloat32 && a.rows * a.width >= kMinStreamedFloats &&
+         a.width % kLineFloats == 0 && std::all_of(outputs.begin(), outputs.end(), starts_a_line_of_floats);
 }
 
 // Calls body(row tag, activation constant, widened bias).

@@ -53,8 +53,8 @@ PF_INLINE void rotate_head(R x, R y, const float* cos, const float* turn, int64_
 }
 
 inline void rotate_token(const RopeArgs& a, const RopeStream& s, int64_t batch, int64_t token,
-                         const float* cos, const float* turn) {
-  with_row_type(s.source.base.dtype, [&](auto tag) {
+                         const float* cos, const float* turn, bool large) {
+  const auto rotate = [&](auto tag) {
     using R = typename decltype(tag)::Type;
     const int64_t width = s.width, kept = a.head_size - width, heads = s.heads;
     const int64_t source_stride = s.source.head_stride, target_stride = s.target.head_stride;
@@ -64,15 +64,23 @@ inline void rotate_token(const RopeArgs& a, const RopeStream& s, int64_t batch, 
       R y(s.target.row(batch, token, 0) + group * s.target_group_stride);
       for (int64_t head = 0; head < heads; ++head, x.data += source_stride, y.data += target_stride) {
         if (width) rotate_head(x, y, cos, turn, width, interleaved);
-        if (kept) std::memcpy(y.data + width, x.data + width, kept * sizeof(*x.data));
+        if constexpr (std::is_same_v<R, StreamedRow>) {
+          for (int64_t i = width; i < width + kept; i += kLanes) y.store(i, x.load(i), Whole{});
+        } else if (kept) {
+          std::memcpy(y.data + width, x.data + width, kept * sizeof(*x.data));
+        }
       }
     }
-  });
+  };
+  const bool whole_lines =
+      starts_a_line_of_floats(s.target.base) && (a.head_size | s.width / 2) % kLineFloats == 0;
+  large&& whole_lines ? rotate(Tag<StreamedRow>{}) : with_row_type(s.source.base.dtype, rotate);
 }
 
 inline void run(const RopeArgs& a) {
   int64_t heads = 0;
   for (int i = 0; i < a.stream_count; ++i) heads += a.streams[i].groups * a.streams[i].heads;
+  const bool large = a.batch * a.tokens * heads * a.head_size >= kMinStreamedFloats;
   const bool batch_first =
       a.streams[0].source.batch_stride >= a.streams[0].source.token_stride;  // follow memory
   parallel_rows(a.batch * a.tokens, heads * a.head_size, [&](int64_t begin, int64_t end) {
@@ -92,9 +100,10 @@ inline void run(const RopeArgs& a) {
                                  loaded->table_batch_stride == s->table_batch_stride &&
                                  loaded->table_row_stride == s->table_row_stride;
         if (s->width && !same_tables) load_tables(a, *(loaded = s), batch, position, cos, turn);
-        rotate_token(a, *s, batch, token, cos, turn);
+        rotate_token(a, *s, batch, token, cos, turn, large);
       }
     }
+    if (large) fence();
   });
 }
 

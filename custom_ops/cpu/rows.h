@@ -60,7 +60,15 @@ struct Row {
   }
 };
 
-// For float32 outputs that will have left the caches before they are read.
+// From 16 MiB an output, with its inputs, outgrows a last-level cache, and is better written past it.
+constexpr int64_t kMinStreamedFloats = 4 << 20;
+constexpr int64_t kLineFloats = 16;
+
+inline bool starts_a_line_of_floats(Array x) {
+  return x.dtype == DType::kFloat32 && reinterpret_cast<uintptr_t>(x.data) % 64 == 0;
+}
+
+// For such an output, whose rows are whole cache lines.
 struct StreamedRow : Row<float> {
   using Row::Row;
   using Row::store;

@@ -1,4 +1,4 @@
-"""From 16 MiB, a gated activation writes past the caches."""
+"""From 16 MiB, gated activations and RoPE write past the caches."""
 
 import numpy as np
 import paddle
@@ -21,3 +21,20 @@ def test_a_large_swiglu_and_its_gradients_match_float64(native, set_threads, mer
     np.testing.assert_allclose(out.numpy(), gate * sigmoid * up, 1e-5, 1e-6)
     expected = np.hstack([sigmoid * (1 + gate * (1 - sigmoid)) * up, gate * sigmoid])
     np.testing.assert_allclose(gradients, expected, 1e-5, 5e-6)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("size", "width"), [(128, 128), (128, 64), (80, 80), (72, 32)])
+def test_a_large_rope_is_its_two_halves(native, set_threads, size, width, interleaved):
+    set_threads(2)
+    tokens = 2**22 // (16 * size) + 2
+    qkv, cos, sin = paddle.rand([1, tokens, 16 * size]), *paddle.rand([2, tokens, width])
+
+    def rotate(rows):
+        options = {"num_heads": 12, "num_kv_heads": 2, "interleaved": interleaved}
+        return [x.numpy() for x in pf.rope_qkv(qkv[:, rows], cos[rows], sin[rows], **options)]
+
+    with pf.use_backend("cpu"):
+        parts = map(rotate, (slice(None), slice(tokens // 2), slice(tokens // 2, None)))
+        for whole, *halves in zip(*parts, strict=True):
+            np.testing.assert_allclose(whole, np.concatenate(halves, axis=1), 0, 2e-7)
