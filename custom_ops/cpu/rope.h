@@ -7,6 +7,8 @@
 
 namespace pf::cpu::PF_ISA {
 
+constexpr int64_t kRopePrefetch = 1024;  // elements ahead
+
 // As for_each_vector, but a tail is covered by one more whole vector, which overlaps the one before.
 template <class Body>
 PF_INLINE void cover(int64_t length, Body body) {
@@ -63,6 +65,10 @@ inline void rotate_token(const RopeArgs& a, const RopeStream& s, int64_t batch, 
       R x(s.source.row(batch, token, 0) + group * s.source_group_stride);
       R y(s.target.row(batch, token, 0) + group * s.target_group_stride);
       for (int64_t head = 0; head < heads; ++head, x.data += source_stride, y.data += target_stride) {
+        if (large) {  // the two halves are read in turn, which the hardware's prefetcher follows poorly
+          for (int64_t i = 0; i < width + kept; i += kLineFloats)
+            __builtin_prefetch(x.data + kRopePrefetch + i);
+        }
         if (width) rotate_head(x, y, cos, turn, width, interleaved);
         if constexpr (std::is_same_v<R, StreamedRow>) {
           for (int64_t i = width; i < width + kept; i += kLanes) y.store(i, x.load(i), Whole{});
