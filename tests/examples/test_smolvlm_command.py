@@ -16,7 +16,8 @@ def smolvlm(run_python):
     def run(*arguments, without=(), **options):
         hide = f"import sys; sys.modules.update(dict.fromkeys({['torch', *without]}))"
         script = f"{hide}; import runpy; runpy.run_module('examples.smolvlm', run_name='__main__')"
-        return run_python("-c", script, *arguments, PYTHONUTF8="1", **options)
+        quiet = ("-W", "ignore:No ccache found")  # Paddle's own warning, on import
+        return run_python(*quiet, "-c", script, *arguments, PYTHONUTF8="1", **options)
 
     return run
 
