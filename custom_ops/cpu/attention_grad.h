@@ -48,19 +48,30 @@ class GradientWorker {
   void load_rows(Span rows, int64_t count) {
     for (int64_t t = 0; t < count; ++t) {
       tiles_[t].place(g_, Span{rows.begin + t * kTileWidth, rows.begin + (t + 1) * kTileWidth}.within(rows));
-      tiles_[t].gather(a_.q, a_.scale, queries_ + t * tile_floats_, queries_t_ + t * tile_floats_);
       tiles_[t].gather(grad_.out_grad, 1, out_grads_ + t * tile_floats_, out_grads_t_ + t * tile_floats_);
+      sum_deltas(t);
+      tiles_[t].gather(a_.q, a_.scale, queries_ + t * tile_floats_, queries_t_ + t * tile_floats_);
     }
     std::fill_n(+q_sums_, count * tile_floats_, 0.f);
     for (int64_t i = 0; i < rows.size(); ++i) {
       const int64_t number = g_.number_of(rows.begin + i);
-      const MixedRow out(g_.query_row(a_.out, rows.begin + i));
       peaks_[i] = a_.stats[2 * number];
       inverse_sums_[i] = a_.stats[2 * number + 1];
-      deltas_[i] = sum_over(a_.head_size, [&](int64_t c, auto lanes) PF_LAMBDA {
-        return out.load(c, lanes) * load(out_grads_ + i * padded_ + c);
-      });
       if (grad_.lse_grad) deltas_[i] -= grad_.lse_grad[number];
+    }
+  }
+
+  // rowsum(dO O), added in the order of dO V^T: where one key takes all the weight, they cancel exactly.
+  // O borrows the place of tile t's queries.
+  void sum_deltas(int64_t t) {
+    float* const outs = queries_t_ + t * tile_floats_;
+    const float* const out_grads = out_grads_t_ + t * tile_floats_;
+    tiles_[t].gather(a_.out, 1, queries_ + t * tile_floats_, outs);
+    for (int64_t lane = 0; lane < tiles_[t].width; lane += kLanes) {
+      Vec delta = {};
+      for (int64_t at = lane; at < a_.head_size * kTileWidth; at += kTileWidth)
+        delta += load(outs + at) * load(out_grads + at);
+      store(deltas_ + t * kTileWidth + lane, delta);
     }
   }
 

@@ -1,4 +1,8 @@
-"""Seeded random shapes, strides, dtypes and options: every backend against the reference."""
+"""Seeded random shapes, strides, dtypes and options: every backend against the reference.
+
+Drawn integers stay below 100. From there up, Hypothesis mixes in the constants of whatever modules are
+imported, and a test's examples would depend on which other tests ran.
+"""
 
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -14,7 +18,6 @@ widths = st.integers(1, 70) | st.sampled_from([127, 128, 129, 256])
 lengths = st.integers(1, 20) | st.sampled_from([31, 48, 63, 64, 65, 130])
 batches = st.lists(st.integers(1, 4), max_size=3)
 dtypes = st.sampled_from(DTYPES)
-scales = st.sampled_from([None, 0.0, -0.3, 1.0])
 
 
 def seeded(test):
@@ -35,6 +38,12 @@ def assert_backends_agree(draw, call):
         verdict = verify(call, dtype, expected=expected, **options)
         shapes = {name: x.shape for name, x in expected.inputs.items()}
         assert verdict.ok, (verdict, call.operator, call.options, shapes)
+
+
+def scale_for(draw, head_size):
+    """Keeps scores within about ±12. Larger ones are in test_sharp_attention.py."""
+    factor = draw(st.sampled_from([None, 0.0, -1.5, 3.0]))
+    return factor and factor / head_size**0.5
 
 
 def mask_for(draw, *shape):
@@ -90,18 +99,18 @@ def test_rope(data):
 def test_attention(data):
     draw = data.draw
     b, kv_heads, group = (draw(st.integers(1, most)) for most in (2, 2, 3))
-    s, k, reach = draw(lengths), draw(lengths), st.none() | st.integers(0, 70)
+    s, k, d, reach = draw(lengths), draw(lengths), draw(widths), st.none() | st.integers(0, 70)
     options = {
         "mask": mask_for(draw, b, kv_heads * group, s, k),
         "causal": draw(st.booleans()),
-        "scale": draw(scales),
+        "scale": scale_for(draw, d),
         "window": draw(st.none() | st.tuples(reach, reach)),
         "softcap": draw(st.sampled_from([None, 3.0])),
         "layout": draw(st.sampled_from(["bshd", "bhsd"])),
         "return_lse": draw(st.booleans()),
     }
     heads = (kv_heads * group, kv_heads)
-    assert_backends_agree(draw, cases.attention("drawn", b, s, k, heads, draw(widths), **options))
+    assert_backends_agree(draw, cases.attention("drawn", b, s, k, heads, d, **options))
 
 
 @seeded
@@ -110,8 +119,9 @@ def test_packed_attention(data):
     pairs = draw(st.lists(st.tuples(*[st.just(0) | lengths] * 2), min_size=1, max_size=4))
     cuts = [[sum(side[:i]) for i in range(len(side) + 1)] for side in zip(*pairs, strict=True)]
     s, k = (at[-1] + draw(st.integers(1, 2)) for at in cuts)
-    options = {"causal": draw(st.booleans()), "scale": draw(scales)}
-    assert_backends_agree(draw, cases.packed("drawn", s, k, (2, 1), draw(widths), *cuts, **options))
+    d = draw(widths)
+    options = {"causal": draw(st.booleans()), "scale": scale_for(draw, d)}
+    assert_backends_agree(draw, cases.packed("drawn", s, k, (2, 1), d, *cuts, **options))
 
 
 @seeded
@@ -139,6 +149,7 @@ def test_repetition_penalty(data):
 def test_linear_cross_entropy(data):
     draw = data.draw
     rows, words = draw(lengths), draw(widths) * draw(st.sampled_from([1, 9]))
-    labels = draw(st.lists(st.integers(-1, words - 1), min_size=rows, max_size=rows))
+    picks = draw(st.lists(st.integers(-1, 99), min_size=rows, max_size=rows))
+    labels = [pick * (words - 1) // 99 if pick > 0 else pick for pick in picks]
     options = {"labels": fixed(labels, "int64"), "reduction": draw(st.sampled_from(["mean", "sum", "none"]))}
     assert_backends_agree(draw, cases.loss("drawn", (rows,), draw(widths), words, ignore_index=-1, **options))
