@@ -89,7 +89,7 @@ class Operator:
     def run(self, *arguments: Any) -> Any:
         forced = _forced.get()
         if isinstance(arguments[0], Tensor) and paddle.in_dynamic_mode():
-            key = (forced, _grad_enabled(), loader.signature(*arguments) or _signature(arguments))
+            key = (forced, loader.signature(*arguments) or (_grad_enabled(), _signature(arguments)))
             try:
                 decision = self._decisions.get(key)
             except TypeError:  # an unhashable argument, which validation will name

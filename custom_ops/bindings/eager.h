@@ -20,7 +20,8 @@ auto convert(PyObject* x) {
   if constexpr (std::is_same_v<Plain, Tensor>) {
     Tensor tensor = tensor_in(x);
     if constexpr (std::is_same_v<T, Tensor&>) tensor.bump_inplace_version();
-    return tensor.is_contiguous() ? tensor : usual(tensor, !std::is_same_v<T, Tensor&>).contiguous();
+    return is_contiguous(dense(tensor)->meta()) ? tensor
+                                                : usual(tensor, !std::is_same_v<T, Tensor&>).contiguous();
   } else if constexpr (std::is_same_v<Plain, MaybeTensor>) {
     return x == &_Py_NoneStruct ? MaybeTensor() : MaybeTensor(convert<Tensor>(x));
   } else if constexpr (std::is_same_v<Plain, bool>) {

@@ -39,5 +39,5 @@ extern "C" PyObject* pf_python_functions(PyObject* run_custom_op, PyObject* is_g
   static PyMethodDef run_op{"run_op", pf::python::run_op}, signature{"signature", pf::python::signature};
   return Py_BuildValue(
       "NN", PyCFunction_NewEx(&run_op, Py_BuildValue("OO", run_custom_op, is_grad_enabled), nullptr),
-      PyCFunction_NewEx(&signature, nullptr, nullptr));
+      PyCFunction_NewEx(&signature, is_grad_enabled, nullptr));
 }

@@ -4,7 +4,7 @@
 
 #include <sys/types.h>
 
-#include "paddle/extension.h"
+#include "bindings/dense.h"
 
 extern "C" {
 typedef struct _object PyObject;
@@ -75,7 +75,8 @@ inline bool was_true(PyObject* result) {
 
 inline paddle::Tensor& tensor_in(PyObject* x) {
   paddle::Tensor& tensor = paddle::pybind::CastPyArg2Tensor(usual(x, paddle::pybind::PyCheckTensor(x)), 0);
-  if (!tensor.defined() || !tensor.is_dense_tensor() || !tensor.has_allocation()) throw Unusual{};
+  const phi::DenseTensor* const found = dense(tensor);
+  if (!found || !found->Holder()) throw Unusual{};
   return tensor;
 }
 

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "args.h"
+#include "bindings/dense.h"
 #include "cpu/runtime.h"
 #include "paddle/common/enforce.h"
-#include "paddle/extension.h"
 
 namespace pf::bindings {
 
@@ -29,18 +29,28 @@ inline std::ostream& operator<<(std::ostream& out, const Shape& shape) {
   return out << ']';
 }
 
-// Raises ValueError.
 template <class... Words>
-void require(bool holds, const Words&... words) {
-  if (holds) return;
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(const Words&... words) {
   std::ostringstream message;
   (message << ... << words);
   PADDLE_THROW(common::errors::InvalidArgument("%s", message.str()));
 }
 
+// Raises ValueError.
+template <class... Words>
+void require(bool holds, const Words&... words) {
+  if (!holds) refuse(words...);
+}
+
+inline const phi::DenseTensor& require_dense(const char* name, const Tensor& x) {
+  const phi::DenseTensor* const found = dense(x);
+  require(found, name, " is not a dense tensor");
+  return *found;
+}
+
 inline Shape shape_of(const char* name, const Tensor& x, size_t least_rank, size_t most_rank = kMaxRank) {
-  require(x.defined() && x.is_dense_tensor(), name, " is not a dense tensor");
-  const Shape shape = x.shape();
+  const phi::DDim& dims = require_dense(name, x).meta().dims;
+  const Shape shape(dims.Get(), dims.Get() + std::max(dims.size(), 0));
   require(least_rank <= shape.size() && shape.size() <= most_rank, name, " has shape ", shape,
           "; expected rank ", least_rank, " to ", most_rank);
   return shape;
@@ -74,16 +84,19 @@ class Call {
   bool on_host() const { return place_.GetType() == phi::AllocationType::CPU; }
 
   Array read(const char* name, const Tensor& x, const Shape& shape, DTypes dtypes = kFloats) const {
-    const Shape found = shape_of(name, x, 0);
-    require(found == shape, name, " has shape ", found, "; expected ", shape);
+    const phi::DenseTensor& found = require_dense(name, x);
+    const phi::DenseTensorMeta& meta = found.meta();
+    if (meta.dims.size() != int(shape.size()) || !std::equal(shape.begin(), shape.end(), meta.dims.Get()))
+      refuse(name, " has shape ", shape_of(name, x, 0), "; expected ", shape);
     const auto dtype =
-        std::find_if(dtypes.begin(), dtypes.end(), [&](DType d) { return paddle_dtype(d) == x.dtype(); });
-    require(dtype != dtypes.end(), name, " has dtype ", x.dtype(), ", which this op does not take here");
-    if (x.numel() == 0) return {nullptr, *dtype};
-    require(x.initialized(), name, " holds no data");
-    require(x.place() == place_, name, " is on ", x.place(), "; expected ", place_);
-    require(x.is_contiguous(), name, " is strided; expected a contiguous tensor");
-    return {const_cast<void*>(x.data()), *dtype};
+        std::find_if(dtypes.begin(), dtypes.end(), [&](DType d) { return paddle_dtype(d) == meta.dtype; });
+    require(dtype != dtypes.end(), name, " has dtype ", meta.dtype, ", which this op does not take here");
+    if (std::count(shape.begin(), shape.end(), 0)) return {nullptr, *dtype};
+    require(found.initialized(), name, " holds no data");
+    const paddle::Place& place = found.Holder()->place();
+    require(place == place_, name, " is on ", place, "; expected ", place_);
+    require(is_contiguous(meta), name, " is strided; expected a contiguous tensor");
+    return {const_cast<void*>(found.data()), *dtype};
   }
   Array read(const char* name, const MaybeTensor& x, const Shape& shape, DTypes dtypes = kFloats) const {
     return present(x) ? read(name, *x, shape, dtypes) : Array{};
@@ -100,13 +113,13 @@ class Call {
 
   // Appends an uninitialised output to the results.
   Array make(const Shape& shape, DType dtype) {
-    int64_t bytes;
-    require(!__builtin_mul_overflow(rows_of(shape), shape.back(), &bytes) && bytes < int64_t{1} << 56,
+    int64_t count;
+    require(!__builtin_mul_overflow(rows_of(shape), shape.back(), &count) && count < int64_t{1} << 56,
             "an output of shape ", shape, " is too large");
-    Tensor& out = results_.emplace_back(paddle::empty(shape, paddle_dtype(dtype), place_));
-    if (bytes == 0) return {nullptr, dtype};
-    if (on_host()) cpu::prefer_huge_pages(out.data(), bytes * size_of(dtype));
-    return {out.data(), dtype};
+    Tensor& out =
+        results_.emplace_back(count && on_host() ? on_buffer(shape, dtype, count * size_of(dtype))
+                                                 : paddle::empty(shape, paddle_dtype(dtype), place_));
+    return {count ? out.data() : nullptr, dtype};
   }
   float* make_floats(const Shape& shape) { return static_cast<float*>(make(shape, DType::kFloat32).data); }
   // The gradient of an optional input.
@@ -125,8 +138,22 @@ class Call {
 
  private:
   static paddle::Place place_of(const Tensor& x) {
-    require(x.defined() && x.is_dense_tensor() && x.has_allocation(), "the first input holds no data");
-    return x.place();
+    const phi::DenseTensor* const found = dense(x);
+    require(found && found->Holder(), "the first input holds no data");
+    return found->Holder()->place();
+  }
+  Tensor on_buffer(const Shape& shape, DType dtype, int64_t bytes) const try {
+    struct Owner {
+      cpu::Buffer buffer;
+      phi::Allocation view;
+      Owner(int64_t bytes, const paddle::Place& place) : buffer(bytes), view(buffer.data(), bytes, place) {}
+    };
+    const auto owner = std::make_shared<Owner>(bytes, place_);
+    const phi::DenseTensorMeta meta(paddle_dtype(dtype), phi::DDim(shape.data(), shape.size()));
+    return Tensor(
+        std::make_shared<phi::DenseTensor>(std::shared_ptr<phi::Allocation>(owner, &owner->view), meta));
+  } catch (const std::bad_alloc&) {
+    PADDLE_THROW(common::errors::ResourceExhausted("there is no memory for an output of %d bytes", bytes));
   }
   static DataType paddle_dtype(DType dtype) {
     constexpr DataType kInOrder[] = {DataType::FLOAT32, DataType::BFLOAT16, DataType::FLOAT16, DataType::INT8,

@@ -46,8 +46,25 @@ PF_INLINE void rotate_head(R x, R y, const float* cos, const float* turn, int64_
       y.store(i, pairs * load(cos + i) + swap_lanes<1>(pairs, AllLanes{}) * load(turn + i), lanes);
     });
   }
-  cover(width / 2, [&](int64_t i, auto lanes) PF_LAMBDA {
-    const int64_t j = i + width / 2;
+  // Alternating between the halves a vector at a time confuses the hardware's prefetcher.
+  constexpr int kRun = 4;
+  const int64_t half = width / 2;
+  if (half % (kRun * kLanes) == 0) {
+    for (int64_t i = 0; i < half; i += kRun * kLanes) {
+      Vec runs[2][kRun];
+      PF_UNROLL for (int v = 0; v < 2 * kRun; ++v) runs[v / kRun][v % kRun] =
+          x.load(i + v / kRun * half + v % kRun * kLanes);
+      PF_UNROLL for (int side = 0; side < 2; ++side) {
+        PF_UNROLL for (int v = 0; v < kRun; ++v) {
+          const int64_t at = i + side * half + v * kLanes;
+          y.store(at, runs[side][v] * load(cos + at) + runs[1 - side][v] * load(turn + at), Whole{});
+        }
+      }
+    }
+    return;
+  }
+  cover(half, [&](int64_t i, auto lanes) PF_LAMBDA {
+    const int64_t j = i + half;
     const Vec a = x.load(i, lanes), b = x.load(j, lanes);
     y.store(i, a * load(cos + i) + b * load(turn + i), lanes);
     y.store(j, b * load(cos + j) + a * load(turn + j), lanes);

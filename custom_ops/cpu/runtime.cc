@@ -1,14 +1,8 @@
 #include "cpu/runtime.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <atomic>
-#include <cstdlib>
 #include <exception>
-#include <memory>
-#include <new>
-#include <vector>
 
 namespace pf::cpu {
 
@@ -48,17 +42,6 @@ struct Team {
   }
 };
 
-struct Block {
-  std::unique_ptr<float, void (*)(void*)> data{nullptr, std::free};
-  int64_t floats = 0;
-};
-struct ScratchStack {
-  std::vector<Block> blocks;
-  size_t in_use = 0;
-};
-thread_local ScratchStack scratch_stack;
-constexpr int64_t kMaxKeptFloats = 2 << 20;  // larger blocks go back to the system
-
 }  // namespace
 
 void run(Job job) {
@@ -76,39 +59,6 @@ void run_tasks(int64_t tasks, int threads, void (*body)(const void*, int64_t), c
   // The team always has its full size: resizing it would stop and start threads.
   threads > 1 && tasks > 1 ? omp_parallel(Team::work, &team, pf_threads(), 0) : Team::work(&team);
   if (team.error) std::rethrow_exception(team.error);
-}
-
-Scratch::Scratch(int64_t floats) {
-  ScratchStack& stack = scratch_stack;
-  if (stack.in_use == stack.blocks.size()) stack.blocks.emplace_back();
-  Block& block = stack.blocks[stack.in_use];
-  if (block.floats < floats) {
-    block = {};
-    const int64_t bytes = (floats + 15) / 16 * 64;
-    block.data.reset(static_cast<float*>(std::aligned_alloc(64, bytes)));
-    if (!block.data) throw std::bad_alloc();
-    prefer_huge_pages(block.data.get(), bytes);
-    block.floats = floats;
-  }
-  data_ = block.data.get();
-  ++stack.in_use;
-}
-
-Scratch::~Scratch() {
-  Block& block = scratch_stack.blocks[--scratch_stack.in_use];
-#ifndef __SANITIZE_ADDRESS__  // a kept block would hide an overrun
-  if (block.floats <= kMaxKeptFloats) return;
-#endif
-  block = {};
-}
-
-void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t begin = (reinterpret_cast<uintptr_t>(data) + kHugePage - 1) & ~(kHugePage - 1);
-  const uintptr_t end = (reinterpret_cast<uintptr_t>(data) + bytes) & ~(kHugePage - 1);
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
 }
 
 }  // namespace pf::cpu

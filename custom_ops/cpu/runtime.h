@@ -4,8 +4,7 @@
 #include <variant>
 
 #include "args.h"
-
-#define PF_EXPORT __attribute__((visibility("default")))
+#include "cpu/memory.h"
 
 namespace pf::cpu {
 
@@ -19,23 +18,6 @@ PF_EXPORT void run(Job job);
 
 // Calls body(context, i) for i in [0, tasks) on `threads` threads, which claim tasks in rising order.
 void run_tasks(int64_t tasks, int threads, void (*body)(const void*, int64_t), const void* context);
-
-// Uninitialised floats on a cache line, from a per-thread stack that is kept between calls.
-class Scratch {
- public:
-  explicit Scratch(int64_t floats);
-  ~Scratch();
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-  operator float*() const { return data_; }
-
- private:
-  float* data_;
-};
-
-// Asks for 2 MiB pages under a large, untouched allocation: faulting it in 4 KiB at a time takes
-// longer than a streaming kernel does.
-PF_EXPORT void prefer_huge_pages(void* data, int64_t bytes);
 
 }  // namespace pf::cpu
 

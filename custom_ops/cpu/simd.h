@@ -195,6 +195,14 @@ PF_INLINE Vec load(const int8_t* p) { return __builtin_convertvector(extend(p), 
 PF_INLINE void store(float* p, Vec x) { write(p, x); }
 PF_INLINE void store(Float16* p, Vec x) { write(p, to_float16(x)); }
 PF_INLINE void store(BFloat16* p, Vec x) {
+#if defined(PF_AVX512) && __has_include(<avx512bf16intrin.h>)
+  // One instruction for the seven below, where the processor has it. It makes subnormals 0.
+  if (__builtin_cpu_supports("avx512bf16")) {
+    Halves rounded;
+    asm("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(x));
+    return write(p, rounded);
+  }
+#endif
   const Bits bits = (Bits)x;  // arithmetic has made any NaN quiet, so its high half is a NaN too
   write(p, high_halves(x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits));
 }

@@ -88,7 +88,8 @@ def build_kernels(
     base = [*compiler, *_COMMON_FLAGS, *_KERNEL_FLAGS, *extra_flags, f"-I{sources}"]
     # The linker keeps the first copy of a shared inline function, so the baseline's objects lead.
     commands: list[list[str | Path]] = [
-        [*base, *(f"-DPF_HAS_{isa.upper()}" for isa in isa_flags), sources / "cpu/runtime.cc"]
+        [*base, *(f"-DPF_HAS_{isa.upper()}" for isa in isa_flags), sources / "cpu" / name]
+        for name in ("runtime.cc", "memory.cc")
     ]
     commands += [
         [*base, *flags, f"-DPF_ISA={isa}", sources / "cpu/kernels.cc"] for isa, flags in isa_flags.items()
@@ -150,7 +151,7 @@ def _compile_binding(compiler: Sequence[str], sources: Path, target: Path, *libr
     compile_flags, link_flags = paddle_flags()
     command: list[str | Path] = [
         *compiler,
-        "-O1",
+        "-O2",
         *compile_flags,
         f"-I{sources}",
         sources / "bindings/ops.cc",

@@ -30,7 +30,7 @@ def joined(parts: list[Operands]) -> Operands:
 
 
 def run_linear(x: Tensor, operands: Operands, residual: Tensor | None, activation: str | None) -> Tensor:
-    if isinstance(x, Value):
+    if not isinstance(x, Tensor) and isinstance(x, Value):  # the second test is slow to fail
         operands = _as_graph_values(operands)
     return LINEAR.run(x, *operands, residual, activation)
 

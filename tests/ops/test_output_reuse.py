@@ -1,0 +1,48 @@
+"""The memory of a released output serves a later one."""
+
+import resource
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_fusion as pf
+from tests.ops.helpers import randn
+from tests.ops.memory_probe import status
+
+pytestmark = pytest.mark.usefixtures("native")
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda y: y,
+        lambda y: y.detach(),
+        lambda y: y[1:].T,
+        lambda y: paddle.utils.dlpack.from_dlpack(paddle.utils.dlpack.to_dlpack(y)),
+    ],
+    ids=["itself", "detached", "view", "dlpack"],
+)
+def test_an_output_that_is_still_held_is_not_reused(keep):
+    held = keep(pf.rms_norm(randn(4, 64)))
+    before = held.numpy().copy()
+    later = [pf.rms_norm(randn(4, 64, seed=1)) for _ in range(40)]
+    np.testing.assert_array_equal(held.numpy(), before)
+    assert len({y.data_ptr() for y in later}) == len(later)
+
+
+def test_repeated_calls_fault_no_pages_in():
+    x = paddle.ones([10 << 10, 1024])  # 40 MiB, which glibc always hands back: at least 20 faults a call
+    pf.rms_norm(x)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for _ in range(20):
+        pf.rms_norm(x)
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 200
+
+
+def test_at_most_128_mib_is_kept():
+    x = paddle.ones([11 << 10, 1024])
+    before = status("VmRSS")
+    for rows in range(10 << 10, 11 << 10, 64):  # 16 sizes, 670 MiB in all
+        pf.rms_norm(x[:rows])
+    assert status("VmRSS") - before < 128 + 8
