@@ -1,4 +1,5 @@
 // RMSNorm and LayerNorm. A row comes from memory once; later passes find it in the first-level cache.
+// Memory would idle during those, so the last pass asks for the next row.
 #pragma once
 
 #include <cmath>
@@ -31,20 +32,24 @@ inline void widen_gain(Array weight, float offset, int64_t width, float* gain) {
   for (int64_t i = 0; i < width; i += kLanes) store(gain + i, load(gain + i) + offset);
 }
 
-template <class In, class Out>
-PF_INLINE void normalise_row(const NormArgs& a, In x, const float* gain, const float* bias, Out out) {
+// `inputs` are the rows from which x came.
+template <class In, class Out, class... Inputs>
+PF_INLINE void normalise_row(const NormArgs& a, In x, const float* gain, const float* bias, Out out,
+                             Inputs... inputs) {
   const int64_t width = a.width;
   const Moments m = moments_of(x, width, a.centred, a.eps);
-
+  const auto write_row = [&](auto value) PF_LAMBDA {
+    for_each_vector(width, [&](int64_t i, auto lanes) PF_LAMBDA {
+      (inputs.prefetch(i, width), ...);
+      out.prefetch(i, width);
+      out.store(i, value(i, x.load(i, lanes)), lanes);
+    });
+  };
   if (bias) {
-    for_each_vector(width, [&](int64_t i, auto lanes) PF_LAMBDA {
-      out.store(i, (x.load(i, lanes) - m.mean) * m.inverse_deviation * load(gain + i) + load(bias + i),
-                lanes);
-    });
+    write_row([&](int64_t i, Vec v)
+                  PF_LAMBDA { return (v - m.mean) * m.inverse_deviation * load(gain + i) + load(bias + i); });
   } else {
-    for_each_vector(width, [&](int64_t i, auto lanes) PF_LAMBDA {
-      out.store(i, x.load(i, lanes) * m.inverse_deviation * load(gain + i), lanes);
-    });
+    write_row([&](int64_t i, Vec v) PF_LAMBDA { return v * m.inverse_deviation * load(gain + i); });
   }
 }
 
@@ -60,7 +65,7 @@ inline void run(const NormArgs& a) {
       for (int64_t at = begin * a.width; at < end * a.width; at += a.width) {
         const R x(a.x + at), residual(a.residual + at), sum(a.sum + at), out(a.out + at);
         if (!a.residual) {
-          normalise_row(a, x, gain, bias, out);
+          normalise_row(a, x, gain, bias, out, x);
           continue;
         }
         for_each_vector(a.width, [&](int64_t i, auto lanes) PF_LAMBDA {
@@ -68,7 +73,7 @@ inline void run(const NormArgs& a) {
           store(total + i, unrounded);
           sum.store(i, unrounded, lanes);
         });
-        normalise_row(a, Row<float>(floats(total)), gain, bias, out);
+        normalise_row(a, Row<float>(floats(total)), gain, bias, out, x, residual);
       }
     });
   });
@@ -99,6 +104,7 @@ inline void run(const NormGradArgs& a) {
                                                         PF_LAMBDA { return g(i, lanes) * n(i, lanes); }) /
                                   a.width;
             for_each_vector(a.width, [&](int64_t i, auto lanes) PF_LAMBDA {
+              x.prefetch(i, a.width), out_grad.prefetch(i, a.width), x_grad.prefetch(i, a.width);
               const Vec incoming = out_grad.load(i, lanes), normalised = n(i, lanes);
               Vec grad = (g(i, lanes) - mean_g - normalised * mean_gn) * m.inverse_deviation;
               if (has_sum_grad) grad += sum_grad.load(i, lanes);

@@ -46,6 +46,10 @@ struct Row {
   explicit Row(Array array) : data(static_cast<T*>(array.data)) {}
   PF_INLINE Vec load(int64_t i, Whole = {}) const { return PF_ISA::load(data + i); }
   PF_INLINE void store(int64_t i, Vec x, Whole = {}) const { PF_ISA::store(data + i, x); }
+  // Asks for the line `distance` elements past vector i, once a line.
+  PF_INLINE void prefetch(int64_t i, int64_t distance) const {
+    if (i * sizeof(T) % 64 == 0) __builtin_prefetch(data + distance + i, 0, 2);
+  }
 
   // Lanes past the tail read as 0 and are not written.
   __attribute__((noinline)) Vec load(int64_t i, int lanes) const {
@@ -92,6 +96,7 @@ struct MixedRow {
   Array array;
 
   explicit MixedRow(Array array) : array(array) {}
+  void prefetch(int64_t, int64_t) const {}
   template <class Lanes = Whole>
   Vec load(int64_t i, Lanes lanes = {}) const {
     return with_row_type(
