@@ -55,7 +55,8 @@ class IdleOutputs {
   }
 
  private:
-  // Enough for one layer's outputs on a page of 5,000 patches; the next layer asks for the same sizes.
+  // Each layer asks for the sizes that the one before released. On a page of 5,000 patches a hidden state
+  // is 23 MB, and this keeps several.
   static constexpr int64_t kMaxBytes = 128 << 20;
   static constexpr int kMaxBlocks = 32;
 

@@ -2,6 +2,9 @@
 
 python -m tools.benchmarks.operators [--quick] [--threads N ...] [--only TEXT] [--chart FILE]
 
+MALLOC_MMAP_THRESHOLD_=33000000 MALLOC_TRIM_THRESHOLD_=1000000000 spares the peers and `clone` their page
+faults, which is the harder comparison for us.
+
 To compare on AVX2, set PADDLE_FUSION_CPU_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2
 ONEDNN_MAX_CPU_ISA=AVX2. ONNX Runtime has no such switch, so it is then left out.
 """
