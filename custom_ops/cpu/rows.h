@@ -46,9 +46,10 @@ struct Row {
   explicit Row(Array array) : data(static_cast<T*>(array.data)) {}
   PF_INLINE Vec load(int64_t i, Whole = {}) const { return PF_ISA::load(data + i); }
   PF_INLINE void store(int64_t i, Vec x, Whole = {}) const { PF_ISA::store(data + i, x); }
-  // Asks for the line `distance` elements past vector i, once a line.
+  // Asks for the line `distance` elements past vector i. With several vectors to a line, asking costs
+  // more than it saves.
   PF_INLINE void prefetch(int64_t i, int64_t distance) const {
-    if (i * sizeof(T) % 64 == 0) __builtin_prefetch(data + distance + i, 0, 2);
+    if constexpr (kLanes * sizeof(T) == 64) __builtin_prefetch(data + distance + i, 0, 2);
   }
 
   // Lanes past the tail read as 0 and are not written.

@@ -6,7 +6,8 @@ MALLOC_MMAP_THRESHOLD_=33000000 MALLOC_TRIM_THRESHOLD_=1000000000 spares the pee
 faults, which is the harder comparison for us.
 
 To compare on AVX2, set PADDLE_FUSION_CPU_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2
-ONEDNN_MAX_CPU_ISA=AVX2. ONNX Runtime has no such switch, so it is then left out.
+ONEDNN_MAX_CPU_ISA=AVX2, and TORCHINDUCTOR_CACHE_DIR to a new folder: torch.compile's cached AVX-512 code
+would give wrong results. ONNX Runtime has no such switch, so it is then left out.
 """
 
 from __future__ import annotations
