@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import multiprocessing
 import re
 from collections.abc import Callable
@@ -9,13 +10,26 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import paddle
+
+import paddle_fusion as pf
+
 
 def resident_mib(field: str = "VmRSS") -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
+def release_idle_memory() -> None:
+    """Freed memory that is still resident would hide part of a peak."""
+    with pf.use_backend("cpu"):
+        for rows in range(1, 33):  # we keep the last 32 outputs
+            pf.swiglu(paddle.ones([rows, 2]))
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def peak_rise_mib(work: Callable[[], object]) -> float:
     """How far `work` raises the resident memory above where it stands now."""
+    release_idle_memory()
     Path("/proc/self/clear_refs").write_text("5")  # forgets the earlier peak
     before = resident_mib()
     work()

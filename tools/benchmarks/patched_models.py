@@ -8,7 +8,6 @@ Needs the `paddlex` extra, Linux and about 12 GiB of memory.
 from __future__ import annotations
 
 import argparse
-import ctypes
 import logging
 import os
 import sys
@@ -180,7 +179,6 @@ def prefill_mib(job: Job, patched: bool) -> float:
     if patched:
         pf.patch(model, verbose=False)
     model.generate(inputs_of(OCR_VL, CROP), max_new_tokens=1)
-    ctypes.CDLL(None).malloc_trim(0)  # freed memory that is still resident would hide part of the peak
     return peak_rise_mib(lambda: model.generate(inputs, max_new_tokens=1))
 
 
