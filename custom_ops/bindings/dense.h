@@ -3,7 +3,12 @@
 #pragma once
 
 #include "paddle/extension.h"
+
+// With this macro the header would need cuBLAS's and cuDNN's. The class is the same without it.
+#pragma push_macro("PADDLE_WITH_CUDA")
+#undef PADDLE_WITH_CUDA
 #include "paddle/phi/core/dense_tensor.h"
+#pragma pop_macro("PADDLE_WITH_CUDA")
 
 namespace pf {
 
