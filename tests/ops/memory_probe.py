@@ -1,24 +1,12 @@
 """Prints, as JSON, the MiB by which each named job raises this process's peak: memory_probe.py JOB..."""
 
 import json
-import re
 import sys
-from pathlib import Path
 
 import paddle
 
 import paddle_fusion as pf
-
-
-def status(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
-def peak_of(work):
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before = status("VmRSS")
-    work()
-    return status("VmHWM") - before
+from tools.benchmarks.memory import peak_rise_mib
 
 
 def trainable(*shape):
@@ -81,7 +69,7 @@ def measure(job):
     """A job is backend:function:size,size..."""
     backend, name, sizes = job.split(":")
     with pf.use_backend(backend):
-        return peak_of(globals()[name](*map(int, sizes.split(","))))
+        return peak_rise_mib(globals()[name](*map(int, sizes.split(","))))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import pytest
 
 import paddle_fusion as pf
 from tests.ops.helpers import randn
-from tests.ops.memory_probe import status
+from tools.benchmarks.memory import resident_mib
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -42,7 +42,7 @@ def test_repeated_calls_fault_no_pages_in():
 
 def test_at_most_128_mib_is_kept():
     x = paddle.ones([11 << 10, 1024])
-    before = status("VmRSS")
+    before = resident_mib()
     for rows in range(10 << 10, 11 << 10, 64):  # 16 sizes, 670 MiB in all
         pf.rms_norm(x[:rows])
-    assert status("VmRSS") - before < 128 + 8
+    assert resident_mib() - before < 128 + 8

@@ -21,9 +21,8 @@ def resident_mib(field: str = "VmRSS") -> float:
 
 def release_idle_memory() -> None:
     """Freed memory that is still resident would hide part of a peak."""
-    with pf.use_backend("cpu"):
-        for rows in range(1, 33):  # we keep the last 32 outputs
-            pf.swiglu(paddle.ones([rows, 2]))
+    for rows in range(1, 33):  # the `cpu` backend keeps its last 32 outputs
+        pf.swiglu(paddle.ones([rows, 2]))
     ctypes.CDLL(None).malloc_trim(0)
 
 
