@@ -1,17 +1,14 @@
 // The key under which dispatch caches a decision: `_signature` in paddle_fusion/dispatch.py, as bytes.
 #pragma once
 
-#include <cstring>
-
 #include "bindings/python.h"
 
 namespace pf::python {
 
 template <class... Values>
 void append(std::string& key, char kind, Values... values) {
-  char bytes[(1 + ... + sizeof values)] = {kind}, *next = bytes + 1;
-  ((std::memcpy(next, &values, sizeof values), next += sizeof values), ...);
-  key.append(bytes, next - bytes);
+  key += kind;
+  (key.append(reinterpret_cast<const char*>(&values), sizeof values), ...);
 }
 
 // Without gradients no decision depends on `stop_gradient`, which is slow to read.
