@@ -98,7 +98,7 @@ struct RopeArgs {
   int32_t stream_count;
   Array positions;  // [batch or 1, tokens], optional: token i then takes row i
   int64_t positions_batch_stride;
-  int64_t batch, tokens, head_size;
+  int64_t batch, tokens, head_dim;
   bool interleaved;
   bool transposed;  // apply the rotation's transpose, which is its gradient
 };
@@ -110,7 +110,7 @@ struct Mask {
 };
 
 constexpr int64_t kUnlimited = int64_t{1} << 40;  // a window's reach, past any length and safe to add
-constexpr int64_t kMaxHeadSize = 256;
+constexpr int64_t kMaxHeadDim = 256;
 
 struct AttentionArgs {
   Heads q, k, v, out;  // one dtype
@@ -119,7 +119,7 @@ struct AttentionArgs {
   Array query_offsets, key_offsets;
   float* lse;    // [batch or 1, heads, queries], optional
   float* stats;  // as lse, with (largest score, 1 / sum of exponentials) for backward; optional
-  int64_t batch, queries, keys, heads, kv_heads, head_size;
+  int64_t batch, queries, keys, heads, kv_heads, head_dim;
   int64_t left, right;            // query i sees keys i + keys - queries - left to i + keys - queries + right
   float scale, softcap, dropout;  // softcap 0: none
   uint32_t seed;

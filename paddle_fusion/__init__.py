@@ -9,9 +9,12 @@ if _find_spec("paddle") is None:
     )
 
 from paddle_fusion import distributed, fusion_ops, nn, rotary
-from paddle_fusion.device import apply_device_variable as _apply_device_variable
-from paddle_fusion.device import get_env_device
-from paddle_fusion.dispatch import explain, record_backends, use_backend
+from paddle_fusion.core.device import apply_device_variable as _apply_device_variable
+from paddle_fusion.core.device import get_env_device
+from paddle_fusion.core.dispatch import explain, record_backends, use_backend
+from paddle_fusion.core.threads import apply_threads_variable as _apply_threads_variable
+from paddle_fusion.core.threads import get_num_threads, set_num_threads
+from paddle_fusion.core.version import __version__
 from paddle_fusion.fusion_ops import (
     flash_attention,
     fused_rotary_position_embedding,
@@ -30,9 +33,6 @@ from paddle_fusion.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms
 from paddle_fusion.ops.penalty import repetition_penalty, repetition_penalty_
 from paddle_fusion.ops.rope import rope, rope_qkv
 from paddle_fusion.ops.softmax import masked_softmax, masked_softmax_
-from paddle_fusion.threads import apply_threads_variable as _apply_threads_variable
-from paddle_fusion.threads import get_num_threads, set_num_threads
-from paddle_fusion.version import __version__
 
 _load_native()  # now, so that an exported program finds its ops
 _apply_device_variable()

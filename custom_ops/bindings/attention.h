@@ -22,14 +22,14 @@ inline AttentionArgs read_qkv(const Call& call, const Tensor& q, const Tensor& k
   if (packed) q_shape.insert(q_shape.begin(), 1), k_shape.insert(k_shape.begin(), 1);
   AttentionArgs a{};
   a.batch = q_layout.batch(q_shape), a.queries = q_layout.tokens(q_shape), a.heads = q_layout.heads(q_shape),
-  a.head_size = q_shape[3];
+  a.head_dim = q_shape[3];
   a.keys = k_layout.tokens(k_shape), a.kv_heads = k_layout.heads(k_shape);
-  require(k_layout.batch(k_shape) == a.batch && k_shape[3] == a.head_size, "k has shape ", k_given,
+  require(k_layout.batch(k_shape) == a.batch && k_shape[3] == a.head_dim, "k has shape ", k_given,
           ", which does not go with q's, ", q_given);
   require(a.kv_heads ? a.heads % a.kv_heads == 0 : a.heads == 0, "k has ", a.kv_heads,
           " heads; expected a divisor of ", a.heads);
-  require(0 < a.head_size && a.head_size <= kMaxHeadSize, "the head size is ", a.head_size,
-          "; expected 1 to ", kMaxHeadSize);
+  require(0 < a.head_dim && a.head_dim <= kMaxHeadDim, "the head size is ", a.head_dim,
+          "; expected 1 to ", kMaxHeadDim);
   a.q = q_layout.view(call.read("q", q, q_given), q_shape);
   a.k = k_layout.view(call.read("k", k, k_given, {a.q.base.dtype}), k_shape);
   a.v = k_layout.view(call.read("v", v, k_given, {a.q.base.dtype}), k_shape);

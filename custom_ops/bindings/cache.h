@@ -13,20 +13,20 @@ inline Tensors rope_append(const Tensor& qkv, const MaybeTensor& cos, const Mayb
   Call call(qkv);
   const Shape cache = shape_of("keys", keys, 4, 4);
   const MergedHeads counts(heads, cache[1], groups);
-  const int64_t batch = cache[0], tokens = shape_of("qkv", qkv, 3, 3)[1], head_size = cache[3];
+  const int64_t batch = cache[0], tokens = shape_of("qkv", qkv, 3, 3)[1], head_dim = cache[3];
   require(0 <= start && start <= cache[2] - tokens, "start is ", start, "; expected room for ", tokens,
           " tokens in a cache of ", cache[2]);
   require(present(cos) == present(sin), "there is one table; expected both or neither");
   const Layout layout("bshd"), cache_layout("bhsd");
-  const Array merged = call.read("qkv", qkv, {batch, tokens, counts.total() * head_size});
+  const Array merged = call.read("qkv", qkv, {batch, tokens, counts.total() * head_dim});
   const auto tail = [&](const char* name, const Tensor& buffer) {
-    return cache_layout.view(call.read(name, buffer, cache, {merged.dtype}) + start * head_size, cache);
+    return cache_layout.view(call.read(name, buffer, cache, {merged.dtype}) + start * head_dim, cache);
   };
-  Rotation rotation(call, layout, batch, tokens, head_size, positions, interleaved, false);
+  Rotation rotation(call, layout, batch, tokens, head_dim, positions, interleaved, false);
   const RopeStream tables = present(cos) ? rotation.tables(*cos, *sin) : RopeStream{};
-  const Shape q{batch, tokens, heads, head_size};
+  const Shape q{batch, tokens, heads, head_dim};
   counts.add_streams(
-      rotation, layout.view(merged, {batch, tokens, counts.total(), head_size}), {tables, tables, {}},
+      rotation, layout.view(merged, {batch, tokens, counts.total(), head_dim}), {tables, tables, {}},
       {layout.view(call.make(q, merged.dtype), q), tail("keys", keys), tail("values", values)});
   return launch(call, rotation.args());
 }
@@ -45,7 +45,7 @@ inline Tensors cached_attention(const Tensor& q, const Tensor& keys, const Tenso
           a.keys);
   a.keys = length;
   read_visibility(call, a, mask, left, right, softcap);
-  a.out = laid_out_as(a.q, call.make({a.batch, a.queries, a.heads * a.head_size}, a.q.base.dtype));
+  a.out = laid_out_as(a.q, call.make({a.batch, a.queries, a.heads * a.head_dim}, a.q.base.dtype));
   return launch(call, a);
 }
 

@@ -7,10 +7,10 @@ namespace pf::bindings {
 
 class Rotation {
  public:
-  Rotation(const Call& call, const Layout& layout, int64_t batch, int64_t tokens, int64_t head_size,
+  Rotation(const Call& call, const Layout& layout, int64_t batch, int64_t tokens, int64_t head_dim,
            const MaybeTensor& positions, bool interleaved, bool transposed)
       : call_(call), layout_(layout) {
-    args_.batch = batch, args_.tokens = tokens, args_.head_size = head_size;
+    args_.batch = batch, args_.tokens = tokens, args_.head_dim = head_dim;
     args_.interleaved = interleaved, args_.transposed = transposed;
     if (!present(positions)) return;
     const Shape shape = shape_of("position_ids", *positions, 1, 2);
@@ -37,8 +37,8 @@ class Rotation {
     }
     require(batch == 1 || batch == args_.batch, "cos has shape ", shape, "; expected a batch axis of 1 or ",
             args_.batch);
-    require(s.width % 2 == 0 && s.width <= args_.head_size, "cos has shape ", shape,
-            "; expected an even last axis of at most ", args_.head_size);
+    require(s.width % 2 == 0 && s.width <= args_.head_dim, "cos has shape ", shape,
+            "; expected an even last axis of at most ", args_.head_dim);
     if (batch == 1) s.table_batch_stride = 0;
     require(args_.positions || args_.batch == 0 || s.table_rows >= args_.tokens, "cos has shape ", shape,
             "; expected at least ", args_.tokens, " rows");

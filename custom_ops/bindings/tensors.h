@@ -188,8 +188,8 @@ class Layout {
   int64_t batch(const Shape& shape) const { return shape[b_]; }
   int64_t tokens(const Shape& shape) const { return shape[s_]; }
   int64_t heads(const Shape& shape) const { return shape[h_]; }
-  Shape shape(int64_t batch, int64_t tokens, int64_t heads, int64_t head_size) const {
-    Shape shape(4, head_size);
+  Shape shape(int64_t batch, int64_t tokens, int64_t heads, int64_t head_dim) const {
+    Shape shape(4, head_dim);
     shape[b_] = batch, shape[s_] = tokens, shape[h_] = heads;
     return shape;
   }

@@ -14,7 +14,7 @@ inline bool suits_decode(const Group& g) { return !g.args->dropout && (g.queries
 
 // A block of K or V as floats: where it lies if it can be read there in whole vectors, else widened.
 inline Right key_block(const Group& g, const Heads& x, Span keys, float* scratch) {
-  const int64_t size = g.args->head_size;
+  const int64_t size = g.args->head_dim;
   if (x.base.dtype == DType::kFloat32 && size % kLanes == 0 && keys.size() % kLanes == 0) {
     return {static_cast<const float*>(g.key_row(x, keys.begin).data), x.token_stride};
   }
@@ -26,7 +26,7 @@ inline Right key_block(const Group& g, const Heads& x, Span keys, float* scratch
 
 // Asks for the `part`-th of `parts` shares of a block, so that it arrives during the arithmetic on another.
 inline void prefetch_keys(const Group& g, const Heads& x, Span keys, int64_t part, int64_t parts) {
-  const int64_t bytes = g.args->head_size * size_of(x.base.dtype), step = ceil_div(kDecodeBlock, parts);
+  const int64_t bytes = g.args->head_dim * size_of(x.base.dtype), step = ceil_div(kDecodeBlock, parts);
   for (int64_t key = keys.begin + part * step; key < std::min(keys.end, keys.begin + (part + 1) * step);
        ++key) {
     const char* row = static_cast<const char*>(g.key_row(x, key).data);
@@ -67,11 +67,11 @@ inline void cap_and_mask(const Group& g, int64_t row, Span keys, float* scores) 
 inline void attend_share(const Group& g, Span keys, float* weighted, Normaliser* normalisers) {
   const AttentionArgs& a = *g.args;
   const FlushSubnormals flush;
-  const int64_t rows = g.rows(), padded = round_up(a.head_size, kLanes);
+  const int64_t rows = g.rows(), padded = round_up(a.head_dim, kLanes);
   const Scratch queries(rows * padded), scores(rows * kDecodeShare), widened(kDecodeBlock * padded);
   const auto block_at = [&](int64_t first) { return Span{first, first + kDecodeBlock}.within(keys); };
   for (int64_t row = 0; row < rows; ++row)
-    widen(g.query_row(a.q, row), a.head_size, queries + row * padded, a.scale);
+    widen(g.query_row(a.q, row), a.head_dim, queries + row * padded, a.scale);
 
   for (int64_t first = keys.begin; first < keys.end; first += kDecodeBlock) {
     const Span block = block_at(first);
@@ -110,7 +110,7 @@ inline void decode(const std::vector<Group>& groups) {
       shares.push_back({&g, Span{first, first + kDecodeShare}.within(reach), slots});
     }
   }
-  const int64_t padded = round_up(groups[0].args->head_size, kLanes);
+  const int64_t padded = round_up(groups[0].args->head_dim, kLanes);
   const Scratch weighted(slots * padded), merged(padded);
   std::vector<Normaliser> normalisers(slots);
   parallel_for(shares.size(), threads_for(groups), [&](int64_t i) {

@@ -41,7 +41,7 @@ class GradientWorker {
                 padded_);
     }
     for (int64_t i = 0; i < rows.size(); ++i)
-      narrow(queries_ + i * padded_, a_.head_size, g_.query_row(grad_.q_grad, rows.begin + i), a_.scale);
+      narrow(queries_ + i * padded_, a_.head_dim, g_.query_row(grad_.q_grad, rows.begin + i), a_.scale);
   }
 
  private:
@@ -69,7 +69,7 @@ class GradientWorker {
     tiles_[t].gather(a_.out, 1, queries_ + t * tile_floats_, outs);
     for (int64_t lane = 0; lane < tiles_[t].width; lane += kLanes) {
       Vec delta = {};
-      for (int64_t at = lane; at < a_.head_size * kTileWidth; at += kTileWidth)
+      for (int64_t at = lane; at < a_.head_dim * kTileWidth; at += kTileWidth)
         delta += load(outs + at) * load(out_grads + at);
       store(deltas_ + t * kTileWidth + lane, delta);
     }
@@ -90,7 +90,7 @@ class GradientWorker {
       return false;
     }
     multiply({v_ + keys.begin * padded_, padded_, 1}, {out_grads_t_ + t * tile_floats_, kTileWidth},
-             {score_grads, kGradRows}, keys.size(), tile.width, a_.head_size);
+             {score_grads, kGradRows}, keys.size(), tile.width, a_.head_dim);
     const bool drops = a_.dropout, capped = a_.softcap;
     for (int64_t lane = 0; lane < tile.width; lane += kLanes) {
       const int64_t row = t * kTileWidth + lane;
@@ -107,7 +107,7 @@ class GradientWorker {
       }
     }
     multiply({k, 1, padded_}, {score_grads, kGradRows}, {q_sums_ + t * tile_floats_, kTileWidth, true},
-             a_.head_size, tile.width, keys.size());
+             a_.head_dim, tile.width, keys.size());
     return true;
   }
 
@@ -115,7 +115,7 @@ class GradientWorker {
   const AttentionArgs& a_;
   const Group& g_;
   float *const k_sums_, *const v_sums_;
-  const int64_t padded_ = round_up(a_.head_size, kLanes), tile_floats_ = padded_ * kTileWidth;
+  const int64_t padded_ = round_up(a_.head_dim, kLanes), tile_floats_ = padded_ * kTileWidth;
   const Scratch k_{g_.keys * padded_}, v_{g_.keys * padded_};
   // [row][channel], then the same as [tile][channel][row]
   const Scratch queries_{kGradRows * padded_}, out_grads_{kGradRows * padded_};
@@ -143,7 +143,7 @@ inline void run(const AttentionGradArgs& grad) {
                    [](const Group& x, const Group& y) { return x.rows() * x.keys > y.rows() * y.keys; });
   const int threads = threads_for(groups);
   const int64_t count = groups.size(), shares = shares_per_group(count, threads),
-                padded = round_up(a.head_size, kLanes);
+                padded = round_up(a.head_dim, kLanes);
 
   // A share's sums are [dK, dV][key][channel].
   const auto add_share = [&](const Group& g, int64_t share, float* sums) {
@@ -159,8 +159,8 @@ inline void run(const AttentionGradArgs& grad) {
         store(sums + i, load(sums + i) + load(sums + share * size + i));
     }
     for (int64_t key = 0; key < g.keys; ++key) {
-      narrow(sums + key * padded, a.head_size, g.key_row(grad.k_grad, key));
-      narrow(sums + (g.keys + key) * padded, a.head_size, g.key_row(grad.v_grad, key));
+      narrow(sums + key * padded, a.head_dim, g.key_row(grad.k_grad, key));
+      narrow(sums + (g.keys + key) * padded, a.head_dim, g.key_row(grad.v_grad, key));
     }
   };
 

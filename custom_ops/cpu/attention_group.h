@@ -43,7 +43,7 @@ struct Group {
 
   // Rows of K or V as contiguous floats, each padded to whole vectors.
   void widen_keys(const Heads& x, Span span, float* to) const {
-    const int64_t size = args->head_size, padded = round_up(size, kLanes);
+    const int64_t size = args->head_dim, padded = round_up(size, kLanes);
     for (int64_t key = span.begin; key < span.end; ++key, to += padded) {
       if (key + 8 < keys) {  // rows are too far apart for the hardware's prefetcher
         const char* ahead = static_cast<const char*>(key_row(x, key + 8).data);
@@ -57,7 +57,7 @@ struct Group {
   // Writes a row's output, given its values weighted by exp(score - peak), and its statistics.
   void finish(int64_t row, const float* weighted, Normaliser n) const {
     const Array out = query_row(args->out, row);
-    n.sum == 0 ? fill_zeros(out, args->head_size) : narrow(weighted, args->head_size, out, 1 / n.sum);
+    n.sum == 0 ? fill_zeros(out, args->head_dim) : narrow(weighted, args->head_dim, out, 1 / n.sum);
     if (args->lse) args->lse[number_of(row)] = n.peak + std::log(n.sum);
     if (args->stats) {
       args->stats[2 * number_of(row)] = n.peak;
@@ -85,7 +85,7 @@ inline std::vector<Group> groups_of(const AttentionArgs& a) {
 
 inline int threads_for(const std::vector<Group>& groups) {
   double work = 0;  // a key streams 2 D elements, and 8 rows of arithmetic on it take about as long again
-  for (const Group& g : groups) work += 2.0 * g.args->head_size * g.keys * (1 + g.rows() / 8.0);
+  for (const Group& g : groups) work += 2.0 * g.args->head_dim * g.keys * (1 + g.rows() / 8.0);
   return threads_for(work);
 }
 

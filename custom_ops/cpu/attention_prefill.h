@@ -40,7 +40,7 @@ inline void advance_softmax(float* scores, int64_t keys, int64_t width, float* p
 inline void attend_rows(const Group& g, Span rows) {
   const AttentionArgs& a = *g.args;
   const FlushSubnormals flush;
-  const int64_t padded = round_up(a.head_size, kLanes), tile_floats = padded * kTileWidth;
+  const int64_t padded = round_up(a.head_dim, kLanes), tile_floats = padded * kTileWidth;
   const int64_t count = ceil_div(rows.size(), kTileWidth);
   const std::unique_ptr<QueryTile[]> tiles(new QueryTile[count]);
   const Scratch queries(count * tile_floats), outputs(count * tile_floats), natural(tile_floats);
@@ -74,7 +74,7 @@ inline void attend_rows(const Group& g, Span rows) {
         });
       }
       multiply({v + skipped, 1, padded}, {scores, kTileWidth},
-               {outputs + t * tile_floats, kTileWidth, true, factors}, a.head_size, tile.width, keys.size());
+               {outputs + t * tile_floats, kTileWidth, true, factors}, a.head_dim, tile.width, keys.size());
     }
   }
 
@@ -92,7 +92,7 @@ inline void prefill(const std::vector<Group>& groups) {
   int64_t all_rows = 0;
   for (const Group& g : groups) all_rows += g.rows();
   // A task's queries and outputs take 512 KiB of cache, or less if threads would go idle.
-  const int64_t fitting = 65536 / round_up(groups[0].args->head_size, kLanes);
+  const int64_t fitting = 65536 / round_up(groups[0].args->head_dim, kLanes);
   const int64_t most = std::min<int64_t>(
       {fitting, 1024, threads == 1 ? all_rows : std::max<int64_t>(64, all_rows / (6 * threads))});
 

@@ -42,7 +42,7 @@ struct QueryTile {
 
   // x * factor, both as [row][padded head size] with idle rows zeroed, and as [channel][kTileWidth].
   void gather(const Heads& x, float factor, float* natural, float* transposed) const {
-    const int64_t size = group->args->head_size, padded = round_up(size, kLanes);
+    const int64_t size = group->args->head_dim, padded = round_up(size, kLanes);
     for (int64_t i = 0; i < rows.size(); ++i)
       widen(group->query_row(x, rows.begin + i), size, natural + i * padded, factor);
     std::fill(natural + rows.size() * padded, natural + width * padded, 0.f);
@@ -72,8 +72,8 @@ class Scorer {
     const AttentionArgs& a = *tile.group->args;
     const Effect effect = a.mask.rows.base ? read_mask(tile, keys) : Effect::kNone;
     if (effect == Effect::kHidesAll) return false;
-    multiply({k, round_up(a.head_size, kLanes), 1}, {queries, kTileWidth}, {scores, kTileWidth}, keys.size(),
-             tile.width, a.head_size);
+    multiply({k, round_up(a.head_dim, kLanes), 1}, {queries, kTileWidth}, {scores, kTileWidth}, keys.size(),
+             tile.width, a.head_dim);
     if (const float cap = a.softcap) {
       tile.for_each(keys.size(), [&](int64_t, int64_t, int64_t at) PF_LAMBDA {
         const Vec t = tanh(load(scores + at) / cap);

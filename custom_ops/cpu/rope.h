@@ -75,7 +75,7 @@ inline void rotate_token(const RopeArgs& a, const RopeStream& s, int64_t batch, 
                          const float* cos, const float* turn, bool large) {
   const auto rotate = [&](auto tag) {
     using R = typename decltype(tag)::Type;
-    const int64_t width = s.width, kept = a.head_size - width, heads = s.heads;
+    const int64_t width = s.width, kept = a.head_dim - width, heads = s.heads;
     const int64_t source_stride = s.source.head_stride, target_stride = s.target.head_stride;
     const bool interleaved = a.interleaved;
     for (int64_t group = 0; group < s.groups; ++group) {
@@ -96,18 +96,18 @@ inline void rotate_token(const RopeArgs& a, const RopeStream& s, int64_t batch, 
     }
   };
   const bool whole_lines =
-      starts_a_line_of_floats(s.target.base) && (a.head_size | s.width / 2) % kLineFloats == 0;
+      starts_a_line_of_floats(s.target.base) && (a.head_dim | s.width / 2) % kLineFloats == 0;
   large&& whole_lines ? rotate(Tag<StreamedRow>{}) : with_row_type(s.source.base.dtype, rotate);
 }
 
 inline void run(const RopeArgs& a) {
   int64_t heads = 0;
   for (int i = 0; i < a.stream_count; ++i) heads += a.streams[i].groups * a.streams[i].heads;
-  const bool large = a.batch * a.tokens * heads * a.head_size >= kMinStreamedFloats;
+  const bool large = a.batch * a.tokens * heads * a.head_dim >= kMinStreamedFloats;
   const bool batch_first =
       a.streams[0].source.batch_stride >= a.streams[0].source.token_stride;  // follow memory
-  parallel_rows(a.batch * a.tokens, heads * a.head_size, [&](int64_t begin, int64_t end) {
-    const int64_t padded = round_up(a.head_size, kLanes) + kLanes;
+  parallel_rows(a.batch * a.tokens, heads * a.head_dim, [&](int64_t begin, int64_t end) {
+    const int64_t padded = round_up(a.head_dim, kLanes) + kLanes;
     const Scratch cos(2 * padded);
     float* const turn = cos + padded;
     std::fill_n(+cos, 2 * padded, 0.f);

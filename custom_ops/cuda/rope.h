@@ -17,7 +17,7 @@ struct RopeBlocks {
 };
 
 PF_HOST_DEVICE inline int64_t units_per_head(const RopeArgs& a, int lanes) {
-  return ceil_div(a.head_size, 2 * lanes);
+  return ceil_div(a.head_dim, 2 * lanes);
 }
 
 // Takes and returns a pair's sines; they become what multiplies each channel's partner.
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kRopeBlock)
   const bool rotated = 2 * unit * kLanes < s.width, within = a.interleaved && kNeighbour;
   const bool apart = rotated && (within || !a.interleaved);
   const int64_t low = (apart ? unit : 2 * unit) * kLanes, high = low + (apart ? s.width / 2 : kLanes);
-  const bool has_high = high < a.head_size;
+  const bool has_high = high < a.head_dim;
 
   const int64_t from = batch * s.source.batch_stride + token * s.source.token_stride +
                        group * s.source_group_stride + head * s.source.head_stride;
@@ -106,7 +106,7 @@ inline bool fits_vectors(const RopeArgs& a, DType dtype, int64_t lanes) {
     const Heads &from = s->source, &to = s->target;
     fits &= s->cos.dtype == s->sin.dtype &&
             fits_vectors(lanes, dtype, {from.base, to.base}, {s->cos, s->sin},
-                         {a.head_size, s->width / 2, s->table_batch_stride, s->table_row_stride,
+                         {a.head_dim, s->width / 2, s->table_batch_stride, s->table_row_stride,
                           from.batch_stride, from.token_stride, from.head_stride, s->source_group_stride,
                           to.batch_stride, to.token_stride, to.head_stride, s->target_group_stride});
   }

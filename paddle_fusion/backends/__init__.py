@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from importlib import import_module
 
-from paddle_fusion.backends.kernel import Kernel
+from paddle_fusion.core.kernel import Kernel
 
 # Backend -> the device types that it serves; None is every device.
 PRIORITY: dict[str, tuple[str, ...] | None] = {

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from paddle_fusion.backends import native_ops
-from paddle_fusion.backends.kernel import Limit, dtypes, no_gradient, require
+from paddle_fusion.core.kernel import Constraint, dtypes, no_gradient, require
+from paddle_fusion.core.tensors import needs_gradient
 from paddle_fusion.native import loader
-from paddle_fusion.tensors import needs_gradient
 
-_MAX_HEAD_SIZE = 256  # kMaxHeadSize in custom_ops/args.h
+_MAX_HEAD_DIM = 256  # kMaxHeadDim in custom_ops/args.h
 
 
-def _head_size_of(name: str) -> Limit:
-    reason = f"the head size is unknown or above {_MAX_HEAD_SIZE}"
-    return require(lambda call: 0 <= getattr(call, name).shape[-1] <= _MAX_HEAD_SIZE, reason)
+def _head_dim_of(name: str) -> Constraint:
+    reason = f"the head size is unknown or above {_MAX_HEAD_DIM}"
+    return require(lambda call: 0 <= getattr(call, name).shape[-1] <= _MAX_HEAD_DIM, reason)
 
 
 _FLOAT32_SCALES = dtypes("float32", of=("scales",))
@@ -27,7 +27,7 @@ _GATE_IN_TWO = require(
     "a packed [gate | up] weight cannot be split",
 )
 
-_LIMITS: dict[str, tuple[Limit, ...]] = {
+_LIMITS: dict[str, tuple[Constraint, ...]] = {
     "rms_norm": (),
     "add_rms_norm": (),
     "layer_norm": (),
@@ -38,10 +38,10 @@ _LIMITS: dict[str, tuple[Limit, ...]] = {
     "rope": (no_gradient("cos", "sin"),),
     "rope_qkv": (no_gradient("cos", "sin", "key_cos", "key_sin"),),
     "rope_append": (),
-    "attention": (_head_size_of("q"), no_gradient("mask")),
-    "attention_varlen": (_head_size_of("q"),),
-    "cached_attention": (_head_size_of("q"), no_gradient()),
-    "append_attention": (_head_size_of("keys"), no_gradient()),
+    "attention": (_head_dim_of("q"), no_gradient("mask")),
+    "attention_varlen": (_head_dim_of("q"),),
+    "cached_attention": (_head_dim_of("q"), no_gradient()),
+    "append_attention": (_head_dim_of("keys"), no_gradient()),
     "masked_softmax": (no_gradient(),),
     "masked_softmax_": (no_gradient(),),
     "repetition_penalty": (no_gradient(),),

@@ -5,13 +5,13 @@ from __future__ import annotations
 import paddle
 
 from paddle_fusion.backends import native_ops
-from paddle_fusion.backends.kernel import Limit, no_gradient, require
 from paddle_fusion.backends.vendor.limits import capability_of
+from paddle_fusion.core.kernel import Constraint, no_gradient, require
 from paddle_fusion.native import loader, toolchain
 
 _OLDEST = divmod(toolchain.CUDA_ARCHITECTURES[0], 10)
 
-_COMMON: tuple[Limit, ...] = (
+_COMMON: tuple[Constraint, ...] = (
     lambda _: loader.cuda_failure(),
     require(lambda _: paddle.in_dynamic_mode(), "a static graph gets portable ops, not CUDA kernels"),
     require(
@@ -20,7 +20,7 @@ _COMMON: tuple[Limit, ...] = (
     ),
 )
 
-_LIMITS: dict[str, tuple[Limit, ...]] = {
+_LIMITS: dict[str, tuple[Constraint, ...]] = {
     "rms_norm": (),
     "add_rms_norm": (),
     "swiglu": (),

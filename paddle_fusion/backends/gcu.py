@@ -5,13 +5,13 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.backends.kernel import no_gradient
 from paddle_fusion.backends.vendor.attention import DenseKernel, count, dense_attention
 from paddle_fusion.backends.vendor.norm import custom_norm
 from paddle_fusion.backends.vendor.ops import CustomOp
 from paddle_fusion.backends.vendor.packed import packed_attention
 from paddle_fusion.backends.vendor.rope import HALF_SPLIT, rope_kernel
 from paddle_fusion.backends.vendor.swiglu import swiglu_kernel
+from paddle_fusion.core.kernel import no_gradient
 
 _DTYPES = ("float32", "float16")
 _ROPE = CustomOp("fused_rotary_embedding_gcu", _DTYPES, ("tensor tensor tensor tensor bool",))

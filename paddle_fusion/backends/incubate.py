@@ -7,7 +7,6 @@ from paddle import Tensor
 from paddle.incubate.nn import functional as incubate
 from paddle.nn.functional.flash_attention import flash_attn_unpadded
 
-from paddle_fusion.backends.kernel import Call, require
 from paddle_fusion.backends.vendor import limits
 from paddle_fusion.backends.vendor.attention import DenseKernel, dense_attention
 from paddle_fusion.backends.vendor.flash import flash_attn
@@ -16,8 +15,9 @@ from paddle_fusion.backends.vendor.ops import BuiltIn
 from paddle_fusion.backends.vendor.packed import PackedKernel, ends, packed_attention
 from paddle_fusion.backends.vendor.rope import rope_kernel
 from paddle_fusion.backends.vendor.swiglu import swiglu_kernel
-from paddle_fusion.device import device_of
-from paddle_fusion.tensors import KERNEL_DTYPES, dtype_name, needs_gradient
+from paddle_fusion.core.device import device_of
+from paddle_fusion.core.kernel import Call, require
+from paddle_fusion.core.tensors import KERNEL_DTYPES, dtype_name, needs_gradient
 
 # The kernel registry narrows the dtypes: only an XPU has attention in float32, and ROCm lacks some bfloat16.
 _ROPE = BuiltIn("fused_rotary_position_embedding", KERNEL_DTYPES)
@@ -58,9 +58,9 @@ def _wide_backward_fits(call: Call) -> bool:
 _DENSE = DenseKernel(_FLASH, flash_attn, mask="additive", broadcasts_rows_on=("gpu",))
 _FLASH_LIMITS = (
     limits.on("gpu", limits.compute_capability(8, 0)),
-    limits.on("gpu", limits.head_size(8, at_most=256)),
+    limits.on("gpu", limits.head_dim(8, at_most=256)),
     limits.on("gpu", require(_wide_backward_fits, "this card has no backward for head sizes above 192")),
-    limits.on("rocm", limits.head_size(8, at_most=256)),
+    limits.on("rocm", limits.head_dim(8, at_most=256)),
     # Builds without FlashAttention, for this card or at all, and XPU builds without XRE5 throw.
     limits.passes_trial(
         lambda x: flash_attn(x, x, x, x[:, :1, :1, :1], False, 1.0),

@@ -5,15 +5,15 @@ from __future__ import annotations
 from paddle import Tensor
 from paddle.incubate.nn import functional as incubate
 
-from paddle_fusion.backends.kernel import no_gradient
 from paddle_fusion.backends.vendor.attention import DenseKernel, dense_attention
 from paddle_fusion.backends.vendor.norm import built_in_norm
 from paddle_fusion.backends.vendor.ops import BuiltIn
 from paddle_fusion.backends.vendor.packed import packed_attention
 from paddle_fusion.backends.vendor.rope import HALF_SPLIT, rope_kernel
 from paddle_fusion.backends.vendor.swiglu import swiglu_kernel
-from paddle_fusion.layouts import relayout
-from paddle_fusion.tensors import KERNEL_DTYPES
+from paddle_fusion.core.kernel import no_gradient
+from paddle_fusion.core.layouts import relayout
+from paddle_fusion.core.tensors import KERNEL_DTYPES
 
 _ROPE = BuiltIn("fused_rotary_position_embedding", KERNEL_DTYPES)
 _SDPA = BuiltIn("fused_dot_product_attention", KERNEL_DTYPES)

@@ -9,12 +9,12 @@ from paddle import Tensor
 from paddle.incubate.nn.attn_bias import LowerTriangularMask
 from paddle.incubate.nn.memory_efficient_attention import memory_efficient_attention
 
-from paddle_fusion.backends.kernel import Call
 from paddle_fusion.backends.vendor import limits
 from paddle_fusion.backends.vendor.attention import DenseKernel, dense_attention, join, zeros
 from paddle_fusion.backends.vendor.ops import BuiltIn
 from paddle_fusion.backends.vendor.packed import packed_attention
-from paddle_fusion.tensors import KERNEL_DTYPES, needs_gradient
+from paddle_fusion.core.kernel import Call
+from paddle_fusion.core.tensors import KERNEL_DTYPES, needs_gradient
 
 _OP = BuiltIn("memory_efficient_attention", KERNEL_DTYPES, ("memory_efficient_attention_grad",))
 _ALIGNMENT = 8  # of the head size, and of a mask's rows
@@ -35,7 +35,7 @@ def _capable(call: Call) -> str | None:
 _DENSE = DenseKernel(_OP, _attend, mask="additive", mask_heads="all", grouped_heads=False, any_scale=True)
 _LIMITS = (
     _capable,
-    limits.head_size(_ALIGNMENT),
+    limits.head_dim(_ALIGNMENT),
     # It throws on a card for which this Paddle was not compiled.
     limits.passes_trial(
         lambda x: _attend(x, x, x, None, False, 1.0), lambda call: (call.q, [1, 1, 1, call.q.shape[-1]])

@@ -6,7 +6,7 @@ from paddle import Tensor
 
 from paddle_fusion.backends.vendor.attention import DenseKernel, dense_attention
 from paddle_fusion.backends.vendor.flash import flash_attn
-from paddle_fusion.backends.vendor.limits import head_size
+from paddle_fusion.backends.vendor.limits import head_dim
 from paddle_fusion.backends.vendor.norm import custom_norm
 from paddle_fusion.backends.vendor.ops import BuiltIn, CustomOp
 from paddle_fusion.backends.vendor.packed import packed_attention
@@ -24,7 +24,7 @@ def _rotate(cos: Tensor, sin: Tensor, interleaved: bool, *heads: Tensor) -> list
 
 # The kernel accepts a mask and ignores it. Its unpadded form needs equal lengths, which are a dense batch.
 _DENSE = DenseKernel(_FLASH, flash_attn, mask=None, grouped_heads=False)
-_HEAD_SIZE = head_size(8, at_most=128)
+_HEAD_SIZE = head_dim(8, at_most=128)
 
 KERNELS = {
     **custom_norm("rms_norm_mlu", _DTYPES),

@@ -11,11 +11,11 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.backends import paddle as fallback
-from paddle_fusion.backends.kernel import Kernel, Limit, dtypes, require
-from paddle_fusion.backends.paddle.precision import overwrite
 from paddle_fusion.backends.paddle.reduction import reduce_losses
+from paddle_fusion.core.kernel import Constraint, Kernel, dtypes, require
+from paddle_fusion.core.precision import overwrite
+from paddle_fusion.core.tensors import KERNEL_DTYPES, needs_gradient, size_of
 from paddle_fusion.native import loader
-from paddle_fusion.tensors import KERNEL_DTYPES, needs_gradient, size_of
 
 Window = tuple[int | None, int | None]
 Parts = tuple[Tensor | None, ...]
@@ -25,7 +25,7 @@ _UNLIMITED = -1
 _MAX_REACH = 2**40
 
 
-def kernel(operator: str, *limits: Limit) -> Kernel:
+def kernel(operator: str, *limits: Constraint) -> Kernel:
     """Empty tensors skip the custom ops: Paddle drops an empty optional input, and 3.0 an empty output."""
     run, limits = globals()[operator], (*limits, dtypes(*KERNEL_DTYPES))
     if operator in fallback.KERNELS:

@@ -8,7 +8,6 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.backends.kernel import require
 from paddle_fusion.backends.vendor.attention import DenseKernel, dense_attention
 from paddle_fusion.backends.vendor.limits import HALF_DTYPES
 from paddle_fusion.backends.vendor.norm import custom_norm
@@ -16,7 +15,8 @@ from paddle_fusion.backends.vendor.ops import CustomOp
 from paddle_fusion.backends.vendor.packed import PackedKernel, ends, packed_attention
 from paddle_fusion.backends.vendor.rope import HALF_SPLIT, rope_kernel, rotary_width
 from paddle_fusion.backends.vendor.swiglu import swiglu_kernel
-from paddle_fusion.tensors import KERNEL_DTYPES
+from paddle_fusion.core.kernel import require
+from paddle_fusion.core.tensors import KERNEL_DTYPES
 
 # The plugin's three generations of one op. All begin with q, k, v, a seed and a mask.
 _DENSE_ONLY = "tensor tensor tensor tensor? tensor? float bool bool bool bool"

@@ -12,7 +12,7 @@ import paddle
 
 import paddle_fusion as pf
 from paddle_fusion.cli.text import table
-from paddle_fusion.device import present_devices
+from paddle_fusion.core.device import present_devices
 from paddle_fusion.native import loader
 from paddle_fusion.testing.cases import CASES, DTYPES, Case
 from paddle_fusion.testing.verify import call, inputs_of

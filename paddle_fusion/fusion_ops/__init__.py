@@ -1,6 +1,6 @@
 """A drop-in for the `fusion_ops` module of PaddleX and PaddleNLP, on every device."""
 
-from paddle_fusion.device import get_env_device
+from paddle_fusion.core.device import get_env_device
 from paddle_fusion.fusion_ops.attention import flash_attention, fusion_flash_attention
 from paddle_fusion.fusion_ops.norm import fusion_rms_norm, rms_norm_fused
 from paddle_fusion.fusion_ops.rope import fused_rotary_position_embedding, fusion_rope

@@ -9,16 +9,15 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.backends.paddle.precision import narrow, widen, without_amp
+from paddle_fusion.core import checks
+from paddle_fusion.core.precision import narrow, widen, without_amp
+from paddle_fusion.core.tensors import FLOAT_DTYPES, UNKNOWN, count_up, dtype_name, size_of
 from paddle_fusion.distributed import context_parallel_attention
-from paddle_fusion.flashmask import visible_keys
 from paddle_fusion.fusion_ops.groups import sequence_group
-from paddle_fusion.ops import checks
 from paddle_fusion.ops.attention import attention
+from paddle_fusion.ops.flashmask import visible_keys
 from paddle_fusion.ops.softmax import masked_softmax
-from paddle_fusion.placement import count_up
 from paddle_fusion.rotary.config import field
-from paddle_fusion.tensors import FLOAT_DTYPES, UNKNOWN, dtype_name, size_of
 
 
 @paddle.jit.not_to_static

@@ -10,15 +10,14 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from paddle_fusion import zigzag
-from paddle_fusion.device import device_of
+from paddle_fusion.core import checks
+from paddle_fusion.core.device import device_of
+from paddle_fusion.core.layouts import table_as_bnr
+from paddle_fusion.core.tensors import INDEX_DTYPES, count_up, size_of
+from paddle_fusion.distributed import zigzag
 from paddle_fusion.fusion_ops.groups import sequence_group
-from paddle_fusion.layouts import table_as_bnr
-from paddle_fusion.ops import checks
 from paddle_fusion.ops.rope import rope
-from paddle_fusion.placement import count_up
 from paddle_fusion.rotary import RotaryEmbedding
-from paddle_fusion.tensors import INDEX_DTYPES, size_of
 
 _MAX_TABLE_ROWS = 2**16  # a few far positions do not call for a table that reaches them
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.integrations.masks import Sight
+from paddle_fusion.integrations.masks import AttentionMask
 from paddle_fusion.integrations.tables import Tables
 from paddle_fusion.nn.cache import KVCache
 from paddle_fusion.ops.attention import attention, attention_varlen
@@ -24,7 +24,7 @@ def split_heads(
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, sight: Sight, scale: float | None, dropout: float = 0.0
+    q: Tensor, k: Tensor, v: Tensor, sight: AttentionMask, scale: float | None, dropout: float = 0.0
 ) -> Tensor:
     """[B, S, H, D] -> [B, S, H * D]"""
     if sight.offsets is not None:
@@ -32,16 +32,18 @@ def attend(
         out = attention_varlen(rows, k, v, sight.offsets, causal=sight.causal, scale=scale)
         return out.reshape([*q.shape[:2], q.shape[2] * q.shape[3]])
     out = attention(q, k, v, sight.mask, causal=sight.causal, scale=scale, dropout=dropout).flatten(2)
-    if sight.blind is None:
+    if sight.fully_masked_rows is None:
         return out
-    return _where_blind(sight.blind, attention(paddle.zeros_like(q[:, :1]), k, v).flatten(2), out)
+    return _where_fully_masked(
+        sight.fully_masked_rows, attention(paddle.zeros_like(q[:, :1]), k, v).flatten(2), out
+    )
 
 
 def attend_to_cache(
     qkv: Tensor,
     tables: Tables,
     cache: KVCache,
-    sight: Sight,
+    sight: AttentionMask,
     heads: int,
     groups: int,
     interleaved: bool,
@@ -52,12 +54,12 @@ def attend_to_cache(
         qkv, *tables, None, sight.mask,
         num_heads=heads, groups=groups, interleaved=interleaved, causal=sight.causal, scale=scale,
     )  # fmt: skip
-    if sight.blind is None:
+    if sight.fully_masked_rows is None:
         return out
     zeros = paddle.zeros_like(out[:, :1]).reshape([cache.batch_size, 1, heads, cache.head_dim])
-    return _where_blind(sight.blind, cache.attend(zeros), out)
+    return _where_fully_masked(sight.fully_masked_rows, cache.attend(zeros), out)
 
 
-def _where_blind(blind: Tensor, mean: Tensor, out: Tensor) -> Tensor:
+def _where_fully_masked(fully_masked_rows: Tensor, mean: Tensor, out: Tensor) -> Tensor:
     """Under a stock model's finite mask, a query in the left padding weighs all keys alike, as q = 0 does."""
-    return paddle.where(blind, mean.astype("float32"), out.astype("float32")).astype(out.dtype)
+    return paddle.where(fully_masked_rows, mean.astype("float32"), out.astype("float32")).astype(out.dtype)

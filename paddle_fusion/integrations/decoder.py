@@ -8,17 +8,17 @@ from typing import Any
 from paddle import Tensor
 from paddle.nn import Layer
 
+from paddle_fusion.core.layouts import relayout
+from paddle_fusion.core.tensors import needs_gradient
 from paddle_fusion.integrations import tables as rotary
 from paddle_fusion.integrations.attending import attend, attend_to_cache, split_heads
 from paddle_fusion.integrations.layers import present
-from paddle_fusion.integrations.masks import PaddingMask, Sight
+from paddle_fusion.integrations.masks import AttentionMask, PaddingMask
 from paddle_fusion.integrations.overrides import Arguments, named
 from paddle_fusion.integrations.past import cache_after, extended, pair_of
 from paddle_fusion.integrations.plan import Declined, Plan
 from paddle_fusion.integrations.scope import FORWARD
-from paddle_fusion.layouts import relayout
 from paddle_fusion.nn.model_linears import FusedView
-from paddle_fusion.tensors import needs_gradient
 
 _PARALLEL_SETTINGS = ("tensor_parallel_degree", "tensor_model_parallel_size")
 
@@ -88,16 +88,16 @@ class DecoderAttention:
     def read_tables(self, layer: Layer, source: Any, qkv: Tensor) -> rotary.Tables:
         return self.tables(layer, source)
 
-    def sight(self, layer: Layer, call: Arguments, qkv: Tensor, keys: int, packable: bool) -> Sight:
+    def sight(self, layer: Layer, call: Arguments, qkv: Tensor, keys: int, packable: bool) -> AttentionMask:
         """Which of `keys` keys each query sees. It may have offsets only if `packable`."""
         mask: Any = call.get("attention_mask")
         if isinstance(mask, PaddingMask):
             if mask.length == keys:
-                return FORWARD.once(Sight, mask, lambda: mask.sight(qkv.shape[1]))
+                return FORWARD.once(AttentionMask, mask, lambda: mask.sight(qkv.shape[1]))
             mask = mask.dense
         if mask is None:
-            return Sight(causal=True)
-        return FORWARD.once((Sight, keys), mask, lambda: Sight(_additive(mask)[..., :keys]))
+            return AttentionMask(causal=True)
+        return FORWARD.once((AttentionMask, keys), mask, lambda: AttentionMask(_additive(mask)[..., :keys]))
 
     def past(self, layer: Layer, call: Arguments) -> Any:
         return call.get("past_key_value")
@@ -131,10 +131,10 @@ class FusedAttention:
     output: FusedView
     groups: int
 
-    def __call__(self, layer: Layer, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, layer: Layer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = named(layer, args, kwargs)
         if not self.rule.needs_stock(call):
             return self.rule.run(self, layer, call, self.project(call["hidden_states"]), None)
         if isinstance(mask := call.get("attention_mask"), PaddingMask):
             call["attention_mask"] = mask.dense
-        return stock(**call)
+        return original(**call)

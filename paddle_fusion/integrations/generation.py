@@ -11,6 +11,7 @@ from typing import Any
 from paddle import Tensor
 from paddle.nn import Layer
 
+from paddle_fusion.core.tensors import needs_gradient
 from paddle_fusion.integrations.decoder import decline_if_parallel
 from paddle_fusion.integrations.overrides import override_of
 from paddle_fusion.integrations.plan import Declined, Plan
@@ -18,16 +19,15 @@ from paddle_fusion.integrations.scope import FINAL_NORM, GENERATION, setting
 from paddle_fusion.nn.packed import PackedWeight
 from paddle_fusion.nn.penalty import RepetitionPenalty
 from paddle_fusion.ops.linear import LINEAR
-from paddle_fusion.tensors import needs_gradient
 
 # Carries a repetition penalty past the methods that would drop it.
 _penalty: ContextVar[float | None] = ContextVar("penalty", default=None)
 
 
-def _taking_penalty(owner: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _taking_penalty(owner: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     penalty = kwargs.pop("repetition_penalty", None)
     with setting(_penalty, _penalty.get() if penalty is None else penalty):
-        return stock(*args, **kwargs)
+        return original(*args, **kwargs)
 
 
 class Predictor:
@@ -57,18 +57,18 @@ class Generation:
         plan.notes += self.notes(model) if self.notes else []
         return "last-position logits and repetition_penalty in generate"
 
-    def generate(self, model: Layer, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def generate(self, model: Layer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # A loss needs every position.
         with_loss = any(x.get("labels") is not None for x in (kwargs, *args) if hasattr(x, "keys"))
         norm = None if with_loss else reduce(getattr, self.final_norm.split("."), model)
         with GENERATION.scope(), setting(FINAL_NORM, norm):
-            return _taking_penalty(model, stock, *args, **kwargs)
+            return _taking_penalty(model, original, *args, **kwargs)
 
     @staticmethod
-    def get_logits_processor(model: Layer, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def get_logits_processor(model: Layer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         configured, asked = kwargs.pop("repetition_penalty", None), _penalty.get()
         penalty = configured if asked is None else asked
-        processors = stock(*args, **kwargs)
+        processors = original(*args, **kwargs)
         if penalty is not None and penalty != 1:
             processors.append(RepetitionPenalty(penalty))
         return processors
@@ -132,7 +132,7 @@ class Head:
         copy: _NarrowCopy | None,
         transposed: bool,
         layer: Layer,
-        stock: Any,
+        original: Any,
         /,
         hidden_states: Tensor,
         *args: Any,
@@ -142,7 +142,7 @@ class Head:
         narrow = copy is not None and not needs_gradient(weight)
         defers_to_loss = getattr(getattr(layer, "config", None), "use_fused_head_and_loss_fn", False)
         if defers_to_loss or (transposed and not narrow):
-            return stock(hidden_states, *args, **kwargs)
+            return original(hidden_states, *args, **kwargs)
         if copy is not None and narrow:
             operands = copy.of(weight).operands(bias, False)
         else:

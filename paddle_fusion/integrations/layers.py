@@ -75,7 +75,7 @@ class Activation:
         return activation
 
     @staticmethod
-    def forward(activation: str, layer: nn.Layer, stock: Any, x: Tensor) -> Tensor:
+    def forward(activation: str, layer: nn.Layer, original: Any, x: Tensor) -> Tensor:
         return bias_act(x, None, activation)
 
 
@@ -87,7 +87,7 @@ class LayerNorm:
         return "layer_norm"
 
     @staticmethod
-    def forward(layer: nn.Layer, stock: Any, input: Tensor) -> Tensor:
+    def forward(layer: nn.Layer, original: Any, input: Tensor) -> Tensor:
         return layer_norm(input, layer.weight, layer.bias, layer._epsilon)
 
 
@@ -103,7 +103,7 @@ class RMSNorm:
         plan.replace(layer, forward=self)
         return "rms_norm"
 
-    def __call__(self, layer: nn.Layer, stock: Any, hidden_states: Tensor) -> Tensor:
+    def __call__(self, layer: nn.Layer, original: Any, hidden_states: Tensor) -> Tensor:
         if FINAL_NORM.get() is layer and hidden_states.ndim == 3 and hidden_states.shape[1] > 1:
             hidden_states = hidden_states[:, -1:]
         weight = layer._parameters["weight"]  # `layer.weight` takes a slow path
@@ -119,7 +119,7 @@ class FusedMLP:
     second: FusedView
     activation: str
 
-    def __call__(self, layer: nn.Layer, stock: Any, /, *x: Tensor, **named: Tensor) -> Tensor:
+    def __call__(self, layer: nn.Layer, original: Any, /, *x: Tensor, **named: Tensor) -> Tensor:
         return self.second(self.first(*x, *named.values()))
 
 

@@ -10,20 +10,20 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.flashmask import visible_keys
+from paddle_fusion.ops.flashmask import visible_keys
 
 
 @dataclass(frozen=True)
-class Sight:
+class AttentionMask:
     """`attention`'s mask and causal flag, or else the `offsets` of the sequences in the flattened batch.
 
-    `blind` [B, S, 1] marks the queries that see no key.
+    `fully_masked_rows` [B, S, 1] marks the queries that see no key.
     """
 
     mask: Tensor | None = None
     causal: bool = False
     offsets: Tensor | None = None
-    blind: Tensor | None = None
+    fully_masked_rows: Tensor | None = None
 
 
 class PaddingMask:
@@ -38,15 +38,21 @@ class PaddingMask:
     def dense(self) -> Tensor:
         return self._build()
 
-    def sight(self, queries: int) -> Sight:
+    def sight(self, queries: int) -> AttentionMask:
         keep = self._keep
         if keep.all():
-            return Sight(causal=True)
-        blind = keep.astype("int32").cumsum(axis=1)[:, -queries:, None] == 0
-        return Sight(keep[:, None, None], causal=True, blind=blind if blind.any() else None)
+            return AttentionMask(causal=True)
+        fully_masked_rows = keep.astype("int32").cumsum(axis=1)[:, -queries:, None] == 0
+        return AttentionMask(
+            keep[:, None, None],
+            causal=True,
+            fully_masked_rows=fully_masked_rows if fully_masked_rows.any() else None,
+        )
 
 
-def sight_of_row_indices(indices: Tensor, causal: bool, shape: tuple[int, int, int], packable: bool) -> Sight:
+def mask_of_row_indices(
+    indices: Tensor, causal: bool, shape: tuple[int, int, int], packable: bool
+) -> AttentionMask:
     """For FlashMask indices and queries of `shape` (batch, length, heads).
 
     One index per key implies `causal` and four rule it out, as in PaddleFormers.
@@ -57,8 +63,8 @@ def sight_of_row_indices(indices: Tensor, causal: bool, shape: tuple[int, int, i
     if packable and indices.shape == [batch, 1, length, 1 if causal else 2]:
         offsets = _document_offsets(indices.numpy()[:, 0])
         if offsets is not None:
-            return Sight(causal=causal, offsets=paddle.to_tensor(offsets, "int32", indices.place))
-    return Sight(visible_keys(indices, length, causal, heads))
+            return AttentionMask(causal=causal, offsets=paddle.to_tensor(offsets, "int32", indices.place))
+    return AttentionMask(visible_keys(indices, length, causal, heads))
 
 
 def _document_offsets(indices: np.ndarray) -> np.ndarray | None:

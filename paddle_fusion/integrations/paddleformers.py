@@ -13,18 +13,18 @@ from paddle.nn import Layer
 from paddleformers.nn.attention.interface import ALL_ATTENTION_FUNCTIONS
 from paddleformers.transformers.cache_utils import DynamicCache, DynamicLayer
 
+from paddle_fusion.core.layouts import relayout
 from paddle_fusion.integrations import tables
 from paddle_fusion.integrations.attending import attend
 from paddle_fusion.integrations.decoder import DecoderAttention
 from paddle_fusion.integrations.generation import Generation, Head
 from paddle_fusion.integrations.layers import MLP, GatedMLP, LayerNorm, RMSNorm
-from paddle_fusion.integrations.masks import Sight, sight_of_row_indices
+from paddle_fusion.integrations.masks import AttentionMask, mask_of_row_indices
 from paddle_fusion.integrations.overrides import Arguments
 from paddle_fusion.integrations.plan import Declined, Plan, Rule
 from paddle_fusion.integrations.scope import FORWARD
 from paddle_fusion.integrations.stack import Decoder, DecoderBlock
 from paddle_fusion.integrations.vision import PatchEmbedding, Tower, VisionAttention
-from paddle_fusion.layouts import relayout
 
 NAME = "paddle_fusion"
 _ROW_INDICES = "attn_mask_startend_row_indices"
@@ -49,19 +49,19 @@ def attention_forward(
     q, k, v = (relayout(x, "bhsd", "bshd") for x in (query, key, value))
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if attention_mask is not None:
-        sight = Sight(attention_mask[..., : k.shape[1]])
+        sight = AttentionMask(attention_mask[..., : k.shape[1]])
     elif attn_mask_startend_row_indices is not None:
         sight = _sight(attn_mask_startend_row_indices, causal, tuple(q.shape[:3]), not dropout)
     else:
-        sight = Sight(causal=causal)
+        sight = AttentionMask(causal=causal)
     return attend(q, k, v, sight, scaling, dropout), None
 
 
 ALL_ATTENTION_FUNCTIONS.register(NAME, attention_forward)
 
 
-def _sight(indices: Tensor, *options: Any) -> Sight:
-    return FORWARD.once(options, indices, lambda: sight_of_row_indices(indices, *options))
+def _sight(indices: Tensor, *options: Any) -> AttentionMask:
+    return FORWARD.once(options, indices, lambda: mask_of_row_indices(indices, *options))
 
 
 def _decline_if_customised(layer: Layer) -> None:
@@ -77,7 +77,7 @@ class _Attention(DecoderAttention):
         _decline_if_customised(layer)
         return super().plan(layer, plan)
 
-    def sight(self, layer: Layer, call: Arguments, qkv: Tensor, keys: int, packable: bool) -> Sight:
+    def sight(self, layer: Layer, call: Arguments, qkv: Tensor, keys: int, packable: bool) -> AttentionMask:
         if call.get("attention_mask") is None and call.get(_ROW_INDICES) is not None:
             causal = layer.config._attn_implementation != "sdpa"  # it matters for two indices per key
             return _sight(call[_ROW_INDICES], causal, (*qkv.shape[:2], layer.num_heads), packable)
@@ -144,7 +144,7 @@ class _VisionAttention(VisionAttention):
     def dropout(self, layer: Layer) -> float:
         return layer.config.get("attention_dropout_prob", 0.0) if hasattr(layer, "dropout") else 0.0
 
-    def sight(self, layer: Layer, call: Arguments, x: Tensor) -> Sight:
+    def sight(self, layer: Layer, call: Arguments, x: Tensor) -> AttentionMask:
         if call.get("attention_mask") is None and call.get(_ROW_INDICES) is not None:
             packable = not (layer.training and self.dropout(layer))
             return _sight(call[_ROW_INDICES], False, (*x.shape[:2], layer.num_heads), packable)

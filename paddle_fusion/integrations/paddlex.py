@@ -52,7 +52,7 @@ class _Qwen2Attention(DecoderAttention):
 
 class _ImageLayerNorm(LayerNorm):
     @staticmethod
-    def forward(layer: Layer, stock: Any, /, x: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(layer: Layer, original: Any, /, x: Tensor) -> Tensor:  # type: ignore[override]
         if layer.data_format != "channels_first":
             return LayerNorm.forward(layer, stock, x)
         return LayerNorm.forward(layer, stock, x.transpose([0, 2, 3, 1])).transpose([0, 3, 1, 2])

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.layouts import relayout
+from paddle_fusion.core.layouts import relayout
 from paddle_fusion.nn.cache import KVCache
 
 _HEADROOM = 256  # tokens

@@ -7,14 +7,14 @@ from typing import Any
 
 from paddle import nn
 
-from paddle_fusion.device import get_env_device
+from paddle_fusion.core.device import get_env_device
+from paddle_fusion.core.threads import get_num_threads
 from paddle_fusion.integrations.discovery import Rulebook, contents, walk
 from paddle_fusion.integrations.layers import rule_for_basic
 from paddle_fusion.integrations.plan import Declined, Plan, Rule, undo
 from paddle_fusion.integrations.report import Report
 from paddle_fusion.nn.model_linears import tied_weights
 from paddle_fusion.nn.packed import weight_dtype_named
-from paddle_fusion.threads import get_num_threads
 
 _CONTAINERS = (nn.LayerList, nn.LayerDict, nn.Sequential)
 

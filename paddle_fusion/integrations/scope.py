@@ -45,6 +45,6 @@ GENERATION = Memo()  # one call of `generate`
 FINAL_NORM: ContextVar[Any] = ContextVar("final_norm", default=None)
 
 
-def in_forward_scope(layer: Any, stock: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+def in_forward_scope(layer: Any, original: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     with FORWARD.scope():
-        return stock(*args, **kwargs)
+        return original(*args, **kwargs)

@@ -40,12 +40,12 @@ class DecoderBlock:
         plan.replace(layer, forward=self.forward)
         return "norms and residual adds inside the linears"
 
-    def forward(self, layer: Layer, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, layer: Layer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         first_norm, attention, second_norm, mlp = [layer._sub_layers[name] for name in _PARTS]
         attend, transform, call = _unhooked(attention), _unhooked(mlp), named(layer, args, kwargs)
         fused = type(attend) is FusedAttention and type(transform) is FusedMLP
         if layer.training or not fused or attend.rule.needs_stock(call):
-            return stock(*args, **kwargs)
+            return original(*args, **kwargs)
         x = call["hidden_states"]
         attended = attend.rule.run(
             attend, attention, call, _after_norm(first_norm, x, attend.project, None), x
@@ -90,9 +90,9 @@ class Decoder:
 
 
 def _mask(
-    stack: Layer, stock: Callable[..., Tensor], /, attention_mask: Any, *args: Any, **kwargs: Any
+    stack: Layer, original: Callable[..., Tensor], /, attention_mask: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    build = partial(stock, attention_mask, *args, **kwargs)
+    build = partial(original, attention_mask, *args, **kwargs)
     only_causal = not (kwargs.get("sliding_window_size") or kwargs.get("or_mask_function"))
     only_padding = attention_mask is not None and attention_mask.ndim == 2
     if only_causal and only_padding and all(map(_takes_padding_mask, stack.layers)):

@@ -14,7 +14,7 @@ from paddle_fusion.integrations import tables as rotary
 from paddle_fusion.integrations.attending import attend, split_heads
 from paddle_fusion.integrations.decoder import decline_if_parallel
 from paddle_fusion.integrations.layers import present
-from paddle_fusion.integrations.masks import Sight
+from paddle_fusion.integrations.masks import AttentionMask
 from paddle_fusion.integrations.overrides import Arguments, named
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.scope import FORWARD, in_forward_scope
@@ -43,16 +43,20 @@ class VisionAttention:
         return "merged QKV, RoPE, attention"
 
     def forward(
-        self, project: FusedView, output: FusedView, layer: Layer, stock: Any, /, *args: Any, **kwargs: Any
+        self, project: FusedView, output: FusedView, layer: Layer, original: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         call = named(layer, args, kwargs)
         if call.get("output_attentions"):
-            return stock(*args, **kwargs)
+            return original(*args, **kwargs)
         if (x := call["hidden_states"]).ndim == 2:
-            return output(self._attend(layer, call, project, x[None], Sight(offsets=call["cu_seqlens"])))[0]
+            return output(
+                self._attend(layer, call, project, x[None], AttentionMask(offsets=call["cu_seqlens"]))
+            )[0]
         return output(self._attend(layer, call, project, x, self.sight(layer, call, x))), None
 
-    def _attend(self, layer: Layer, call: Arguments, project: FusedView, x: Tensor, sight: Sight) -> Tensor:
+    def _attend(
+        self, layer: Layer, call: Arguments, project: FusedView, x: Tensor, sight: AttentionMask
+    ) -> Tensor:
         source = call.get(self.positions)
         tables = (
             None if source is None else FORWARD.once(self.tables, source, lambda: self.tables(layer, source))
@@ -64,8 +68,8 @@ class VisionAttention:
     def dropout(self, layer: Layer) -> float:
         return getattr(layer, "dropout", 0.0)
 
-    def sight(self, layer: Layer, call: Arguments, x: Tensor) -> Sight:
-        return Sight(call.get("attention_mask"))
+    def sight(self, layer: Layer, call: Arguments, x: Tensor) -> AttentionMask:
+        return AttentionMask(call.get("attention_mask"))
 
 
 class RelativeAttention:
@@ -80,7 +84,7 @@ class RelativeAttention:
         return "attention with relative positions"
 
     @staticmethod
-    def forward(layer: Layer, stock: Any, hidden_states: Tensor) -> Tensor:
+    def forward(layer: Layer, original: Any, hidden_states: Tensor) -> Tensor:
         batch, height, width, _ = hidden_states.shape
         heads = layer.num_attention_heads
         q, k, v = split_heads(layer.qkv(hidden_states.flatten(1, 2)), None, heads, heads)
@@ -120,10 +124,10 @@ class _Convolution:
         return "fused linear over whole patches"
 
     @staticmethod
-    def forward(layer: Layer, stock: Any, x: Tensor) -> Tensor:
+    def forward(layer: Layer, original: Any, x: Tensor) -> Tensor:
         width, *patch = layer.weight.shape
         if x.shape[1:] != patch:
-            return stock(x)
+            return original(x)
         weight = layer.weight.flatten(1).t().contiguous()
         y = LINEAR.run(x.flatten(1), (weight,), (layer.bias,), (None,), (width,), None, None)
         return y.reshape([x.shape[0], width, *[1] * (len(patch) - 1)])

@@ -8,10 +8,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.ops import checks
+from paddle_fusion.core import checks
+from paddle_fusion.core.tensors import FLOAT_DTYPES, INDEX_DTYPES, UNKNOWN, needs_gradient
 from paddle_fusion.ops.attention import Window
 from paddle_fusion.ops.cache import APPEND_ATTENTION, CACHED_ATTENTION, ROPE_APPEND, write_rows
-from paddle_fusion.tensors import FLOAT_DTYPES, INDEX_DTYPES, UNKNOWN, needs_gradient
 
 
 class KVCache:

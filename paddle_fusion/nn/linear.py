@@ -9,6 +9,8 @@ import paddle
 from paddle import Tensor
 from paddle.base.framework import EagerParamBase
 
+from paddle_fusion.core import checks
+from paddle_fusion.core.tensors import UNKNOWN
 from paddle_fusion.nn.model_linears import activation_named, is_customised, is_packed, why_not_plain
 from paddle_fusion.nn.norm import RMSNorm
 from paddle_fusion.nn.packed import (
@@ -19,9 +21,7 @@ from paddle_fusion.nn.packed import (
     run_linear,
     weight_dtype_named,
 )
-from paddle_fusion.ops import checks
 from paddle_fusion.ops.linear import NORMED_LINEAR
-from paddle_fusion.tensors import UNKNOWN
 
 
 class FusedLinear(PackedLayer):

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import paddle
 from paddle import Tensor
 
+from paddle_fusion.core.tensors import needs_gradient
 from paddle_fusion.nn.model_linears import FusedView, PackedLinear, pack_linear, why_not_plain
 from paddle_fusion.nn.packed import run_linear
-from paddle_fusion.tensors import needs_gradient
 
 Model = TypeVar("Model", bound=paddle.nn.Layer)
 

@@ -13,6 +13,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from paddle_fusion.core import checks
 from paddle_fusion.nn.packed import (
     Operands,
     PackedLayer,
@@ -22,7 +23,6 @@ from paddle_fusion.nn.packed import (
     run_linear,
     weight_dtype_named,
 )
-from paddle_fusion.ops import checks
 from paddle_fusion.ops.activation import ACTIVATIONS, bias_act, swiglu
 
 _Linear = paddle.nn.Linear

@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.ops import checks
+from paddle_fusion.core import checks
 from paddle_fusion.ops.norm import add_rms_norm, rms_norm
 
 

@@ -12,10 +12,10 @@ from paddle.base.framework import EagerParamBase
 from paddle.pir import Value
 from paddle.pir.core import _convert_into_value
 
-from paddle_fusion.ops import checks
+from paddle_fusion.core import checks
+from paddle_fusion.core.tensors import FLOAT_DTYPES, dtype_name
 from paddle_fusion.ops.linear import LINEAR
 from paddle_fusion.packing import WEIGHT_DTYPES, pack, unpack
-from paddle_fusion.tensors import FLOAT_DTYPES, dtype_name
 
 # LINEAR's weights, biases, scales and widths, each with one entry per part.
 Operands = tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...], tuple[int, ...]]

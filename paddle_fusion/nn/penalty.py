@@ -8,7 +8,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from paddle_fusion.ops import checks
+from paddle_fusion.core import checks
 from paddle_fusion.ops.penalty import repetition_penalty
 
 

@@ -9,12 +9,12 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.backends.paddle.linear import has_half_matmul
+from paddle_fusion.core import checks
+from paddle_fusion.core.tensors import UNKNOWN, dtype_name
 from paddle_fusion.nn.model_linears import FusedView, pack_linears
-from paddle_fusion.ops import checks
 from paddle_fusion.ops.attention import attention
 from paddle_fusion.ops.rope import split_merged
 from paddle_fusion.ops.softmax import masked_softmax_
-from paddle_fusion.tensors import UNKNOWN, dtype_name
 
 
 class SiglipAttention(paddle.nn.Layer):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from paddle_fusion.dispatch import Operator, untraced
-from paddle_fusion.ops import checks
-from paddle_fusion.tensors import UNKNOWN
+from paddle_fusion.core import checks
+from paddle_fusion.core.dispatch import Operator, untraced
+from paddle_fusion.core.tensors import UNKNOWN
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "quick_gelu", "silu", "relu")
 

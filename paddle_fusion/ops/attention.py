@@ -7,10 +7,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.dispatch import Operator, untraced
-from paddle_fusion.layouts import bshd_sizes
-from paddle_fusion.ops import checks
-from paddle_fusion.tensors import INDEX_DTYPES, UNKNOWN, dtype_name
+from paddle_fusion.core import checks
+from paddle_fusion.core.dispatch import Operator, untraced
+from paddle_fusion.core.layouts import bshd_sizes
+from paddle_fusion.core.tensors import INDEX_DTYPES, UNKNOWN, dtype_name
 
 Window = tuple[int | None, int | None]
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from paddle import Tensor
 
-from paddle_fusion.dispatch import Operator
-from paddle_fusion.ops import checks
+from paddle_fusion.core import checks
+from paddle_fusion.core.dispatch import Operator
+from paddle_fusion.core.tensors import UNKNOWN, dtype_name, is_empty, needs_gradient
 from paddle_fusion.ops.attention import Window, attention, check_heads, check_options
 from paddle_fusion.ops.rope import check_merged, check_tables, rope, split_merged
-from paddle_fusion.tensors import UNKNOWN, dtype_name, is_empty, needs_gradient
 
 
 def _check_buffers(name: str, x: Tensor, keys: Tensor, values: Tensor) -> None:
@@ -35,15 +35,15 @@ def _check_rope_append(
 ) -> None:
     checks.tensor("qkv", qkv, ranks=(3,))
     _check_buffers("qkv", qkv, keys, values)
-    batch, kv_heads, capacity, head_size = keys.shape
+    batch, kv_heads, capacity, head_dim = keys.shape
     checks.integer("num_heads", num_heads, 1)
-    why = f"for the cache's batch and {num_heads} + 2 x {kv_heads} heads of {head_size}"
-    checks.shape("qkv", qkv, [batch, UNKNOWN, (num_heads + 2 * kv_heads) * head_size], why)
+    why = f"for the cache's batch and {num_heads} + 2 x {kv_heads} heads of {head_dim}"
+    checks.shape("qkv", qkv, [batch, UNKNOWN, (num_heads + 2 * kv_heads) * head_dim], why)
     check_merged(qkv, num_heads, kv_heads, groups)
     check_heads("the cache", num_heads, kv_heads)
     checks.flag("interleaved", interleaved)
     if cos is not None or sin is not None:
-        check_tables((batch, qkv.shape[1], head_size), cos, sin, position_ids, "bshd")
+        check_tables((batch, qkv.shape[1], head_dim), cos, sin, position_ids, "bshd")
     elif position_ids is not None:
         raise ValueError("position_ids was given without cos and sin; expected all three or no positions")
     checks.integer("start", start)
@@ -94,8 +94,8 @@ def _check_cached_attention(
 ) -> None:
     checks.tensor("q", q, ranks=(4,))
     _check_buffers("q", q, keys, values)
-    batch, kv_heads, capacity, head_size = keys.shape
-    checks.shape("q", q, [batch, UNKNOWN, UNKNOWN, head_size], "the cache's batch and head size")
+    batch, kv_heads, capacity, head_dim = keys.shape
+    checks.shape("q", q, [batch, UNKNOWN, UNKNOWN, head_dim], "the cache's batch and head size")
     check_heads("the cache", q.shape[2], kv_heads)
     checks.integer("length", length)
     if length > capacity:

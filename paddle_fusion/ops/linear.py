@@ -11,13 +11,13 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.backends.paddle.linear import has_half_matmul
-from paddle_fusion.backends.paddle.precision import narrow, widen
-from paddle_fusion.dispatch import Operator
-from paddle_fusion.ops import checks
+from paddle_fusion.core import checks
+from paddle_fusion.core.dispatch import Operator
+from paddle_fusion.core.precision import narrow, widen
+from paddle_fusion.core.tensors import FLOAT_DTYPES
 from paddle_fusion.ops.activation import ACTIVATIONS, bias_act, swiglu
 from paddle_fusion.ops.norm import rms_norm
 from paddle_fusion.packing import PANEL
-from paddle_fusion.tensors import FLOAT_DTYPES
 
 Parts = tuple[Tensor | None, ...]
 

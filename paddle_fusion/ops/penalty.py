@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from paddle_fusion.dispatch import Operator
-from paddle_fusion.ops import checks
-from paddle_fusion.tensors import INDEX_DTYPES, UNKNOWN
+from paddle_fusion.core import checks
+from paddle_fusion.core.dispatch import Operator
+from paddle_fusion.core.tensors import INDEX_DTYPES, UNKNOWN
 
 
 def repetition_penalty(logits: Tensor, input_ids: Tensor, penalty: float) -> Tensor:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.backends.paddle.precision import connected_zeros
-from paddle_fusion.dispatch import Operator, untraced
-from paddle_fusion.layouts import bshd_sizes
-from paddle_fusion.ops import checks
-from paddle_fusion.tensors import INDEX_DTYPES, UNKNOWN, is_empty
+from paddle_fusion.core import checks
+from paddle_fusion.core.dispatch import Operator, untraced
+from paddle_fusion.core.layouts import bshd_sizes
+from paddle_fusion.core.precision import connected_zeros
+from paddle_fusion.core.tensors import INDEX_DTYPES, UNKNOWN, is_empty
 
 
 @untraced
@@ -62,7 +62,7 @@ def check_tables(
     sizes: tuple[int, int, int], cos: Tensor, sin: Tensor, position_ids: Tensor | None, layout: str
 ) -> None:
     """The tables and positions can rotate heads of these (batch, length, head size)."""
-    batch, length, head_size = sizes
+    batch, length, head_dim = sizes
     checks.tensor("cos", cos, ranks=(2, 3, 4))
     checks.like("sin", sin, "cos", cos)
     found = f"cos has shape {list(cos.shape)}; expected"
@@ -72,8 +72,8 @@ def check_tables(
             raise ValueError(f"{found} a head axis of 1 in layout {layout}")
     else:
         table_batch, rows, width = [1, *cos.shape][-3:]
-    if width != UNKNOWN and (width % 2 or width > head_size != UNKNOWN):
-        raise ValueError(f"{found} an even last axis of at most the head size, {head_size}")
+    if width != UNKNOWN and (width % 2 or width > head_dim != UNKNOWN):
+        raise ValueError(f"{found} an even last axis of at most the head size, {head_dim}")
     if table_batch != 1 and not checks.agree(table_batch, batch):
         raise ValueError(f"{found} a batch axis of 1 or {batch}")
     if position_ids is None:
@@ -106,14 +106,14 @@ def split_merged(
     qkv: Tensor, num_heads: int, num_kv_heads: int, groups: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """[A, B, width] -> q, k, v as [A, B, heads, head size]."""
-    head_size = qkv.shape[2] // (num_heads + 2 * num_kv_heads)
+    head_dim = qkv.shape[2] // (num_heads + 2 * num_kv_heads)
     counts = (num_heads, num_kv_heads, num_kv_heads)
     if is_empty(qkv):  # Paddle 3.0 crashes in the gradient of an empty split
-        q, k, v = (connected_zeros([*qkv.shape[:2], n, head_size], qkv) for n in counts)
+        q, k, v = (connected_zeros([*qkv.shape[:2], n, head_dim], qkv) for n in counts)
         return q, k, v
     runs = qkv.reshape([0, 0, groups, qkv.shape[2] // groups])
-    parts = paddle.split(runs.astype(_splittable(qkv)), [n // groups * head_size for n in counts], axis=3)
-    q, k, v = (x.reshape([0, 0, n, head_size]).astype(qkv.dtype) for x, n in zip(parts, counts, strict=True))
+    parts = paddle.split(runs.astype(_splittable(qkv)), [n // groups * head_dim for n in counts], axis=3)
+    q, k, v = (x.reshape([0, 0, n, head_dim]).astype(qkv.dtype) for x, n in zip(parts, counts, strict=True))
     return q, k, v
 
 
@@ -138,8 +138,8 @@ def _check_rope(
         checks.tensor("k", k)
         expected = [UNKNOWN if axis == "h" else size for axis, size in zip(layout, q.shape, strict=True)]
         checks.shape("k", k, expected, "q's shape with any number of heads")
-    batch, length, _, head_size = bshd_sizes(q, layout)
-    check_tables((batch, length, head_size), cos, sin, position_ids, layout)
+    batch, length, _, head_dim = bshd_sizes(q, layout)
+    check_tables((batch, length, head_dim), cos, sin, position_ids, layout)
 
 
 def _check_rope_qkv(
@@ -157,8 +157,8 @@ def _check_rope_qkv(
 ) -> None:
     checks.choice("layout", layout, ("bshd", "sbhd"))
     checks.flag("interleaved", interleaved)
-    head_size = check_merged(qkv, num_heads, num_kv_heads, groups)
-    sizes = (qkv.shape[layout.index("b")], qkv.shape[layout.index("s")], head_size)
+    head_dim = check_merged(qkv, num_heads, num_kv_heads, groups)
+    sizes = (qkv.shape[layout.index("b")], qkv.shape[layout.index("s")], head_dim)
     check_tables(sizes, cos, sin, position_ids, layout)
     if key_cos is not None or key_sin is not None:
         check_tables(sizes, key_cos, key_sin, position_ids, layout)

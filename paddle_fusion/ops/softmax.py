@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from paddle_fusion.dispatch import Operator, untraced
-from paddle_fusion.ops import checks
+from paddle_fusion.core import checks
+from paddle_fusion.core.dispatch import Operator, untraced
 
 
 @untraced

@@ -8,11 +8,10 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.backends.paddle.precision import widen, without_amp
 from paddle_fusion.backends.paddle.rope import token_rows
-from paddle_fusion.placement import beside
+from paddle_fusion.core.precision import widen, without_amp
+from paddle_fusion.core.tensors import beside, is_empty, needs_gradient, values_are_cheap
 from paddle_fusion.rotary.positions import Positions
-from paddle_fusion.tensors import is_empty, needs_gradient, values_are_cheap
 
 _ROWS_PER_TOKEN = 4
 _MEMO = "_paddle_fusion_tables"

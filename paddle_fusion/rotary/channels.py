@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from paddle_fusion.ops import checks
+from paddle_fusion.core import checks
 from paddle_fusion.rotary.settings import Settings
 
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from paddle_fusion.ops import checks
+from paddle_fusion.core import checks
 from paddle_fusion.rotary.settings import without_nulls
 
 # Prefixes of the model types that share channels among position axes otherwise than Qwen2-VL does,
@@ -98,7 +98,7 @@ def _add_what_the_model_implies(config: Any, scaling: dict[str, Any]) -> None:
         scaling.setdefault("mrope_interleaved", True)
 
 
-def _head_size_of_layer_type(config: Any, layer_type: str | None) -> int | None:
+def _head_dim_of_layer_type(config: Any, layer_type: str | None) -> int | None:
     """Gemma 4's heads are wider in its full-attention layers."""
     layers, layer_types = field(config, "per_layer_config"), field(config, "layer_types", default=())
     if layers is None or layer_type not in layer_types:
@@ -110,7 +110,7 @@ def _head_size_of_layer_type(config: Any, layer_type: str | None) -> int | None:
 
 
 def _head_size(config: Any, layer_type: str | None) -> int:
-    size = _head_size_of_layer_type(config, layer_type) or field(config, "head_dim", "kv_channels")
+    size = _head_dim_of_layer_type(config, layer_type) or field(config, "head_dim", "kv_channels")
     if size is not None:
         checks.integer("head_dim", size, 1)
         return size

@@ -10,14 +10,13 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.ops import checks
-from paddle_fusion.placement import count_up
+from paddle_fusion.core import checks
+from paddle_fusion.core.tensors import FLOAT_DTYPES, INDEX_DTYPES, TENSOR_TYPES, count_up, values_are_cheap
 from paddle_fusion.rotary.channels import axis_of_pair
 from paddle_fusion.rotary.config import read_config
 from paddle_fusion.rotary.scaling import RULES, Spectrum
 from paddle_fusion.rotary.settings import Settings
 from paddle_fusion.rotary.tables import Pair, Tables
-from paddle_fusion.tensors import FLOAT_DTYPES, INDEX_DTYPES, TENSOR_TYPES, values_are_cheap
 
 _POSITION_DTYPES = (*INDEX_DTYPES, "float32", "float64")
 

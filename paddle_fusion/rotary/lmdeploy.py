@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from enum import Enum, auto
 from typing import Any
 
-from paddle_fusion.ops import checks
+from paddle_fusion.core import checks
 from paddle_fusion.rotary.embedding import RotaryEmbedding
 from paddle_fusion.rotary.scaling import yarn_magnitude
 

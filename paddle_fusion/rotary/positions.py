@@ -8,9 +8,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_fusion import zigzag
-from paddle_fusion.placement import beside, count_up
-from paddle_fusion.tensors import is_empty, size_of, values_are_cheap
+from paddle_fusion.core.tensors import beside, count_up, is_empty, size_of, values_are_cheap
+from paddle_fusion.distributed import zigzag
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.placement import beside
+from paddle_fusion.core.tensors import beside, dtype_name
 from paddle_fusion.rotary.settings import Settings
-from paddle_fusion.tensors import dtype_name
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from paddle_fusion.ops import checks
+from paddle_fusion.core import checks
 
 _TYPE_ALIASES = {"mrope": "default", "su": "longrope", "dynamic_ntk": "dynamic"}
 _KNOWN_FIELDS = {

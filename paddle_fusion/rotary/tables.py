@@ -8,12 +8,11 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.backends.paddle.precision import without_amp
-from paddle_fusion.device import device_of
-from paddle_fusion.placement import beside
+from paddle_fusion.core.device import device_of
+from paddle_fusion.core.precision import without_amp
+from paddle_fusion.core.tensors import beside, dtype_name, is_empty
 from paddle_fusion.rotary.channels import pair_of_channel
 from paddle_fusion.rotary.scaling import Spectrum
-from paddle_fusion.tensors import dtype_name, is_empty
 
 Pair = tuple[Tensor, Tensor]
 

@@ -10,16 +10,16 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_fusion import zigzag
-from paddle_fusion.backends.paddle.precision import without_amp
-from paddle_fusion.dispatch import use_backend
-from paddle_fusion.ops import checks
+from paddle_fusion.core import checks
+from paddle_fusion.core.dispatch import use_backend
+from paddle_fusion.core.precision import without_amp
+from paddle_fusion.core.tensors import INDEX_DTYPES, UNKNOWN, size_of
+from paddle_fusion.distributed import zigzag
 from paddle_fusion.ops.rope import rope, rope_qkv
 from paddle_fusion.rotary.angles import tables_for
 from paddle_fusion.rotary.channels import pair_of_channel
 from paddle_fusion.rotary.positions import Positions, locate
 from paddle_fusion.rotary.scaling import plain_frequencies
-from paddle_fusion.tensors import INDEX_DTYPES, UNKNOWN, size_of
 
 
 class RotaryPositionEmbedding(paddle.nn.Layer):
@@ -128,11 +128,11 @@ def apply_fused_qkv_rotary_pos_emb(
     """
     x, layout, positions = _tokens("qkv", qkv, tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
     groups, width = x.shape[2:]
-    queries, head_size = _check_split(qkv_split_arg_list, width)
-    cos, sin, ids = _tables("q_freqs", q_freqs, positions, x, layout, head_size)
+    queries, head_dim = _check_split(qkv_split_arg_list, width)
+    cos, sin, ids = _tables("q_freqs", q_freqs, positions, x, layout, head_dim)
     key_tables = None
     if k_freqs is not q_freqs:
-        key_cos, key_sin, key_ids = _tables("k_freqs", k_freqs, positions, x, layout, head_size)
+        key_cos, key_sin, key_ids = _tables("k_freqs", k_freqs, positions, x, layout, head_dim)
         if ids is not key_ids:  # one was looked up already, so the other must be too
             (cos, sin), (key_cos, key_sin) = _looked_up(cos, sin, ids), _looked_up(key_cos, key_sin, key_ids)
             ids = None
@@ -203,11 +203,11 @@ def _tokens(
 
 
 def _tables(
-    name: str, freqs: Tensor, positions: Positions, x: Tensor, layout: str, head_size: int
+    name: str, freqs: Tensor, positions: Positions, x: Tensor, layout: str, head_dim: int
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     checks.tensor(name, freqs)
     checks.shape(name, freqs, [UNKNOWN, 1, 1, UNKNOWN], "angles for each position")
     width = freqs.shape[3]
-    if width != UNKNOWN and (width % 2 or width > head_size != UNKNOWN):
-        raise ValueError(f"{name} has {width} channels; expected an even number of at most {head_size}")
+    if width != UNKNOWN and (width % 2 or width > head_dim != UNKNOWN):
+        raise ValueError(f"{name} has {width} channels; expected an even number of at most {head_dim}")
     return tables_for(name, freqs, positions, x, size_of(x, layout.index("s")))

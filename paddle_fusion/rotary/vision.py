@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.ops import checks
+from paddle_fusion.core import checks
 
 
 def grid_positions(grid_thw: Tensor | np.ndarray | Sequence[Sequence[int]], merge_size: int = 1) -> Tensor:

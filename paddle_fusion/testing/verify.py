@@ -13,7 +13,7 @@ import paddle
 from paddle import Tensor
 
 import paddle_fusion as pf
-from paddle_fusion.tensors import dtype_name
+from paddle_fusion.core.tensors import dtype_name
 from paddle_fusion.testing.cases import Case
 from paddle_fusion.testing.reference import Array, Expectation, Target, expect, round_to
 

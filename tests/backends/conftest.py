@@ -8,7 +8,7 @@ import os
 import pytest
 
 import paddle_fusion as pf
-from paddle_fusion.device import only_cpu_exists
+from paddle_fusion.core.device import only_cpu_exists
 from paddle_fusion.native.toolchain import BuildError
 from tools.simulated_device.build import variables
 

@@ -5,9 +5,9 @@ import json
 import pytest
 
 import paddle_fusion as pf
-from paddle_fusion import dispatch
 from paddle_fusion.cli import bench, main
 from paddle_fusion.cli.plain import PLAIN
+from paddle_fusion.core import dispatch
 from paddle_fusion.native import loader
 from paddle_fusion.testing.cases import BENCHMARKS, CASES, case, normal, weight
 from paddle_fusion.testing.verify import call, inputs_of

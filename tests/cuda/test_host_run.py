@@ -76,7 +76,7 @@ def test_rope_rows_past_32_bits(library, size):
     x, cos, sin = np.split(rows, 3, axis=1)
     source, target = Heads(array(x), 0, FAR), Heads(array(targets), 0, FAR)
     stream = interface.RopeStream(source, target, 1, 1, 0, 0, array(cos), array(sin), 0, FAR, 2, size)
-    library.launch("rope", interface.RopeArgs((stream,), 1, batch=1, tokens=2, head_size=size), None)
+    library.launch("rope", interface.RopeArgs((stream,), 1, batch=1, tokens=2, head_dim=size), None)
     (exact,), _ = reference.evaluate("rope", {"q": x[None, :, None], "cos": cos, "sin": sin})
     np.testing.assert_allclose(targets, exact[0, :, 0], rtol=1e-3, atol=1e-6)
 

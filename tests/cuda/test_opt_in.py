@@ -6,8 +6,9 @@ import paddle
 import pytest
 
 import paddle_fusion as pf
-from paddle_fusion import backends, dispatch
+from paddle_fusion import backends
 from paddle_fusion.backends import cuda
+from paddle_fusion.core import dispatch
 from paddle_fusion.native import loader
 from paddle_fusion.testing.cases import CASES
 from paddle_fusion.testing.verify import call, inputs_of

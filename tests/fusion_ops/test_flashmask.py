@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from paddle_fusion.flashmask import visible_keys
+from paddle_fusion.ops.flashmask import visible_keys
 from tests.rotary.oracle import ids
 
 

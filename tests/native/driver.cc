@@ -94,7 +94,7 @@ void check_rope(DType dtype, int64_t size, int64_t width, bool interleaved) {
   s.source = heads_of(x, heads, size), s.target = heads_of(out, heads, size), s.groups = 1, s.heads = heads;
   s.cos = cos, s.sin = sin, s.table_row_stride = s.width = width, s.table_rows = 5;
   a.positions = {positions, DType::kInt32};
-  a.batch = 1, a.tokens = tokens, a.head_size = size, a.interleaved = interleaved;
+  a.batch = 1, a.tokens = tokens, a.head_dim = size, a.interleaved = interleaved;
   cpu::run(&a);
   expect_values("rope", out, reference());
 
@@ -127,7 +127,7 @@ void check_attention(DType dtype, int64_t queries, int64_t keys, int64_t size, b
   AttentionArgs& a = g.forward;
   a.q = heads_of(q, 2, size), a.k = heads_of(k, 1, size), a.v = heads_of(v, 1, size);
   a.out = heads_of(out, 2, size), a.stats = stats.floats();
-  a.batch = 1, a.queries = queries, a.keys = keys, a.heads = 2, a.kv_heads = 1, a.head_size = size;
+  a.batch = 1, a.queries = queries, a.keys = keys, a.heads = 2, a.kv_heads = 1, a.head_dim = size;
   a.left = kUnlimited, a.right = causal ? 0 : kUnlimited, a.scale = 0.25;
   if (!causal) a.mask = {{mask, 0, keys, 0}, 1}, a.softcap = 3;
   cpu::run(&a);

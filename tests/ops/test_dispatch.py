@@ -6,7 +6,7 @@ import paddle
 import pytest
 
 import paddle_fusion as pf
-from paddle_fusion import dispatch
+from paddle_fusion.core import dispatch
 from paddle_fusion.native import loader
 from tests.ops.helpers import assert_close, randn
 

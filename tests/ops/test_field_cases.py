@@ -7,9 +7,9 @@ import paddle
 import pytest
 
 import paddle_fusion as pf
-from paddle_fusion.dispatch import forget_decisions
+from paddle_fusion.core.dispatch import forget_decisions
+from paddle_fusion.core.tensors import dtype_name
 from paddle_fusion.native import loader
-from paddle_fusion.tensors import dtype_name
 from paddle_fusion.testing.cases import CASES, DTYPES
 from paddle_fusion.testing.verify import call, inputs_of, to_array, to_tensor, verify
 from tests.ops.helpers import BY_NAME, assert_close, over, randn, tensor

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import paddle_fusion as pf
-from paddle_fusion import device, dispatch, threads
+from paddle_fusion.core import device, dispatch, threads
 from paddle_fusion.native import loader
 
 REPORT = """

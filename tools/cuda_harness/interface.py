@@ -45,7 +45,7 @@ RopeArgs = _struct(
     (RopeStream * 3, "streams"),
     (c_int32, "stream_count"),
     (Array, "positions"),
-    (c_int64, "positions_batch_stride batch tokens head_size"),
+    (c_int64, "positions_batch_stride batch tokens head_dim"),
     (c_bool, "interleaved transposed"),
 )
 PenaltyArgs = _struct(

@@ -15,8 +15,8 @@ import paddle
 from paddle import Tensor, _C_ops
 from paddle.base import core
 
-import paddle_fusion.device
-from paddle_fusion.tensors import dtype_name, needs_gradient
+import paddle_fusion.core.device
+from paddle_fusion.core.tensors import dtype_name, needs_gradient
 from tools.simulated_device.devices import Device
 
 # Paddle 3.3 renamed the op behind `fused_rms_norm`.
@@ -219,5 +219,7 @@ def install(device: Device) -> None:
     core._get_registered_phi_kernels = lambda kind="function": registry
     if device.kind != device.plugin:
         paddle.device.cuda.get_device_capability = lambda card=None: device.capability
-        real = paddle_fusion.device._type_of
-        paddle_fusion.device._type_of = lambda place: device.kind if place.is_custom_place() else real(place)
+        real = paddle_fusion.core.device._type_of
+        paddle_fusion.core.device._type_of = lambda place: (
+            device.kind if place.is_custom_place() else real(place)
+        )

@@ -1,8 +1,8 @@
 """The fallback: every operator in pure Paddle, differentiable, on any device."""
 
-from paddle_fusion.backends.kernel import Kernel
 from paddle_fusion.backends.paddle import activation, attention, linear, loss, norm, penalty, rope, softmax
-from paddle_fusion.backends.paddle.precision import without_amp
+from paddle_fusion.core.kernel import Kernel
+from paddle_fusion.core.precision import without_amp
 
 KERNELS = {
     function.__name__: Kernel(without_amp(function))

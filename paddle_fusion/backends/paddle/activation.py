@@ -8,8 +8,8 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from paddle_fusion.backends.paddle.precision import connected_zeros, narrow, widen
-from paddle_fusion.tensors import is_empty, needs_gradient
+from paddle_fusion.core.precision import connected_zeros, narrow, widen
+from paddle_fusion.core.tensors import is_empty, needs_gradient
 
 
 class _Erf(paddle.autograd.PyLayer):

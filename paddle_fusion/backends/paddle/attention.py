@@ -7,12 +7,12 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.backends.indices import read_offsets
 from paddle_fusion.backends.paddle.blocks import attend_in_blocks
-from paddle_fusion.backends.paddle.precision import connected_zeros, narrow, widen
 from paddle_fusion.backends.paddle.scores import Band, Packing, Rule
-from paddle_fusion.layouts import relayout
-from paddle_fusion.tensors import dtype_name, is_empty, needs_gradient, size_of
+from paddle_fusion.core.indices import read_offsets
+from paddle_fusion.core.layouts import relayout
+from paddle_fusion.core.precision import connected_zeros, narrow, widen
+from paddle_fusion.core.tensors import dtype_name, is_empty, needs_gradient, size_of
 
 
 def _scale(q: Tensor, scale: float | None) -> float:

@@ -7,9 +7,9 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.backends.paddle.precision import without_amp
 from paddle_fusion.backends.paddle.scores import Band, Rule
-from paddle_fusion.tensors import UNKNOWN, needs_gradient, size_of
+from paddle_fusion.core.precision import without_amp
+from paddle_fusion.core.tensors import UNKNOWN, needs_gradient, size_of
 
 _BLOCK_SCORES = 2**21  # 8 MiB of float32 scores at a time
 _MIN_BLOCK_ROWS = 16

@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.placement import beside
+from paddle_fusion.core.tensors import beside
 
 
 def _times(x: Tensor, factor: int) -> Tensor:

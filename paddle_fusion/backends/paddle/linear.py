@@ -3,10 +3,10 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.backends.paddle.precision import connected_zeros, widen
-from paddle_fusion.device import device_of
+from paddle_fusion.core.device import device_of
+from paddle_fusion.core.precision import connected_zeros, widen
+from paddle_fusion.core.tensors import is_empty
 from paddle_fusion.packing import unpack
-from paddle_fusion.tensors import is_empty
 
 
 def has_half_matmul(x: Tensor) -> bool:

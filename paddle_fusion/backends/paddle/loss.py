@@ -9,12 +9,11 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.backends.indices import check_ids
-from paddle_fusion.backends.paddle.precision import connected_zeros, nan_where, widen, without_amp
 from paddle_fusion.backends.paddle.reduction import reduce_losses
 from paddle_fusion.backends.paddle.softmax import softmax_and_lse
-from paddle_fusion.placement import count_up
-from paddle_fusion.tensors import is_empty, size_of
+from paddle_fusion.core.indices import check_ids
+from paddle_fusion.core.precision import connected_zeros, nan_where, widen, without_amp
+from paddle_fusion.core.tensors import count_up, is_empty, size_of
 
 _CHUNK_LOGITS = 2**21  # 8 MiB of float32
 _MIN_CHUNK_WORDS = 256

@@ -3,8 +3,8 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.backends.paddle.precision import connected_zeros, narrow, widen
-from paddle_fusion.tensors import is_empty
+from paddle_fusion.core.precision import connected_zeros, narrow, widen
+from paddle_fusion.core.tensors import is_empty
 
 
 def _normalise(

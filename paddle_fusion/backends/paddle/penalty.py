@@ -3,9 +3,9 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.backends.indices import check_ids
-from paddle_fusion.backends.paddle.precision import nan_where, narrow, overwrite, widen
-from paddle_fusion.tensors import is_empty
+from paddle_fusion.core.indices import check_ids
+from paddle_fusion.core.precision import nan_where, narrow, overwrite, widen
+from paddle_fusion.core.tensors import is_empty
 
 
 def repetition_penalty(logits: Tensor, input_ids: Tensor, penalty: float) -> Tensor:

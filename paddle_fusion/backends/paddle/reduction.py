@@ -5,8 +5,8 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.backends.paddle.precision import narrow
-from paddle_fusion.tensors import UNKNOWN
+from paddle_fusion.core.precision import narrow
+from paddle_fusion.core.tensors import UNKNOWN
 
 
 def reduce_losses(

@@ -3,10 +3,10 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.backends.indices import check_ids
-from paddle_fusion.backends.paddle.precision import connected_zeros, nan_where, narrow, widen
-from paddle_fusion.layouts import relayout, table_as_bnr
-from paddle_fusion.tensors import is_empty, needs_gradient, size_of, values_are_cheap
+from paddle_fusion.core.indices import check_ids
+from paddle_fusion.core.layouts import relayout, table_as_bnr
+from paddle_fusion.core.precision import connected_zeros, nan_where, narrow, widen
+from paddle_fusion.core.tensors import is_empty, needs_gradient, size_of, values_are_cheap
 
 
 def token_rows(table: Tensor, position_ids: Tensor | None, length: int | Tensor, layout: str) -> Tensor:

@@ -10,9 +10,9 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.backends.paddle.dropout import kept
-from paddle_fusion.backends.paddle.precision import widen
 from paddle_fusion.backends.paddle.softmax import apply_mask, hide, softmax_and_lse
-from paddle_fusion.tensors import size_of
+from paddle_fusion.core.precision import widen
+from paddle_fusion.core.tensors import size_of
 
 Index: TypeAlias = int | Tensor  # a tensor where a static graph does not know it
 

@@ -5,8 +5,8 @@ import math
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.backends.paddle.precision import connected_zeros, narrow, overwrite, widen
-from paddle_fusion.tensors import dtype_name, is_empty
+from paddle_fusion.core.precision import connected_zeros, narrow, overwrite, widen
+from paddle_fusion.core.tensors import dtype_name, is_empty
 
 
 def hide(scores: Tensor, hidden: Tensor) -> Tensor:

@@ -6,8 +6,9 @@ import paddle
 import pytest
 from paddle.base import core
 
-from paddle_fusion import backends, dispatch
+from paddle_fusion import backends
 from paddle_fusion.backends.vendor import ops
+from paddle_fusion.core import dispatch
 
 
 @pytest.fixture

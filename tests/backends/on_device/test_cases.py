@@ -8,7 +8,7 @@ import pytest
 
 import paddle_fusion as pf
 from paddle_fusion.backends.vendor import attention as vendor_attention
-from paddle_fusion.dispatch import forget_decisions
+from paddle_fusion.core.dispatch import forget_decisions
 from paddle_fusion.testing import cases
 from paddle_fusion.testing.reference import expect
 from paddle_fusion.testing.verify import verify

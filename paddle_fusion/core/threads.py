@@ -6,8 +6,8 @@ import os
 
 from paddle.base import core
 
+from paddle_fusion.core import checks
 from paddle_fusion.native import loader
-from paddle_fusion.ops import checks
 
 _MAX_THREADS = 1024
 

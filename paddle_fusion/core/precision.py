@@ -11,8 +11,8 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 
-from paddle_fusion.device import device_of
-from paddle_fusion.tensors import UNKNOWN, dtype_name, needs_gradient, size_of
+from paddle_fusion.core.device import device_of
+from paddle_fusion.core.tensors import UNKNOWN, dtype_name, needs_gradient, size_of
 
 # On a CPU, Paddle's cast to float16 turns values near 2^-80 into values near 2^-15. Scaling down by this
 # and back makes them 0, and changes none that float16 can hold. Scaling up first does so to the gradient.

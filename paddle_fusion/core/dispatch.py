@@ -15,8 +15,8 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion import backends
-from paddle_fusion.backends.kernel import Call
-from paddle_fusion.device import device_of, only_cpu_exists
+from paddle_fusion.core.device import device_of, only_cpu_exists
+from paddle_fusion.core.kernel import Call
 from paddle_fusion.native import loader
 
 _MAX_DECISIONS = 2048  # per operator; decoding makes a new signature for every cache length
@@ -118,7 +118,7 @@ class Operator:
                 rejected[backend] = f"the tensors are on {call.device}"
             elif (kernel := backends.kernel_of(backend, self.name)) is None:
                 rejected[backend] = f"it has no {self.name} kernel"
-            elif reason := kernel.objection(call):
+            elif reason := kernel.unsupported_reason(call):
                 rejected[backend] = reason
             else:
                 return kernel.function_for(call), Explanation(self.name, call.device, backend, rejected)

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from paddle import Tensor
 
-from paddle_fusion.tensors import is_empty, values_are_cheap
+from paddle_fusion.core.tensors import is_empty, values_are_cheap
 
 
 def check_ids(name: str, ids: Tensor, limit: int, negative_is_padding: bool = False) -> None:

@@ -11,14 +11,19 @@ import paddle.distributed as dist
 from paddle import Tensor
 from paddle.distributed.communication.group import Group
 
-from paddle_fusion import zigzag
-from paddle_fusion.backends.paddle.precision import narrow, widen, without_amp
-from paddle_fusion.ops import checks
+from paddle_fusion.core import checks
+from paddle_fusion.core.precision import narrow, widen, without_amp
+from paddle_fusion.core.tensors import (
+    FLOAT_DTYPES,
+    INDEX_DTYPES,
+    UNKNOWN,
+    beside,
+    dtype_name,
+    is_empty,
+    needs_gradient,
+)
+from paddle_fusion.distributed import zigzag
 from paddle_fusion.ops.attention import attention, check_heads, check_options
-from paddle_fusion.placement import beside
-from paddle_fusion.tensors import FLOAT_DTYPES, INDEX_DTYPES, UNKNOWN, dtype_name, is_empty, needs_gradient
-
-__all__ = ["context_parallel_attention", "gather_sequence", "shard_positions", "shard_sequence"]
 
 _DTYPES = (*FLOAT_DTYPES, *INDEX_DTYPES, "bool")
 # Paddle's CPU build cannot select from or concatenate these, forward or backward.

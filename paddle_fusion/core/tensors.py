@@ -1,7 +1,8 @@
-"""Facts about tensors that read the same in eager mode and in a static graph."""
+"""Facts about tensors, and new ones beside them, alike in eager mode and in a static graph."""
 
 from __future__ import annotations
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -33,3 +34,17 @@ def values_are_cheap(x: Tensor) -> bool:
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     return paddle.is_grad_enabled() and any(x is not None and not x.stop_gradient for x in tensors)
+
+
+def beside(x: Tensor, array: np.ndarray) -> Tensor:
+    """A copy of `array` on `x`'s device, in the array's dtype; uint16 holds bfloat16 bits."""
+    if isinstance(x, Tensor) and paddle.in_dynamic_mode():
+        return Tensor(np.ascontiguousarray(array), x.place)  # several times quicker than to_tensor
+    return paddle.assign(array)
+
+
+def count_up(length: int | Tensor, x: Tensor) -> Tensor:
+    """0, 1, ..., length - 1 as int64, on `x`'s device."""
+    if isinstance(x, Tensor) and paddle.in_dynamic_mode():
+        return beside(x, np.arange(int(length), dtype=np.int64))
+    return paddle.arange(length, dtype="int64")

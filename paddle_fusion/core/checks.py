@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
-from paddle_fusion.tensors import FLOAT_DTYPES, TENSOR_TYPES, UNKNOWN, dtype_name
+from paddle_fusion.core.tensors import FLOAT_DTYPES, TENSOR_TYPES, UNKNOWN, dtype_name
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from paddle_fusion.tensors import FLOAT_DTYPES, TENSOR_TYPES, dtype_name, is_empty, needs_gradient
+from paddle_fusion.core.tensors import FLOAT_DTYPES, TENSOR_TYPES, dtype_name, is_empty, needs_gradient
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Call:
 
 # Returns why a call is out of bounds, or None. Dispatch caches the answer, so a limit may read
 # shapes, dtypes, places, `stop_gradient` and options, but never a tensor's values.
-Limit = Callable[[Call], str | None]
+Constraint = Callable[[Call], str | None]
 
 
 @dataclass(frozen=True)
@@ -49,21 +49,21 @@ class Kernel:
     """
 
     run: Callable[..., Any]
-    limits: tuple[Limit, ...] = ()
+    limits: tuple[Constraint, ...] = ()
     run_empty: Callable[..., Any] | None = None
 
     def function_for(self, call: Call) -> Callable[..., Any]:
         return self.run_empty if self.run_empty and call.has_empty_tensor() else self.run
 
-    def objection(self, call: Call) -> str | None:
+    def unsupported_reason(self, call: Call) -> str | None:
         return next((reason for limit in self.limits if (reason := limit(call))), None)
 
 
-def require(holds: Callable[[Call], bool], reason: str) -> Limit:
+def require(holds: Callable[[Call], bool], reason: str) -> Constraint:
     return lambda call: None if holds(call) else reason
 
 
-def dtypes(*supported: str, of: tuple[str, ...] = ()) -> Limit:
+def dtypes(*supported: str, of: tuple[str, ...] = ()) -> Constraint:
     """The floating-point tensors named in `of` (by default, all) have one of these dtypes."""
 
     def limit(call: Call) -> str | None:
@@ -75,7 +75,7 @@ def dtypes(*supported: str, of: tuple[str, ...] = ()) -> Limit:
     return limit
 
 
-def no_gradient(*names: str) -> Limit:
+def no_gradient(*names: str) -> Constraint:
     """The kernel has no gradient for the named arguments (by default, for any)."""
 
     def limit(call: Call) -> str | None:

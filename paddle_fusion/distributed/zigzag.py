@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
-from paddle_fusion.ops import checks
-from paddle_fusion.tensors import INDEX_DTYPES
+from paddle_fusion.core import checks
+from paddle_fusion.core.tensors import INDEX_DTYPES
 
 
 def check_rank(cp_size: int, cp_rank: int) -> None:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.ops import checks
-from paddle_fusion.placement import count_up
-from paddle_fusion.tensors import INDEX_DTYPES, UNKNOWN, size_of
+from paddle_fusion.core import checks
+from paddle_fusion.core.tensors import INDEX_DTYPES, UNKNOWN, count_up, size_of
 
 
 def visible_keys(

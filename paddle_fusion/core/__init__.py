@@ -1,0 +1,1 @@
+"""What every operator stands on: dispatch, devices, threads, checks and facts about tensors."""
