@@ -1,6 +1,7 @@
 // SwiGLU and GeGLU: one vector of each tensor a thread.
 #pragma once
 
+#include "api/activation.h"
 #include "cuda/access.h"
 
 namespace pf::cuda {
@@ -52,7 +53,7 @@ __global__ void __launch_bounds__(kBlock) gated_kernel(ActivationArgs a, Array x
 }
 
 template <bool kBackward>
-Failure run_gated(const ActivationArgs& a, Array x_grad, Array up_grad, void* stream) {
+Failure launch_gated(const ActivationArgs& a, Array x_grad, Array up_grad, void* stream) {
   constexpr Failure kOnlyGated = "there are CUDA kernels for SwiGLU and GeGLU, and for no other activation";
   if (a.rows * a.width == 0) return nullptr;
   if (!a.up) return kOnlyGated;
@@ -70,10 +71,12 @@ Failure run_gated(const ActivationArgs& a, Array x_grad, Array up_grad, void* st
   });
 }
 
-inline Failure run(const ActivationArgs& a, void* stream) { return run_gated<false>(a, {}, {}, stream); }
+inline Failure activation_forward(const ActivationArgs& a, void* stream) {
+  return launch_gated<false>(a, {}, {}, stream);
+}
 
-inline Failure run(const ActivationGradArgs& a, void* stream) {
-  return run_gated<true>(a.forward, a.x_grad, a.up_grad, stream);
+inline Failure activation_backward(const ActivationGradArgs& a, void* stream) {
+  return launch_gated<true>(a.forward, a.x_grad, a.up_grad, stream);
 }
 
 }  // namespace pf::cuda

@@ -5,22 +5,28 @@
 #include "cuda/penalty.h"
 #include "cuda/rope.h"
 
-using pf::cuda::run;
-
-const char* pf_cuda_norm(const pf::NormArgs* args, void* stream) { return run(*args, stream); }
+const char* pf_cuda_norm(const pf::NormArgs* args, void* stream) {
+  return pf::cuda::norm_forward(*args, stream);
+}
 
 int64_t pf_cuda_norm_grad_scratch(const pf::NormGradArgs* args) { return pf::cuda::scratch_floats(*args); }
 
 const char* pf_cuda_norm_grad(const pf::NormGradArgs* args, float* scratch, void* stream) {
-  return run(*args, scratch, stream);
+  return pf::cuda::norm_backward(*args, scratch, stream);
 }
 
-const char* pf_cuda_activation(const pf::ActivationArgs* args, void* stream) { return run(*args, stream); }
+const char* pf_cuda_activation(const pf::ActivationArgs* args, void* stream) {
+  return pf::cuda::activation_forward(*args, stream);
+}
 
 const char* pf_cuda_activation_grad(const pf::ActivationGradArgs* args, void* stream) {
-  return run(*args, stream);
+  return pf::cuda::activation_backward(*args, stream);
 }
 
-const char* pf_cuda_rope(const pf::RopeArgs* args, void* stream) { return run(*args, stream); }
+const char* pf_cuda_rope(const pf::RopeArgs* args, void* stream) {
+  return pf::cuda::rope_rotate(*args, stream);
+}
 
-const char* pf_cuda_penalty(const pf::PenaltyArgs* args, void* stream) { return run(*args, stream); }
+const char* pf_cuda_penalty(const pf::PenaltyArgs* args, void* stream) {
+  return pf::cuda::penalize_repeats(*args, stream);
+}

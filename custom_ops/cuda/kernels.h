@@ -2,7 +2,10 @@
 // device, and does not wait. It returns null, or why the job was not queued.
 #pragma once
 
-#include "args.h"
+#include "api/activation.h"
+#include "api/norm.h"
+#include "api/penalty.h"
+#include "api/rope.h"
 
 #pragma GCC visibility push(default)
 extern "C" {

@@ -5,7 +5,7 @@
 
 #include <climits>
 
-#include "args.h"
+#include "api/array.h"
 
 #define PF_DEVICE __device__ __forceinline__
 #define PF_UNROLL _Pragma("unroll")

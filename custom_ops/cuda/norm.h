@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "api/norm.h"
 #include "cuda/reduce.h"
 
 namespace pf::cuda {
@@ -73,7 +74,7 @@ __global__ void __launch_bounds__(kMaxBlock) norm_kernel(NormArgs a) {
   }
 }
 
-inline Failure run(const NormArgs& a, void* stream) {
+inline Failure norm_forward(const NormArgs& a, void* stream) {
   if (a.centred || a.bias) return kOnlyRmsNorm;
   if (a.width == 0) return nullptr;
   const bool vectors =
@@ -178,7 +179,7 @@ inline int64_t scratch_floats(const NormGradArgs& a) {
   return a.weight_grad ? grid.blocks * grid.block.y * a.width : 0;
 }
 
-inline Failure run(const NormGradArgs& a, float* scratch, void* stream) {
+inline Failure norm_backward(const NormGradArgs& a, float* scratch, void* stream) {
   if (a.centred || a.bias_grad) return kOnlyRmsNorm;
   if (a.width == 0) return nullptr;
   const NormGradGrid grid(a);

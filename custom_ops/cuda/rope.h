@@ -5,6 +5,7 @@
 
 #include <type_traits>
 
+#include "api/rope.h"
 #include "cuda/access.h"
 
 namespace pf::cuda {
@@ -113,7 +114,7 @@ inline bool fits_vectors(const RopeArgs& a, DType dtype, int64_t lanes) {
   return fits;
 }
 
-inline Failure run(const RopeArgs& a, void* stream) {
+inline Failure rope_rotate(const RopeArgs& a, void* stream) {
   const auto launch_with = [&](auto access) {
     using Access = decltype(access);
     RopeBlocks blocks;
