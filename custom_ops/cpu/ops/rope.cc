@@ -1,0 +1,188 @@
+// Rotary embedding:  y[i] = x[i] cos[i] + x[partner of i] turn[i].
+// `turn` is the sine with its signs folded in, made once a token for all heads. For a pair (a, b) it is
+// (-sin[a], sin[b]); the transposed rotation, which is the gradient, has (sin[b], -sin[a]).
+#include "api/rope.h"
+
+#include <type_traits>
+
+#include "cpu/ops/kernels.h"
+#include "cpu/ops/parallel.h"
+
+namespace pf::cpu::PF_TARGET {
+namespace {
+
+constexpr int64_t kRopePrefetch = 1024;  // elements ahead
+
+// As for_each_vector, but a tail is covered by one more whole vector, which overlaps the one before.
+template <class Body>
+PF_INLINE void cover(int64_t length, Body body) {
+  if (length < kLanes) return body(0, static_cast<int>(length));
+  for (int64_t i = 0; i < length - kLanes; i += kLanes) body(i, Whole{});
+  body(length - kLanes, Whole{});
+}
+
+// Fills `cos` and `turn` for one position.
+void load_tables(const RopeArgs& a, const RopeStream& s, int64_t batch, int64_t position, float* cos,
+                 float* turn) {
+  const int64_t at = batch * s.table_batch_stride + position * s.table_row_stride;
+  const int64_t half = s.width / 2;
+  widen(s.cos + at, s.width, cos);
+  const MixedRow sin(s.sin + at);
+  const Row<float> out(floats(turn));
+  if (a.interleaved) {
+    const Vec signs = (lane_numbers() & 1) != 0 ? splat(1) : splat(-1);
+    cover(s.width, [&](int64_t i, auto lanes) PF_LAMBDA {
+      const Vec signed_sin = sin.load(i, lanes) * signs;
+      out.store(i, a.transposed ? swap_lanes<1>(signed_sin, AllLanes{}) : signed_sin, lanes);
+    });
+  } else {
+    const int64_t negated = a.transposed ? half : 0;
+    cover(half, [&](int64_t i, auto lanes) PF_LAMBDA {
+      out.store(negated + i, -sin.load(i, lanes), lanes);
+      out.store(half - negated + i, sin.load(half + i, lanes), lanes);
+    });
+  }
+}
+
+// Pairs are neighbours.
+template <class R>
+PF_INLINE void rotate_interleaved(R x, R y, const float* cos, const float* turn, int64_t width) {
+  cover(width, [&](int64_t i, auto lanes) PF_LAMBDA {
+    const Vec pairs = x.load(i, lanes);
+    y.store(i, pairs * load(cos + i) + swap_lanes<1>(pairs, AllLanes{}) * load(turn + i), lanes);
+  });
+}
+
+// Pairs are `half` apart.
+template <class R>
+PF_INLINE void rotate_halves(R x, R y, const float* cos, const float* turn, int64_t half) {
+  cover(half, [&](int64_t i, auto lanes) PF_LAMBDA {
+    const int64_t j = i + half;
+    const Vec a = x.load(i, lanes), b = x.load(j, lanes);
+    y.store(i, a * load(cos + i) + b * load(turn + i), lanes);
+    y.store(j, b * load(cos + j) + a * load(turn + j), lanes);
+  });
+}
+
+// Alternating between the halves a vector at a time confuses the hardware's prefetcher, so where `half`
+// allows it they are taken in runs of this many.
+constexpr int kRunVectors = 4;
+
+template <class R>
+PF_INLINE void rotate_halves_in_runs(R x, R y, const float* cos, const float* turn, int64_t half) {
+  for (int64_t i = 0; i < half; i += kRunVectors * kLanes) {
+    Vec runs[2][kRunVectors];
+    PF_UNROLL for (int side = 0; side < 2; ++side) {
+      PF_UNROLL for (int v = 0; v < kRunVectors; ++v) runs[side][v] = x.load(i + side * half + v * kLanes);
+    }
+    PF_UNROLL for (int side = 0; side < 2; ++side) {
+      PF_UNROLL for (int v = 0; v < kRunVectors; ++v) {
+        const int64_t at = i + side * half + v * kLanes;
+        y.store(at, runs[side][v] * load(cos + at) + runs[1 - side][v] * load(turn + at), Whole{});
+      }
+    }
+  }
+}
+
+template <class R>
+PF_INLINE void rotate_head(R x, R y, const float* cos, const float* turn, int64_t width, bool interleaved) {
+  const int64_t half = width / 2;
+  if (interleaved) {
+    rotate_interleaved(x, y, cos, turn, width);
+  } else if (half % (kRunVectors * kLanes) == 0) {
+    rotate_halves_in_runs(x, y, cos, turn, half);
+  } else {
+    rotate_halves(x, y, cos, turn, half);
+  }
+}
+
+// Copies the channels that are not rotated.
+template <class R>
+PF_INLINE void copy_channels(R x, R y, int64_t begin, int64_t end) {
+  if constexpr (std::is_same_v<R, StreamedRow>) {
+    for (int64_t i = begin; i < end; i += kLanes) y.store(i, x.load(i), Whole{});
+  } else if (begin < end) {
+    std::memcpy(y.data + begin, x.data + begin, (end - begin) * sizeof(*x.data));
+  }
+}
+
+// One token, and its tables.
+struct Token {
+  int64_t batch, index;
+  const float *cos, *turn;
+};
+
+// `large` says that the job outgrows the caches.
+template <class R>
+void rotate_heads(Tag<R>, const RopeArgs& a, const RopeStream& s, const Token& token, bool large) {
+  const int64_t width = s.width, head_dim = a.head_dim, heads = s.heads;
+  const int64_t source_stride = s.source.head_stride, target_stride = s.target.head_stride;
+  const bool interleaved = a.interleaved;
+  const float *const cos = token.cos, *const turn = token.turn;
+  for (int64_t group = 0; group < s.groups; ++group) {
+    R x(s.source.row(token.batch, token.index, 0) + group * s.source_group_stride);
+    R y(s.target.row(token.batch, token.index, 0) + group * s.target_group_stride);
+    for (int64_t head = 0; head < heads; ++head) {
+      if (large) {  // the two halves are read in turn, which the hardware's prefetcher follows poorly
+        for (int64_t i = 0; i < head_dim; i += kLineFloats) __builtin_prefetch(x.data + kRopePrefetch + i);
+      }
+      if (width != 0) rotate_head(x, y, cos, turn, width, interleaved);
+      copy_channels(x, y, width, head_dim);
+      x.data += source_stride;
+      y.data += target_stride;
+    }
+  }
+}
+
+void rotate_token(const RopeArgs& a, const RopeStream& s, const Token& token, bool large) {
+  const bool whole_lines = starts_a_line_of_floats(s.target.base) && a.head_dim % kLineFloats == 0 &&
+                           s.width / 2 % kLineFloats == 0;
+  if (large && whole_lines) {
+    rotate_heads(Tag<StreamedRow>{}, a, s, token, large);
+  } else {
+    with_row_type(s.source.base.dtype, [&](auto type) { rotate_heads(type, a, s, token, large); });
+  }
+}
+
+bool same_tables(const RopeStream& s, const RopeStream& t) {
+  return s.cos.data == t.cos.data && s.sin.data == t.sin.data && s.width == t.width &&
+         s.table_batch_stride == t.table_batch_stride && s.table_row_stride == t.table_row_stride;
+}
+
+// Rows number the (batch, token) pairs in the order in which they lie in memory.
+void rotate_rows(const RopeArgs& a, int64_t begin, int64_t end, bool large) {
+  const bool batch_first = a.streams[0].source.batch_stride >= a.streams[0].source.token_stride;
+  const int64_t padded = round_up(a.head_dim, kLanes) + kLanes;
+  const Scratch tables(2 * padded);
+  std::fill_n(tables.data(), 2 * padded, 0.f);
+  float *const cos = tables, *const turn = tables + padded;
+
+  for (int64_t row = begin; row < end; ++row) {
+    const int64_t batch = batch_first ? row / a.tokens : row % a.batch;
+    const int64_t index = batch_first ? row % a.tokens : row / a.batch;
+    const int64_t position =
+        a.positions ? a.positions.index_at(batch * a.positions_batch_stride + index) : index;
+    const RopeStream* loaded = nullptr;
+    for (int i = 0; i < a.stream_count; ++i) {
+      const RopeStream& s = a.streams[i];
+      if (s.width != 0 && !(loaded && same_tables(*loaded, s))) {
+        load_tables(a, s, batch, position, cos, turn);
+        loaded = &s;
+      }
+      rotate_token(a, s, {batch, index, cos, turn}, large);
+    }
+  }
+  if (large) fence();
+}
+
+}  // namespace
+
+void rope_rotate(const RopeArgs& a) {
+  int64_t heads = 0;
+  for (int i = 0; i < a.stream_count; ++i) heads += a.streams[i].groups * a.streams[i].heads;
+  const int64_t rows = a.batch * a.tokens, row_elements = heads * a.head_dim;
+  const bool large = rows * row_elements >= kMinStreamedFloats;
+  parallel_rows(rows, row_elements, [&](int64_t begin, int64_t end) { rotate_rows(a, begin, end, large); });
+}
+
+}  // namespace pf::cpu::PF_TARGET

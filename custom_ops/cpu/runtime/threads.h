@@ -1,0 +1,25 @@
+// Running tasks on Paddle's own threads.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/runtime/export.h"
+
+namespace pf::cpu {
+
+// Takes GOMP_parallel and omp_get_max_threads of the runtime that Paddle's matmul uses. A second pool
+// of threads would spin against that one. Before this call, or given nulls, every job runs on its caller.
+PF_EXPORT void use_openmp(void (*parallel)(void (*)(void*), void*, unsigned, unsigned), int (*max_threads)());
+
+PF_EXPORT void set_num_threads(int threads);  // 0 follows the OpenMP runtime
+PF_EXPORT int num_threads();
+
+// Calls body(context, i) for i in [0, tasks) on `threads` threads, which claim tasks in rising order.
+void run_tasks(int64_t tasks, int threads, void (*body)(const void*, int64_t), const void* context);
+
+// As run_tasks, and gives the body `floats` of its thread's scratch. Either every task runs, or none does
+// and std::bad_alloc is thrown.
+void run_tasks_with_scratch(int64_t tasks, int threads, int64_t floats,
+                            void (*body)(const void*, int64_t, float*), const void* context);
+
+}  // namespace pf::cpu
