@@ -1,5 +1,16 @@
-// Runs every CPU kernel against plain loops in double precision. It needs neither Python nor Paddle.
+// Runs every CPU kernel against plain loops in double precision. It needs neither Python nor Paddle:
+//   c++ -std=c++17 -O1 -pthread -Icustom_ops tests/native/driver*.cc libpaddle_fusion_kernels.so
+// It runs on every instruction set that the library supports here, on one thread and on three.
 #include "driver.h"
+
+#include "api/attention.h"
+#include "api/cross_entropy.h"
+#include "api/linear.h"
+#include "api/norm.h"
+#include "api/penalty.h"
+#include "api/rope.h"
+#include "api/softmax.h"
+#include "cpu/runtime/features.h"
 
 double log_sum_exp(const Doubles& x) {
   double sum = 0;
@@ -148,7 +159,8 @@ void check_softmax(DType dtype, int64_t rows, int64_t width) {
   for (int64_t row = 0; row < rows; ++row) {
     Doubles scores;
     for (int64_t i = 0; i < width; ++i) scores.push_back(2 * x[row * width + i] + mask[i]);
-    for (const double score : scores) expected.push_back(std::exp(score - log_sum_exp(scores)));
+    const double total = log_sum_exp(scores);
+    for (const double score : scores) expected.push_back(std::exp(score - total));
   }
   const SoftmaxArgs a{x, mask, out, 2, {rows, width}, {0, 1}, 2};
   cpu::run(&a);
@@ -165,11 +177,12 @@ void check_penalty(DType dtype) {
   expect_values("penalty", logits, expected);
 }
 
-enum class Form { kPlain, kTransposed, kPacked, kInt8 };
+enum class Form { kPlain, kTransposed, kPacked, kInt8, kPlainInt8 };
 
 // silu(x gate + bias) * (x up) + residual
 void check_linear(DType dtype, int64_t rows, int64_t depth, int64_t width, Form form) {
-  const bool int8 = form == Form::kInt8, packed = int8 || form == Form::kPacked;
+  const bool int8 = form == Form::kInt8 || form == Form::kPlainInt8;
+  const bool packed = form == Form::kInt8 || form == Form::kPacked, transposed = form == Form::kTransposed;
   const int64_t size = depth * (packed ? (width + kPanel - 1) / kPanel * kPanel : width);
   Tensor x(dtype, rows * depth), bias(dtype, width), residual(dtype, rows * width), out = residual;
   Tensor gate(int8 ? DType::kInt8 : dtype, size), up(gate.dtype, size);
@@ -180,18 +193,19 @@ void check_linear(DType dtype, int64_t rows, int64_t depth, int64_t width, Form 
     for (int64_t j = 0; j < width; ++j) {
       double gate_sum = bias[j], up_sum = 0;
       for (int64_t i = 0; i < depth; ++i) {
-        const int64_t at = packed                 ? (j / kPanel * depth + i) * kPanel + j % kPanel
-                           : form == Form::kPlain ? i * width + j
-                                                  : j * depth + i;
-        gate_sum += x[row * depth + i] * gate[at] * scales[j],
-            up_sum += x[row * depth + i] * up[at] * scales[j];
+        const int64_t at = packed       ? (j / kPanel * depth + i) * kPanel + j % kPanel
+                           : transposed ? j * depth + i
+                                        : i * width + j;
+        gate_sum += x[row * depth + i] * gate[at] * scales[j];
+        up_sum += x[row * depth + i] * up[at] * scales[j];
       }
       expected.push_back(activate(Activation::kSilu, gate_sum) * up_sum + residual[row * width + j]);
     }
   }
   const auto matrix = [&](Array weight) {
-    const int64_t stride = packed ? depth * kPanel : form == Form::kPlain ? width : depth;
-    return Matrix{weight, stride, packed, form == Form::kTransposed, int8 ? scales.data() : nullptr};
+    const int64_t stride = packed ? depth * kPanel : transposed ? depth : width;
+    const WeightFormat format = packed ? panels_of(weight.dtype) : WeightFormat::kRowMajor;
+    return Matrix{weight, stride, format, transposed, int8 ? scales.data() : nullptr};
   };
   const LinearPart parts[] = {{matrix(gate), bias, width}, {matrix(up), {}, width}};
   const LinearArgs a{{x, depth}, rows, depth, parts, 2, out, width, residual, Activation::kSilu, true};
@@ -199,23 +213,23 @@ void check_linear(DType dtype, int64_t rows, int64_t depth, int64_t width, Form 
   expect_values("linear", out, expected);
 }
 
-void check_cross_entropy(DType dtype, int64_t rows, int64_t depth, int64_t words) {
-  Tensor hidden(dtype, rows * depth), weight(dtype, depth * words), losses(DType::kFloat32, rows),
+void check_cross_entropy(DType dtype, int64_t rows, int64_t depth, int64_t vocab_size) {
+  Tensor hidden(dtype, rows * depth), weight(dtype, depth * vocab_size), losses(DType::kFloat32, rows),
       lse = losses;
   std::vector<int64_t> labels;
-  for (int64_t row = 0; row < rows; ++row) labels.push_back(row == 1 ? -100 : generator() % words);
+  for (int64_t row = 0; row < rows; ++row) labels.push_back(row == 1 ? -100 : generator() % vocab_size);
   const Reference reference = [&] {
     Doubles y;
     for (int64_t row = 0; row < rows; ++row) {
-      Doubles logits(words);
-      for (int64_t i = 0; i < depth * words; ++i)
-        logits[i % words] += hidden[row * depth + i / words] * weight[i];
+      Doubles logits(vocab_size);
+      for (int64_t i = 0; i < depth * vocab_size; ++i)
+        logits[i % vocab_size] += hidden[row * depth + i / vocab_size] * weight[i];
       y.push_back(row == 1 ? 0 : log_sum_exp(logits) - logits[labels[row]]);
     }
     return y;
   };
   const Array ids{labels.data(), DType::kInt64};
-  CrossEntropyGradArgs g{{hidden, weight, ids, losses.floats(), lse.floats(), rows, depth, words, -100}};
+  CrossEntropyGradArgs g{{hidden, weight, ids, losses.floats(), lse.floats(), rows, depth, vocab_size, -100}};
   cpu::run(&g.forward);
   expect_values("cross-entropy", losses, reference());
 
@@ -226,7 +240,7 @@ void check_cross_entropy(DType dtype, int64_t rows, int64_t depth, int64_t words
   expect_gradient("cross-entropy: weight", dweight, weight, incoming, reference);
 }
 
-int main() {
+void check_kernels() {
   for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
     for (const bool style : {false, true}) {
       for (const int64_t width : {1, 17, 200}) {
@@ -239,12 +253,26 @@ int main() {
       check_attention(dtype, 19, 11, 17, style);
       check_attention(dtype, 70, 140, 8, style);
     }
-    for (const Form form : {Form::kPlain, Form::kTransposed, Form::kPacked, Form::kInt8}) {
+    for (const Form form : {Form::kPlain, Form::kTransposed, Form::kPacked, Form::kInt8, Form::kPlainInt8}) {
       for (const int64_t rows : {1, 3, 21}) check_linear(dtype, rows, 270, 70, form);
     }
     check_softmax(dtype, 3, 37);
+    check_softmax(dtype, 5, 4500);
     check_penalty(dtype);
     check_cross_entropy(dtype, 19, 9, 210);
+  }
+  check_packing();
+}
+
+int main() {
+  check_runtime();
+  for (const std::string& isa : cpu::supported_isas()) {
+    cpu::cap_isa(isa);
+    for (const int threads : {1, 3}) {
+      setting = isa + ", " + std::to_string(threads) + " threads";
+      run_on_new_threads(threads);
+      check_kernels();
+    }
   }
   std::printf("%d passed, %d failed\n", passed, failed);
   return failed != 0;

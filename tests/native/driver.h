@@ -1,4 +1,4 @@
-// Tensors and comparisons for driver.cc. Nothing here comes from the kernels but their argument types.
+// Tensors and comparisons for driver*.cc. Nothing here comes from the kernels but their argument types.
 #pragma once
 
 #include <algorithm>
@@ -10,13 +10,15 @@
 #include <string>
 #include <vector>
 
-#include "cpu/runtime.h"
+#include "api/matrix.h"
+#include "cpu/runtime/run.h"
 
 using namespace pf;
 using Doubles = std::vector<double>;
 
 inline std::mt19937 generator(0);
 inline int passed = 0, failed = 0;
+inline std::string setting = "runtime";  // named in each failure
 
 // The same values twice: in a dtype for the kernel, and as doubles for the reference.
 struct Tensor {
@@ -56,7 +58,8 @@ struct Tensor {
       return half >> 15 ? -size : size;
     }
     float value = 0;
-    std::memcpy(reinterpret_cast<char*>(&value) + 4 - size_of(dtype), from, size_of(dtype));
+    const size_t size = dtype == DType::kFloat32 ? 4 : 2;
+    std::memcpy(reinterpret_cast<char*>(&value) + 4 - size, from, size);
     return value;
   }
 
@@ -65,10 +68,20 @@ struct Tensor {
   }
 };
 
+inline WeightFormat panels_of(DType dtype) {
+  if (dtype == DType::kFloat32) return WeightFormat::kFloat32Panels;
+  if (dtype == DType::kBFloat16) return WeightFormat::kBFloat16Panels;
+  return dtype == DType::kFloat16 ? WeightFormat::kFloat16Panels : WeightFormat::kInt8Panels;
+}
+
+void check_packing();                  // driver_pack.cc
+void check_runtime();                  // driver_runtime.cc
+void run_on_new_threads(int threads);  // driver_runtime.cc
+
 using Reference = std::function<Doubles()>;
 
 inline void judge(const std::string& name, bool close) {
-  if (!close) std::printf("FAILED %s\n", name.c_str());
+  if (!close) std::printf("FAILED %s (%s)\n", name.c_str(), setting.c_str());
   ++(close ? passed : failed);
 }
 
