@@ -9,6 +9,7 @@ namespace pf {
 // stream. Exported programs hold the four formats below, so their layout never changes.
 constexpr int64_t kPanel = 16;
 
+// A format's kernels are one file in cpu/gemm/formats/.
 // X(name, the `weight_dtype` that it serves, its elements' dtype, whether each column has a float32 scale)
 #define PF_PACKED_FORMATS(X)                             \
   X(Float32Panels, "float32", DType::kFloat32, false)    \

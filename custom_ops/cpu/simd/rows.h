@@ -133,7 +133,7 @@ PF_INLINE void widen_row(Tag<R>, Array from, int64_t length, float* to, float fa
 }
 
 // to[i] = from[i] * factor, with zeros up to the next whole vector.
-inline void widen(Array from, int64_t length, float* to, float factor = 1) {
+PF_INLINE void widen(Array from, int64_t length, float* to, float factor = 1) {
   with_row_type(from.dtype, [&](auto type) PF_LAMBDA { widen_row(type, from, length, to, factor); });
 }
 
@@ -145,7 +145,7 @@ PF_INLINE void narrow_row(Tag<R>, const float* from, int64_t length, Array to, f
 }
 
 // to[i] = from[i] * factor. `from` is padded to a whole vector.
-inline void narrow(const float* from, int64_t length, Array to, float factor = 1) {
+PF_INLINE void narrow(const float* from, int64_t length, Array to, float factor = 1) {
   with_row_type(to.dtype, [&](auto type) PF_LAMBDA { narrow_row(type, from, length, to, factor); });
 }
 
@@ -168,8 +168,8 @@ inline void fill_zeros(Array to, int64_t length) {
 }
 
 // to[j, i] = from[i, j], for sizes that are multiples of kLanes.
-inline void transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns, float* to,
-                      int64_t to_stride) {
+PF_INLINE void transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns, float* to,
+                         int64_t to_stride) {
   for (int64_t i = 0; i < rows; i += kLanes) {
     for (int64_t j = 0; j < columns; j += kLanes) {
       Vec block[kLanes];

@@ -44,7 +44,7 @@ struct Group {
   Span key_range(Span rows) const { return {key_range(rows.begin).begin, key_range(rows.end - 1).end}; }
 
   // Rows of K or V as contiguous floats, each padded to whole vectors.
-  void widen_keys(const Heads& x, Span span, float* to) const {
+  PF_INLINE void widen_keys(const Heads& x, Span span, float* to) const {
     constexpr int64_t kPrefetchKeys = 8;
     const int64_t head_dim = args->head_dim, padded = round_up(head_dim, kLanes);
     for (int64_t key = span.begin; key < span.end; ++key) {
