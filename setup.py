@@ -1,15 +1,17 @@
-"""The native build. Everything else is in pyproject.toml."""
+"""The native build, which CMake does. Everything else is in pyproject.toml."""
 
 import runpy
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 from setuptools import Distribution, setup
-from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("custom_ops")
 NATIVE = Path("paddle_fusion/native")
+
+build = SimpleNamespace(**runpy.run_path(str(NATIVE / "build.py")))  # importing the package would load it
 
 
 class BuildNative(build_ext):
@@ -17,15 +19,17 @@ class BuildNative(build_ext):
         in_place = self.inplace or self.editable_mode
         folder = NATIVE if in_place else Path(self.build_lib) / NATIVE
         folder.mkdir(parents=True, exist_ok=True)
-        if not in_place:  # another Paddle rebuilds the binding from these
-            shutil.copytree(SOURCES, folder / SOURCES, dirs_exist_ok=True)
-        if failure := runpy.run_path(str(NATIVE / "toolchain.py"))["build_all"](SOURCES, folder):
-            self.warn(f"the native build failed, so pure Paddle will serve: {failure}")
-
-
-class AnyPythonWheel(bdist_wheel):
-    def get_tag(self) -> tuple[str, str, str]:
-        return "py3", "none", super().get_tag()[2]  # the libraries use no Python API
+        if not in_place:  # the custom ops for another Paddle are built from these
+            shutil.rmtree(folder / SOURCES, ignore_errors=True)
+            shutil.copytree(SOURCES, folder / SOURCES)
+        try:
+            build.build_kernels(SOURCES, folder)
+        except build.BuildError as error:
+            return self.warn(f"the kernels were not built, so pure Paddle will serve: {error}")
+        try:
+            build.build_custom_ops(SOURCES, folder, folder)
+        except (build.BuildError, ImportError) as error:
+            self.warn(f"the custom ops were not built, so the first import will try again: {error}")
 
 
 class NativeDistribution(Distribution):
@@ -33,4 +37,8 @@ class NativeDistribution(Distribution):
         return True
 
 
-setup(distclass=NativeDistribution, cmdclass={"build_ext": BuildNative, "bdist_wheel": AnyPythonWheel})
+setup(
+    distclass=NativeDistribution,
+    cmdclass={"build_ext": BuildNative},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)

@@ -9,9 +9,12 @@ if _find_spec("paddle") is None:
     )
 
 from paddle_fusion import distributed, fusion_ops, nn, rotary
+from paddle_fusion.backends import PRIORITY as _PRIORITY
 from paddle_fusion.core.device import apply_device_variable as _apply_device_variable
 from paddle_fusion.core.device import get_env_device
+from paddle_fusion.core.dispatch import apply_backend_variable as _apply_backend_variable
 from paddle_fusion.core.dispatch import explain, record_backends, use_backend
+from paddle_fusion.core.dispatch import register_backends as _register_backends
 from paddle_fusion.core.threads import apply_threads_variable as _apply_threads_variable
 from paddle_fusion.core.threads import get_num_threads, set_num_threads
 from paddle_fusion.core.version import __version__
@@ -24,7 +27,8 @@ from paddle_fusion.fusion_ops import (
     rms_norm_fused,
 )
 from paddle_fusion.integrations.patching import patch, unpatch
-from paddle_fusion.native.loader import load as _load_native
+from paddle_fusion.native.custom_ops import register as _register_custom_ops
+from paddle_fusion.native.loader import apply_isa_variable as _apply_isa_variable
 from paddle_fusion.nn.merge import merge_gate_up, merge_qkv
 from paddle_fusion.ops.activation import bias_act, geglu, swiglu
 from paddle_fusion.ops.attention import attention, attention_varlen
@@ -34,9 +38,12 @@ from paddle_fusion.ops.penalty import repetition_penalty, repetition_penalty_
 from paddle_fusion.ops.rope import rope, rope_qkv
 from paddle_fusion.ops.softmax import masked_softmax, masked_softmax_
 
-_load_native()  # now, so that an exported program finds its ops
+_register_backends(_PRIORITY)
+_apply_backend_variable()
+_apply_isa_variable()
 _apply_device_variable()
 _apply_threads_variable()
+_register_custom_ops()  # now, so that an exported program finds its ops
 
 __all__ = [
     "__version__",

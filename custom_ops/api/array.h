@@ -12,7 +12,7 @@
 
 namespace pf {
 
-enum class DType : int32_t { kFloat32, kBFloat16, kFloat16, kInt8, kBool, kInt32, kInt64 };
+enum class DType : int32_t { kFloat32, kBFloat16, kFloat16, kInt8, kBool, kInt32, kInt64, kOther };
 
 PF_HOST_DEVICE constexpr int64_t size_of(DType dtype) {
   if (dtype == DType::kInt64) return 8;

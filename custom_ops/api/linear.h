@@ -1,8 +1,11 @@
 // Linear layers.
 #pragma once
 
+#include <vector>
+
 #include "api/activation.h"
-#include "api/matrix.h"
+#include "api/norm.h"
+#include "api/weight.h"
 
 namespace pf {
 
@@ -23,6 +26,141 @@ struct LinearArgs {
   Array residual = {};  // laid out as out, which it may be; optional
   Activation activation = Activation::kIdentity;
   bool gated = false;  // two equal parts: activation(first) * second
+};
+
+// One row-major [gate | up] weight becomes two parts.
+inline void split_gate_and_up(std::vector<LinearPart>& parts) {
+  if (parts.size() == 1 && parts[0].weight.format == WeightFormat::kRowMajor && parts[0].n % 2 == 0) {
+    parts[0].n /= 2;
+    LinearPart up = parts[0];
+    up.weight.base = up.weight.base + up.n;
+    up.bias = up.bias + up.n;
+    parts.push_back(up);
+  }
+  require(parts.size() == 2 && parts[0].n == parts[1].n, "swiglu takes a gate and an up part of one width");
+}
+
+// For inference. With `norm_weight`, x is RMS-normalised first, which saves a decoder one call in three.
+struct Linear {
+  Tensor x;
+  std::vector<PackedWeight> weights;
+  std::vector<Tensor> biases;  // one for each weight, which may be absent
+  Tensor residual, norm_weight;
+  std::string_view activation;  // "swiglu" halves the width
+  float norm_eps;
+
+  void run(Context& context) const {
+    const Shape& shape = shape_of("x", x, 1);
+    std::vector<LinearPart> parts = read_parts(context, shape.last());
+    LinearArgs a{};
+    a.gated = activation == "swiglu";
+    a.activation = a.gated ? Activation::kSilu : activation_named(activation);
+    if (a.gated) split_gate_and_up(parts);
+    a.parts = parts.data();
+    a.part_count = parts.size();
+    for (int i = 0; i < (a.gated ? 1 : a.part_count); ++i) a.out_stride += parts[i].n;
+    a.m = shape.rows();
+    a.k = shape.last();
+    a.x = {read_input(context), a.k};
+    a.residual = context.read_optional("residual", residual, shape.with_last(a.out_stride));
+    a.out = context.output(shape.with_last(a.out_stride), a.x.base.dtype);
+    context.launch(&a);
+  }
+
+  Array read_input(Context& context) const {
+    if (!norm_weight) return context.read("x", x, x.shape);
+    return run_norm(context, x, {}, norm_weight, {}, {norm_eps, 0, false}, Context::Role::kTemporary).array;
+  }
+
+  std::vector<LinearPart> read_parts(Context& context, int64_t k) const {
+    require(!weights.empty() && biases.size() == weights.size(), "there are ", weights.size(),
+            " weights and ", biases.size(), " biases");
+    std::vector<LinearPart> parts;
+    parts.reserve(weights.size() + 1);
+    for (size_t i = 0; i < weights.size(); ++i) {
+      const PackedWeight& weight = weights[i];
+      require(weight.k == k, "x has shape ", x.shape, "; expected a last axis of ", weight.k);
+      parts.push_back({weight.read(context), context.read_optional("bias", biases[i], {weight.n}), weight.n});
+    }
+    return parts;
+  }
+};
+
+// out[m, part.n] = x[m, k] part
+inline void run_matmul(Context& context, const Matrix& x, int64_t m, int64_t k, const LinearPart& part,
+                       Array out) {
+  const LinearArgs a{x, m, k, &part, 1, out, part.n};
+  context.launch(&a);
+}
+
+inline Matrix transposed(Matrix matrix) {
+  matrix.transposed = true;
+  return matrix;
+}
+
+// x weight + bias, with a gradient for x alone.
+struct FrozenMatmul {
+  Tensor x, weight, bias, scales;
+  WeightFormat format;
+  int64_t k, n;
+
+  void run(Context& context) const {
+    const Shape shape = shape_of("x", x, 1).with_last(k);
+    const Matrix input{context.read("x", x, shape), k};
+    const LinearPart part{PackedWeight{format, weight, scales, k, n}.read(context),
+                          context.read_optional("bias", bias, {n}), n};
+    run_matmul(context, input, shape.rows(), k, part, context.output(shape.with_last(n), input.base.dtype));
+  }
+};
+
+// x_grad = out_grad weight^T. A frozen layer does not keep x.
+struct FrozenMatmulGrad {
+  Gradient out_grad;
+  Tensor weight, scales;
+  WeightFormat format;
+  int64_t k, n;
+
+  void run(Context& context) const {
+    const Shape shape = shape_of("out_grad", out_grad, 1).with_last(n);
+    const Matrix incoming{context.read("out_grad", out_grad, shape), n};
+    const LinearPart part{transposed(PackedWeight{format, weight, scales, k, n}.read(context)), {}, k};
+    run_matmul(context, incoming, shape.rows(), n, part,
+               context.output(shape.with_last(k), incoming.base.dtype));
+  }
+};
+
+// x weight + bias, for a row-major weight that trains.
+struct Matmul {
+  Tensor x, weight, bias;
+  bool x_trains, weight_trains;
+
+  void run(Context& context) const {
+    const Shape& shape = shape_of("weight", weight, 2, 2);
+    FrozenMatmul{x, weight, bias, {}, WeightFormat::kRowMajor, shape[0], shape[1]}.run(context);
+  }
+};
+
+// x_grad = out_grad weight^T;  weight_grad = x^T out_grad;  bias_grad = ones out_grad
+struct MatmulGrad {
+  Matmul forward;
+  Gradient out_grad;
+
+  void run(Context& context) const {
+    const Shape& shape = shape_of("x", forward.x, 1);
+    const int64_t m = shape.rows(), k = shape.last(), n = shape_of("weight", forward.weight, 2, 2)[1];
+    const Matrix x{context.read("x", forward.x, shape), k};
+    const Matrix weight{context.read("weight", forward.weight, {k, n}), n};
+    const Matrix incoming{context.read("out_grad", out_grad, shape.with_last(n)), n};
+    const Array x_grad = context.output_gradient_if(forward.x_trains, shape, x.base.dtype);
+    const Array weight_grad = context.output_gradient_if(forward.weight_trains, {k, n}, weight.base.dtype);
+    const Array bias_grad = context.output_gradient("bias", forward.bias, {n});
+    if (x_grad) run_matmul(context, incoming, m, n, {transposed(weight), {}, k}, x_grad);
+    if (weight_grad) run_matmul(context, transposed(x), k, m, {incoming, {}, n}, weight_grad);
+    if (bias_grad) {
+      std::vector<float> ones(m, 1);
+      run_matmul(context, {{ones.data()}, m}, 1, m, {incoming, {}, n}, bias_grad);
+    }
+  }
 };
 
 }  // namespace pf

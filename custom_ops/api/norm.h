@@ -1,7 +1,7 @@
 // RMSNorm and LayerNorm, alone or after a residual add.
 #pragma once
 
-#include "api/array.h"
+#include "api/context.h"
 
 namespace pf {
 
@@ -23,6 +23,87 @@ struct NormGradArgs {
   int64_t rows, width;
   float eps, weight_offset;
   bool centred;
+};
+
+struct NormOptions {
+  float eps, weight_offset;
+  bool centred;
+};
+
+// -> out, and the sum if there is a residual
+inline Tensor run_norm(Context& context, const Tensor& x, const Tensor& residual, const Tensor& weight,
+                       const Tensor& bias, const NormOptions& options,
+                       Context::Role role = Context::Role::kOutput) {
+  const Shape& shape = shape_of("x", x, 1);
+  const Shape channels{shape.last()};
+  NormArgs a{};
+  a.x = context.read("x", x, shape);
+  a.residual = context.read_optional("residual", residual, shape);
+  a.weight = context.read_optional("weight", weight, channels);
+  a.bias = context.read_optional("bias", bias, channels);
+  const Tensor out = context.empty(shape, a.x.dtype, role);
+  a.out = out.array;
+  if (residual) a.sum = context.output(shape, a.x.dtype);
+  a.rows = shape.rows();
+  a.width = shape.last();
+  a.eps = options.eps;
+  a.weight_offset = options.weight_offset;
+  a.centred = options.centred;
+  context.launch(&a);
+  return out;
+}
+
+struct Norm {
+  Tensor x, weight, bias;
+  NormOptions options;
+
+  void run(Context& context) const { run_norm(context, x, {}, weight, bias, options); }
+};
+
+struct AddNorm {
+  Tensor x, residual, weight, bias;
+  NormOptions options;
+
+  void run(Context& context) const {
+    require(bool(residual), "residual is missing");
+    run_norm(context, x, residual, weight, bias, options);
+  }
+};
+
+// -> the gradients of x, residual if there is one, weight and bias
+struct AddNormGrad {
+  Tensor sum, residual, weight, bias;  // of residual, only the dtype is read
+  Gradient out_grad, sum_grad;
+  NormOptions options;
+
+  void run(Context& context) const {
+    const Shape& shape = shape_of("x", sum, 1);
+    const Shape channels{shape.last()};
+    NormGradArgs a{};
+    a.x = context.read("x", sum, shape);
+    a.weight = context.read_optional("weight", weight, channels);
+    a.out_grad = context.read_or_zeros("out_grad", out_grad, shape, a.x.dtype);
+    a.sum_grad = context.read_optional("sum_grad", sum_grad, shape, {a.x.dtype});
+    a.x_grad = context.output(shape, a.x.dtype);
+    if (residual) a.residual_grad = context.output_gradient("residual", residual, shape);
+    a.weight_grad = context.output_gradient("weight", weight, channels);
+    a.bias_grad = context.output_gradient("bias", bias, channels);
+    a.rows = shape.rows();
+    a.width = shape.last();
+    a.eps = options.eps;
+    a.weight_offset = options.weight_offset;
+    a.centred = options.centred;
+    context.launch(&a);
+  }
+};
+
+struct NormGrad {
+  Norm forward;
+  Gradient out_grad;
+
+  void run(Context& context) const {
+    AddNormGrad{forward.x, {}, forward.weight, forward.bias, out_grad, {}, forward.options}.run(context);
+  }
 };
 
 }  // namespace pf

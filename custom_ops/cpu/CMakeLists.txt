@@ -1,5 +1,5 @@
 # The CPU kernel library. The runtime is compiled once, and the kernels once for each target.
-cmake_minimum_required(VERSION 3.26)
+cmake_minimum_required(VERSION 3.21)
 project(paddle_fusion_kernels LANGUAGES CXX)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

@@ -11,7 +11,10 @@ from paddle_fusion.backends.vendor.ops import CustomOp
 from paddle_fusion.backends.vendor.packed import packed_attention
 from paddle_fusion.backends.vendor.rope import HALF_SPLIT, rope_kernel
 from paddle_fusion.backends.vendor.swiglu import swiglu_kernel
-from paddle_fusion.core.kernel import no_gradient
+from paddle_fusion.core.kernel import Backend, no_gradient
+from paddle_fusion.ops.activation import SwiGLU
+from paddle_fusion.ops.attention import Attention, AttentionVarlen
+from paddle_fusion.ops.rope import Rope
 
 _DTYPES = ("float32", "float16")
 _ROPE = CustomOp("fused_rotary_embedding_gcu", _DTYPES, ("tensor tensor tensor tensor bool",))
@@ -43,10 +46,11 @@ _DENSE = DenseKernel(
     _FLASH, _attend, mask="additive", mask_heads="one", mask_required=True, grouped_heads=False
 )
 
-KERNELS = {
+_KERNELS = {
     **custom_norm("rms_norm_gcu", _DTYPES, no_gradient()),
-    "swiglu": swiglu_kernel(_DTYPES, no_gradient()),
-    "rope": rope_kernel(_ROPE, _rotate, no_gradient(), HALF_SPLIT),
-    "attention": dense_attention(_DENSE, no_gradient()),
-    "attention_varlen": packed_attention(_DENSE, None, no_gradient()),
+    SwiGLU: swiglu_kernel(_DTYPES, no_gradient()),
+    Rope: rope_kernel(_ROPE, _rotate, no_gradient(), HALF_SPLIT),
+    Attention: dense_attention(_DENSE, no_gradient()),
+    AttentionVarlen: packed_attention(_DENSE, None, no_gradient()),
 }
+BACKEND = Backend("gcu", ("gcu",), _KERNELS)

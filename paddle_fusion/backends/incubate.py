@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import paddle
 from paddle import Tensor
 from paddle.incubate.nn import functional as incubate
 from paddle.nn.functional.flash_attention import flash_attn_unpadded
 
-from paddle_fusion.backends.vendor import limits
+from paddle_fusion.backends.vendor import constraints
 from paddle_fusion.backends.vendor.attention import DenseKernel, dense_attention
 from paddle_fusion.backends.vendor.flash import flash_attn
 from paddle_fusion.backends.vendor.norm import built_in_norm
@@ -16,8 +18,11 @@ from paddle_fusion.backends.vendor.packed import PackedKernel, ends, packed_atte
 from paddle_fusion.backends.vendor.rope import rope_kernel
 from paddle_fusion.backends.vendor.swiglu import swiglu_kernel
 from paddle_fusion.core.device import device_of
-from paddle_fusion.core.kernel import Call, require
+from paddle_fusion.core.kernel import Backend, require
 from paddle_fusion.core.tensors import KERNEL_DTYPES, dtype_name, needs_gradient
+from paddle_fusion.ops.activation import SwiGLU
+from paddle_fusion.ops.attention import Attention, AttentionVarlen
+from paddle_fusion.ops.rope import Rope
 
 # The kernel registry narrows the dtypes: only an XPU has attention in float32, and ROCm lacks some bfloat16.
 _ROPE = BuiltIn("fused_rotary_position_embedding", KERNEL_DTYPES)
@@ -50,28 +55,31 @@ def _unpadded_accepts(q: Tensor, q_lengths: list[int], k_lengths: list[int], cau
     return dtype_name(q) in _UNPADDED.dtypes_on(device, paddle.is_grad_enabled())
 
 
-def _wide_backward_fits(call: Call) -> bool:
+def _wide_backward_fits(call: Any) -> bool:
     wide = call.q.shape[-1] > 192 and needs_gradient(call.q, call.k, call.v)
-    return not wide or limits.capability_of(call.q) not in ((8, 6), (8, 9))
+    return not wide or constraints.capability_of(call.q) not in ((8, 6), (8, 9))
 
 
 _DENSE = DenseKernel(_FLASH, flash_attn, mask="additive", broadcasts_rows_on=("gpu",))
-_FLASH_LIMITS = (
-    limits.on("gpu", limits.compute_capability(8, 0)),
-    limits.on("gpu", limits.head_dim(8, at_most=256)),
-    limits.on("gpu", require(_wide_backward_fits, "this card has no backward for head sizes above 192")),
-    limits.on("rocm", limits.head_dim(8, at_most=256)),
+_FLASH_CONSTRAINTS = (
+    constraints.on("gpu", constraints.compute_capability(8, 0)),
+    constraints.on("gpu", constraints.head_dim(8, at_most=256)),
+    constraints.on("gpu", require(_wide_backward_fits, "this card has no backward for head sizes above 192")),
+    constraints.on("rocm", constraints.head_dim(8, at_most=256)),
     # Builds without FlashAttention, for this card or at all, and XPU builds without XRE5 throw.
-    limits.passes_trial(
+    constraints.passes_trial(
         lambda x: flash_attn(x, x, x, x[:, :1, :1, :1], False, 1.0),
         lambda call: (call.q, [1, 1, 1, call.q.shape[-1]]),
     ),
 )
 
-KERNELS = {
+_KERNELS = {
     **built_in_norm(),
-    "swiglu": swiglu_kernel(KERNEL_DTYPES),
-    "rope": rope_kernel(_ROPE, _rotate),
-    "attention": dense_attention(_DENSE, *_FLASH_LIMITS),
-    "attention_varlen": packed_attention(_DENSE, PackedKernel(_unpadded, _unpadded_accepts), *_FLASH_LIMITS),
+    SwiGLU: swiglu_kernel(KERNEL_DTYPES),
+    Rope: rope_kernel(_ROPE, _rotate),
+    Attention: dense_attention(_DENSE, *_FLASH_CONSTRAINTS),
+    AttentionVarlen: packed_attention(
+        _DENSE, PackedKernel(_unpadded, _unpadded_accepts), *_FLASH_CONSTRAINTS
+    ),
 }
+BACKEND = Backend("incubate", ("gpu", "rocm", "xpu"), _KERNELS)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import paddle
 from paddle import Tensor
 from paddle.incubate.nn.attn_bias import LowerTriangularMask
 from paddle.incubate.nn.memory_efficient_attention import memory_efficient_attention
 
-from paddle_fusion.backends.vendor import limits
+from paddle_fusion.backends.vendor import constraints
 from paddle_fusion.backends.vendor.attention import DenseKernel, dense_attention, join, zeros
 from paddle_fusion.backends.vendor.ops import BuiltIn
 from paddle_fusion.backends.vendor.packed import packed_attention
-from paddle_fusion.core.kernel import Call
+from paddle_fusion.core.kernel import Backend
 from paddle_fusion.core.tensors import KERNEL_DTYPES, needs_gradient
+from paddle_fusion.ops.attention import Attention, AttentionVarlen
 
 _OP = BuiltIn("memory_efficient_attention", KERNEL_DTYPES, ("memory_efficient_attention_grad",))
 _ALIGNMENT = 8  # of the head size, and of a mask's rows
@@ -28,21 +30,22 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, 
     return memory_efficient_attention(q, k, v, bias, scale=scale, training=needs_gradient(q, k, v))
 
 
-def _capable(call: Call) -> str | None:
-    return limits.compute_capability(8 if call.q.dtype == paddle.bfloat16 else 5, 0)(call)
+def _capable(call: Any) -> str | None:
+    return constraints.compute_capability(8 if call.q.dtype == paddle.bfloat16 else 5, 0)(call)
 
 
 _DENSE = DenseKernel(_OP, _attend, mask="additive", mask_heads="all", grouped_heads=False, any_scale=True)
-_LIMITS = (
+_CONSTRAINTS = (
     _capable,
-    limits.head_dim(_ALIGNMENT),
+    constraints.head_dim(_ALIGNMENT),
     # It throws on a card for which this Paddle was not compiled.
-    limits.passes_trial(
+    constraints.passes_trial(
         lambda x: _attend(x, x, x, None, False, 1.0), lambda call: (call.q, [1, 1, 1, call.q.shape[-1]])
     ),
 )
 
-KERNELS = {
-    "attention": dense_attention(_DENSE, *_LIMITS),
-    "attention_varlen": packed_attention(_DENSE, None, *_LIMITS),
+_KERNELS = {
+    Attention: dense_attention(_DENSE, *_CONSTRAINTS),
+    AttentionVarlen: packed_attention(_DENSE, None, *_CONSTRAINTS),
 }
+BACKEND = Backend("memory_efficient", ("gpu",), _KERNELS)

@@ -5,12 +5,15 @@ from __future__ import annotations
 from paddle import Tensor
 
 from paddle_fusion.backends.vendor.attention import DenseKernel, dense_attention
+from paddle_fusion.backends.vendor.constraints import head_dim
 from paddle_fusion.backends.vendor.flash import flash_attn
-from paddle_fusion.backends.vendor.limits import head_dim
 from paddle_fusion.backends.vendor.norm import custom_norm
 from paddle_fusion.backends.vendor.ops import BuiltIn, CustomOp
 from paddle_fusion.backends.vendor.packed import packed_attention
 from paddle_fusion.backends.vendor.rope import HALF_SPLIT, rope_kernel
+from paddle_fusion.core.kernel import Backend
+from paddle_fusion.ops.attention import Attention, AttentionVarlen
+from paddle_fusion.ops.rope import Rope
 
 _DTYPES = ("float32", "float16")
 _ROPE = CustomOp("fused_rope", _DTYPES, ("tensor tensor tensor",))
@@ -24,11 +27,12 @@ def _rotate(cos: Tensor, sin: Tensor, interleaved: bool, *heads: Tensor) -> list
 
 # The kernel accepts a mask and ignores it. Its unpadded form needs equal lengths, which are a dense batch.
 _DENSE = DenseKernel(_FLASH, flash_attn, mask=None, grouped_heads=False)
-_HEAD_SIZE = head_dim(8, at_most=128)
+_HEAD_DIM = head_dim(8, at_most=128)
 
-KERNELS = {
+_KERNELS = {
     **custom_norm("rms_norm_mlu", _DTYPES),
-    "rope": rope_kernel(_ROPE, _rotate, HALF_SPLIT),
-    "attention": dense_attention(_DENSE, _HEAD_SIZE),
-    "attention_varlen": packed_attention(_DENSE, None, _HEAD_SIZE),
+    Rope: rope_kernel(_ROPE, _rotate, HALF_SPLIT),
+    Attention: dense_attention(_DENSE, _HEAD_DIM),
+    AttentionVarlen: packed_attention(_DENSE, None, _HEAD_DIM),
 }
+BACKEND = Backend("mlu", ("mlu",), _KERNELS)

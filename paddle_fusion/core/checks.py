@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
-from paddle_fusion.core.tensors import FLOAT_DTYPES, TENSOR_TYPES, UNKNOWN, dtype_name
+from paddle_fusion.core.tensors import FLOAT_DTYPES, TENSOR_TYPES, UNKNOWN, dtype_name, untraced
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
+@untraced
 def tensor(name: str, x: Any, dtypes: Collection[str] = FLOAT_DTYPES, ranks: Sequence[int] = ()) -> None:
     """`x` is a tensor of one of these dtypes and ranks; by default, of any rank but 0."""
     if not isinstance(x, TENSOR_TYPES):
@@ -61,6 +62,7 @@ def mask(x: Any, target: Sequence[int]) -> None:
         raise ValueError(f"mask has shape {list(x.shape)}; expected one that broadcasts to {list(target)}")
 
 
+@untraced
 def number(name: str, x: Any, minimum: float = -math.inf, *, exclusive: bool = False) -> None:
     """`x` is a real number, finite in float32, and at least (or above) `minimum`."""
     if isinstance(x, bool) or not isinstance(x, Real):
@@ -71,6 +73,7 @@ def number(name: str, x: Any, minimum: float = -math.inf, *, exclusive: bool = F
         raise ValueError(f"{name} is {x!r}; expected a finite number{bound}")
 
 
+@untraced
 def integer(name: str, x: Any, minimum: int = 0) -> None:
     if isinstance(x, bool) or not isinstance(x, Integral):
         raise TypeError(f"{name} is {x!r}; expected an integer")

@@ -28,15 +28,6 @@ def present_devices() -> dict[str, int]:
     return {name: count for name, count in counts.items() if count}
 
 
-def only_cpu_exists() -> bool:
-    """True if no tensor can be anywhere but on the CPU. Starts no device."""
-    return not (
-        paddle.is_compiled_with_cuda()
-        or paddle.is_compiled_with_xpu()
-        or paddle.device.get_all_custom_device_type()
-    )
-
-
 def _type_of(place: core.Place) -> str:
     if place.is_gpu_place():
         return _gpu_name()

@@ -1,32 +1,29 @@
-"""Which backend serves a call, and why."""
+"""Operators, and which backend serves a call of one, and why."""
 
 from __future__ import annotations
 
-import inspect
+import dataclasses
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from operator import attrgetter
+from typing import Any, ClassVar
 
-import paddle
-from paddle import Tensor
+from paddle import Tensor, in_dynamic_mode
+from typing_extensions import dataclass_transform
 
-from paddle_fusion import backends
-from paddle_fusion.core.device import device_of, only_cpu_exists
-from paddle_fusion.core.kernel import Call
-from paddle_fusion.native import loader
+from paddle_fusion.core.device import device_of
+from paddle_fusion.core.kernel import Backend, Constraint
+from paddle_fusion.core.tensors import TENSOR_TYPES, is_empty
+from paddle_fusion.native import framework, loader
 
 _MAX_DECISIONS = 2048  # per operator; decoding makes a new signature for every cache length
-_grad_enabled = paddle.base.core._has_grad
-_ONLY_CPU = only_cpu_exists()  # then signatures skip the place, which takes 2 µs a tensor to read
 
-OPERATORS: dict[str, Operator] = {}
-
-# `to_static` calls such a function as it is. Paddle 3.0 loses the keyword-only defaults of one it rewrites.
-untraced = paddle.jit.not_to_static
+OPERATORS: dict[str, type[Operator]] = {}
+BACKENDS: dict[str, Backend] = {}  # best first
 
 
 @dataclass(frozen=True)
@@ -43,95 +40,145 @@ class Explanation:
         return "\n".join(lines + [f"  not {name}: {reason}" for name, reason in self.rejected.items()])
 
 
-def _backend_named(name: object, source: str) -> str:
-    if not isinstance(name, str) or name.strip().lower() not in backends.PRIORITY:
-        raise ValueError(f"{source} is {name!r}; expected one of {', '.join(backends.PRIORITY)}")
-    return name.strip().lower()
+# The function that serves a signature; a composition has no explanation of its own.
+Decision = tuple[Callable[[Any], Any], Explanation | None]
 
-
-def _backend_from_environment() -> str | None:
-    name = os.environ.get("PADDLE_FUSION_BACKEND", "").strip()
-    return None if name.lower() in ("", "auto") else _backend_named(name, "PADDLE_FUSION_BACKEND")
-
-
-_forced: ContextVar[str | None] = ContextVar("backend", default=_backend_from_environment())  # noqa: B039
+_forced: ContextVar[str | None] = ContextVar("backend")
+_forced_by_variable: str | None = None
 _observers: ContextVar[tuple[Callable[[Explanation], None], ...]] = ContextVar("observers", default=())
 
 
-def _signature(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Everything that validation and limits may read. Types count, since 1 == 1.0 == True."""
-    return tuple(
-        [
-            (x.dtype, x.stop_gradient, _ONLY_CPU or x.place, *x.shape)
-            if isinstance(x, Tensor)
-            else (_signature(x) if type(x) is tuple else x, type(x))
-            for x in arguments
-        ]
+def register_backends(backends: Sequence[Backend]) -> None:
+    BACKENDS.update({backend.name: backend for backend in backends})
+
+
+def apply_backend_variable() -> None:
+    global _forced_by_variable
+    name = os.environ.get("PADDLE_FUSION_BACKEND", "").strip()
+    _forced_by_variable = (
+        None if name.lower() in ("", "auto") else _backend_named(name, "PADDLE_FUSION_BACKEND")
     )
 
 
-class Operator:
-    """An operator's entry to dispatch, named and typed by the function that validates it.
+def _backend_named(name: object, source: str) -> str:
+    if not isinstance(name, str) or name.strip().lower() not in BACKENDS:
+        raise ValueError(f"{source} is {name!r}; expected one of {', '.join(BACKENDS)}")
+    return name.strip().lower()
 
-    `composition` spells the operator out in other operators. It runs where no backend has a kernel
-    for the whole, so that each part still reaches its device's best kernel.
+
+def candidates(device: str) -> list[Backend]:
+    """The backends that automatic dispatch tries on a device, best first."""
+    return [backend for backend in BACKENDS.values() if backend.automatic and backend.serves_device(device)]
+
+
+def _signature(x: Any) -> Any:
+    """Everything that validation and constraints may read. Types count, since 1 == 1.0 == True."""
+    if isinstance(x, Tensor):
+        return x.dtype, x.stop_gradient, x.is_dense(), framework.ONLY_CPU_EXISTS or x._place_str, *x.shape
+    if isinstance(x, tuple):
+        return tuple([_signature(item) for item in x]), tuple
+    return x, type(x)
+
+
+# The same as bytes, several times quicker; None for an argument of a type that it does not know.
+_native_signature = loader.kernels.signature or (lambda *arguments: None)
+
+
+@dataclass_transform(eq_default=False)
+class Operator:
+    """One call of an operator. A subclass is a dataclass whose fields are the operator's parameters.
+
+    It defines `check`, and these as it has them:
+    - `fallback()`: the operator in pure Paddle, differentiable, on any device;
+    - or else `compose()`: the operator in other operators. It runs where no backend has a kernel for the
+      whole, so that each part still reaches its device's best kernel;
+    - `native(run)` and `native_constraints`: the call of our own kernels (see `ops.native`).
     """
 
-    def __init__(self, check: Callable[..., None], composition: Callable[..., Any] | None = None) -> None:
-        self.name = check.__name__.removeprefix("_check_")
-        self.composition = composition
-        self._check = check
-        self._parameters = tuple(inspect.signature(check).parameters)
-        self._decisions: dict[Any, tuple[Callable[..., Any], Explanation | None]] = {}
-        OPERATORS[self.name] = self
+    name: ClassVar[str]
+    arguments: ClassVar[attrgetter[tuple[Any, ...]]]  # of a call: its fields' values
+    native_constraints: ClassVar[tuple[Constraint, ...]] = ()
+    _parameters: ClassVar[tuple[str, ...]]
+    _decisions: ClassVar[dict[Any, Decision]]
 
-    @untraced
-    def run(self, *arguments: Any) -> Any:
-        forced = _forced.get()
-        if isinstance(arguments[0], Tensor) and paddle.in_dynamic_mode():
-            key = (forced, loader.signature(*arguments) or (_grad_enabled(), _signature(arguments)))
-            try:
-                decision = self._decisions.get(key)
-            except TypeError:  # an unhashable argument, which validation will name
-                decision = self._decide(arguments, forced)
-            if decision is None:
-                if len(self._decisions) >= _MAX_DECISIONS:
-                    self._decisions.clear()
-                decision = self._decisions[key] = self._decide(arguments, forced)
-        else:
-            decision = self._decide(arguments, forced)
-        function, explanation = decision
+    def __init_subclass__(cls, name: str) -> None:
+        cls._parameters = tuple(field.name for field in dataclasses.fields(dataclass(cls, eq=False)))  # type: ignore[call-overload]
+        cls.name, cls.arguments, cls._decisions = name, attrgetter(*cls._parameters), {}
+        OPERATORS[name] = cls
+
+    def check(self) -> None:
+        """Raises ValueError or TypeError. Its verdict is cached, so it may not read a tensor's values."""
+        raise NotImplementedError
+
+    def run(self) -> Any:
+        forced, arguments = _forced.get(_forced_by_variable), self.arguments(self)
+        decision = self._decisions.get(_native_signature(forced, *arguments)) if in_dynamic_mode() else None
+        function, explanation = decision or self._decide_once(forced, arguments)
         if explanation is not None:
             for observe in _observers.get():
                 observe(explanation)
-        return function(*arguments)
+        return function(self)
 
-    def _decide(
-        self, arguments: tuple[Any, ...], forced: str | None
-    ) -> tuple[Callable[..., Any], Explanation | None]:
-        self._check(*arguments)
-        call = Call(device_of(arguments[0]), dict(zip(self._parameters, arguments, strict=True)))
-        self._check_one_place(call)
-        rejected = {}
-        for backend in [forced] if forced else backends.candidates(call.device):
-            if not backends.serves_device(backend, call.device):
-                rejected[backend] = f"the tensors are on {call.device}"
-            elif (kernel := backends.kernel_of(backend, self.name)) is None:
-                rejected[backend] = f"it has no {self.name} kernel"
-            elif reason := kernel.unsupported_reason(call):
-                rejected[backend] = reason
+    @property
+    def device(self) -> str:
+        return device_of(self.arguments(self)[0])
+
+    def tensors(self, *names: str) -> list[tuple[str, Tensor]]:
+        """The tensors among the named arguments (by default, all), those inside tuples included."""
+        return [(name, x) for name in names or self._parameters for x in _tensors_in(getattr(self, name))]
+
+    def has_empty_tensor(self) -> bool:
+        return any(is_empty(x) for _, x in self.tensors())
+
+    def _decide_once(self, forced: str | None, arguments: tuple[Any, ...]) -> Decision:
+        if not (isinstance(arguments[0], Tensor) and in_dynamic_mode()):
+            return self._decide(forced)
+        key = _native_signature(forced, *arguments) or (
+            forced,
+            framework.is_grad_enabled(),
+            _signature(arguments),
+        )
+        try:
+            decision = self._decisions.get(key)
+        except TypeError:  # an unhashable argument, which validation will name
+            return self._decide(forced)
+        if decision is None:
+            if len(self._decisions) >= _MAX_DECISIONS:
+                self._decisions.clear()
+            decision = self._decisions[key] = self._decide(forced)
+        return decision
+
+    def _decide(self, forced: str | None) -> Decision:
+        self.check()
+        self._check_one_place()
+        device, rejected = self.device, {}
+        for backend in [BACKENDS[forced]] if forced else candidates(device):
+            if not backend.serves_device(device):
+                rejected[backend.name] = f"the tensors are on {device}"
+            elif (kernel := backend.kernels.get(type(self))) is None:
+                rejected[backend.name] = f"it has no {self.name} kernel"
+            elif reason := kernel.unsupported_reason(self):
+                rejected[backend.name] = reason
             else:
-                return kernel.function_for(call), Explanation(self.name, call.device, backend, rejected)
-        if self.composition is not None:
-            return self.composition, None
+                return kernel.function_for(self), Explanation(self.name, device, backend.name, rejected)
+        if compose := getattr(type(self), "compose", None):
+            return compose, None
         reasons = "; ".join(f"backend {name!r} cannot: {reason}" for name, reason in rejected.items())
         raise ValueError(f"{self.name} was not served: {reasons}")
 
-    def _check_one_place(self, call: Call) -> None:
-        places = [(name, x.place) for name, x in call.tensors() if isinstance(x, Tensor)]
+    def _check_one_place(self) -> None:
+        if framework.ONLY_CPU_EXISTS:
+            return
+        places = [(name, x.place) for name, x in self.tensors() if isinstance(x, Tensor)]
         for name, place in places[1:]:
             if not place._equals(places[0][1]):
                 raise ValueError(f"{name} is on {place}; expected {places[0][1]}, as {places[0][0]} is")
+
+
+def _tensors_in(x: Any) -> list[Tensor]:
+    if isinstance(x, tuple):
+        return [tensor for item in x for tensor in _tensors_in(item)]
+    return [x] if x is not None and isinstance(x, TENSOR_TYPES) else []
 
 
 def forget_decisions() -> None:

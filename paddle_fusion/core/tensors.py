@@ -12,6 +12,9 @@ FLOAT_DTYPES = (*KERNEL_DTYPES, "float64")
 INDEX_DTYPES = ("int32", "int64")
 UNKNOWN = -1  # a static graph's size for an axis that is set at run time
 
+# `to_static` calls such a function as it is. One that it rewrites may lose its parameters' defaults.
+untraced = paddle.jit.not_to_static
+
 
 def dtype_name(x: Tensor) -> str:
     return str(x.dtype).rpartition(".")[2].lower()

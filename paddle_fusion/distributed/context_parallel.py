@@ -23,7 +23,8 @@ from paddle_fusion.core.tensors import (
     needs_gradient,
 )
 from paddle_fusion.distributed import zigzag
-from paddle_fusion.ops.attention import attention, check_heads, check_options
+from paddle_fusion.ops.attention import attention
+from paddle_fusion.ops.attention_options import ScoreOptions, check_heads
 
 _DTYPES = (*FLOAT_DTYPES, *INDEX_DTYPES, "bool")
 # Paddle's CPU build cannot select from or concatenate these, forward or backward.
@@ -161,7 +162,7 @@ def context_parallel_attention(
     checks.tensor("q", q, ranks=(4,))
     for name, x in (("k", k), ("v", v)):
         checks.tensor(name, x, (dtype_name(q),), (4,))
-    check_options(causal, scale, None, None)
+    ScoreOptions(causal, scale).check()
     options = [_DTYPES.index(dtype_name(q)), int(causal), int(needs_gradient(q, k, v))]
     what = "[the shapes of q, k and v, dtype, causal, need of a gradient]"
     ring.check_agreement(q, what, [*q.shape, *k.shape, *v.shape, *options])

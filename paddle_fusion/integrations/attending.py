@@ -9,7 +9,8 @@ from paddle_fusion.integrations.masks import AttentionMask
 from paddle_fusion.integrations.tables import Tables
 from paddle_fusion.nn.cache import KVCache
 from paddle_fusion.ops.attention import attention, attention_varlen
-from paddle_fusion.ops.rope import rope_qkv, split_merged
+from paddle_fusion.ops.merged_qkv import split_merged
+from paddle_fusion.ops.rope import rope_qkv
 
 
 def split_heads(
@@ -24,18 +25,18 @@ def split_heads(
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, sight: AttentionMask, scale: float | None, dropout: float = 0.0
+    q: Tensor, k: Tensor, v: Tensor, visible: AttentionMask, scale: float | None, dropout: float = 0.0
 ) -> Tensor:
     """[B, S, H, D] -> [B, S, H * D]"""
-    if sight.offsets is not None:
+    if visible.offsets is not None:
         rows, k, v = (x.flatten(0, 1) for x in (q, k, v))
-        out = attention_varlen(rows, k, v, sight.offsets, causal=sight.causal, scale=scale)
+        out = attention_varlen(rows, k, v, visible.offsets, causal=visible.causal, scale=scale)
         return out.reshape([*q.shape[:2], q.shape[2] * q.shape[3]])
-    out = attention(q, k, v, sight.mask, causal=sight.causal, scale=scale, dropout=dropout).flatten(2)
-    if sight.fully_masked_rows is None:
+    out = attention(q, k, v, visible.mask, causal=visible.causal, scale=scale, dropout=dropout).flatten(2)
+    if visible.fully_masked_rows is None:
         return out
     return _where_fully_masked(
-        sight.fully_masked_rows, attention(paddle.zeros_like(q[:, :1]), k, v).flatten(2), out
+        visible.fully_masked_rows, attention(paddle.zeros_like(q[:, :1]), k, v).flatten(2), out
     )
 
 
@@ -43,7 +44,7 @@ def attend_to_cache(
     qkv: Tensor,
     tables: Tables,
     cache: KVCache,
-    sight: AttentionMask,
+    visible: AttentionMask,
     heads: int,
     groups: int,
     interleaved: bool,
@@ -51,13 +52,13 @@ def attend_to_cache(
 ) -> Tensor:
     """Splits, rotates and stores `qkv` [B, S, width], and attends. -> [B, S, H * D]"""
     out = cache.attend_qkv(
-        qkv, *tables, None, sight.mask,
-        num_heads=heads, groups=groups, interleaved=interleaved, causal=sight.causal, scale=scale,
+        qkv, *tables, None, visible.mask,
+        num_heads=heads, groups=groups, interleaved=interleaved, causal=visible.causal, scale=scale,
     )  # fmt: skip
-    if sight.fully_masked_rows is None:
+    if visible.fully_masked_rows is None:
         return out
     zeros = paddle.zeros_like(out[:, :1]).reshape([cache.batch_size, 1, heads, cache.head_dim])
-    return _where_fully_masked(sight.fully_masked_rows, cache.attend(zeros), out)
+    return _where_fully_masked(visible.fully_masked_rows, cache.attend(zeros), out)
 
 
 def _where_fully_masked(fully_masked_rows: Tensor, mean: Tensor, out: Tensor) -> Tensor:

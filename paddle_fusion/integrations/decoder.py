@@ -64,8 +64,8 @@ class DecoderAttention:
         past = self.past(layer, call)
         if self.caches_in_place(layer, call) and not dropout and not needs_gradient(qkv, *past or ()):
             cache = cache_after(past, layout, qkv, kv_heads, layer.head_dim)
-            sight = self.sight(layer, call, qkv, cache.length + qkv.shape[1], False)
-            out = attend_to_cache(qkv, tables, cache, sight, heads, fused.groups, self.interleaved, scale)
+            visible = self.sight(layer, call, qkv, cache.length + qkv.shape[1], False)
+            out = attend_to_cache(qkv, tables, cache, visible, heads, fused.groups, self.interleaved, scale)
             pair: Any = self.keep(layer, call, pair_of(cache, layout))
         else:
             q, k, v = split_heads(qkv, tables, heads, kv_heads, fused.groups, self.interleaved)
@@ -93,7 +93,7 @@ class DecoderAttention:
         mask: Any = call.get("attention_mask")
         if isinstance(mask, PaddingMask):
             if mask.length == keys:
-                return FORWARD.once(AttentionMask, mask, lambda: mask.sight(qkv.shape[1]))
+                return FORWARD.once(AttentionMask, mask, lambda: mask.for_queries(qkv.shape[1]))
             mask = mask.dense
         if mask is None:
             return AttentionMask(causal=True)

@@ -16,9 +16,10 @@ from paddle_fusion.integrations.decoder import decline_if_parallel
 from paddle_fusion.integrations.overrides import override_of
 from paddle_fusion.integrations.plan import Declined, Plan
 from paddle_fusion.integrations.scope import FINAL_NORM, GENERATION, setting
-from paddle_fusion.nn.packed import PackedWeight
+from paddle_fusion.nn.packed import PackedParameter
 from paddle_fusion.nn.penalty import RepetitionPenalty
-from paddle_fusion.ops.linear import LINEAR
+from paddle_fusion.ops.linear import linear
+from paddle_fusion.ops.weight import row_major
 
 # Carries a repetition penalty past the methods that would drop it.
 _penalty: ContextVar[float | None] = ContextVar("penalty", default=None)
@@ -87,7 +88,7 @@ class _NarrowCopy:
 
     def _remake(self, weight: Tensor) -> None:
         wide = weight.detach()
-        self._packed = PackedWeight(wide.t() if self.transposed else wide, self.weight_dtype)
+        self._packed = PackedParameter(wide.t() if self.transposed else wide, self.weight_dtype)
         self._sample = self._sampled(weight)
 
     @staticmethod
@@ -95,10 +96,10 @@ class _NarrowCopy:
         edges = (x.contiguous().numpy().tobytes() for x in (weight.detach()[0], weight.detach()[:, 0]))
         return weight.inplace_version, str(weight.place), *edges
 
-    def of(self, weight: Tensor) -> PackedWeight:
+    def of(self, weight: Tensor) -> PackedParameter:
         return GENERATION.once(self, weight, lambda: self._refreshed(weight))
 
-    def _refreshed(self, weight: Tensor) -> PackedWeight:
+    def _refreshed(self, weight: Tensor) -> PackedParameter:
         if self._sampled(weight) != self._sample:
             self._remake(weight)
         return self._packed
@@ -146,5 +147,5 @@ class Head:
         if copy is not None and narrow:
             operands = copy.of(weight).operands(bias, False)
         else:
-            operands = (weight,), (bias,), (None,), (weight.shape[1],)
-        return LINEAR.run(hidden_states, *operands, None, None)
+            operands = (row_major(weight),), (bias,)
+        return linear(hidden_states, operands)

@@ -12,7 +12,6 @@ from paddle_fusion.integrations.discovery import qualified
 from paddle_fusion.integrations.plan import Declined, Plan, Rule
 from paddle_fusion.integrations.scope import FINAL_NORM
 from paddle_fusion.nn.model_linears import FusedView, is_packed, why_not_plain
-from paddle_fusion.nn.packed import check_fits
 from paddle_fusion.ops.activation import bias_act
 from paddle_fusion.ops.norm import layer_norm, rms_norm
 
@@ -61,8 +60,6 @@ class Linear:
             plan.pack(layer, None)
             return "fused linear, on a shared weight that is not narrowed"
         kept = layer._packed["weight"].weight_dtype if is_packed(layer) else None
-        if plan.weight_dtype not in (None, kept):
-            check_fits("weight", layer.weight, plan.weight_dtype)
         plan.pack(layer, plan.weight_dtype)
         weight_dtype = plan.weight_dtype or kept
         return f"fused linear, {weight_dtype} weights" if weight_dtype else "fused linear"

@@ -26,6 +26,9 @@ class AttentionMask:
     fully_masked_rows: Tensor | None = None
 
 
+Sight = AttentionMask  # the name under which an override of `DecoderAttention.sight` may import it
+
+
 class PaddingMask:
     """Travels through a patched decoder in place of the dense causal mask that `build` would make."""
 
@@ -38,7 +41,7 @@ class PaddingMask:
     def dense(self) -> Tensor:
         return self._build()
 
-    def sight(self, queries: int) -> AttentionMask:
+    def for_queries(self, queries: int) -> AttentionMask:
         keep = self._keep
         if keep.all():
             return AttentionMask(causal=True)

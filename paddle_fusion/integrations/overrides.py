@@ -11,9 +11,9 @@ Arguments = dict[str, Any]
 
 
 class Override:
-    """Stands in for `owner`'s method `name`, and calls `function(owner, stock method, ...)`.
+    """Stands in for `owner`'s method `name`, and calls `function(owner, original method, ...)`.
 
-    Unlike a closure it follows its owner through `copy.deepcopy`, and it has the stock signature.
+    Unlike a closure it follows its owner through `copy.deepcopy`, and it has the original signature.
     """
 
     def __init__(self, owner: Any, name: str, function: Callable[..., Any]) -> None:

@@ -49,18 +49,18 @@ def attention_forward(
     q, k, v = (relayout(x, "bhsd", "bshd") for x in (query, key, value))
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if attention_mask is not None:
-        sight = AttentionMask(attention_mask[..., : k.shape[1]])
+        visible = AttentionMask(attention_mask[..., : k.shape[1]])
     elif attn_mask_startend_row_indices is not None:
-        sight = _sight(attn_mask_startend_row_indices, causal, tuple(q.shape[:3]), not dropout)
+        visible = _mask_of(attn_mask_startend_row_indices, causal, tuple(q.shape[:3]), not dropout)
     else:
-        sight = AttentionMask(causal=causal)
-    return attend(q, k, v, sight, scaling, dropout), None
+        visible = AttentionMask(causal=causal)
+    return attend(q, k, v, visible, scaling, dropout), None
 
 
 ALL_ATTENTION_FUNCTIONS.register(NAME, attention_forward)
 
 
-def _sight(indices: Tensor, *options: Any) -> AttentionMask:
+def _mask_of(indices: Tensor, *options: Any) -> AttentionMask:
     return FORWARD.once(options, indices, lambda: mask_of_row_indices(indices, *options))
 
 
@@ -80,7 +80,7 @@ class _Attention(DecoderAttention):
     def sight(self, layer: Layer, call: Arguments, qkv: Tensor, keys: int, packable: bool) -> AttentionMask:
         if call.get("attention_mask") is None and call.get(_ROW_INDICES) is not None:
             causal = layer.config._attn_implementation != "sdpa"  # it matters for two indices per key
-            return _sight(call[_ROW_INDICES], causal, (*qkv.shape[:2], layer.num_heads), packable)
+            return _mask_of(call[_ROW_INDICES], causal, (*qkv.shape[:2], layer.num_heads), packable)
         return super().sight(layer, call, qkv, keys, packable)
 
     @staticmethod
@@ -147,7 +147,7 @@ class _VisionAttention(VisionAttention):
     def sight(self, layer: Layer, call: Arguments, x: Tensor) -> AttentionMask:
         if call.get("attention_mask") is None and call.get(_ROW_INDICES) is not None:
             packable = not (layer.training and self.dropout(layer))
-            return _sight(call[_ROW_INDICES], False, (*x.shape[:2], layer.num_heads), packable)
+            return _mask_of(call[_ROW_INDICES], False, (*x.shape[:2], layer.num_heads), packable)
         return super().sight(layer, call, x)
 
 

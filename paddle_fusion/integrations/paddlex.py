@@ -54,8 +54,8 @@ class _ImageLayerNorm(LayerNorm):
     @staticmethod
     def forward(layer: Layer, original: Any, /, x: Tensor) -> Tensor:  # type: ignore[override]
         if layer.data_format != "channels_first":
-            return LayerNorm.forward(layer, stock, x)
-        return LayerNorm.forward(layer, stock, x.transpose([0, 2, 3, 1])).transpose([0, 3, 1, 2])
+            return LayerNorm.forward(layer, original, x)
+        return LayerNorm.forward(layer, original, x.transpose([0, 2, 3, 1])).transpose([0, 3, 1, 2])
 
 
 def _ocr_notes(model: Layer) -> list[str]:

@@ -13,6 +13,7 @@ from paddle_fusion.integrations.discovery import Rulebook, contents, walk
 from paddle_fusion.integrations.layers import rule_for_basic
 from paddle_fusion.integrations.plan import Declined, Plan, Rule, undo
 from paddle_fusion.integrations.report import Report
+from paddle_fusion.native import loader
 from paddle_fusion.nn.model_linears import tied_weights
 from paddle_fusion.nn.packed import weight_dtype_named
 
@@ -46,6 +47,7 @@ def patch(
     if report and get_env_device() == "cpu" and get_num_threads() == 1:
         plan.notes.append("One thread does the work; paddle_fusion.set_num_threads(n) uses more cores.")
     plan.carry_out()
+    loader.release_free_memory()
     report.notes = list(dict.fromkeys(plan.notes))
     if verbose:
         print(report)

@@ -9,7 +9,8 @@ from paddle.nn import Layer
 
 from paddle_fusion.integrations import overrides
 from paddle_fusion.nn.merge import MergedLinear
-from paddle_fusion.nn.model_linears import is_packed, pack_linear, restore_linear
+from paddle_fusion.nn.model_linears import install_packed, is_packed, packed_copy, restore_linear
+from paddle_fusion.nn.packed import PackedParameter
 
 _MOVED_BY_PATCH = "_moved_by_patch"  # marks a Linear that `undo` must restore
 
@@ -32,10 +33,10 @@ class Plan:
         self.absorbed: set[int] = set()  # the `id` of each layer whose work its parent takes over
         self.claimed: dict[int, Rule] = {}  # rules that a parent chose for its sublayers, by `id`
         self._methods: list[tuple[Any, str, Callable[..., Any]]] = []
-        self._linears: list[tuple[Layer, str | None]] = []
+        self._linears: list[tuple[Layer, PackedParameter | None]] = []
 
     def replace(self, owner: Any, **functions: Callable[..., Any]) -> None:
-        """Each named method will call its `function(owner, stock method, ...)`."""
+        """Each named method will call its `function(owner, original method, ...)`."""
         for name in functions:
             merged = any(isinstance(x, MergedLinear) for x in vars(owner).get("_sub_layers", {}).values())
             if name in vars(owner) and not overrides.override_of(owner, name) and not merged:
@@ -43,17 +44,17 @@ class Plan:
         self._methods += [(owner, name, function) for name, function in functions.items()]
 
     def pack(self, linear: Layer, weight_dtype: str | None) -> None:
-        self._linears.append((linear, weight_dtype))
+        self._linears.append((linear, packed_copy(linear, weight_dtype, gated=id(linear) in self.gated)))
 
     def carry_out(self) -> None:
         """The wide weights are let go only at the end, since a failure has to bring them back."""
         owners = [change[0] for change in (*self._methods, *self._linears)]
         states = [(x, type(x), dict(vars(x)), dict(vars(x).get("_parameters", {}))) for x in owners]
         try:
-            for linear, weight_dtype in self._linears:
+            for linear, copy in self._linears:
                 if not is_packed(linear):
                     vars(linear)[_MOVED_BY_PATCH] = True
-                pack_linear(linear, weight_dtype, gated=id(linear) in self.gated)
+                install_packed(linear, copy)
             for method in self._methods:
                 overrides.install(*method)
         except BaseException:

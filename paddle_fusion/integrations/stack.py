@@ -17,7 +17,7 @@ from paddle_fusion.integrations.overrides import named, override_of
 from paddle_fusion.integrations.plan import Declined, Plan
 from paddle_fusion.integrations.scope import in_forward_scope
 from paddle_fusion.nn.model_linears import FusedView
-from paddle_fusion.ops.linear import NORMED_LINEAR
+from paddle_fusion.ops.linear import linear
 
 _PARTS = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
 
@@ -63,7 +63,7 @@ def _after_norm(norm: Layer, x: Tensor, view: FusedView, activation: str | None)
     if type(rule) is RMSNorm and (operands := view.operands()) is not None:
         weight = norm._parameters["weight"]
         if weight.dtype == x.dtype:
-            return NORMED_LINEAR.run(x, weight, getattr(norm, rule.eps), *operands, None, activation)
+            return linear(x, operands, None, activation, (weight, getattr(norm, rule.eps)))
     return view(norm(x))
 
 

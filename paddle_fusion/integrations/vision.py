@@ -20,7 +20,8 @@ from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.scope import FORWARD, in_forward_scope
 from paddle_fusion.nn.model_linears import FusedView
 from paddle_fusion.ops.attention import attention
-from paddle_fusion.ops.linear import LINEAR
+from paddle_fusion.ops.linear import linear
+from paddle_fusion.ops.weight import row_major
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class VisionAttention:
         return output(self._attend(layer, call, project, x, self.sight(layer, call, x))), None
 
     def _attend(
-        self, layer: Layer, call: Arguments, project: FusedView, x: Tensor, sight: AttentionMask
+        self, layer: Layer, call: Arguments, project: FusedView, x: Tensor, mask: AttentionMask
     ) -> Tensor:
         source = call.get(self.positions)
         tables = (
@@ -63,7 +64,7 @@ class VisionAttention:
         )
         q, k, v = split_heads(project(x), tables, layer.num_heads, layer.num_heads)
         dropout = self.dropout(layer) if layer.training else 0.0
-        return attend(q, k, v, sight, getattr(layer, "scale", None), dropout)
+        return attend(q, k, v, mask, getattr(layer, "scale", None), dropout)
 
     def dropout(self, layer: Layer) -> float:
         return getattr(layer, "dropout", 0.0)
@@ -129,7 +130,7 @@ class _Convolution:
         if x.shape[1:] != patch:
             return original(x)
         weight = layer.weight.flatten(1).t().contiguous()
-        y = LINEAR.run(x.flatten(1), (weight,), (layer.bias,), (None,), (width,), None, None)
+        y = linear(x.flatten(1), ((row_major(weight),), (layer.bias,)))
         return y.reshape([x.shape[0], width, *[1] * (len(patch) - 1)])
 
 

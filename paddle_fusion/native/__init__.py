@@ -1,1 +1,1 @@
-"""Building and loading the compiled kernels and their Paddle binding."""
+"""Building and loading the native libraries."""

@@ -10,8 +10,8 @@ from paddle import Tensor
 
 from paddle_fusion.core import checks
 from paddle_fusion.core.tensors import FLOAT_DTYPES, INDEX_DTYPES, UNKNOWN, needs_gradient
-from paddle_fusion.ops.attention import Window
-from paddle_fusion.ops.cache import APPEND_ATTENTION, CACHED_ATTENTION, ROPE_APPEND, write_rows
+from paddle_fusion.ops.attention_options import Window, score_options
+from paddle_fusion.ops.cache import AppendAttention, CachedAttention, RopeAppend, write_rows
 
 
 class KVCache:
@@ -73,9 +73,9 @@ class KVCache:
         """
         end, position_ids = self._locate(qkv, cos, position_ids)
         keys, values, capacity = self._with_room(end)
-        q = ROPE_APPEND.run(
+        q = RopeAppend(
             qkv, cos, sin, position_ids, keys, values, self.length, num_heads, groups, interleaved
-        )
+        ).run()
         self._keys, self._values, self.capacity, self.length = keys, values, capacity, end
         return q
 
@@ -95,6 +95,7 @@ class KVCache:
         checks.shape("v", v, k.shape, "the shape of k")
         end = self.length + k.shape[1]
         keys, values, capacity = self._with_room(end)
+        k, v = k.clone(), v.clone()  # they may be views of the buffers
         write_rows(keys, k, self.length)
         write_rows(values, v, self.length)
         self._keys, self._values, self.capacity, self.length = keys, values, capacity, end
@@ -110,10 +111,8 @@ class KVCache:
         softcap: float | None = None,
     ) -> Tensor:
         """`attention` of q [B, S, H, D], the last S tokens, to the cache where it lies. -> [B, S, H * D]"""
-        window = tuple(window) if isinstance(window, list) else window
-        return CACHED_ATTENTION.run(
-            q, self._keys, self._values, mask, self.length, causal, scale, window, softcap
-        )
+        scores = score_options(causal, scale, window, softcap)
+        return CachedAttention(q, self._keys, self._values, mask, self.length, scores).run()
 
     def attend_qkv(
         self,
@@ -134,11 +133,21 @@ class KVCache:
         """`append_qkv`, then `attend`, in one call. -> [B, S, H * D]"""
         end, position_ids = self._locate(qkv, cos, position_ids)
         keys, values, capacity = self._with_room(end)
-        window = tuple(window) if isinstance(window, list) else window
-        output = APPEND_ATTENTION.run(
-            qkv, cos, sin, position_ids, keys, values, mask, self.length,
-            num_heads, groups, interleaved, causal, scale, window, softcap,
-        )  # fmt: skip
+        scores = score_options(causal, scale, window, softcap)
+        output = AppendAttention(
+            qkv,
+            cos,
+            sin,
+            position_ids,
+            keys,
+            values,
+            self.length,
+            num_heads,
+            groups,
+            interleaved,
+            mask,
+            scores,
+        ).run()
         self._keys, self._values, self.capacity, self.length = keys, values, capacity, end
         return output
 

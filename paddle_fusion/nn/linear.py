@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,17 +12,17 @@ from paddle.base.framework import EagerParamBase
 
 from paddle_fusion.core import checks
 from paddle_fusion.core.tensors import UNKNOWN
+from paddle_fusion.native import loader
 from paddle_fusion.nn.model_linears import activation_named, is_customised, is_packed, why_not_plain
 from paddle_fusion.nn.norm import RMSNorm
 from paddle_fusion.nn.packed import (
     PackedLayer,
-    PackedWeight,
+    PackedParameter,
     as_parameter,
     joined,
-    run_linear,
     weight_dtype_named,
 )
-from paddle_fusion.ops.linear import NORMED_LINEAR
+from paddle_fusion.ops.linear import linear
 
 
 class FusedLinear(PackedLayer):
@@ -61,7 +62,7 @@ class FusedLinear(PackedLayer):
                 self._parameters[weight_name] = _shared(weight)
                 self._parameters[bias_name] = None if bias is None else _shared(bias)
             else:
-                self._packed[weight_name] = PackedWeight(
+                self._packed[weight_name] = PackedParameter(
                     weight, self.weight_dtype, gated and len(weights) == 1
                 )
                 self._parameters[weight_name] = None
@@ -74,13 +75,17 @@ class FusedLinear(PackedLayer):
         cls, *linears: paddle.nn.Linear, weight_dtype: str | None = None, activation: str | None = None
     ) -> FusedLinear:
         """Merges Linears that read the same input. They are left as they are."""
-        for index, linear in enumerate(linears):
-            if reason := why_not_plain(linear):
+        for index, layer in enumerate(linears):
+            if reason := why_not_plain(layer):
                 raise TypeError(f"linears[{index}] cannot be fused: {reason}")
-            if weight_dtype is None and is_packed(linear):
+            if weight_dtype is None and is_packed(layer):
                 raise ValueError(f"linears[{index}] is packed and cannot be shared; expected a weight_dtype")
-        weights, biases = [linear.weight for linear in linears], [linear.bias for linear in linears]
-        return cls(weights, biases, weight_dtype=weight_dtype, activation=activation)
+        weights, biases = [layer.weight for layer in linears], [layer.bias for layer in linears]
+        fused = cls(weights, biases, weight_dtype=weight_dtype, activation=activation)
+        for weight in weights if weight_dtype else ():
+            # The caller still holds the wide weights. As each goes, so does the memory of those before it.
+            weakref.finalize(weight, loader.release_free_memory).atexit = False
+        return fused
 
     def forward(
         self, x: Tensor, residual: Tensor | None = None, norm: paddle.nn.Layer | None = None
@@ -91,9 +96,9 @@ class FusedLinear(PackedLayer):
         if norm is not None:
             if type(norm) is RMSNorm and isinstance(x, Tensor) and not is_customised(norm):
                 weight = norm._parameters["weight"]  # past Layer.__getattr__, which is slow
-                return NORMED_LINEAR.run(x, weight, norm.eps, *operands, residual, self.activation)
+                return linear(x, operands, residual, self.activation, (weight, norm.eps))
             x = norm(x)
-        return run_linear(x, operands, residual, self.activation)
+        return linear(x, operands, residual, self.activation)
 
     def extra_repr(self) -> str:
         names = ("in_features", "out_features", "weight_dtype", "activation")

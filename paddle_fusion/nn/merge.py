@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.core.tensors import needs_gradient
+from paddle_fusion.core.tensors import is_empty, needs_gradient
 from paddle_fusion.nn.model_linears import FusedView, PackedLinear, pack_linear, why_not_plain
-from paddle_fusion.nn.packed import run_linear
+from paddle_fusion.ops.linear import linear
 
 Model = TypeVar("Model", bound=paddle.nn.Layer)
 
@@ -61,9 +61,11 @@ class _Group:
         pending = _pending.get()
         if pending is None or not self.worthwhile:
             return None
-        operands = self.view.operands()
+        if (operands := self.view.operands()) is None:
+            return None
+        weights, biases = operands
         # The gradient kernels take one weight at a time, so merging would gain nothing.
-        if operands is None or needs_gradient(x, *operands[0], *operands[1]):
+        if is_empty(x) or needs_gradient(x, *[weight.data for weight in weights], *biases):
             return None
         if self in pending:
             source, version, outputs = pending[self]
@@ -72,9 +74,9 @@ class _Group:
             if outputs:
                 return None
         members = [id(self.layers[name]) for name in self.names]
-        if id(layer) not in members or len(operands[3]) != len(members):
+        if id(layer) not in members or len(weights) != len(members):
             return None
-        parts = paddle.split(run_linear(x, operands, None, None), list(operands[3]), axis=-1)
+        parts = paddle.split(linear(x, operands), [weight.out_features for weight in weights], axis=-1)
         outputs = dict(zip(members, parts, strict=True))
         pending[self] = (x, x.inplace_version, outputs)
         return outputs.pop(id(layer))
@@ -118,6 +120,6 @@ def _merge(model: Model, names: tuple[str, ...]) -> Model:
     return model
 
 
-def _input_width(linear: paddle.nn.Linear) -> int:
-    weight = linear._parameters["weight"]
-    return (linear._packed["weight"] if weight is None else weight).shape[0]
+def _input_width(layer: paddle.nn.Linear) -> int:
+    weight = layer._parameters["weight"]
+    return (layer._packed["weight"] if weight is None else weight).shape[0]

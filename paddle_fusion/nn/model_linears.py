@@ -14,16 +14,15 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
+from paddle_fusion.native import loader
 from paddle_fusion.nn.packed import (
-    Operands,
     PackedLayer,
-    PackedWeight,
-    check_fits,
+    PackedParameter,
     joined,
-    run_linear,
     weight_dtype_named,
 )
-from paddle_fusion.ops.activation import ACTIVATIONS, bias_act, swiglu
+from paddle_fusion.ops import linear as ops
+from paddle_fusion.ops.activation import ACTIVATIONS
 
 _Linear = paddle.nn.Linear
 
@@ -32,13 +31,13 @@ class PackedLinear(PackedLayer, paddle.nn.Linear):
     """What `pack_linear` turns a Linear into. Reading `weight` unpacks a copy, which is slow."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return run_linear(input, self.operands("weight", "bias"), None, None)
+        return ops.linear(input, self.operands("weight", "bias"))
 
     def extra_repr(self) -> str:
         if (weight := self._packed.get("weight")) is None:
             return super().extra_repr()
-        depth, width = weight.shape
-        return f"in_features={depth}, out_features={width}, weight_dtype={weight.weight_dtype}"
+        k, n = weight.shape
+        return f"in_features={k}, out_features={n}, weight_dtype={weight.weight_dtype}"
 
 
 def why_not_plain(layer: Any) -> str | None:
@@ -70,33 +69,43 @@ def pack_linear(linear: paddle.nn.Linear, weight_dtype: str | None, *, gated: bo
     The layer stays callable, and `state_dict` and `set_state_dict`, on it or any parent, keep their
     keys, order, shapes and dtypes. The weight leaves `parameters()`; the bias stays an ordinary
     parameter. Unless the weight was frozen beforehand, a call in training mode with gradients enabled
-    is an error. Pass `gated` for a [gate | up] weight. An error leaves the layer as it was; to pack
-    many layers or none, call `packed.check_fits` on each first. Callers skip `tied_weights`.
+    is an error. Pass `gated` for a [gate | up] weight. An error leaves the layer as it was. Callers skip
+    `tied_weights`.
     """
-    weight_dtype = weight_dtype_named(weight_dtype)
-    _check_plain(linear)
-    previous = linear._packed["weight"] if is_packed(linear) else None
-    if previous is not None and weight_dtype in (None, previous.weight_dtype):
-        return
-    packed = {} if weight_dtype is None else {"weight": PackedWeight(linear.weight, weight_dtype, gated)}
-    if previous is not None:
-        packed["weight"].trainable = previous.trainable
-    if type(linear) is _Linear:
-        object.__setattr__(linear, "__class__", PackedLinear)
-    linear._packed = packed
-    if packed:
-        linear._parameters["weight"] = None
+    install_packed(linear, packed_copy(linear, weight_dtype, gated=gated))
 
 
 def pack_linears(linears: Sequence[paddle.nn.Linear], weight_dtype: str | None) -> None:
     """`pack_linear` on all of them or, after an error, on none."""
+    copies = [packed_copy(linear, weight_dtype) for linear in linears]
+    for linear, copy in zip(linears, copies, strict=True):
+        install_packed(linear, copy)
+    loader.release_free_memory()
+
+
+def packed_copy(
+    linear: paddle.nn.Linear, weight_dtype: str | None, *, gated: bool = False
+) -> PackedParameter | None:
+    """The half of `pack_linear` that can fail, and changes nothing. None if the weight stays as it is."""
     weight_dtype = weight_dtype_named(weight_dtype)
-    for linear in linears:
-        _check_plain(linear)
-        if weight_dtype is not None:
-            check_fits("weight", linear.weight, weight_dtype)
-    for linear in linears:
-        pack_linear(linear, weight_dtype)
+    _check_plain(linear)
+    previous = linear._packed["weight"] if is_packed(linear) else None
+    if weight_dtype in (None, previous and previous.weight_dtype):
+        return None
+    copy = PackedParameter(linear.weight, weight_dtype, gated)
+    if previous is not None:
+        copy.trainable = previous.trainable
+    return copy
+
+
+def install_packed(linear: paddle.nn.Linear, copy: PackedParameter | None) -> None:
+    """The other half."""
+    if type(linear) is _Linear:
+        object.__setattr__(linear, "__class__", PackedLinear)
+        linear._packed = {}
+    if copy is not None:
+        linear._packed = {"weight": copy}
+        linear._parameters["weight"] = None
 
 
 def _check_plain(linear: Any) -> None:
@@ -147,11 +156,11 @@ class FusedView:
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         operands = self.operands()
         if operands is None:
-            return self._call_each(x, residual)
-        return run_linear(x, operands, residual, self._activation)
+            return ops.epilogue([self._layers[name](x) for name in self._names], self._activation, residual)
+        return ops.linear(x, operands, residual, self._activation)
 
-    def operands(self) -> Operands | None:
-        """What LINEAR needs to stand in for the sublayers, or None if it cannot."""
+    def operands(self) -> ops.Operands | None:
+        """What `ops.linear` needs to stand in for the sublayers, or None if it cannot."""
         parts = []
         for name in self._names:
             layer = self._layers[name]
@@ -162,15 +171,3 @@ class FusedView:
         if self._activation == "swiglu" and len(operands[0]) == 1 and is_packed(layer):
             return None  # packed without `gated`, so that gate and up may share a panel
         return operands
-
-    def _call_each(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        parts = [self._layers[name](x) for name in self._names]
-        if self._activation == "swiglu":
-            y = swiglu(*parts)
-        else:
-            y = parts[0] if len(parts) == 1 else paddle.concat(parts, axis=-1)
-            y = y if self._activation is None else bias_act(y, None, self._activation)
-        if residual is None:
-            return y
-        wide = "float64" if y.dtype == paddle.float64 else "float32"  # a CPU cannot add 16-bit tensors
-        return (y.astype(wide) + residual.astype(wide)).astype(y.dtype)

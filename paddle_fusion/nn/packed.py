@@ -9,36 +9,19 @@ import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.base.framework import EagerParamBase
-from paddle.pir import Value
-from paddle.pir.core import _convert_into_value
 
 from paddle_fusion.core import checks
 from paddle_fusion.core.tensors import FLOAT_DTYPES, dtype_name
-from paddle_fusion.ops.linear import LINEAR
-from paddle_fusion.packing import WEIGHT_DTYPES, pack, unpack
-
-# LINEAR's weights, biases, scales and widths, each with one entry per part.
-Operands = tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...], tuple[int, ...]]
+from paddle_fusion.ops.linear import Operands
+from paddle_fusion.ops.weight import WEIGHT_DTYPES, pack, row_major, unpack
 
 
 def joined(parts: list[Operands]) -> Operands:
     """The operands of several layers side by side."""
-    weights, biases, scales, widths = parts[0]
-    for weight, bias, scale, width in parts[1:]:
-        weights, biases, scales, widths = weights + weight, biases + bias, scales + scale, widths + width
-    return weights, biases, scales, widths
-
-
-def run_linear(x: Tensor, operands: Operands, residual: Tensor | None, activation: str | None) -> Tensor:
-    if not isinstance(x, Tensor) and isinstance(x, Value):  # the second test is slow to fail
-        operands = _as_graph_values(operands)
-    return LINEAR.run(x, *operands, residual, activation)
-
-
-@paddle.jit.not_to_static
-def _as_graph_values(operands: Operands) -> Operands:
-    """Makes the tensors parameters of the static graph being traced."""
-    return paddle.utils.map_structure(_convert_into_value, operands)
+    weights, biases = parts[0]
+    for more_weights, more_biases in parts[1:]:
+        weights, biases = weights + more_weights, biases + more_biases
+    return weights, biases
 
 
 def _name_of(dtype: Any) -> str:
@@ -52,18 +35,6 @@ def weight_dtype_named(weight_dtype: Any) -> str | None:
     return name
 
 
-def check_fits(name: str, weight: Tensor, weight_dtype: str) -> None:
-    """`weight` can be kept in `weight_dtype` without a finite value turning into inf or NaN."""
-    checks.tensor(name, weight, ranks=(2,))
-    if 0 in weight.shape:
-        raise ValueError(f"{name} has shape {list(weight.shape)}; expected no empty axis")
-    if weight_dtype in ("float16", "int8") and dtype_name(weight) != weight_dtype:
-        wide = weight.detach().astype("float32")
-        largest = max(wide.max().item(), -wide.min().item())
-        if not largest < (65520 if weight_dtype == "float16" else np.inf):
-            raise ValueError(f"{name} holds {largest:g}; expected values that {weight_dtype} can hold")
-
-
 def as_parameter(x: Tensor, trainable: bool) -> Tensor:
     """A Parameter on `x`'s memory."""
     parameter = EagerParamBase(x.shape, x.dtype, trainable=trainable)
@@ -71,46 +42,39 @@ def as_parameter(x: Tensor, trainable: bool) -> Tensor:
     return parameter
 
 
-class PackedWeight:
+class PackedParameter:
     """One [K, N] weight kept as `weight_dtype`. A `gated` one is [gate | up], kept as two parts.
 
     It is no Tensor, so that casting the layer which holds it cannot reach its contents.
     """
 
     def __init__(self, weight: Tensor, weight_dtype: str, gated: bool = False) -> None:
-        check_fits("weight", weight, weight_dtype)
+        checks.tensor("weight", weight, ranks=(2,))
         self.weight_dtype = weight_dtype
         self.shape = list(weight.shape)
         self.dtype = dtype_name(weight)  # in checkpoints
         self.name = weight.name
         self.trainable = not weight.stop_gradient  # what the user asked for; it is frozen regardless
-        self.widths = (self.shape[1] // 2,) * 2 if gated else (self.shape[1],)
+        self.gated = gated
         self.store(weight.detach())
 
-    def store(self, weight: Tensor) -> None:
-        width = self.widths[0]
-        pieces = [weight] if len(self.widths) == 1 else [weight[:, :width], weight[:, width:]]
-        if weight.place.is_cpu_place() or self.weight_dtype == "int8":
-            stored = [pack(piece, self.weight_dtype) for piece in pieces]
-        else:  # the device's own matmul reads [K, N]
-            stored = [(paddle.cast(piece, self.weight_dtype), None) for piece in pieces]
-        self.parts, self.scales = zip(*stored, strict=True)
+    def store(self, weight: Tensor, name: str = "weight") -> None:
+        half = self.shape[1] // 2
+        pieces = (weight[:, :half], weight[:, half:]) if self.gated else (weight,)
+        self.parts = tuple([pack(piece, self.weight_dtype, name) for piece in pieces])
 
     def load(self, value: Tensor | np.ndarray) -> None:
         weight = (value.detach() if isinstance(value, Tensor) else paddle.to_tensor(value)).to(
-            self.parts[0].place
+            self.parts[0].data.place
         )
-        check_fits("value", weight, self.weight_dtype)
+        checks.tensor("value", weight, ranks=(2,))
         checks.shape("value", weight, self.shape, "the shape of the weight")
-        self.store(weight)
+        self.store(weight, "value")
 
     def unpacked(self) -> Tensor:
         """A new float32 [K, N] tensor of the values that the kernel computes with."""
-        pieces = [
-            unpack(part, scales, width) if len(part.shape) == 3 else part.astype("float32")
-            for part, scales, width in zip(self.parts, self.scales, self.widths, strict=True)
-        ]
-        return paddle.concat(pieces, axis=1)
+        pieces = [unpack(part) for part in self.parts]
+        return paddle.concat(pieces, axis=1) if self.gated else pieces[0]
 
     def parameter(self) -> Tensor:
         """A frozen copy with the original's name, shape and dtype."""
@@ -138,24 +102,23 @@ class PackedWeight:
                 "weight_dtype=None to train it, stop_gradient=True on it before packing to train other "
                 "layers, or eval() for inference"
             )
-        widths = self.widths
-        if len(widths) == 1:
-            return self.parts, (bias,), self.scales, widths
-        biases = (None, None) if bias is None else (bias[: widths[0]], bias[widths[0] :])
-        return self.parts, biases, self.scales, widths
+        if not self.gated:
+            return self.parts, (bias,)
+        half = self.shape[1] // 2
+        return self.parts, (None, None) if bias is None else (bias[:half], bias[half:])
 
 
 class PackedLayer(paddle.nn.Layer):
     """A layer in which the parameters named in `_packed` are packed; `_parameters` has None for them."""
 
-    _packed: dict[str, PackedWeight]
+    _packed: dict[str, PackedParameter]
 
     def operands(self, weight_name: str, bias_name: str) -> Operands:
         parameters = self._parameters
         weight, bias = parameters[weight_name], parameters.get(bias_name)
         if weight is None:
             return self._packed[weight_name].operands(bias, self.training)
-        return (weight,), (bias,), (None,), (weight.shape[1],)
+        return (row_major(weight),), (bias,)
 
     def __getattr__(self, name: str) -> Any:
         packed = self.__dict__.get("_packed", {}).get(name)
@@ -183,7 +146,8 @@ class PackedLayer(paddle.nn.Layer):
         if paddle.in_dynamic_mode():
             entries = {name: weight.checkpoint_entry() for name, weight in self._packed.items()}
         else:  # jit.save, whose program reads the packed form
-            stored = [x for weight in self._packed.values() for x in (*weight.parts, *weight.scales)]
+            parts = [part for weight in self._packed.values() for part in weight.parts]
+            stored = [x for part in parts for x in (part.data, part.scales)]
             entries = {f"packed_{index}": x for index, x in enumerate(stored)}
         stand_in.__dict__.update(self.__dict__, _parameters={**self._parameters, **entries})
         return stand_in._state_dict_impl(*args, **kwargs)

@@ -8,12 +8,12 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.backends.paddle.linear import has_half_matmul
 from paddle_fusion.core import checks
 from paddle_fusion.core.tensors import UNKNOWN, dtype_name
 from paddle_fusion.nn.model_linears import FusedView, pack_linears
 from paddle_fusion.ops.attention import attention
-from paddle_fusion.ops.rope import split_merged
+from paddle_fusion.ops.linear import has_half_matmul
+from paddle_fusion.ops.merged_qkv import split_merged
 from paddle_fusion.ops.softmax import masked_softmax_
 
 

@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
-from paddle_fusion.core.dispatch import Operator, untraced
+from paddle_fusion.core.dispatch import Operator
+from paddle_fusion.core.kernel import no_gradient
 from paddle_fusion.core.layouts import bshd_sizes
-from paddle_fusion.core.tensors import INDEX_DTYPES, UNKNOWN, dtype_name
-
-Window = tuple[int | None, int | None]
+from paddle_fusion.core.tensors import (
+    INDEX_DTYPES,
+    UNKNOWN,
+    dtype_name,
+    untraced,
+)
+from paddle_fusion.native.loader import kernels
+from paddle_fusion.ops.attention_options import (
+    ScoreOptions,
+    Window,
+    check_heads,
+    native_head_dim,
+    scale_for,
+    score_options,
+)
+from paddle_fusion.ops.blockwise.attention import attend_dense, attend_packed
+from paddle_fusion.ops.native import Inputs, NativeOp, Run
 
 
 @untraced
@@ -41,10 +57,8 @@ def attention(
     for float64), -inf where no key is seen. Both are differentiable.
     """
     seed = _dropout_seed(q) if dropout != 0 else None
-    window = tuple(window) if isinstance(window, list) else window
-    return _ATTENTION.run(
-        q, k, v, mask, seed, causal, scale, window, softcap, dropout, checks.lowered(layout), return_lse
-    )
+    scores = score_options(causal, scale, window, softcap)
+    return Attention(q, k, v, mask, seed, scores, dropout, checks.lowered(layout), return_lse).run()
 
 
 @untraced
@@ -64,7 +78,79 @@ def attention_varlen(
     and rows past the last offset give zeros.
     """
     cu_seqlens_k = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
-    return _ATTENTION_VARLEN.run(q, k, v, cu_seqlens_q, cu_seqlens_k, causal, scale)
+    return AttentionVarlen(q, k, v, cu_seqlens_q, cu_seqlens_k, ScoreOptions(causal, scale)).run()
+
+
+class Attention(Operator, name="attention"):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None
+    seed: Tensor | None
+    scores: ScoreOptions
+    dropout: float
+    layout: str
+    return_lse: bool
+
+    native_constraints = (native_head_dim(lambda call: call.q), no_gradient("mask"))
+
+    def check(self) -> None:
+        checks.choice("layout", self.layout, ("bshd", "bhsd"))
+        _check_qkv(self.q, self.k, self.v, self.layout)
+        batch, length, heads, _ = bshd_sizes(self.q, self.layout)
+        checks.mask(self.mask, [batch, heads, length, self.k.shape[self.layout.index("s")]])
+        self.scores.check()
+        checks.flag("return_lse", self.return_lse)
+        checks.number("dropout", self.dropout, 0)
+        if self.dropout >= 1:
+            raise ValueError(f"dropout is {self.dropout}; expected a probability below 1")
+
+    def native(self, run: Run) -> Any:
+        inputs = self.q, self.k, self.v, self.mask, self.seed
+        options = *self.scores.native(self.q), float(self.dropout), self.layout
+        return (
+            tuple(run(_ATTENTION, inputs, options, 2)[:2])
+            if self.return_lse
+            else run(_ATTENTION, inputs, options)[0]
+        )
+
+    def fallback(self) -> Any:
+        return attend_dense(self)
+
+
+class AttentionVarlen(Operator, name="attention_varlen"):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    scores: ScoreOptions  # with no window or soft cap
+
+    native_constraints = (native_head_dim(lambda call: call.q),)
+
+    def check(self) -> None:
+        _check_qkv(self.q, self.k, self.v, "shd")
+        checks.tensor("cu_seqlens_q", self.cu_seqlens_q, INDEX_DTYPES, (1,))
+        checks.tensor("cu_seqlens_k", self.cu_seqlens_k, INDEX_DTYPES, (1,))
+        if self.cu_seqlens_q.shape[0] == 0:
+            raise ValueError("cu_seqlens_q is empty; expected offsets that start at 0")
+        checks.shape("cu_seqlens_k", self.cu_seqlens_k, self.cu_seqlens_q.shape, "the shape of cu_seqlens_q")
+        self.scores.check()
+
+    def native(self, run: Run) -> Tensor:
+        inputs = self.q, self.k, self.v, self.cu_seqlens_q, self.cu_seqlens_k
+        return run(_VARLEN, inputs, (bool(self.scores.causal), scale_for(self.q, self.scores.scale)))[0]
+
+    def fallback(self) -> Tensor:
+        return attend_packed(self)
+
+
+def _with_statistics(inputs: Inputs, outputs: Sequence[Tensor]) -> Inputs:
+    return *inputs, outputs[0], outputs[-1]
+
+
+_ATTENTION = NativeOp(kernels.attention, kernels.attention_grad, _with_statistics)
+_VARLEN = NativeOp(kernels.attention_varlen, kernels.attention_varlen_grad, _with_statistics)
 
 
 def _dropout_seed(q: Tensor) -> Tensor:
@@ -72,25 +158,6 @@ def _dropout_seed(q: Tensor) -> Tensor:
     return (
         seed._copy_to(q.place, False) if isinstance(q, Tensor) and not seed.place._equals(q.place) else seed
     )
-
-
-def check_options(causal: bool, scale: float | None, window: Window | None, softcap: float | None) -> None:
-    checks.flag("causal", causal)
-    if scale is not None:
-        checks.number("scale", scale)
-    if softcap is not None:
-        checks.number("softcap", softcap, 0, exclusive=True)
-    if window is not None:
-        if not isinstance(window, tuple) or len(window) != 2:
-            raise TypeError(f"window is {window!r}; expected (left, right), each a count or None")
-        for name, reach in zip(("window[0]", "window[1]"), window, strict=True):
-            if reach is not None:
-                checks.integer(name, reach)
-
-
-def check_heads(name: str, heads: int, kv_heads: int) -> None:
-    if UNKNOWN not in (heads, kv_heads) and (heads % kv_heads if kv_heads else heads):
-        raise ValueError(f"{name} has {kv_heads} heads; expected a divisor of the {heads} query heads")
 
 
 def _check_qkv(q: Tensor, k: Tensor, v: Tensor, layout: str) -> None:
@@ -101,50 +168,3 @@ def _check_qkv(q: Tensor, k: Tensor, v: Tensor, layout: str) -> None:
     checks.shape("k", k, expected, "to go with q")
     checks.shape("v", v, k.shape, "the shape of k")
     check_heads("k", q.shape[layout.index("h")], k.shape[layout.index("h")])
-
-
-def _check_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    seed: Tensor | None,
-    causal: bool,
-    scale: float | None,
-    window: Window | None,
-    softcap: float | None,
-    dropout: float,
-    layout: str,
-    return_lse: bool,
-) -> None:
-    checks.choice("layout", layout, ("bshd", "bhsd"))
-    _check_qkv(q, k, v, layout)
-    batch, length, heads, _ = bshd_sizes(q, layout)
-    checks.mask(mask, [batch, heads, length, k.shape[layout.index("s")]])
-    check_options(causal, scale, window, softcap)
-    checks.flag("return_lse", return_lse)
-    checks.number("dropout", dropout, 0)
-    if dropout >= 1:
-        raise ValueError(f"dropout is {dropout}; expected a probability below 1")
-
-
-def _check_attention_varlen(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    causal: bool,
-    scale: float | None,
-) -> None:
-    _check_qkv(q, k, v, "shd")
-    checks.tensor("cu_seqlens_q", cu_seqlens_q, INDEX_DTYPES, (1,))
-    checks.tensor("cu_seqlens_k", cu_seqlens_k, INDEX_DTYPES, (1,))
-    if cu_seqlens_q.shape[0] == 0:
-        raise ValueError("cu_seqlens_q is empty; expected offsets that start at 0")
-    checks.shape("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape, "the shape of cu_seqlens_q")
-    check_options(causal, scale, None, None)
-
-
-_ATTENTION = Operator(_check_attention)
-_ATTENTION_VARLEN = Operator(_check_attention_varlen)

@@ -1,99 +1,192 @@
-"""The operators behind `nn.FusedLinear`.
-
-A weight is [K, N] as Paddle stores it, or packed (see `paddle_fusion.packing`).
-"""
+"""The one product behind `nn.FusedLinear`, `merge_qkv` and the linears of a patched model."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
 from paddle import Tensor
+from paddle.pir import Value
+from paddle.pir.core import _convert_into_value
 
-from paddle_fusion.backends.paddle.linear import has_half_matmul
 from paddle_fusion.core import checks
+from paddle_fusion.core.device import device_of
 from paddle_fusion.core.dispatch import Operator
-from paddle_fusion.core.precision import narrow, widen
-from paddle_fusion.core.tensors import FLOAT_DTYPES
+from paddle_fusion.core.kernel import no_gradient, require
+from paddle_fusion.core.precision import connected_zeros, narrow, widen
+from paddle_fusion.core.tensors import (
+    FLOAT_DTYPES,
+    is_empty,
+    needs_gradient,
+    untraced,
+)
+from paddle_fusion.native.loader import kernels
 from paddle_fusion.ops.activation import ACTIVATIONS, bias_act, swiglu
+from paddle_fusion.ops.native import Inputs, NativeOp, Options, Run, or_constant
 from paddle_fusion.ops.norm import rms_norm
-from paddle_fusion.packing import PANEL
+from paddle_fusion.ops.weight import ROW_MAJOR, PackedWeight, unpack_in_paddle
 
-Parts = tuple[Tensor | None, ...]
-
-
-def _check_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, scales: Tensor | None, width: int) -> None:
-    checks.tensor("x", x)
-    checks.tensor("weight", weight, FLOAT_DTYPES if scales is None else ("int8",), (2, 3))
-    depth = weight.shape[-2]
-    checks.shape("x", x, [*x.shape[:-1], depth], "with the layer's input width last")
-    stored = [depth, width] if len(weight.shape) == 2 else [-(-width // PANEL), depth, PANEL]
-    checks.shape("weight", weight, stored, f"for {width} outputs")
-    checks.per_channel("bias", bias, width)
-    checks.per_channel("scales", scales, width)
+# The weights that read one input, and a bias or None for each.
+Operands = tuple[tuple[PackedWeight, ...], tuple[Tensor | None, ...]]
 
 
-def _check_linear(
+@untraced
+def linear(
     x: Tensor,
-    weights: Parts,
-    biases: Parts,
-    scales: Parts,
-    widths: tuple[int, ...],
-    residual: Tensor | None,
-    activation: str | None,
-) -> None:
-    for part in zip(weights, biases, scales, widths, strict=True):
-        _check_matmul(x, *part)
-    checks.choice("activation", activation, (None, "swiglu", *ACTIVATIONS))
-    if residual is not None:
-        checks.tensor("residual", residual)
-        width = sum(widths) // 2 if activation == "swiglu" else sum(widths)
-        checks.shape("residual", residual, [*x.shape[:-1], width], "the shape of the output")
-
-
-def _compose_linear(
-    x: Tensor,
-    weights: Parts,
-    biases: Parts,
-    scales: Parts,
-    widths: tuple[int, ...],
-    residual: Tensor | None,
-    activation: str | None,
+    operands: Operands,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    norm: tuple[Tensor, float] | None = None,
 ) -> Tensor:
-    inputs = x if has_half_matmul(x) else widen(x)  # the rest then rounds once
-    parts = [MATMUL.run(inputs, *part) for part in zip(weights, biases, scales, widths, strict=True)]
+    """activation([x @ w + b for each weight, side by side]) + residual. "swiglu" halves the width.
+
+    With `norm`, a weight and an eps, x is RMS-normalised first.
+    """
+    if not isinstance(x, Tensor) and isinstance(x, Value):  # the second test is slow to fail
+        operands = paddle.utils.map_structure(_convert_into_value, operands)  # the graph's parameters
+    if norm is None:
+        return Linear(x, *operands, residual, activation).run()
+    return NormedLinear(x, *operands, residual, activation, *norm).run()
+
+
+class Matmul(Operator, name="matmul"):
+    """x @ weight + bias, differentiable."""
+
+    x: Tensor
+    weight: PackedWeight
+    bias: Tensor | None
+
+    native_constraints = (
+        require(
+            lambda call: call.weight.format == ROW_MAJOR or not needs_gradient(call.weight.data, call.bias),
+            "a packed layer has no gradient for its weight or bias",
+        ),
+    )
+
+    def check(self) -> None:
+        _check_part(self.x, self.weight, self.bias)
+
+    def native(self, run: Run) -> Tensor:
+        x, (format, weight, scales, k, n), bias = self.x, self.weight, self.bias
+        if needs_gradient(weight, bias):
+            inputs = x, weight, or_constant(bias, 0.0, x, n)
+            return run(_MATMUL, inputs, (not x.stop_gradient, not weight.stop_gradient))[0]
+        return run(_FROZEN_MATMUL, (x, weight, bias, scales), (format, k, n))[0]
+
+    def fallback(self) -> Tensor:
+        x, bias = self.x, self.bias
+        if is_empty(x):
+            return connected_zeros([*x.shape[:-1], self.weight.out_features], x, self.weight.data, bias)
+        weight = unpack_in_paddle(self.weight)
+        inputs = x if weight.dtype == x.dtype and has_half_matmul(x) else widen(x)
+        y = paddle.matmul(inputs, weight.astype(inputs.dtype))
+        return (y if bias is None else y + bias.astype(y.dtype)).astype(x.dtype)
+
+
+class Linear(Operator, name="linear"):
+    x: Tensor
+    weights: tuple[PackedWeight, ...]
+    biases: tuple[Tensor | None, ...]
+    residual: Tensor | None
+    activation: str | None
+
+    native_constraints = (
+        require(
+            lambda call: (
+                call.activation != "swiglu" or len(call.weights) == 2 or call.weights[0].format == ROW_MAJOR
+            ),
+            "a packed [gate | up] weight cannot be split",
+        ),
+        no_gradient(),
+    )
+
+    def check(self) -> None:
+        for weight, bias in zip(self.weights, self.biases, strict=True):
+            _check_part(self.x, weight, bias)
+        checks.choice("activation", self.activation, (None, "swiglu", *ACTIVATIONS))
+        if self.residual is not None:
+            checks.tensor("residual", self.residual)
+            width = sum(weight.out_features for weight in self.weights) // (
+                2 if self.activation == "swiglu" else 1
+            )
+            checks.shape("residual", self.residual, [*self.x.shape[:-1], width], "the shape of the output")
+
+    def native(self, run: Run) -> Tensor:
+        inputs = self.x, self.weights, self.biases, self.residual, None
+        return run(_LINEAR, inputs, (self.activation or "identity", 0.0))[0]
+
+    def compose(self) -> Tensor:
+        x = self.x if has_half_matmul(self.x) else widen(self.x)  # the rest then rounds once
+        parts = [
+            Matmul(x, weight, bias).run() for weight, bias in zip(self.weights, self.biases, strict=True)
+        ]
+        return narrow(epilogue(parts, self.activation, self.residual), self.x)
+
+
+class NormedLinear(Linear, name="normed_linear"):
+    norm_weight: Tensor
+    eps: float
+
+    def check(self) -> None:
+        super().check()
+        checks.tensor("norm_weight", self.norm_weight)
+        checks.per_channel("norm_weight", self.norm_weight, self.x.shape[-1])
+        checks.number("eps", self.eps, 0)
+
+    def native(self, run: Run) -> Tensor:
+        inputs = self.x, self.weights, self.biases, self.residual, self.norm_weight
+        return run(_LINEAR, inputs, (self.activation or "identity", float(self.eps)))[0]
+
+    def compose(self) -> Tensor:
+        _, *rest = Linear.arguments(self)
+        return Linear(rms_norm(self.x, self.norm_weight, self.eps), *rest).run()
+
+
+def _exported_linear(inputs: Inputs, options: Options) -> Sequence[Any]:
+    x, weights, biases, residual, norm_weight = inputs
+    parts = [(weight.data, weight.scales, bias) for weight, bias in zip(weights, biases, strict=True)]
+    parameters = [tensor for part in parts for tensor in part if tensor is not None]
+    return x, parameters, residual, norm_weight, [weight.out_features for weight in weights], *options
+
+
+_LINEAR = NativeOp(kernels.linear, exported=_exported_linear)
+_MATMUL = NativeOp(kernels.matmul, kernels.matmul_grad)
+_FROZEN_MATMUL = NativeOp(
+    kernels.frozen_matmul,
+    kernels.frozen_matmul_grad,
+    saves=lambda inputs, outputs: (inputs[1], inputs[3]),  # the weight and its scales
+    exported=lambda inputs, options: (*inputs, options[-1]),
+)
+
+
+def epilogue(parts: list[Tensor], activation: str | None, residual: Tensor | None) -> Tensor:
+    """activation([the parts side by side]) + residual, in their dtype."""
+    first = parts[0]
     if activation == "swiglu":
         y = swiglu(*parts)
     else:
-        y = parts[0] if len(parts) == 1 else paddle.concat(parts, axis=-1)
+        y = first
+        if len(parts) > 1 and is_empty(first):  # Paddle 3.0 cannot concatenate empty tensors
+            y = connected_zeros([*first.shape[:-1], sum(part.shape[-1] for part in parts)], *parts)
+        elif len(parts) > 1:
+            y = paddle.concat(parts, axis=-1)
         y = y if activation is None else bias_act(y, None, activation)
-    return narrow(y if residual is None else y + residual.astype(y.dtype), x)
+    if residual is None:
+        return y
+    if is_empty(y):
+        return connected_zeros(y.shape, y, residual)
+    if has_half_matmul(y) and residual.dtype == y.dtype:
+        return y + residual
+    return narrow(widen(y) + widen(residual, y), y)  # a CPU cannot add 16-bit tensors
 
 
-def _check_normed_linear(
-    x: Tensor,
-    norm_weight: Tensor,
-    eps: float,
-    weights: Parts,
-    biases: Parts,
-    scales: Parts,
-    widths: tuple[int, ...],
-    residual: Tensor | None,
-    activation: str | None,
-) -> None:
-    _check_linear(x, weights, biases, scales, widths, residual, activation)
-    checks.tensor("norm_weight", norm_weight)
-    checks.per_channel("norm_weight", norm_weight, x.shape[-1])
-    checks.number("eps", eps, 0)
+def has_half_matmul(x: Tensor) -> bool:
+    return device_of(x) in ("gpu", "rocm", "xpu")
 
 
-def _compose_normed_linear(x: Tensor, norm_weight: Tensor, eps: float, *linear: Any) -> Tensor:
-    return LINEAR.run(rms_norm(x, norm_weight, eps), *linear)
-
-
-# x @ weight + bias, differentiable.
-MATMUL = Operator(_check_matmul)
-# activation([x @ w + b for each part, side by side]) + residual. "swiglu" halves the width.
-LINEAR = Operator(_check_linear, _compose_linear)
-# LINEAR of rms_norm(x, norm_weight, eps), in one call.
-NORMED_LINEAR = Operator(_check_normed_linear, _compose_normed_linear)
+def _check_part(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> None:
+    checks.tensor("x", x)
+    checks.tensor("weight", weight.data, FLOAT_DTYPES if weight.scales is None else ("int8",))
+    checks.shape("x", x, [*x.shape[:-1], weight.in_features], "with the layer's input width last")
+    checks.per_channel("bias", bias, weight.out_features)

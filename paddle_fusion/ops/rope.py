@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
-from paddle_fusion.core.dispatch import Operator, untraced
-from paddle_fusion.core.layouts import bshd_sizes
-from paddle_fusion.core.precision import connected_zeros
-from paddle_fusion.core.tensors import INDEX_DTYPES, UNKNOWN, is_empty
+from paddle_fusion.core.dispatch import Operator
+from paddle_fusion.core.kernel import no_gradient
+from paddle_fusion.core.layouts import bshd_sizes, relayout
+from paddle_fusion.core.precision import connected_zeros, narrow, widen
+from paddle_fusion.core.tensors import (
+    UNKNOWN,
+    is_empty,
+    needs_gradient,
+    size_of,
+    untraced,
+)
+from paddle_fusion.native.loader import kernels
+from paddle_fusion.ops.merged_qkv import check_merged, split_merged
+from paddle_fusion.ops.native import Inputs, NativeOp, Run
+from paddle_fusion.ops.rope_tables import check_tables, token_rows
 
 
 @untraced
@@ -30,7 +43,7 @@ def rope(
     with one head; a batch axis of 1 broadcasts. `position_ids` ([S], [1, S] or [B, S]) picks their
     rows; without it, the first S serve.
     """
-    return _ROPE.run(q, k, cos, sin, position_ids, interleaved, checks.lowered(layout))
+    return Rope(q, k, cos, sin, position_ids, interleaved, checks.lowered(layout)).run()
 
 
 @untraced
@@ -55,136 +68,113 @@ def rope_qkv(
     """
     key_cos, key_sin = key_tables or (None, None)
     options = (num_heads, num_kv_heads, groups, interleaved, checks.lowered(layout))
-    return _ROPE_QKV.run(qkv, cos, sin, position_ids, key_cos, key_sin, *options)
+    return RopeQKV(qkv, cos, sin, position_ids, key_cos, key_sin, *options).run()
 
 
-def check_tables(
-    sizes: tuple[int, int, int], cos: Tensor, sin: Tensor, position_ids: Tensor | None, layout: str
-) -> None:
-    """The tables and positions can rotate heads of these (batch, length, head size)."""
-    batch, length, head_dim = sizes
-    checks.tensor("cos", cos, ranks=(2, 3, 4))
-    checks.like("sin", sin, "cos", cos)
-    found = f"cos has shape {list(cos.shape)}; expected"
-    if len(cos.shape) == 4:
-        table_batch, rows, heads, width = bshd_sizes(cos, layout)
-        if not checks.agree(heads, 1):
-            raise ValueError(f"{found} a head axis of 1 in layout {layout}")
-    else:
-        table_batch, rows, width = [1, *cos.shape][-3:]
-    if width != UNKNOWN and (width % 2 or width > head_dim != UNKNOWN):
-        raise ValueError(f"{found} an even last axis of at most the head size, {head_dim}")
-    if table_batch != 1 and not checks.agree(table_batch, batch):
-        raise ValueError(f"{found} a batch axis of 1 or {batch}")
-    if position_ids is None:
-        if UNKNOWN != rows < length:
-            raise ValueError(f"{found} at least {length} rows, one per token")
-        return
-    checks.tensor("position_ids", position_ids, INDEX_DTYPES, (1, 2))
-    ids_batch, ids_length = [1, *position_ids.shape][-2:]
-    if not checks.agree(ids_length, length) or (ids_batch != 1 and not checks.agree(ids_batch, batch)):
-        raise ValueError(
-            f"position_ids has shape {list(position_ids.shape)}; "
-            f"expected [{length}], [1, {length}] or [{batch}, {length}]"
+class Rope(Operator, name="rope"):
+    q: Tensor
+    k: Tensor | None
+    cos: Tensor
+    sin: Tensor
+    position_ids: Tensor | None
+    interleaved: bool
+    layout: str
+
+    native_constraints = (no_gradient("cos", "sin"),)
+
+    def check(self) -> None:
+        q, layout = self.q, self.layout
+        checks.choice("layout", layout, ("bshd", "bhsd", "sbhd"))
+        checks.flag("interleaved", self.interleaved)
+        checks.tensor("q", q, ranks=(4,))
+        if self.k is not None:
+            checks.tensor("k", self.k)
+            expected = [UNKNOWN if axis == "h" else size for axis, size in zip(layout, q.shape, strict=True)]
+            checks.shape("k", self.k, expected, "q's shape with any number of heads")
+        batch, length, _, head_dim = bshd_sizes(q, layout)
+        check_tables((batch, length, head_dim), self.cos, self.sin, self.position_ids, layout)
+
+    def native(self, run: Run) -> tuple[Tensor | None, ...]:
+        q, k = self.q, self.k
+        tables, options = (self.cos, self.sin, self.position_ids), (bool(self.interleaved), self.layout)
+        if k is None or needs_gradient(q, k):  # the loss may use only one
+            return tuple([x if x is None else run(_ROPE, (x, *tables), options)[0] for x in (q, k)])
+        return tuple(run(_ROPE_QK, (q, k, *tables), options))
+
+    def fallback(self) -> tuple[Tensor, Tensor | None]:
+        q, k, layout = self.q, self.k, self.layout
+        if self.cos.shape[-1] == 0 or 0 in (q.shape[layout.index("b")], q.shape[layout.index("s")]):
+            return q.clone(), None if k is None else k.clone()
+        # On a CPU, a graph of Paddle 3.0 cannot read the shape of a 16-bit tensor.
+        length = size_of(q if paddle.in_dynamic_mode() else widen(q), layout.index("s"))
+        cos, sin = (
+            relayout(token_rows(table, self.position_ids, length, layout).unsqueeze(2), "bshd", layout)
+            for table in (self.cos, self.sin)
         )
+        rotated_k = None if k is None else _rotate(k, cos, sin, self.interleaved)
+        return _rotate(q, cos, sin, self.interleaved), rotated_k
 
 
-def check_merged(qkv: Tensor, num_heads: int, num_kv_heads: int, groups: int) -> int:
-    """Returns the head size of a merged projection that can hold these heads."""
-    checks.tensor("qkv", qkv, ranks=(3,))
-    for name, count in (("num_heads", num_heads), ("num_kv_heads", num_kv_heads), ("groups", groups)):
-        checks.integer(name, count, 1)
-    if num_heads % groups or num_kv_heads % groups:
-        raise ValueError(f"groups is {groups}; expected a divisor of {num_heads} and {num_kv_heads} heads")
-    heads = num_heads + 2 * num_kv_heads
-    if qkv.shape[2] <= 0 or qkv.shape[2] % heads:
-        raise ValueError(f"qkv has shape {list(qkv.shape)}; expected a last axis of {heads} equal heads")
-    return qkv.shape[2] // heads
+class RopeQKV(Operator, name="rope_qkv"):
+    qkv: Tensor
+    cos: Tensor
+    sin: Tensor
+    position_ids: Tensor | None
+    key_cos: Tensor | None
+    key_sin: Tensor | None
+    num_heads: int
+    num_kv_heads: int
+    groups: int
+    interleaved: bool
+    layout: str
 
+    native_constraints = (no_gradient("cos", "sin", "key_cos", "key_sin"),)
 
-def split_merged(
-    qkv: Tensor, num_heads: int, num_kv_heads: int, groups: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """[A, B, width] -> q, k, v as [A, B, heads, head size]."""
-    head_dim = qkv.shape[2] // (num_heads + 2 * num_kv_heads)
-    counts = (num_heads, num_kv_heads, num_kv_heads)
-    if is_empty(qkv):  # Paddle 3.0 crashes in the gradient of an empty split
-        q, k, v = (connected_zeros([*qkv.shape[:2], n, head_dim], qkv) for n in counts)
+    def check(self) -> None:
+        qkv, layout = self.qkv, self.layout
+        checks.choice("layout", layout, ("bshd", "sbhd"))
+        checks.flag("interleaved", self.interleaved)
+        head_dim = check_merged(qkv, self.num_heads, self.num_kv_heads, self.groups)
+        sizes = (qkv.shape[layout.index("b")], qkv.shape[layout.index("s")], head_dim)
+        check_tables(sizes, self.cos, self.sin, self.position_ids, layout)
+        if self.key_cos is not None or self.key_sin is not None:
+            check_tables(sizes, self.key_cos, self.key_sin, self.position_ids, layout)
+
+    def native(self, run: Run) -> tuple[Tensor, ...]:
+        inputs = self.qkv, self.cos, self.sin, self.position_ids, self.key_cos, self.key_sin
+        heads = int(self.num_heads), int(self.num_kv_heads), int(self.groups)
+        return tuple(run(_ROPE_QKV, inputs, (*heads, bool(self.interleaved), self.layout)))
+
+    def compose(self) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = split_merged(self.qkv, self.num_heads, self.num_kv_heads, self.groups)
+        shared = self.position_ids, self.interleaved, self.layout
+        if self.key_cos is None:
+            q, k = Rope(q, k, self.cos, self.sin, *shared).run()
+        else:
+            q, _ = Rope(q, None, self.cos, self.sin, *shared).run()
+            k, _ = Rope(k, None, self.key_cos, self.key_sin, *shared).run()
         return q, k, v
-    runs = qkv.reshape([0, 0, groups, qkv.shape[2] // groups])
-    parts = paddle.split(runs.astype(_splittable(qkv)), [n // groups * head_dim for n in counts], axis=3)
-    q, k, v = (x.reshape([0, 0, n, head_dim]).astype(qkv.dtype) for x, n in zip(parts, counts, strict=True))
-    return q, k, v
 
 
-def _splittable(x: Tensor) -> paddle.dtype:
-    # Paddle's CPU build cannot differentiate a bfloat16 split.
-    return paddle.float32 if x.dtype == paddle.bfloat16 and not x.stop_gradient else x.dtype
+def _tables(inputs: Inputs, outputs: Sequence[Tensor]) -> Inputs:
+    return inputs[1:]
 
 
-def _check_rope(
-    q: Tensor,
-    k: Tensor | None,
-    cos: Tensor,
-    sin: Tensor,
-    position_ids: Tensor | None,
-    interleaved: bool,
-    layout: str,
-) -> None:
-    checks.choice("layout", layout, ("bshd", "bhsd", "sbhd"))
-    checks.flag("interleaved", interleaved)
-    checks.tensor("q", q, ranks=(4,))
-    if k is not None:
-        checks.tensor("k", k)
-        expected = [UNKNOWN if axis == "h" else size for axis, size in zip(layout, q.shape, strict=True)]
-        checks.shape("k", k, expected, "q's shape with any number of heads")
-    batch, length, _, head_dim = bshd_sizes(q, layout)
-    check_tables((batch, length, head_dim), cos, sin, position_ids, layout)
+_ROPE = NativeOp(kernels.rope, kernels.rope_grad, _tables)
+_ROPE_QK = NativeOp(kernels.rope_qk)
+_ROPE_QKV = NativeOp(kernels.rope_qkv, kernels.rope_qkv_grad, _tables)
 
 
-def _check_rope_qkv(
-    qkv: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    position_ids: Tensor | None,
-    key_cos: Tensor | None,
-    key_sin: Tensor | None,
-    num_heads: int,
-    num_kv_heads: int,
-    groups: int,
-    interleaved: bool,
-    layout: str,
-) -> None:
-    checks.choice("layout", layout, ("bshd", "sbhd"))
-    checks.flag("interleaved", interleaved)
-    head_dim = check_merged(qkv, num_heads, num_kv_heads, groups)
-    sizes = (qkv.shape[layout.index("b")], qkv.shape[layout.index("s")], head_dim)
-    check_tables(sizes, cos, sin, position_ids, layout)
-    if key_cos is not None or key_sin is not None:
-        check_tables(sizes, key_cos, key_sin, position_ids, layout)
-
-
-def _compose_rope_qkv(
-    qkv: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    position_ids: Tensor | None,
-    key_cos: Tensor | None,
-    key_sin: Tensor | None,
-    num_heads: int,
-    num_kv_heads: int,
-    groups: int,
-    interleaved: bool,
-    layout: str,
-) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = split_merged(qkv, num_heads, num_kv_heads, groups)
-    if key_cos is None:
-        q, k = _ROPE.run(q, k, cos, sin, position_ids, interleaved, layout)
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    if is_empty(x):
+        return connected_zeros(x.shape, x, cos, sin)
+    wide, width = widen(x), cos.shape[-1]
+    turned, kept = (wide, None) if width == x.shape[-1] else paddle.split(wide, [width, -1], axis=-1)
+    if interleaved:
+        a, b = paddle.unbind(turned.reshape([0, 0, 0, width // 2, 2]), axis=4)
+        partner = paddle.stack([-b, a], axis=4).reshape([0, 0, 0, width])
     else:
-        q, _ = _ROPE.run(q, None, cos, sin, position_ids, interleaved, layout)
-        k, _ = _ROPE.run(k, None, key_cos, key_sin, position_ids, interleaved, layout)
-    return q, k, v
-
-
-_ROPE = Operator(_check_rope)
-_ROPE_QKV = Operator(_check_rope_qkv, _compose_rope_qkv)
+        a, b = paddle.chunk(turned, 2, axis=-1)
+        partner = paddle.concat([-b, a], axis=-1)
+    turned = turned * widen(cos, x) + partner * widen(sin, x)
+    return narrow(turned if kept is None else paddle.concat([turned, kept], axis=-1), x)

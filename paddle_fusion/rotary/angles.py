@@ -8,9 +8,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.backends.paddle.rope import token_rows
 from paddle_fusion.core.precision import widen, without_amp
 from paddle_fusion.core.tensors import beside, is_empty, needs_gradient, values_are_cheap
+from paddle_fusion.ops.rope_tables import token_rows
 from paddle_fusion.rotary.positions import Positions
 
 _ROWS_PER_TOKEN = 4

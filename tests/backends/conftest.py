@@ -6,10 +6,10 @@ The tests in `on_device` run in those processes, and on real accelerators.
 import os
 
 import pytest
+from paddle_fusion.native.toolchain import BuildError
 
 import paddle_fusion as pf
 from paddle_fusion.core.device import only_cpu_exists
-from paddle_fusion.native.toolchain import BuildError
 from tools.simulated_device.build import variables
 
 collect_ignore = ["on_device"] if pf.get_env_device() == "cpu" else []

@@ -5,7 +5,7 @@ import pytest
 from paddle import inference
 
 import paddle_fusion as pf
-from paddle_fusion.backends.paddle import blocks
+from paddle_fusion.ops.blockwise import blocks
 from paddle_fusion.testing import verify
 from tests.ops.helpers import assert_close, is_native, over, randn
 

@@ -4,7 +4,7 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_fusion as pf
-from paddle_fusion.backends.paddle import blocks
+from paddle_fusion.ops.blockwise import blocks
 from paddle_fusion.testing.reference import evaluate
 from paddle_fusion.testing.verify import to_array
 from tests.ops.helpers import assert_close, randn, tensor

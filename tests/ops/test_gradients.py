@@ -5,7 +5,7 @@ import paddle
 import pytest
 
 import paddle_fusion as pf
-from paddle_fusion.backends.paddle import blocks
+from paddle_fusion.ops.blockwise import blocks
 from paddle_fusion.testing.cases import CASES, DTYPES
 from paddle_fusion.testing.reference import EPSILON, evaluate
 from paddle_fusion.testing.verify import call, inputs_of, to_array, verify

@@ -22,11 +22,6 @@ void matmul(const Matrix& A, const Matrix& B, int64_t M, int64_t N, int64_t K, A
   linear_forward({A, M, K, &part, 1, C, c_stride, residual});
 }
 
-Matrix transposed(Matrix matrix) {
-  matrix.transposed = true;
-  return matrix;
-}
-
 // Every row's logits for the tokens from `first` to `first + size`.
 struct VocabChunk {
   int64_t first, size;

@@ -1,0 +1,121 @@
+// An operator called from Python: function(inputs, options, gradients=(), wanted=all) -> list of outputs.
+// The three tuples fill the operator's tensors, its other fields and its `Gradient`s, each in order. The
+// first `wanted` outputs are always made.
+#pragma once
+
+#include <list>
+#include <vector>
+
+#include "api/record.h"
+#include "api/weight.h"
+#include "bindings/python/strided.h"
+#include "bindings/python/tensors.h"
+#include "cpu/runtime/run.h"
+
+namespace pf::python {
+
+class Call final : public Context {
+ public:
+  Call(PyObject* inputs, PyObject* options, PyObject* gradients, int64_t wanted)
+      : inputs_(inputs), options_(options), gradients_(gradients), wanted_(wanted) {}
+
+  Tensor next(As<Tensor>) { return tensor_from(inputs_.next()); }
+  Gradient next(As<Gradient>) { return {tensor_from(gradients_.next())}; }
+  InPlace next(As<InPlace>) {
+    PyObject* const x = inputs_.next();
+    const Tensor tensor = tensor_from(x);
+    if (tensor) paddle_.note_write(x);
+    return will_write(tensor);
+  }
+  std::vector<Tensor> next(As<std::vector<Tensor>>) {
+    Items items(inputs_.next());
+    std::vector<Tensor> tensors(items.size());
+    for (Tensor& tensor : tensors) tensor = tensor_from(items.next());
+    return tensors;
+  }
+  PackedWeight next(As<PackedWeight>) { return weight_from(inputs_.next()); }
+  std::vector<PackedWeight> next(As<std::vector<PackedWeight>>) {
+    Items items(inputs_.next());
+    std::vector<PackedWeight> weights;
+    weights.reserve(items.size());
+    while (!items.done()) weights.push_back(weight_from(items.next()));
+    return weights;
+  }
+  bool next(As<bool>) { return to_bool(options_.next()); }
+  float next(As<float>) { return to_double(options_.next()); }
+  int64_t next(As<int64_t>) { return to_integer(options_.next()); }
+  int next(As<int>) { return to_int32(options_.next()); }
+  WeightFormat next(As<WeightFormat>) { return static_cast<WeightFormat>(to_int32(options_.next())); }
+  std::string_view next(As<std::string_view>) { return to_text(options_.next()); }
+
+  bool all_read() const { return inputs_.done() && options_.done(); }
+  Owned take_outputs() { return std::move(outputs_); }
+
+  Tensor empty(const Shape& shape, DType dtype, Role role) override {
+    Tensor tensor{this, {nullptr, dtype}, shape};
+    if (role == Role::kOutput) {
+      append(paddle_.empty(shape, dtype, &tensor.array.data).get());
+    } else if (!shape.is_empty()) {
+      tensor.array.data = temporaries_.emplace_back(tensor.bytes()).data();
+    }
+    return tensor;
+  }
+  Tensor clone(const Tensor& x, Role role) override {
+    const Tensor copy = empty(x.shape, x.array.dtype, role);
+    copy_contiguously(x, copy.array);
+    return copy;
+  }
+  Tensor zeros(const Shape& shape, DType dtype) override {
+    const Tensor tensor = empty(shape, dtype, Role::kTemporary);
+    if (tensor.array) std::memset(tensor.array.data, 0, tensor.bytes());
+    return tensor;
+  }
+  void skip_output() override { append(Py_None); }
+  bool wants_next_output() const override { return PyList_Size(outputs_.get()) < wanted_; }
+  bool on_host() const override { return true; }
+  void launch(Job job) override {
+    const WithoutGil released;
+    cpu::run(job);
+  }
+
+ private:
+  static int to_int32(PyObject* x) {
+    const int64_t value = to_integer(x);
+    require(value == static_cast<int32_t>(value), "an option is ", value, "; expected one that fits int32");
+    return value;
+  }
+
+  Tensor tensor_from(PyObject* x) const {
+    if (x == Py_None) return {};
+    require(paddle_.is_dense_tensor(x), "an input is not a dense tensor");
+    require(!paddle_.device_of(x), "an input is not on the CPU");
+    return paddle_.describe(x, true, true);
+  }
+
+  PackedWeight weight_from(PyObject* record) const {
+    Items fields(record);
+    return {static_cast<WeightFormat>(to_int32(fields.next())), tensor_from(fields.next()),
+            tensor_from(fields.next()), to_integer(fields.next()), to_integer(fields.next())};
+  }
+
+  void append(PyObject* output) { checked(PyList_Append(outputs_.get(), output)); }
+
+  const Framework& paddle_ = framework();
+  Items inputs_, options_, gradients_;
+  const int64_t wanted_;
+  Owned outputs_ = own(PyList_New(0));
+  std::list<cpu::Buffer> temporaries_;
+};
+
+template <class Operator>
+Owned run_operator(PyObject* const* arguments, Py_ssize_t count) {
+  require(2 <= count && count <= 4, "expected (inputs, options, gradients=(), wanted=all)");
+  Call call(arguments[0], arguments[1], count > 2 ? arguments[2] : nullptr,
+            count > 3 ? to_integer(arguments[3]) : INT64_MAX);
+  const Operator op = read_record<Operator>(call);
+  require(call.all_read(), "there are too many arguments");
+  op.run(call);
+  return call.take_outputs();
+}
+
+}  // namespace pf::python

@@ -1,0 +1,99 @@
+// The key under which dispatch caches a decision: `_signature` in paddle_fusion/core/dispatch.py, as bytes.
+#pragma once
+
+#include <cstring>
+#include <optional>
+
+#include "bindings/python/tensors.h"
+
+namespace pf::python {
+
+class Signature {
+ public:
+  // False if x is of a type that only the Python form describes.
+  bool describe(PyObject* x, int nesting = 0) {
+    if (x == Py_None || x == Py_True || x == Py_False) {
+      append(x == Py_None ? 'N' : x == Py_True ? 'T' : 'F');
+    } else if (PyFloat_CheckExact(x)) {
+      append('f', PyFloat_AsDouble(x));
+    } else if (PyLong_CheckExact(x)) {
+      int overflow;
+      append('i', PyLong_AsLongLongAndOverflow(x, &overflow));
+      return !overflow;
+    } else if (PyUnicode_CheckExact(x)) {
+      append_text(to_text(x));
+    } else if (PyTuple_Check(x)) {
+      return nesting < kMaxNesting && describe_items(x, nesting + 1);
+    } else {
+      return paddle_.is_dense_tensor(x) && describe_tensor(x);
+    }
+    return true;
+  }
+
+  // None if it outgrew the buffer.
+  Owned bytes() const {
+    return own(size_ <= sizeof key_ ? PyBytes_FromStringAndSize(key_, size_) : Py_NewRef(Py_None));
+  }
+
+ private:
+  static constexpr int kMaxNesting = 3;  // the arguments, a tuple of weights, one weight
+
+  bool describe_items(PyObject* tuple, int nesting) {
+    Items items(tuple);
+    append('(', int32_t(items.size()));
+    while (!items.done()) {
+      if (!describe(items.next(), nesting)) return false;
+    }
+    return true;
+  }
+
+  bool describe_tensor(PyObject* x) {
+    const Owned device = paddle_.device_of(x);
+    const Tensor tensor = paddle_.describe(x, !device, false);
+    const bool trains = !paddle_.stops_gradient(x) && is_grad_enabled();
+    append('x', char(tensor.array.dtype), trains, char(tensor.shape.rank()));
+    append_bytes(tensor.shape.begin(), tensor.shape.rank() * sizeof(int64_t));
+    append_text(device ? to_text(device.get()) : "");
+    return tensor.array.dtype != DType::kOther;
+  }
+
+  // Asked only if some tensor trains: it takes as long as describing one.
+  bool is_grad_enabled() {
+    if (!grad_enabled_) grad_enabled_ = paddle_.is_grad_enabled();
+    return *grad_enabled_;
+  }
+
+  void append_bytes(const void* data, size_t size) {
+    if (size_ + size <= sizeof key_) std::memcpy(key_ + size_, data, size);
+    size_ += size;
+  }
+  template <class... Values>
+  void append(Values... values) {
+    (append_bytes(&values, sizeof values), ...);
+  }
+  void append_text(std::string_view text) {
+    append('s', int32_t(text.size()));
+    append_bytes(text.data(), text.size());
+  }
+
+  const Framework& paddle_ = framework();
+  std::optional<bool> grad_enabled_;
+  char key_[2048];
+  size_t size_ = 0;
+};
+
+// signature(*arguments) -> bytes, or None if the Python form must serve
+inline Owned signature(PyObject* const* arguments, Py_ssize_t count) {
+  Signature key;
+  try {
+    for (Py_ssize_t i = 0; i < count; ++i) {
+      if (!key.describe(arguments[i])) return Owned(Py_NewRef(Py_None));
+    }
+  } catch (const PythonError&) {  // validation will name the argument
+    PyErr_Clear();
+    return Owned(Py_NewRef(Py_None));
+  }
+  return key.bytes();
+}
+
+}  // namespace pf::python

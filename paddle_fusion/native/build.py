@@ -1,0 +1,165 @@
+"""Runs CMake, and records what it built. `setup.py` loads this file by path, so it imports no sibling."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+KERNELS = "libpaddle_fusion_kernels.so"
+MODULE = "_kernels.abi3.so"
+CUSTOM_OPS = "libpaddle_fusion_ops.so"
+CUDA_KERNELS = "libpaddle_fusion_cuda.so"
+KERNELS_RECORD = "kernels.json"
+CUSTOM_OPS_RECORD = "custom_ops.json"
+
+Record = dict[str, str]
+
+
+class BuildError(RuntimeError):
+    """A build failed."""
+
+
+class MissingTool(BuildError):
+    """CMake, or a compiler that works, is not there: nothing was compiled."""
+
+
+def _run(*command: str | Path, error: type[BuildError] = BuildError) -> None:
+    # pip puts CMake and Ninja beside Python, which need not be on PATH.
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    environment = os.environ | {"PATH": path}
+    if shutil.which("ninja", path=path):
+        environment["CMAKE_GENERATOR"] = "Ninja"
+    try:
+        subprocess.run(command, check=True, capture_output=True, text=True, errors="replace", env=environment)
+    except OSError as cause:
+        raise error(f"{command[0]} cannot be run ({cause.strerror})") from None
+    except subprocess.CalledProcessError as cause:
+        output = cause.stderr.strip() or cause.stdout.partition("FAILED: ")[2] or cause.stdout  # Ninja's
+        raise error(" ".join(output.split())[:4000]) from None
+
+
+def cmake(
+    project: Path, destination: Path, on_compile: Callable[[], None] = lambda: None, **variables: object
+) -> None:
+    """Configures, builds and installs a project. `on_compile` is called once the tools are known to work."""
+    variables = {"CMAKE_BUILD_TYPE": "Release", "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON", **variables}
+    with tempfile.TemporaryDirectory(prefix="paddle_fusion-") as folder:
+        definitions = [f"-D{name}={value}" for name, value in variables.items()]
+        _run("cmake", "-S", project, "-B", folder, *definitions, error=MissingTool)
+        on_compile()
+        _run("cmake", "--build", folder, "--parallel", str(os.cpu_count()))
+        _run("cmake", "--install", folder, "--prefix", destination.resolve())
+
+
+def digest(*paths: Path) -> str:
+    total = hashlib.sha256()
+    for path in paths:
+        total.update(path.read_bytes() if path.is_file() else b"missing")
+    return total.hexdigest()
+
+
+def sources_digest(sources: Path) -> str:
+    suffixes = (".h", ".cc", ".cu", ".txt", ".cmake")
+    return digest(*sorted(path for path in sources.rglob("*") if path.suffix in suffixes))
+
+
+def read_record(path: Path) -> Record:
+    """Empty if the file is missing or damaged."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def write_record(path: Path, record: Record) -> None:
+    path.write_text(json.dumps(record, indent=2))
+
+
+def kernels_digest(folder: Path) -> str:
+    return digest(folder / KERNELS, folder / MODULE)
+
+
+def build_kernels(sources: Path, folder: Path, **variables: object) -> None:
+    """Builds the kernel library and its Python module into `folder`. A failure is recorded there too."""
+    for name in (KERNELS, MODULE):
+        (folder / name).unlink(missing_ok=True)
+    record = {"sources": sources_digest(sources)}
+    try:
+        cmake(sources, folder, PF_PYTHON_INCLUDE=sysconfig.get_path("include"), **variables)
+    except BuildError as error:
+        write_record(folder / KERNELS_RECORD, record | {"failure": str(error)})
+        raise
+    write_record(folder / KERNELS_RECORD, record | {"libraries": kernels_digest(folder)})
+
+
+def paddle_identity() -> str:
+    """What custom ops must have been built against to be safe in this process."""
+    import paddle
+
+    gpu = "rocm" if paddle.is_compiled_with_rocm() else "cuda" if paddle.is_compiled_with_cuda() else "cpu"
+    kind = "xpu" if paddle.is_compiled_with_xpu() else gpu
+    return f"{paddle.version.full_version}-{kind}-{paddle.version.commit[:12]}"
+
+
+def paddle_root() -> Path:
+    import paddle
+
+    return Path(paddle.__file__).parent
+
+
+def custom_ops_record(folder: Path, kernels_folder: Path) -> Record:
+    """What makes the custom ops in `folder` safe to load: this Paddle, these kernels, and undamaged files."""
+    return {
+        "paddle": paddle_identity(),
+        "kernels": kernels_digest(kernels_folder),
+        "libraries": digest(folder / CUSTOM_OPS, folder / CUDA_KERNELS),
+    }
+
+
+def find_nvcc() -> str:
+    home = os.environ.get("CUDA_HOME") or "/usr/local/cuda"
+    if nvcc := shutil.which("nvcc") or shutil.which(f"{home}/bin/nvcc"):
+        return nvcc
+    raise MissingTool(f"nvcc is neither on PATH nor in {home}/bin")
+
+
+def build_custom_ops(
+    sources: Path,
+    kernels_folder: Path,
+    folder: Path,
+    on_compile: Callable[[], None] = lambda: None,
+    **variables: object,
+) -> None:
+    """Builds the custom ops for the installed Paddle into `folder`.
+
+    For a Paddle with CUDA, the CUDA kernels go beside them. If those fail, the ops serve the CPU alone.
+    """
+    for name in (CUSTOM_OPS, CUDA_KERNELS, CUSTOM_OPS_RECORD):
+        (folder / name).unlink(missing_ok=True)
+    project, kernels = sources / "bindings/paddle", (kernels_folder / KERNELS).resolve()
+    variables |= {"PF_PADDLE_ROOT": paddle_root(), "PF_KERNELS_LIBRARY": kernels}
+    cuda_failure = "this Paddle was built without CUDA"
+    if "-cuda-" in paddle_identity():
+        try:
+            cmake(project, folder, on_compile, PF_CUDA="ON", CMAKE_CUDA_COMPILER=find_nvcc(), **variables)
+            # Loading registers the ops for good, so another process tries it.
+            load = "import ctypes, os, paddle, sys; [ctypes.CDLL(path, os.RTLD_NOW) for path in sys.argv[1:]]"
+            _run(sys.executable, "-c", load, kernels, (folder / CUSTOM_OPS).resolve())
+            cuda_failure = ""
+        except BuildError as error:
+            (folder / CUDA_KERNELS).unlink(missing_ok=True)
+            cuda_failure = (
+                f"the CUDA kernels were not built: {error}; delete {folder / CUSTOM_OPS} to try again"
+            )
+    if cuda_failure:
+        cmake(project, folder, on_compile, **variables)
+    record = custom_ops_record(folder, kernels_folder) | {"cuda_failure": cuda_failure}
+    write_record(folder / CUSTOM_OPS_RECORD, record)

@@ -1,0 +1,108 @@
+"""Registers the custom ops, which static graphs, exported programs and CUDA need. Eager CPU calls do not.
+
+Ops built for another Paddle would load, then kill the process on their first call. So they are built again,
+once, where there is a compiler. That happens on import, since nothing tells us when a program is loaded.
+"""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import os
+import shutil
+import sys
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock
+from paddle.base import core
+from platformdirs import user_cache_path
+
+from paddle_fusion.native import build, loader, locations
+
+_COMPILE_FAILURE = "failure.txt"
+
+_failure: str | None = "they have not been registered"
+_cuda_failure: str | None = None
+
+
+def register() -> None:
+    """Says nothing if the ops cannot be had: `failure` gives the reason to whoever needs them."""
+    global _failure, _cuda_failure
+    if loader.folder is None:
+        _failure = loader.failure()
+        return
+    try:
+        folder = safe_folder(loader.folder)
+        library = str(folder / build.CUSTOM_OPS)
+        ctypes.CDLL(library, os.RTLD_NOW)  # an undefined symbol fails here, and not on the first call
+        core.load_op_meta_info_and_register_op(library)
+    except (build.BuildError, OSError) as error:
+        _failure = f"the custom ops for Paddle {build.paddle_identity()} are missing: {error}"
+        return
+    _failure, _cuda_failure = None, build.read_record(folder / build.CUSTOM_OPS_RECORD).get("cuda_failure")
+
+
+def failure() -> str | None:
+    """Why the custom ops are not there; None if they are."""
+    return _failure
+
+
+def cuda_failure() -> str | None:
+    """Why they launch no CUDA kernels; None if they do."""
+    return _failure or _cuda_failure or None
+
+
+def safe_folder(kernels_folder: Path) -> Path:
+    """A folder of custom ops for this Paddle and these kernels: the installed one, or one in the cache."""
+    if _is_safe(kernels_folder, kernels_folder):
+        return kernels_folder
+    folder = _cache_folder(kernels_folder)
+    if not _is_safe(folder, kernels_folder):
+        with FileLock(folder / "lock"):
+            if not _is_safe(folder, kernels_folder):  # another process may have built them meanwhile
+                _build(folder, kernels_folder)
+    return folder
+
+
+def _is_safe(folder: Path, kernels_folder: Path) -> bool:
+    record = build.read_record(folder / build.CUSTOM_OPS_RECORD)
+    return bool(record) and build.custom_ops_record(folder, kernels_folder).items() <= record.items()
+
+
+def _cache_folder(kernels_folder: Path) -> Path:
+    """One folder per Paddle and release; a temporary one if the user's cache cannot be written."""
+    record = build.read_record(kernels_folder / build.KERNELS_RECORD)
+    release = f"{record['sources'][:8]}-{record['libraries'][:8]}"
+    folder = user_cache_path("paddle_fusion") / f"{build.paddle_identity()}-{release}"
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not (os.access(folder, os.W_OK) or _is_safe(folder, kernels_folder)):
+        folder = Path(tempfile.mkdtemp(prefix="paddle_fusion-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def _build(folder: Path, kernels_folder: Path) -> None:
+    """A missing compiler is looked for again on each import. A failed compile is too slow for that."""
+    if locations.is_stale(kernels_folder):
+        raise build.BuildError("the sources have changed since the kernels were built")
+
+    @cache
+    def announce() -> None:
+        need = f"building the custom ops for Paddle {build.paddle_identity()}, once, in {folder}"
+        print(f"paddle_fusion: {need}", file=sys.stderr)
+
+    failed = folder / _COMPILE_FAILURE
+    if not failed.exists():
+        try:
+            return build.build_custom_ops(locations.SOURCES, kernels_folder, folder, announce)
+        except build.MissingTool as error:
+            raise build.BuildError(f"building them takes a C++ compiler and CMake ({error})") from None
+        except build.BuildError as error:
+            failed.write_text(str(error), encoding="utf-8")
+    raise build.BuildError(
+        f"their build failed ({failed.read_text(encoding='utf-8')}); delete {failed} to try again"
+    )

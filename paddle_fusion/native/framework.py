@@ -1,0 +1,47 @@
+"""All that the native module knows of Paddle. custom_ops/bindings/python/tensors.h reads these names."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.base import core
+
+CPU = paddle.CPUPlace()
+# True if no tensor can be anywhere but on the CPU, which saves reading each one's place. It starts no device.
+ONLY_CPU_EXISTS = not (
+    paddle.is_compiled_with_cuda()
+    or paddle.is_compiled_with_xpu()
+    or paddle.device.get_all_custom_device_type()
+)
+EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+
+# In the order of DType in custom_ops/api/array.h. A tensor's dtype is of one enumeration or the other,
+# by FLAGS_enable_pir_api.
+_NEW, _OLD = core.DataType, core.VarDesc.VarType
+DTYPES = (_NEW.FLOAT32, _NEW.BFLOAT16, _NEW.FLOAT16, _NEW.INT8, _NEW.BOOL, _NEW.INT32, _NEW.INT64)
+_OLD_DTYPES = (_OLD.FP32, _OLD.BF16, _OLD.FP16, _OLD.INT8, _OLD.BOOL, _OLD.INT32, _OLD.INT64)
+KNOWN_DTYPES = tuple((dtype, number) for known in (DTYPES, _OLD_DTYPES) for number, dtype in enumerate(known))
+_TYPE_STRINGS = ("<f4", "<u2", "<f2", "|i1", "|b1", "<i4", "<i8")  # Paddle reads uint16 as bfloat16
+
+empty = core.eager.ops.empty  # `paddle.empty` takes six times as long
+is_grad_enabled = core._has_grad
+# Bound to any tensor, for the module to take their C functions.
+_ANY = empty([1], _NEW.FLOAT32, CPU)
+is_dense, is_initialized, is_contiguous = _ANY.is_dense, _ANY._is_initialized, _ANY.is_contiguous
+data_ptr, bump_inplace_version = _ANY.data_ptr, _ANY._bump_inplace_version
+
+
+def wrap(owner: Any, address: int, shape: list[int], dtype_number: int) -> Tensor:
+    """A tensor on the memory at `address`, which keeps `owner` alive."""
+    interface = {
+        "data": (address, False),
+        "shape": tuple(shape),
+        "typestr": _TYPE_STRINGS[dtype_number],
+        "version": 3,
+    }
+    array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+    return Tensor(array, CPU, False, True)  # not persistable; no copy

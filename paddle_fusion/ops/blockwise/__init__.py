@@ -1,0 +1,1 @@
+"""Attention in pure Paddle, a block of queries at a time."""
