@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import paddle
 
 import paddle_fusion as pf
 from paddle_fusion.cli.info import environment, render_environment
-from paddle_fusion.cli.plain import PLAIN
+from paddle_fusion.cli.served import served_by
 from paddle_fusion.cli.text import table, with_progress
 from paddle_fusion.testing.cases import BENCHMARKS, Case
+from paddle_fusion.testing.operators import OPERATORS
 from paddle_fusion.testing.timing import interleaved
-from paddle_fusion.testing.verify import call, inputs_of
+from paddle_fusion.testing.verify import inputs_of, prepare
 
 
 def _to_completion(function: Callable[[], object]) -> Callable[[], object]:
@@ -22,19 +24,16 @@ def _to_completion(function: Callable[[], object]) -> Callable[[], object]:
 
 
 def _measure(case: Case, dtype: str) -> dict[str, Any]:
-    tensors = inputs_of(case, dtype)
+    fused = prepare(case, inputs_of(case, dtype)).run
     # Paddle has almost no 16-bit kernels on a CPU, where a model would run in float32 instead.
     plain_dtype = "float32" if pf.get_env_device() == "cpu" else dtype
-    plain_arguments = inputs_of(case, plain_dtype) | case.options
-    fused, plain = getattr(pf, case.operator), PLAIN[case.operator]
-    arguments = tensors | case.options
-    contenders = {"fused": lambda: fused(**arguments), "plain": lambda: plain(**plain_arguments)}
-    seconds = interleaved({name: _to_completion(f) for name, f in contenders.items()}, rounds=5)
+    plain = partial(OPERATORS[case.operator].baseline, **inputs_of(case, plain_dtype), **case.options)
+    seconds = interleaved({"fused": _to_completion(fused), "plain": _to_completion(plain)}, rounds=5)
     return {
         "operator": case.operator,
         "case": case.label,
         "dtype": dtype,
-        "backend": pf.explain(call, case, tensors).backend,
+        **served_by(case.operator, fused),
         "fused_ms": 1e3 * seconds["fused"],
         "plain_dtype": plain_dtype,
         "plain_ms": 1e3 * seconds["plain"],

@@ -11,11 +11,12 @@ import numpy as np
 import paddle
 
 import paddle_fusion as pf
+from paddle_fusion.cli.served import served_by
 from paddle_fusion.cli.text import table
 from paddle_fusion.core.device import present_devices
 from paddle_fusion.native import loader
 from paddle_fusion.testing.cases import CASES, DTYPES, Case
-from paddle_fusion.testing.verify import call, inputs_of
+from paddle_fusion.testing.verify import inputs_of, prepare
 
 
 def environment() -> dict[str, Any]:
@@ -63,10 +64,14 @@ def render_environment(facts: dict[str, Any]) -> str:
 
 def _choice(case: Case, dtype: str) -> dict[str, Any]:
     try:
-        explanation = pf.explain(call, case, inputs_of(case, dtype))
-    except ValueError as refusal:  # by the backend that PADDLE_FUSION_BACKEND names
-        return {"backend": None, "rejected": {os.environ.get("PADDLE_FUSION_BACKEND"): str(refusal)}}
-    return {"backend": explanation.backend, "rejected": explanation.rejected}
+        run = prepare(case, inputs_of(case, dtype)).run
+        first = pf.explain(run)
+        if first.operator != case.operator:  # only running it shows the other parts
+            return {**served_by(case.operator, run), "rejected": first.rejected}
+    except Exception as error:  # a forced backend's refusal, or a device that lacks the dtype
+        backend = os.environ.get("PADDLE_FUSION_BACKEND") or "served"
+        return {"backend": None, "composed_of": {}, "rejected": {backend: " ".join(str(error).split())}}
+    return {"backend": first.backend, "composed_of": {}, "rejected": first.rejected}
 
 
 def report(options: Namespace) -> dict[str, Any]:
@@ -78,10 +83,15 @@ def report(options: Namespace) -> dict[str, Any]:
 def render(facts: dict[str, Any]) -> str:
     rows: list[tuple[str, ...]] = [("operator", *DTYPES)]
     passed_over: dict[str, dict[str, None]] = {}
+    compositions = []
     for operator, choices in facts["operators"].items():
         rows.append((operator, *(choice["backend"] or "none" for choice in choices.values())))
+        if parts := dict.fromkeys(part for choice in choices.values() for part in choice["composed_of"]):
+            compositions.append(f"{operator} is composed of {', '.join(parts)}")
         for choice in choices.values():
             for backend, reason in choice["rejected"].items():
                 passed_over.setdefault(f"not {backend}: {reason}", {})[operator] = None
     reasons = "\n".join(f"{reason} ({', '.join(names)})" for reason, names in passed_over.items())
-    return "\n\n".join(filter(None, [render_environment(facts), table(rows), reasons]))
+    return "\n\n".join(
+        filter(None, [render_environment(facts), table(rows), "\n".join(compositions), reasons])
+    )

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import paddle
@@ -14,8 +13,11 @@ from paddle import Tensor
 
 import paddle_fusion as pf
 from paddle_fusion.core.tensors import dtype_name
-from paddle_fusion.testing.cases import Case
-from paddle_fusion.testing.reference import Array, Expectation, Target, expect, round_to
+from paddle_fusion.testing.framework import as_parameter
+from paddle_fusion.testing.numerics import Array, round_to
+from paddle_fusion.testing.operators import OPERATORS
+from paddle_fusion.testing.reference import Expectation, Target, expect
+from paddle_fusion.testing.spec import Case, Prepared
 
 
 @dataclass(frozen=True)
@@ -46,17 +48,25 @@ def to_array(x: Tensor) -> Array:
     return (values.astype(np.uint32) << 16).view(np.float32) if dtype_name(x) == "bfloat16" else values
 
 
+def _with_parameters(case: Case, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: as_parameter(x) if case.tensors[name].parameter else x for name, x in tensors.items()}
+
+
 def inputs_of(case: Case, dtype: str) -> dict[str, Tensor]:
-    return {name: to_tensor(x, case.tensors[name].dtype or dtype) for name, x in case.arrays().items()}
+    tensors = {name: to_tensor(x, case.tensors[name].dtype or dtype) for name, x in case.arrays().items()}
+    return _with_parameters(case, tensors)
+
+
+def prepare(case: Case, tensors: dict[str, Tensor]) -> Prepared:
+    return OPERATORS[case.operator].prepare(**tensors, **case.options)
 
 
 def call(case: Case, tensors: dict[str, Tensor]) -> list[Tensor]:
-    """Calls the case's public operator, and lists its outputs."""
-    arguments: dict[str, Any] = {**tensors, **case.options}
-    if "key_cos" in arguments:
-        arguments["key_tables"] = (arguments.pop("key_cos"), arguments.pop("key_sin"))
-    result = getattr(pf, case.operator)(**arguments)
-    return [y for y in (result if isinstance(result, tuple) else (result,)) if y is not None]
+    """Calls the case's operator through the public interface, and lists its outputs."""
+    prepared = prepare(case, tensors)
+    result = prepared.run()
+    outputs = [y for y in (result if isinstance(result, tuple) else (result,)) if y is not None]
+    return outputs + list(prepared.state())
 
 
 def verify(
@@ -74,22 +84,22 @@ def verify(
     """
     expected = expected or expect(case, dtype, gradients)
     leaves = {name: make_tensor(x, expected.dtypes[name]) for name, x in expected.inputs.items()}
+    leaves = _with_parameters(case, leaves)
     trained = case.trainable if gradients else []
     for name in trained:
         leaves[name].stop_gradient = False
-    tensors, first = dict(leaves), next(iter(leaves))
+    tensors, overwritten = dict(leaves), OPERATORS[case.operator].overwrites
     untouched = {name: (leaves[name], x) for name, x in expected.inputs.items()}
-    in_place = case.operator.endswith("_")
-    if in_place:
-        del untouched[first]
-        if first in trained:  # Paddle lets nothing overwrite a leaf that needs a gradient
-            tensors[first] = leaves[first].clone()
+    if overwritten:
+        del untouched[overwritten]
+        if overwritten in trained:  # Paddle lets nothing overwrite a leaf that needs a gradient
+            tensors[overwritten] = leaves[overwritten].clone()
 
     with pf.use_backend(backend) if backend else nullcontext(), pf.record_backends() as served:
         outputs = call(case, tensors)
     results = {f"output {i}": pair for i, pair in enumerate(zip(outputs, expected.outputs, strict=True))}
-    if in_place:
-        results[first] = (tensors[first], expected.outputs[0])
+    if overwritten:
+        results[overwritten] = (tensors[overwritten], expected.outputs[0])
     if trained:
         live = [i for i, y in enumerate(outputs) if not y.stop_gradient]
         incoming = [make_tensor(expected.incoming[i], expected.outputs[i].dtype) for i in live]

@@ -5,13 +5,13 @@ import json
 import pytest
 
 import paddle_fusion as pf
-from paddle_fusion.cli import bench, main
-from paddle_fusion.cli.plain import PLAIN
+from paddle_fusion.cli import bench, check, main
 from paddle_fusion.core import dispatch
 from paddle_fusion.native import loader
-from paddle_fusion.testing.cases import BENCHMARKS, CASES, case, normal, weight
-from paddle_fusion.testing.verify import call, inputs_of
-from tests.ops.helpers import assert_close, over
+from paddle_fusion.testing.cases import CASES
+from paddle_fusion.testing.inputs import normal, weight
+from paddle_fusion.testing.spec import case
+from tests.ops.helpers import BY_NAME
 
 ONE_OPERATOR = ("--operator", "SwiGLU", "--dtype", "float32")
 
@@ -34,7 +34,7 @@ def test_as_a_module_it_prints_nothing_but_json(cpu_only, run_python):
 def test_info_lists_every_operators_backend(native, cli):
     status, report, _ = cli("info", "--json")
     assert (status, report["isa"], report["native_failure"]) == (0, loader.isa(), None)
-    assert set(report["operators"]) == {case.operator for case in CASES}
+    assert set(report["operators"]) == set(dispatch.OPERATORS)
     assert {choice["backend"] for row in report["operators"].values() for choice in row.values()} == {"cpu"}
 
 
@@ -99,22 +99,35 @@ def test_bench_times_both_sides(cli, monkeypatch):
     assert f"{result['speedup']:.1f}x" in bench.render(report)
 
 
-@over(
-    [f"{name}-model" for name in PLAIN if name not in ("rope", "masked_softmax")]
-    + ["rope-model-equal-heads", "attention-model-grouped", "masked_softmax-trained-mask"]
-)
-def test_plain_paddle_does_the_same_work(cpu_only, case):
-    tensors = inputs_of(case, "float32")
-    options = {name: x for name, x in case.options.items() if name != "layout"}
-    plain = PLAIN[case.operator](**tensors, **options)
-    for found, expected in zip(
-        plain if isinstance(plain, tuple) else [plain], call(case, tensors), strict=True
-    ):
-        assert_close(found, expected)
+def test_info_check_and_bench_cover_every_operator(cpu_only, backend, cli, monkeypatch):
+    small = [BY_NAME["rope-model-equal-heads"]]
+    small += [case for case in CASES if case.label == "model" and case.operator != "rope"]
+    small[0] = small[0]._replace(options={})  # the baseline knows only the default layout
+    monkeypatch.setattr(check, "CASES", small)
+    monkeypatch.setattr(bench, "BENCHMARKS", small)
+    monkeypatch.setattr(bench, "interleaved", lambda contenders, rounds: dict.fromkeys(contenders, 1.0))
+    expected = {(name, backend) for name in dispatch.OPERATORS}
+
+    operators = cli("info", "--json")[1]["operators"]
+    assert {
+        (name, choice["backend"]) for name, row in operators.items() for choice in row.values()
+    } == expected
+    for command in ("check", "bench"):
+        status, report, _ = cli(command, "--json", "--dtype", "float32")
+        assert status == 0
+        results = [result for result in report["results"] if not result.get("gradients")]
+        assert {(result["operator"], result["backend"]) for result in results} == expected
 
 
-def test_every_benchmark_has_a_plain_form():
-    assert {case.operator for case in BENCHMARKS} == set(PLAIN)
+def test_info_names_the_parts_of_a_composed_operator(cli):
+    with pf.use_backend("paddle"):
+        operators, text = cli("info", "--json")[1]["operators"], cli("info")[1]
+    assert operators["append_attention"]["float32"]["composed_of"] == {
+        "rope": "paddle",
+        "attention": "paddle",
+    }
+    assert operators["attention"]["float32"]["composed_of"] == {}
+    assert "normed_linear is composed of rms_norm, matmul, swiglu" in text
 
 
 @pytest.mark.parametrize(

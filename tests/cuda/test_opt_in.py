@@ -15,6 +15,12 @@ from paddle_fusion.testing.verify import call, inputs_of
 from tools.cuda_harness import checks
 
 pytestmark = pytest.mark.slow
+FIRST_PART = {
+    "linear": "matmul",
+    "normed_linear": "rms_norm",
+    "cached_attention": "attention",
+    "append_attention": "rope_append",
+}
 
 
 def gpu_order(monkeypatch, setting, device="gpu"):
@@ -51,11 +57,14 @@ def as_if_on_a_gpu(cpu_only, monkeypatch):
     "case", [case for case in CASES if case.label == "model"], ids=lambda case: case.name
 )
 def test_it_takes_the_operators_whose_kernels_are_checked(as_if_on_a_gpu, case):
-    checked = {known.operator for known in checks.CASES.values()} | {"repetition_penalty"}
-    if case.operator in checked:
+    checked = {known.operator for known in checks.CASES.values()}
+    checked |= {"repetition_penalty", "rope_append"}  # as the in-place form, and as rope_qkv into a cache
+    # An operator that is composed of others is taken or declined by its first part.
+    first = FIRST_PART.get(case.operator, case.operator)
+    if first in checked:
         assert pf.explain(call, case, inputs_of(case, "bfloat16")).backend == "cuda"
     else:
-        with pytest.raises(ValueError, match=f"it has no {case.operator} kernel"):
+        with pytest.raises(ValueError, match=f"it has no {first} kernel"):
             call(case, inputs_of(case, "float32"))
 
 

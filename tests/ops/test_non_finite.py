@@ -5,7 +5,8 @@ import pytest
 
 import paddle_fusion as pf
 from paddle_fusion.native import loader
-from paddle_fusion.testing.cases import DTYPES, Input
+from paddle_fusion.testing.cases import DTYPES
+from paddle_fusion.testing.spec import Input
 from paddle_fusion.testing.verify import to_array, verify
 from tests.ops.helpers import BY_NAME, randn, tensor
 

@@ -7,9 +7,12 @@ imported, and a test's examples would depend on which other tests ran.
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from paddle_fusion.testing import cases
-from paddle_fusion.testing.cases import DTYPES, case, fixed, ids, normal, tables
+from paddle_fusion.testing.cases import DTYPES
+from paddle_fusion.testing.inputs import additive, fixed, ids, keep, normal, tables, weight
+from paddle_fusion.testing.operators.attention import attention, packed
+from paddle_fusion.testing.operators.loss import loss
 from paddle_fusion.testing.reference import expect
+from paddle_fusion.testing.spec import case
 from paddle_fusion.testing.verify import to_tensor, verify
 from tests.ops.helpers import every_other, transposed
 
@@ -40,15 +43,15 @@ def assert_backends_agree(draw, call):
         assert verdict.ok, (verdict, call.operator, call.options, shapes)
 
 
-def scale_for(draw, head_size):
+def scale_for(draw, head_dim):
     """Keeps scores within about ±12. Larger ones are in test_sharp_attention.py."""
     factor = draw(st.sampled_from([None, 0.0, -1.5, 3.0]))
-    return factor and factor / head_size**0.5
+    return factor and factor / head_dim**0.5
 
 
 def mask_for(draw, *shape):
     sizes = [draw(st.sampled_from([1, size])) for size in shape][draw(st.integers(0, len(shape) - 1)) :]
-    return draw(st.sampled_from([None, cases.keep(*sizes), cases.additive(*sizes, dtype=draw(dtypes))]))
+    return draw(st.sampled_from([None, keep(*sizes), additive(*sizes, dtype=draw(dtypes))]))
 
 
 @seeded
@@ -56,7 +59,7 @@ def test_norms(data):
     draw = data.draw
     operator = draw(st.sampled_from(["rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm"]))
     shape = [*draw(batches), draw(widths)]
-    per_channel = st.sampled_from([None, cases.weight(shape[-1], draw(dtypes))])
+    per_channel = st.sampled_from([None, weight(shape[-1], draw(dtypes))])
     arguments = {"x": normal(*shape), "weight": draw(per_channel), "eps": draw(st.sampled_from([1e-2, 1.0]))}
     arguments |= {"residual": normal(*shape)} if "add" in operator else {}
     arguments |= {"bias": draw(per_channel)} if "layer" in operator else {}
@@ -110,7 +113,7 @@ def test_attention(data):
         "return_lse": draw(st.booleans()),
     }
     heads = (kv_heads * group, kv_heads)
-    assert_backends_agree(draw, cases.attention("drawn", b, s, k, heads, d, **options))
+    assert_backends_agree(draw, attention("drawn", b, s, k, heads, d, **options))
 
 
 @seeded
@@ -121,7 +124,7 @@ def test_packed_attention(data):
     s, k = (at[-1] + draw(st.integers(1, 2)) for at in cuts)
     d = draw(widths)
     options = {"causal": draw(st.booleans()), "scale": scale_for(draw, d)}
-    assert_backends_agree(draw, cases.packed("drawn", s, k, (2, 1), d, *cuts, **options))
+    assert_backends_agree(draw, packed("drawn", s, k, (2, 1), d, *cuts, **options))
 
 
 @seeded
@@ -139,17 +142,17 @@ def test_masked_softmax(data):
 def test_repetition_penalty(data):
     draw = data.draw
     operator = draw(st.sampled_from(["repetition_penalty", "repetition_penalty_"]))
-    rows, words = draw(batches)[:1], draw(widths)
-    history = ids(*rows, draw(lengths), least=-2, below=words)
+    rows, vocab_size = draw(batches)[:1], draw(widths)
+    history = ids(*rows, draw(lengths), least=-2, below=vocab_size)
     options = {"input_ids": history, "penalty": draw(st.sampled_from([0.7, 1.0, 1.3]))}
-    assert_backends_agree(draw, case(operator, "drawn", logits=normal(*rows, words), **options))
+    assert_backends_agree(draw, case(operator, "drawn", logits=normal(*rows, vocab_size), **options))
 
 
 @seeded
 def test_linear_cross_entropy(data):
     draw = data.draw
-    rows, words = draw(lengths), draw(widths) * draw(st.sampled_from([1, 9]))
+    rows, vocab_size = draw(lengths), draw(widths) * draw(st.sampled_from([1, 9]))
     picks = draw(st.lists(st.integers(-1, 99), min_size=rows, max_size=rows))
-    labels = [pick * (words - 1) // 99 if pick > 0 else pick for pick in picks]
+    labels = [pick * (vocab_size - 1) // 99 if pick > 0 else pick for pick in picks]
     options = {"labels": fixed(labels, "int64"), "reduction": draw(st.sampled_from(["mean", "sum", "none"]))}
-    assert_backends_agree(draw, cases.loss("drawn", (rows,), draw(widths), words, ignore_index=-1, **options))
+    assert_backends_agree(draw, loss("drawn", (rows,), draw(widths), vocab_size, ignore_index=-1, **options))

@@ -5,8 +5,8 @@ import pytest
 
 import paddle_fusion as pf
 from paddle_fusion.native import loader
-from paddle_fusion.testing import cases
 from paddle_fusion.testing.cases import DTYPES
+from paddle_fusion.testing.operators.attention import attention
 from paddle_fusion.testing.reference import expect
 from paddle_fusion.testing.verify import to_array
 from tests.ops.helpers import randn, tensor
@@ -29,7 +29,7 @@ def test_a_lone_key_leaves_q_and_k_a_gradient_of_exactly_zero(set_isa, isa, dtyp
 @pytest.mark.parametrize("size", [127, 256])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 19), (8, 65), (31, 31), (65, 140)])
 def test_the_error_follows_the_largest_score(backend, queries, keys, size):
-    case = cases.attention("unscaled", 1, queries, keys, (2, 1), size, scale=1.0)
+    case = attention("unscaled", 1, queries, keys, (2, 1), size, scale=1.0)
     expected = expect(case, "float32", gradients=True)
     largest = np.abs(np.einsum("bqhd,bkgd->qhk", expected.inputs["q"], expected.inputs["k"])).max()
     inputs = {name: tensor(x, trainable=True) for name, x in expected.inputs.items()}

@@ -4,26 +4,19 @@ import numpy as np
 import pytest
 
 import paddle_fusion as pf
-from paddle_fusion.testing import cases, reference
 from paddle_fusion.testing.cases import CASES
 from paddle_fusion.testing.reference import evaluate, expect, round_to
 from paddle_fusion.testing.verify import verify
 from tests.ops.helpers import BY_NAME, over
 
 
-def test_every_public_operator_has_a_formula_and_uniquely_named_cases():
-    operators = {
-        name
-        for name in pf.__all__
-        if getattr(getattr(pf, name), "__module__", "").startswith("paddle_fusion.ops")
-    }
-    assert operators == {case.operator for case in CASES} <= set(reference.FORMULAS)
-    assert len(BY_NAME) == len(CASES)
-
-
 def test_the_reference_and_the_cases_load_without_paddle(run_python):
-    script = "import runpy, sys; [runpy.run_path(p) for p in sys.argv[1:]]; print('paddle' in sys.modules)"
-    assert run_python("-c", script, reference.__file__, cases.__file__).stdout.strip() == "False"
+    script = (
+        "import sys; from tools.cuda_harness import cases, reference\n"
+        "expected = [reference.expect(case, 'float16') for case in cases.CASES if case.label == 'model']\n"
+        "print(len(cases.CASES), 'paddle' in sys.modules)"
+    )
+    assert run_python("-c", script).stdout.split() == [str(len(CASES)), "False"]
 
 
 def test_rounding_to_bfloat16_is_to_nearest_even():
@@ -63,6 +56,29 @@ def test_the_verifier_catches_faults(monkeypatch, fault, message):
     monkeypatch.setattr(pf, "swiglu", lambda x, y: fault(x, right(x.clone(), y)))
     verdict = verify(BY_NAME["swiglu-model"], "float32", gradients=True, backend="paddle")
     assert message in " ".join(verdict.faults)
+
+
+def test_the_verifier_reads_the_cache(monkeypatch):
+    right = pf.nn.KVCache.attend_qkv
+
+    def attend_and_spoil(cache, qkv, **options):
+        output = right(cache, qkv, **options)
+        k, v = cache.keys[:, -1:].clone(), cache.values[:, -1:].clone()
+        cache.truncate(cache.length - 1)
+        cache.append(k, v * 1.001)
+        return output
+
+    monkeypatch.setattr(pf.nn.KVCache, "attend_qkv", attend_and_spoil)
+    (fault,) = verify(BY_NAME["append_attention-model"], "float32").faults
+    assert fault.startswith("output 2 is off")
+
+
+@pytest.mark.parametrize("weight_dtype", ["bfloat16", "float16", "int8"])
+def test_the_reference_rounds_weights_as_their_format_does(weight_dtype):
+    weight = np.array([[127.0, 0.0], [1 + 2**-9 + 2**-12, 0.0]])
+    kept = {"bfloat16": 1, "float16": 1 + 2**-9, "int8": 1}[weight_dtype]
+    (y,), _ = evaluate("linear", {"x": np.eye(2), "weight_0": weight, "weight_dtype": weight_dtype})
+    np.testing.assert_array_equal(y, [[127, 0], [kept, 0]])
 
 
 def torch_formula(torch, operator, a):

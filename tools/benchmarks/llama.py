@@ -8,8 +8,10 @@ from paddle import Tensor
 from paddle.nn import Embedding, Layer, LayerList, Linear
 
 import paddle_fusion as pf
-from paddle_fusion.cli.plain import PLAIN
 from paddle_fusion.rotary import RotaryEmbedding
+from paddle_fusion.testing.operators.attention import plain_attention
+from paddle_fusion.testing.operators.norm import plain_rms_norm
+from paddle_fusion.testing.operators.rope import plain_rope
 
 HIDDEN, INNER, HEADS, KV_HEADS, HEAD_SIZE, LAYERS, VOCABULARY = 576, 1536, 9, 3, 64, 30, 49152
 
@@ -27,10 +29,10 @@ class Block(Layer):
         ]
 
     def plain(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        qkv = self.qkv(PLAIN["rms_norm"](x, self.attention_norm.weight))
+        qkv = self.qkv(plain_rms_norm(x, self.attention_norm.weight))
         q, k, v = qkv.reshape([0, 0, -1, HEAD_SIZE]).split([HEADS, KV_HEADS, KV_HEADS], axis=2)
-        x = x + self.out(PLAIN["attention"](*PLAIN["rope"](q, k, cos, sin), v, causal=True).flatten(2))
-        gate_up = self.gate_up(PLAIN["rms_norm"](x, self.mlp_norm.weight))
+        x = x + self.out(plain_attention(*plain_rope(q, k, cos, sin), v, causal=True).flatten(2))
+        gate_up = self.gate_up(plain_rms_norm(x, self.mlp_norm.weight))
         return x + self.down(paddle.incubate.nn.functional.swiglu(gate_up))
 
     def ours(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -55,5 +57,5 @@ class Llama(Layer):
             x = block.ours(x, cos, sin) if fused else block.plain(x, cos, sin)
         if fused:
             return pf.linear_cross_entropy(self.norm(x), self.embedding.weight.T, labels)
-        x = PLAIN["rms_norm"](x, self.norm.weight)
+        x = plain_rms_norm(x, self.norm.weight)
         return F.cross_entropy(paddle.matmul(x, self.embedding.weight, transpose_y=True), labels)

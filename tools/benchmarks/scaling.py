@@ -14,7 +14,7 @@ import paddle
 from paddle import Tensor
 
 import paddle_fusion as pf
-from paddle_fusion.cli.plain import PLAIN
+from paddle_fusion.testing.operators import OPERATORS
 from paddle_fusion.testing.timing import interleaved
 from tools.benchmarks.memory import in_new_process, peak_rise_mib
 from tools.benchmarks.tables import at_least, at_most, print_machine, print_table
@@ -79,7 +79,10 @@ def size_rows(sizes: list[int]) -> Iterator[list[str]]:
         leads = []
         for n in sizes:
             inputs = draw(shapes(n))
-            contenders = {"ours": partial(getattr(pf, name), *inputs), "plain": partial(PLAIN[name], *inputs)}
+            contenders = {
+                "ours": partial(getattr(pf, name), *inputs),
+                "plain": partial(OPERATORS[name].baseline, *inputs),
+            }
             seconds = interleaved(contenders, 3 if n > 4096 else 7, 0.01)
             leads.append(seconds["plain"] / seconds["ours"])
         yield [name, *(f"{lead:.1f}" for lead in leads), at_least(min(leads), 1)]

@@ -13,7 +13,9 @@ import torch
 from onnx import TensorProto, helper
 
 import paddle_fusion as pf
-from paddle_fusion.cli.plain import PLAIN
+from paddle_fusion.testing.operators.attention import plain_attention
+from paddle_fusion.testing.operators.norm import plain_rms_norm
+from paddle_fusion.testing.operators.rope import plain_rope
 
 OURS, PLAIN_PADDLE, EAGER, COMPILED, ONNX = "Ours", "Plain Paddle", "PyTorch", "torch.compile", "ONNX Runtime"
 PEERS = (PLAIN_PADDLE, EAGER, COMPILED, ONNX)
@@ -95,7 +97,7 @@ def rms_norm(tokens: int, width: int = 1536) -> Workload:
         f"RMSNorm [{tokens}, {width}]",
         arrays,
         pf.rms_norm,
-        PLAIN["rms_norm"],
+        plain_rms_norm,
         lambda x, weight: torch.nn.functional.rms_norm(x, (width,), weight, 1e-6),
         onnx_graph([node], {"x": x, "weight": weight}),
         differentiated=2,
@@ -116,7 +118,7 @@ def rope(tokens: int) -> Workload:
     feeds = {"q": q.reshape(1, tokens, -1), "k": k.reshape(1, tokens, -1), "cos": cos[None], "sin": sin[None]}
     arrays = [q, k, np.tile(cos, 2), np.tile(sin, 2)]
     name = f"RoPE, {tokens} tokens, 12/2 x 128"
-    return Workload(name, arrays, pf.rope, PLAIN["rope"], in_torch, onnx_graph(nodes, feeds), 2, 2)
+    return Workload(name, arrays, pf.rope, plain_rope, in_torch, onnx_graph(nodes, feeds), 2, 2)
 
 
 def swiglu(tokens: int, width: int = 4864) -> Workload:
@@ -160,7 +162,7 @@ def attention(
         f"{kind}, {keys} keys, {shown_heads} x {size}",
         arrays,
         lambda q, k, v, mask=None: pf.attention(q, k, v, mask, causal=causal),
-        lambda q, k, v: PLAIN["attention"](q, k, v, causal),
+        lambda q, k, v: plain_attention(q, k, v, causal),
         lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(
             q, k, v, is_causal=causal, enable_gqa=heads != kv_heads
         ),

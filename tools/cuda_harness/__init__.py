@@ -1,5 +1,7 @@
 """Runs the CUDA kernels through their C interface, without Paddle: on a GPU, or built for host threads."""
 
+import sys
+from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,17 @@ def _by_path(name: str) -> Any:
     return module
 
 
-cases = _by_path("testing/cases.py")
-reference = _by_path("testing/reference.py")
+def _testing(name: str) -> Any:
+    """A module of `paddle_fusion/testing`, which under another package's name needs only NumPy."""
+    package = f"{__name__}.testing"
+    if package not in sys.modules:
+        found: Any = spec_from_file_location(package, ROOT / "paddle_fusion" / "testing" / "__init__.py")
+        sys.modules[package] = module_from_spec(found)
+    return import_module(f"{package}.{name}")
+
+
+cases = _testing("cases")
+inputs = _testing("inputs")
+reference = _testing("reference")
+spec = _testing("spec")
 toolchain = _by_path("native/toolchain.py")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from . import cases, reference
+from . import cases, inputs, reference, spec
 from .arena import Arena, Memory
 from .interface import ITEM_SIZES, Library
 from .operators import Operators, Tensor
@@ -19,13 +19,13 @@ _NO_GRADIENT = ("cos", "sin", "key_cos", "key_sin", "logits")
 
 def _own_cases() -> Iterator[Any]:
     """Shapes at which the CUDA kernels change course."""
-    case, normal, ids, tables = cases.case, cases.normal, cases.ids, cases.tables
+    case, normal, ids, tables = spec.case, inputs.normal, inputs.ids, inputs.tables
     # Teams of part of a warp, of three warps and of a whole block; then rows taken in chunks.
     for rows, width in ((300, 128), (23, 1536), (5, 8192), (3, 32776), (5, 2051), (0, 2051)):
-        x, weight = normal(rows, width), cases.weight(width)
+        x, weight = normal(rows, width), inputs.weight(width)
         yield case("rms_norm", f"{rows}x{width}", x=x, weight=weight)
         yield case("add_rms_norm", f"{rows}x{width}", x=x, residual=x, weight=weight)
-    yield case("rms_norm", "float16-weight", x=normal(4, 40), weight=cases.weight(40, "float16"))
+    yield case("rms_norm", "float16-weight", x=normal(4, 40), weight=inputs.weight(40, "float16"))
     yield case("swiglu", "merged-blocks", x=normal(37, 272))
     yield case("geglu", "exact-vectors", x=normal(9, 80, spread=3), y=normal(9, 80), approximate="none")
     heads = {"q": normal(2, 9, 7, 56), "k": normal(2, 9, 1, 56)}
@@ -40,7 +40,7 @@ def _own_cases() -> Iterator[Any]:
     yield case("rope", "float32-sin", **heads, **tables(9, 16) | {"sin": normal(9, 16, dtype="float32")})
     history = ids(2, 3000, least=-5, below=70001)
     yield case("repetition_penalty_", "tiles", logits=normal(2, 70001), input_ids=history, penalty=1.5)
-    edges = cases.fixed([0, 32767, 32768, 32769] * 200, "int64")
+    edges = inputs.fixed([0, 32767, 32768, 32769] * 200, "int64")
     yield case("repetition_penalty_", "tile-edges", logits=normal(32770), input_ids=edges, penalty=4.0)
 
 
@@ -145,8 +145,8 @@ def _checks() -> Iterator[tuple[str, Check]]:
         if case.operator == "rope_qkv" and "layout" not in case.options:
             yield f"{name}-into-cache", partial(_cache_write, case)
     for size, width in ((64, 32), (7, 6)):
-        heads, positions = cases.normal(2, 8, 2, size), cases.ids(2, 8, below=11)
-        case = cases.case("rope", "", q=heads, k=heads, **cases.tables(11, width), position_ids=positions)
+        heads, positions = inputs.normal(2, 8, 2, size), inputs.ids(2, 8, below=11)
+        case = spec.case("rope", "", q=heads, k=heads, **inputs.tables(11, width), position_ids=positions)
         yield f"rope-bad-positions-size-{size}", partial(_bad_positions, case)
     for bad in (70001, 2**32, 2**63 - 1):
         yield f"repetition_penalty_-bad-id-{bad}", partial(_bad_id, bad)

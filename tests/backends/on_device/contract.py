@@ -3,6 +3,10 @@
 import math
 from typing import NamedTuple
 
+from paddle_fusion.testing import spec
+from paddle_fusion.testing.inputs import normal
+from paddle_fusion.testing.operators.attention import attention
+
 ALL, HALF = ("float32", "bfloat16", "float16"), ("bfloat16", "float16")
 
 
@@ -51,8 +55,50 @@ def _attends(kernel, case, arrays, dtype):
     return not options.get("causal") or queries == 1 or keys <= 2 * queries
 
 
+def _linear_parts(case):
+    x = case.tensors["x"]
+    yield case._replace(operator="matmul")
+    if case.operator == "normed_linear":
+        yield spec.case("rms_norm", "part", x=x, weight=case.tensors["norm_weight"])
+    if case.options.get("activation") == "swiglu":
+        yield spec.case("swiglu", "part", x=x)
+
+
+def _cache_parts(case):
+    arrays, arguments = case.arrays(), case.tensors | case.options
+    length = arrays["past_k"].shape[1] if "past_k" in arrays else 0
+    if case.operator == "cached_attention":
+        q, (batch, tokens, num_heads, head_dim) = arguments["q"], arrays["q"].shape
+        heads = (num_heads, arrays["past_k"].shape[2])
+    else:
+        (batch, tokens, width), heads = (
+            arrays["qkv"].shape,
+            (arguments["num_heads"], arguments["num_kv_heads"]),
+        )
+        head_dim, length = width // (heads[0] + 2 * heads[1]), length + tokens
+        q = normal(batch, tokens, heads[0], head_dim, trainable=False)
+    if "cos" in arguments:
+        rotary = {name: arguments[name] for name in ("cos", "sin", "interleaved") if name in arguments}
+        yield spec.case("rope", "part", q=q, **rotary)
+    if case.operator != "rope_append":
+        names = ("mask", "causal", "scale", "window", "softcap")
+        options = {"causal": True} | {name: arguments[name] for name in names if name in arguments}
+        held = normal(batch, length, heads[1], head_dim, trainable=False)
+        yield attention("part", batch, tokens, length, heads, head_dim, q=q, k=held, v=held, **options)
+
+
+# No accelerator has one kernel for these, so each part finds its own.
+COMPOSED = dict.fromkeys(("linear", "normed_linear"), _linear_parts)
+COMPOSED |= dict.fromkeys(("rope_append", "cached_attention", "append_attention"), _cache_parts)
+
+
 def serving_backends(device, case, dtype, gradients):
     """As `Verdict.backends`: more than one only where a case makes several calls."""
+    if case.operator in COMPOSED:
+        parts = COMPOSED[case.operator](case)
+        return tuple(
+            sorted({name for part in parts for name in serving_backends(device, part, dtype, gradients)})
+        )
     arrays, options = case.arrays(), case.options
     trained = set(case.trainable if gradients else ())
     if (

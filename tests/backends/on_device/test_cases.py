@@ -9,7 +9,9 @@ import pytest
 import paddle_fusion as pf
 from paddle_fusion.backends.vendor import attention as vendor_attention
 from paddle_fusion.core.dispatch import forget_decisions
-from paddle_fusion.testing import cases
+from paddle_fusion.testing import cases, spec
+from paddle_fusion.testing.inputs import ids, keep, normal, padding, tables
+from paddle_fusion.testing.operators.attention import attention, packed
 from paddle_fusion.testing.reference import expect
 from paddle_fusion.testing.verify import verify
 from tests.backends.on_device.contract import ATTENTION, VENDOR, serving_backends
@@ -19,21 +21,21 @@ BY_NAME = {case.name: case for case in cases.CASES}
 
 # What only the adapters tell apart.
 EXTRA = [
-    cases.packed("equal-lengths", 12, 18, (4, 2), 8, [0, 4, 8, 12], [0, 6, 12, 18], causal=True),
-    cases.packed("lone-queries", 3, 12, (2, 1), 8, [0, 1, 2, 3], [0, 5, 7, 12], causal=True),
-    cases.packed("cross", 9, 12, (2, 1), 8, [0, 2, 9], [0, 7, 12]),
-    cases.packed("more-or-fewer-queries", 9, 9, (2, 1), 8, [0, 2, 9], [0, 7, 9], causal=True),
-    cases.packed("gaps", 9, 9, (2, 2), 8, [0, 3, 3, 5, 8], [0, 0, 2, 6, 8]),
-    cases.attention("few-more-keys", 2, 5, 7, (4, 2), 8, causal=True),
-    cases.attention("few-more-queries", 2, 7, 5, (4, 2), 8, causal=True),
-    cases.attention("left-padded", 2, 7, 7, (2, 2), 8, causal=True, mask=cases.padding(7, -7, -3)),
-    cases.case(
+    packed("equal-lengths", 12, 18, (4, 2), 8, [0, 4, 8, 12], [0, 6, 12, 18], causal=True),
+    packed("lone-queries", 3, 12, (2, 1), 8, [0, 1, 2, 3], [0, 5, 7, 12], causal=True),
+    packed("cross", 9, 12, (2, 1), 8, [0, 2, 9], [0, 7, 12]),
+    packed("more-or-fewer-queries", 9, 9, (2, 1), 8, [0, 2, 9], [0, 7, 9], causal=True),
+    packed("gaps", 9, 9, (2, 2), 8, [0, 3, 3, 5, 8], [0, 0, 2, 6, 8]),
+    attention("few-more-keys", 2, 5, 7, (4, 2), 8, causal=True),
+    attention("few-more-queries", 2, 7, 5, (4, 2), 8, causal=True),
+    attention("left-padded", 2, 7, 7, (2, 2), 8, causal=True, mask=padding(7, -7, -3)),
+    spec.case(
         "rope",
         "lopsided-tables",
-        q=cases.normal(2, 3, 3, 80),
-        k=cases.normal(2, 3, 2, 80),
-        **cases.tables(2, 9, 64),
-        position_ids=cases.ids(2, 3, below=9),
+        q=normal(2, 3, 3, 80),
+        k=normal(2, 3, 2, 80),
+        **tables(2, 9, 64),
+        position_ids=ids(2, 3, below=9),
     ),
 ]
 
@@ -75,7 +77,7 @@ def test_mixed_precision_changes_nothing(simulated, name, level):
 def test_attention_builds_its_mask_in_blocks(simulated, monkeypatch, queries, keys, options):
     if simulated not in VENDOR or simulated == "mlu":
         pytest.skip("no kernel that takes a mask")
-    case = cases.attention("blocks", 2, queries, keys, (2, 1), 8, mask=cases.keep(2, 1, 1, keys), **options)
+    case = attention("blocks", 2, queries, keys, (2, 1), 8, mask=keep(2, 1, 1, keys), **options)
     sizes, attend_block = [], vendor_attention._attend_block
 
     def measured(kernel, q, k, *rest):

@@ -10,12 +10,14 @@ from paddle.base import core
 from paddle.incubate.nn import functional as incubate
 
 import paddle_fusion as pf
-from paddle_fusion.testing import cases
+from paddle_fusion.testing import cases, spec
+from paddle_fusion.testing.inputs import normal, weight
+from paddle_fusion.testing.operators.attention import attention
 from paddle_fusion.testing.verify import call, inputs_of, to_array, verify
 
-SMALL = cases.attention("small", 1, 16, 16, (2, 2), 72, causal=True)
-WIDE = cases.attention("wide", 1, 4, 4, (1, 1), 256)
-NORM = cases.case("rms_norm", "mixed", x=cases.normal(3, 64), weight=cases.weight(64, "bfloat16"))
+SMALL = attention("small", 1, 16, 16, (2, 2), 72, causal=True)
+WIDE = attention("wide", 1, 4, 4, (1, 1), 256)
+NORM = spec.case("rms_norm", "mixed", x=normal(3, 64), weight=weight(64, "bfloat16"))
 
 
 @pytest.fixture(autouse=True)
@@ -96,7 +98,7 @@ def test_a_missing_bfloat16_kernel_means_float32_arithmetic(monkeypatch):
     hide_kernels(monkeypatch, lambda _, variant: "bfloat16" in variant)
     dtypes, swiglu = [], paddle._C_ops.swiglu
     monkeypatch.setattr(paddle._C_ops, "swiglu", lambda x, y: dtypes.append(x.dtype) or swiglu(x, y))
-    assert served(cases.case("swiglu", "merged", x=cases.normal(3, 16)), "bfloat16") == "incubate"
+    assert served(spec.case("swiglu", "merged", x=normal(3, 16)), "bfloat16") == "incubate"
     assert dtypes == [paddle.float32]
 
 
