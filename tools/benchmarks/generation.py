@@ -1,8 +1,8 @@
-"""SmolVLM-256M beside Transformers on PyTorch, and beside llama.cpp if `llama-bench` is on the PATH.
+"""SmolVLM-256M beside Transformers on PyTorch.
 
     python -m tools.benchmarks.generation [--quick]
 
-It needs Linux, PyTorch and the extras `examples` and `bench`. opticks.txt, on which accuracy is measured,
+It needs Linux, PyTorch and the extra `examples`. opticks.txt, on which accuracy is measured,
 is from Query 31 of Isaac Newton's Opticks (fourth edition, 1730), which is in the public domain.
 """
 
@@ -12,7 +12,6 @@ import argparse
 import logging
 import math
 import os
-import shutil
 import sys
 import tempfile
 import time
@@ -32,7 +31,6 @@ import paddle_fusion as pf
 from examples.smolvlm import DEFAULT_IMAGE, DEFAULT_MODEL, prompt
 from paddle_fusion.testing.timing import interleaved
 from tools import tiny_smolvlm
-from tools.benchmarks import llama_cpp
 from tools.benchmarks.generators import Job, Process
 from tools.benchmarks.tables import print_table
 
@@ -44,7 +42,6 @@ LABELS = {
     "bfloat16": "paddle_fusion, bfloat16 weights",
     "int8": "paddle_fusion, int8 weights",
 }
-LLAMA_KINDS = ("BF16", "Q8_0")
 REST = 0.25  # seconds for the last contender's threads to stop spinning
 
 
@@ -72,7 +69,9 @@ def prepare(folder: Path, threads: int, new_tokens: int, passages: int) -> Job:
 def bfloat16_bytes_per_token(job: Job) -> int:
     """The size of the decoder's matrices and its output head, all of which each token reads."""
     config = job.config["text_config"]
-    layer = sum(map(math.prod, llama_cpp.layer_shapes(config).values()))
+    heads = config["num_attention_heads"] + config["num_key_value_heads"]
+    # q and the output, k and v; then gate, up and down.
+    layer = config["hidden_size"] * (2 * heads * config["head_dim"] + 3 * config["intermediate_size"])
     return int(2 * (layer * config["num_hidden_layers"] + config["vocab_size"] * config["hidden_size"]))
 
 
@@ -86,13 +85,9 @@ def bandwidth_meter(size: int, threads: int, pool: ThreadPoolExecutor) -> Callab
     return lambda: matrix.nbytes / min(interleaved(readers, rounds=3, burst=0.1, rest=0.05).values())
 
 
-def race(job: Job, rounds: int, scratch: Path) -> tuple[dict[str, Result], float]:
+def race(job: Job, rounds: int) -> tuple[dict[str, Result], float]:
     """Each contender's result, and the read bandwidth. All take turns; a first round warms them up."""
     results: dict[str, Result] = defaultdict(Result)
-    llama_models = {
-        kind: llama_cpp.write_model(scratch / f"{kind}.gguf", job.config["text_config"], kind)
-        for kind in (LLAMA_KINDS if shutil.which("llama-bench") else ())
-    }
     with ExitStack() as stack:
         processes = {name: stack.enter_context(closing(Process(name, job))) for name in LABELS}
         pool = stack.enter_context(ThreadPoolExecutor(job.threads))
@@ -107,11 +102,6 @@ def race(job: Job, rounds: int, scratch: Path) -> tuple[dict[str, Result], float
                 results[name].texts.add(tuple(tokens))
                 results[name].first_token.append(first_token)
                 results[name].rate.append(rate)
-            for kind, model in llama_models.items():
-                time.sleep(REST)
-                results[kind].rate.append(
-                    llama_cpp.tokens_per_second(model, job.threads, len(job.ids), job.new_tokens)
-                )
             bandwidths.append(bandwidth())
         for name, process in processes.items():
             results[name].peak_bytes = process("peak_bytes")
@@ -131,15 +121,11 @@ def linear_speedup(rows: int, depth: int, width: int, weight_dtype: str) -> floa
 def print_contenders(results: dict[str, Result]) -> None:
     peer, rows = results["pytorch"], []
     for name, result in results.items():
-        rate = f"{median(result.rate):.1f}"
-        if name in LLAMA_KINDS:
-            rows.append([f"llama.cpp, {name}, random weights of the same shape", "", rate, "", "", "", ""])
-            continue
         rows.append(
             [
                 LABELS[name],
                 f"{median(result.first_token):.2f}",
-                rate,
+                f"{median(result.rate):.1f}",
                 f"{result.peak_bytes / 2**20:.0f}",
                 "yes" if result.texts == peer.texts else "no",
                 f"{result.perplexity:.2f}",
@@ -159,8 +145,6 @@ def print_targets(results: dict[str, Result], limit: float, linear: dict[str, tu
         "PyTorch's peak memory / ours": (peer.peak_bytes / ours.peak_bytes, 1),
         **linear,
     }
-    if "BF16" in results:
-        ratios["Tokens/s / llama.cpp's in BF16"] = (median(ours.rate) / median(results["BF16"].rate), 1)
     rows = [
         [name, f"≥ {target}", f"{value:.2f}", "yes" if value >= target else "no"]
         for name, (value, target) in ratios.items()
@@ -181,7 +165,7 @@ def main() -> None:
             job = prepare(tiny_smolvlm.write(Path(scratch)), threads, new_tokens=8, passages=1)
         else:
             job = prepare(prompt.model_folder(DEFAULT_MODEL), threads, new_tokens=64, passages=4)
-        results, bandwidth = race(job, 1 if quick else 5, Path(scratch))
+        results, bandwidth = race(job, 1 if quick else 5)
     linear = {}
     for *sizes, target in ((1, 1536, 32000, 1.7), (1024, 768, 3072, 0.95)):
         rows, depth, width = (max(size // 16, 1) if quick else size for size in sizes)
@@ -193,8 +177,6 @@ def main() -> None:
     print(f"{threads} thread(s); one image, {len(job.ids)} tokens of prompt, {job.new_tokens} new; medians.")
     print(f"Limit: {bandwidth / 1e9:.1f} GB/s read / {size / 1e6:.1f} MB of weights = {limit:.0f} tokens/s.")
     print(f"Perplexity and agreement with PyTorch: {predicted} tokens of Newton's Opticks.")
-    if "BF16" not in results:
-        print("llama.cpp was left out: llama-bench is not on the PATH.")
     print_contenders(results)
     print_targets(results, limit, linear)
     if any(results[name].texts != results["pytorch"].texts for name in ("float32", "bfloat16")):
