@@ -5,3 +5,4 @@ import pytest
 def test_the_benchmark_runs(run_python, cpu_only):
     table = run_python("-m", "tools.benchmarks.patched_models", "--quick").stdout
     assert table.count("≥") == 8
+    assert table.count("| Patched, int8 weights |") == 2  # the crop, and `patch` itself

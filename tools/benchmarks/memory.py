@@ -8,11 +8,13 @@ import re
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import paddle
 
 import paddle_fusion as pf
+
+Result = TypeVar("Result")
 
 
 def resident_mib(field: str = "VmRSS") -> float:
@@ -35,6 +37,6 @@ def peak_rise_mib(work: Callable[[], object]) -> float:
     return resident_mib("VmHWM") - before
 
 
-def in_new_process(function: Callable[..., float], *arguments: Any) -> float:
+def in_new_process(function: Callable[..., Result], *arguments: Any) -> Result:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()

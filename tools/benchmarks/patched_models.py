@@ -1,8 +1,10 @@
-"""PaddleX's document models on one page, patched against stock, on equal threads.
+"""PaddleX's document models, patched against stock, on equal threads.
 
-Widths are the real ones and weights are random. Prefill runs one layer of each kind, and each layer's
-time is also scaled to the real depth. Decoding runs every text layer, on a random cache of a page's length.
-Needs the `paddlex` extra, Linux and about 12 GiB of memory.
+Widths are the real ones and weights are random. Needs the `paddlex` extra, Linux and about 12 GiB of memory.
+
+crop: PaddleOCR-VL at full depth reads one crop, as PaddleX feeds it. Each contender has a new process.
+page: a whole uncut page. Prefill runs one layer of each kind, and each layer's time is also scaled to the
+real depth. Decoding runs every text layer, on a random cache of a page's length.
 """
 
 from __future__ import annotations
@@ -25,13 +27,16 @@ from paddle.nn import Layer
 
 import paddle_fusion as pf
 from paddle_fusion.testing.timing import interleaved
-from tools.benchmarks.memory import in_new_process, peak_rise_mib
+from tools.benchmarks.memory import in_new_process, peak_rise_mib, resident_mib
+from tools.benchmarks.tables import at_most, print_table
 
 os.environ["PADDLE_PDX_DISABLE_MODEL_SOURCE_CHECK"] = "True"
 
 IMAGE, VIDEO, VISION_START, PROMPT_TOKENS = 5, 6, 7, 13
-CROP = (4, 4)  # patches of the warm-up
+WARM_UP = (4, 4)  # patches
 NEW_TOKENS = 12
+CROP, CROP_NEW_TOKENS = (12, 48), 75  # 144 image tokens, and a few lines of text
+PATCH_SECONDS = 2  # the target
 
 
 @dataclass(frozen=True)
@@ -56,11 +61,25 @@ class Job:
     threads: int
 
 
+@dataclass(frozen=True)
+class CropResult:
+    first_token: float  # seconds, as are the next two
+    decoding: float
+    patching: float
+    mib_before: float  # resident, around `patch`
+    mib_after: float
+
+    @property
+    def total(self) -> float:
+        return self.first_token + self.decoding
+
+
 def modeling(name: str) -> Any:
     return import_module(f"paddlex.inference.models.doc_vlm.modeling.{name}")
 
 
-def construct(family: Family, text_layers: int, shrink: int) -> Layer:
+def construct(family: Family, text_layers: int, shrink: int, vision_layers: int) -> Layer:
+    """`vision_layers` applies to PaddleOCR-VL alone."""
     _, hidden, heads, ffn, vocabulary = family.text
     hidden, vision, vision_ffn = (size // shrink for size in (hidden, *family.vision))
     head = 128 // shrink
@@ -83,7 +102,7 @@ def construct(family: Family, text_layers: int, shrink: int) -> Layer:
     tower: dict[str, Any] = {"hidden_size": vision, "intermediate_size": vision_ffn}
     vision_heads = max(16 // shrink, 1)
     if family == OCR_VL:
-        tower |= {"num_hidden_layers": 1, "num_attention_heads": vision_heads, "image_size": 384}
+        tower |= {"num_hidden_layers": vision_layers, "num_attention_heads": vision_heads, "image_size": 384}
         config = modeling("paddleocr_vl._config").PaddleOCRVLConfig(
             **text, head_dim=head, vision_config=tower
         )
@@ -99,14 +118,14 @@ def construct(family: Family, text_layers: int, shrink: int) -> Layer:
     return module.PPDocBee2Inference(config)
 
 
-def build(family: Family, job: Job, text_layers: int = 1) -> Layer:
+def build(family: Family, job: Job, text_layers: int = 1, vision_layers: int = 1) -> Layer:
     """Filled by repeating one random block, which is far quicker than Paddle's initialisers."""
     utilities = import_module("paddlex.inference.models.common.transformers.transformers.model_utils")
     logging.getLogger("paddlex").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     pf.set_num_threads(job.threads)
     with paddle.LazyGuard(), utilities.no_init_weights():
-        model = construct(family, text_layers, job.shrink)
+        model = construct(family, text_layers, job.shrink, vision_layers)
     block = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype("float32")
     for name, parameter in model.named_parameters():
         values = np.resize(block, parameter.shape)
@@ -147,7 +166,7 @@ def prefill_seconds(model: Layer, family: Family, page: tuple[int, int]) -> np.n
 def race_prefill(family: Family, job: Job) -> tuple[np.ndarray, np.ndarray]:
     """Stock's and the patched model's best `prefill_seconds`. A page is too slow to serve as a warm-up."""
     model, stock, patched = build(family, job), [], []
-    for page in (CROP, *[job.page] * job.rounds):
+    for page in (WARM_UP, *[job.page] * job.rounds):
         stock.append(prefill_seconds(model, family, page))
         pf.patch(model, verbose=False)
         patched.append(prefill_seconds(model, family, page))
@@ -178,7 +197,7 @@ def prefill_mib(job: Job, patched: bool) -> float:
     model, inputs = build(OCR_VL, job), inputs_of(OCR_VL, job.page)
     if patched:
         pf.patch(model, verbose=False)
-    model.generate(inputs_of(OCR_VL, CROP), max_new_tokens=1)
+    model.generate(inputs_of(OCR_VL, WARM_UP), max_new_tokens=1)
     return peak_rise_mib(lambda: model.generate(inputs, max_new_tokens=1))
 
 
@@ -188,16 +207,70 @@ def row(name: str, stock: float, patched: float, unit: str, target: float) -> st
     return f"| {' | '.join(cells)} | {'yes' if ratio >= target else 'no'} |"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--quick", action="store_true", help="tiny sizes, to prove that it runs")
-    parser.add_argument(
-        "--rounds", type=int, default=1, choices=range(1, 10), metavar="N", help="pages for each contender"
-    )
-    options, cores = parser.parse_args(), len(os.sched_getaffinity(0))
-    page, shrink, threads = ((24, 24), 8, 1) if options.quick else ((84, 60), 1, cores)
-    job = Job(page, shrink, options.rounds, threads)
+def read_crop(job: Job, new_tokens: int, weight_dtype: str | None) -> CropResult:
+    """The quickest of the job's rounds. Without a `weight_dtype` the model stays stock."""
+    model = build(OCR_VL, job, OCR_VL.text[0], OCR_VL.vision_layers[0])
+    mib_before, start = resident_mib(), time.perf_counter()
+    if weight_dtype:
+        pf.patch(model, weight_dtype, verbose=False)
+    patching, mib_after = time.perf_counter() - start, resident_mib()
+    model.generate(inputs_of(OCR_VL, WARM_UP), max_new_tokens=2)
 
+    inputs, results = inputs_of(OCR_VL, CROP), []
+    steps: list[float] = []
+    model.register_forward_post_hook(lambda *_: steps.append(time.perf_counter()))
+    for _ in range(job.rounds):
+        steps.clear()
+        start = time.perf_counter()
+        model.generate(inputs, max_new_tokens=new_tokens)
+        end = time.perf_counter()
+        if len(steps) != new_tokens:
+            raise RuntimeError(f"generate ran the model {len(steps)} times; expected {new_tokens}")
+        results.append(CropResult(steps[0] - start, end - steps[0], patching, mib_before, mib_after))
+    return min(results, key=lambda result: result.total)
+
+
+def report_crop(job: Job, new_tokens: int) -> None:
+    results = {}
+    for weight_dtype in (None, "float32", "bfloat16", "int8"):
+        name = f"Patched, {weight_dtype} weights" if weight_dtype else "Stock"
+        print(f"Crop: {name}", file=sys.stderr)
+        results[name] = in_new_process(read_crop, job, new_tokens, weight_dtype)
+    stock = results["Stock"]
+    layers = f"{OCR_VL.vision_layers[0]} + {OCR_VL.text[0]} layers"
+    print(
+        f"\nPaddleOCR-VL, {layers}: a crop of {CROP[0] * CROP[1] // 4} image tokens, {new_tokens} new tokens."
+    )
+    print_table(
+        ["Contender", "First token, s", "Decoding, s", "ms a token", "Whole crop, s", "Times stock's speed"],
+        (
+            [
+                name,
+                f"{result.first_token:.2f}",
+                f"{result.decoding:.2f}",
+                f"{1000 * result.decoding / (new_tokens - 1):.1f}",
+                f"{result.total:.2f}",
+                f"{stock.total / result.total:.2f}",
+            ]
+            for name, result in results.items()
+        ),
+    )
+    print_table(
+        ["Contender", "`patch`, s", "Resident before, MiB", "After, MiB"],
+        (
+            [
+                name,
+                at_most(result.patching, PATCH_SECONDS),
+                f"{result.mib_before:.0f}",
+                f"{result.mib_after:.0f}",
+            ]
+            for name, result in results.items()
+            if result is not stock
+        ),
+    )
+
+
+def report_page(job: Job) -> None:
     print("Memory", file=sys.stderr)
     stock_mib, patched_mib = (in_new_process(prefill_mib, job, patched) for patched in (False, True))
     rows = [row("PaddleOCR-VL, prefill memory above the weights", stock_mib, patched_mib, "MiB", 8)]
@@ -213,10 +286,28 @@ def main() -> None:
         for kind, stock, patched in zip(kinds, *race_prefill(family, job), strict=True):
             rows.append(row(f"{family.name}, prefill, {kind}", stock, patched, "s", family.target))
 
-    widths = "real widths" if job.shrink == 1 else f"1/{job.shrink} of the real widths"
-    print(f"{threads} thread(s); {job.page[0]} x {job.page[1]} patches; {widths}; random weights.")
+    print(f"\nA page of {job.page[0]} x {job.page[1]} patches.")
     print("Layers are vision + text. Scaled rows multiply each layer's measured time by its real count.\n")
     print("| Case | Stock | Patched | Ratio | Target | Met |", "|---" * 6 + "|", *rows, sep="\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", choices=("crop", "page"), help="one of the two parts")
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, to prove that it runs")
+    parser.add_argument(
+        "--rounds", type=int, default=1, choices=range(1, 10), metavar="N", help="runs for each contender"
+    )
+    options, cores = parser.parse_args(), len(os.sched_getaffinity(0))
+    page, shrink, threads = ((24, 24), 8, 1) if options.quick else ((84, 60), 1, cores)
+    job = Job(page, shrink, options.rounds, threads)
+
+    widths = "real widths" if shrink == 1 else f"1/{shrink} of the real widths"
+    print(f"{threads} thread(s); {widths}; random weights.")
+    if options.only != "page":
+        report_crop(job, 3 if options.quick else CROP_NEW_TOKENS)
+    if options.only != "crop":
+        report_page(job)
 
 
 if __name__ == "__main__":
