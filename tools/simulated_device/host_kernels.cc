@@ -25,6 +25,7 @@ using phi::DenseTensor;
 using phi::DeviceContext;
 using Device = const phi::CustomContext&;
 using In = const DenseTensor&;
+using Ins = std::vector<const DenseTensor*>;
 using Out = DenseTensor*;
 
 const DeviceContext& Host() {
@@ -103,6 +104,18 @@ struct Argument<Out> {
 };
 
 template <>
+struct Argument<const Ins&> {
+  std::vector<DenseTensor> hosts;
+  Ins pointers;
+  Argument(const Ins& ins) {
+    for (const DenseTensor* x : ins) hosts.push_back(ToHost(*x, Wide(x->dtype())));
+    for (const DenseTensor& host : hosts) pointers.push_back(&host);
+  }
+  const Ins& Get() { return pointers; }
+  void Finish(Device) {}
+};
+
+template <>
 struct Argument<std::vector<Out>> {
   std::vector<Argument<Out>> outs;
   Argument(const std::vector<Out>& outs) : outs(outs.begin(), outs.end()) {}
@@ -135,6 +148,11 @@ void Select(Device device, In condition, In x, Rest... rest) {
   RunOnHost<In, In, Rest...>(kName, x.dtype(), device, condition, x, rest...);
 }
 
+void ConcatGrad(Device device, const Ins& x, In incoming, const phi::Scalar& axis, std::vector<Out> outs) {
+  RunOnHost<const Ins&, In, const phi::Scalar&, std::vector<Out>>("concat_grad", incoming.dtype(), device, x,
+                                                                  incoming, axis, outs);
+}
+
 void Cast(Device device, In x, DataType, Out out) { Store(device, x, out); }
 
 // Eager mode has already shared the buffer; a static graph has not.
@@ -165,6 +183,8 @@ void Adopt(const char* name, phi::Backend backend) {
 
 constexpr char kAdd[] = "add", kMatmul[] = "matmul", kMultiplyGrad[] = "multiply_grad", kSplit[] = "split",
                kWhere[] = "where", kWhereGrad[] = "where_grad";
+constexpr char kAddGrad[] = "add_grad", kMatmulGrad[] = "matmul_grad", kSlice[] = "slice",
+               kTranspose[] = "transpose";
 
 }  // namespace
 
@@ -175,12 +195,19 @@ void RegisterHostKernels(const std::string& device) {
   // The CPU has no 16-bit kernel.
   Adopt<OnHost<kAdd, In, Out>>(kAdd, backend);
   Adopt<OnHost<kMatmul, In, bool, bool, Out>>(kMatmul, backend);
+  Adopt<OnHost<kAddGrad, In, In, int, Out, Out>>(kAddGrad, backend);
+  Adopt<OnHost<kMatmulGrad, In, In, bool, bool, Out, Out>>(kMatmulGrad, backend);
+  Adopt<ConcatGrad>("concat_grad", backend);
   Adopt<Select<kWhere, In, Out>>(kWhere, backend);
   Adopt<Select<kWhereGrad, In, In, Out, Out>>(kWhereGrad, backend);
   // The fallback leaves an empty result on the CPU, and rounds wrongly to float16.
   Adopt<Store>("assign", backend);
   Adopt<Cast>("cast", backend);
   Adopt<OnHost<kSplit, const phi::IntArray&, const phi::Scalar&, std::vector<Out>>>(kSplit, backend);
+  using Axes = const std::vector<int64_t>&;
+  using Bounds = const phi::IntArray&;
+  Adopt<OnHost<kSlice, Axes, Bounds, Bounds, Axes, Axes, Out>>(kSlice, backend);
+  Adopt<OnHost<kTranspose, const std::vector<int>&, Out>>(kTranspose, backend);
   // The fallback reads a factor that autograd has dropped.
   Adopt<OnHost<kMultiplyGrad, In, In, int, Out, Out>>(kMultiplyGrad, backend);
 }
