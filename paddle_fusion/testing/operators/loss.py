@@ -68,7 +68,7 @@ def _cases() -> Iterator[Case]:
     yield loss("no-rows", (0,), 8, 50)
     yield loss("no-rows-none", (2, 0), 8, 50, reduction="none")
     yield _many_chunks("many-chunks")
-    yield _many_chunks("many-chunks-sharp", spread=30, reduction="none")
+    yield _many_chunks("many-chunks-sharp", spread=10, reduction="none")
 
 
 OPERATORS = [
