@@ -18,4 +18,4 @@ set_target_properties(_kernels PROPERTIES
   CXX_VISIBILITY_PRESET hidden
   INSTALL_RPATH $ORIGIN)
 
-install(TARGETS paddle_fusion_kernels _kernels DESTINATION .)
+install(TARGETS _kernels DESTINATION .)

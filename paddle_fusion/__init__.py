@@ -32,7 +32,7 @@ from paddle_fusion.native.loader import apply_isa_variable as _apply_isa_variabl
 from paddle_fusion.nn.merge import merge_gate_up, merge_qkv
 from paddle_fusion.ops.activation import bias_act, geglu, swiglu
 from paddle_fusion.ops.attention import attention, attention_varlen
-from paddle_fusion.ops.loss import linear_cross_entropy
+from paddle_fusion.ops.cross_entropy import linear_cross_entropy
 from paddle_fusion.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from paddle_fusion.ops.penalty import repetition_penalty, repetition_penalty_
 from paddle_fusion.ops.rope import rope, rope_qkv

@@ -6,6 +6,7 @@ Needs nvcc, NumPy and a CUDA build of PyTorch; not Paddle. Exits 1 on a wrong re
 from __future__ import annotations
 
 import argparse
+import subprocess
 import sys
 import tempfile
 from importlib.util import find_spec
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
-from cuda_harness import SOURCES, cases, toolchain
+from cuda_harness import SOURCES, cases
 from cuda_harness.checks import CHECKS
 from cuda_harness.interface import Library
 
@@ -86,11 +87,13 @@ def main() -> int:
     major, minor = torch.cuda.get_device_capability()
     print(f"{torch.cuda.get_device_name()}, sm_{major}{minor}, PyTorch {torch.__version__}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
+        path, source = Path(folder, "kernels.so"), SOURCES / "cuda/kernels.cu"
+        flags = ["-std=c++17", "-O3", f"-arch=sm_{major}{minor}", "-shared", "-Xcompiler=-fPIC"]
         try:
-            toolchain.build_cuda_kernels(SOURCES, Path(folder, toolchain.CUDA_KERNELS))
-        except toolchain.BuildError as error:
-            cannot_run(str(error))
-        library = Library(Path(folder, toolchain.CUDA_KERNELS))
+            subprocess.run(["nvcc", *flags, f"-I{SOURCES}", str(source), "-o", str(path)], check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            cannot_run(f"nvcc did not build the kernels: {error}")
+        library = Library(path)
 
     stream = torch.cuda.Stream()  # not the default one, so that a launch on another would be out of order
     with torch.cuda.stream(stream):

@@ -35,6 +35,7 @@ inline void split_gate_and_up(std::vector<LinearPart>& parts) {
     LinearPart up = parts[0];
     up.weight.base = up.weight.base + up.n;
     up.bias = up.bias + up.n;
+    if (up.weight.scales) up.weight.scales += up.n;
     parts.push_back(up);
   }
   require(parts.size() == 2 && parts[0].n == parts[1].n, "swiglu takes a gate and an up part of one width");

@@ -26,7 +26,7 @@ void require(bool holds, const Parts&... parts) {
 // Held in place: a one-token call has no time for the heap.
 class Shape {
  public:
-  Shape() = default;
+  Shape() {}
   Shape(const int64_t* sizes, int64_t rank) : rank_(rank) {
     require(0 <= rank && rank <= kMaxRank, "a tensor has rank ", rank, "; expected at most ", kMaxRank);
     for (int axis = 0; axis < rank; ++axis) sizes_[axis] = sizes[axis];
@@ -71,7 +71,7 @@ class Shape {
   }
 
   int rank_ = 0;
-  int64_t sizes_[kMaxRank] = {};
+  int64_t sizes_[kMaxRank];  // those past the rank are never read
 };
 
 }  // namespace pf

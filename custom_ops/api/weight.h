@@ -38,8 +38,9 @@ struct PackedWeight {
     require(0 <= std::min(k, n) && std::max(k, n) < int64_t{1} << 40, "a weight is ", k, " by ", n);
     const float* column_scales = scales ? context.read_floats("scales", scales, {n}) : nullptr;
     if (format == WeightFormat::kRowMajor) {
-      require(!scales, "a weight that is not packed has scales");
-      return {context.read("weight", data, {k, n}), n};
+      const Array base = scales ? context.read("weight", data, {k, n}, {DType::kInt8})
+                                : context.read("weight", data, {k, n});
+      return {base, n, format, false, column_scales};
     }
     const PackedFormat& packed = packed_format(format);
     require(bool(scales) == packed.has_scales, "the scales do not go with the weight's format");

@@ -59,3 +59,5 @@ foreach(target IN LISTS known_targets)
     target_compile_definitions(pf_cpu_runtime PRIVATE PF_HAS_${upper})
   endif()
 endforeach()
+
+install(TARGETS paddle_fusion_kernels DESTINATION .)

@@ -12,9 +12,17 @@ from paddle import Tensor
 
 from paddle_fusion.backends import fallback
 from paddle_fusion.core.dispatch import Operator
-from paddle_fusion.core.kernel import Constraint, Kernel, dtypes, require
+from paddle_fusion.core.kernel import Constraint, DirectCall, Kernel, dtypes, require
 from paddle_fusion.core.tensors import KERNEL_DTYPES, needs_gradient
-from paddle_fusion.ops.native import run_custom_op, run_eagerly, run_with_gradient
+from paddle_fusion.ops.native import (
+    Inputs,
+    NativeOp,
+    Options,
+    Run,
+    run_custom_op,
+    run_eagerly,
+    run_with_gradient,
+)
 
 _NOT_EMPTY = require(lambda call: not call.has_empty_tensor(), "a tensor is empty")
 
@@ -32,10 +40,36 @@ class _NativeKernel(Kernel):
     def function_for(self, call: Any) -> Callable[[Any], Any]:
         if call.has_empty_tensor():  # Paddle drops an empty optional input, and 3.0 an empty output
             return fallback.KERNELS[type(call)].run
-        if needs_custom_op(call):
-            return methodcaller("native", run_custom_op)
-        trains = needs_gradient(*[x for _, x in call.tensors()])
-        return methodcaller("native", run_with_gradient if trains else run_eagerly)
+        return methodcaller("native", _route(call))
+
+    def direct_call_for(self, call: Any) -> DirectCall | None:
+        direct = call.native_is_direct and not call.has_empty_tensor() and _route(call) is run_eagerly
+        return _trace(call) if direct else None
+
+
+def _route(call: Operator) -> Run:
+    if needs_custom_op(call):
+        return run_custom_op
+    return run_with_gradient if needs_gradient(*[x for _, x in call.tensors()]) else run_eagerly
+
+
+def _trace(call: Any) -> DirectCall | None:
+    """Runs `native` with no kernel, to see which argument goes where and what is returned."""
+    # Detached, so that a tensor in two roles is two objects.
+    arguments = [x.detach() if isinstance(x, Tensor) else x for x in call.arguments(call)]
+    position_of: dict[int, int | None] = {id(x): i for i, x in enumerate(arguments)} | {id(None): None}
+    runs, outputs = [], (object(), object(), object())
+
+    def record(op: NativeOp, inputs: Inputs, options: Options, wanted: int = 1) -> Any:
+        runs.append((op.forward, inputs, options, wanted))
+        return outputs
+
+    result = type(call)(*arguments).native(record)
+    (function, inputs, options, wanted), *more = runs
+    returns_tuple = isinstance(result, tuple) and result == outputs[: len(result)]
+    if more or not (returns_tuple or result is outputs[0]) or not all(id(x) in position_of for x in inputs):
+        return None
+    return DirectCall(function, tuple(position_of[id(x)] for x in inputs), options, wanted, returns_tuple)
 
 
 def native_kernel(operator: Any, *constraints: Constraint) -> Kernel:

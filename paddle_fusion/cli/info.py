@@ -14,7 +14,7 @@ import paddle_fusion as pf
 from paddle_fusion.cli.served import served_by
 from paddle_fusion.cli.text import table
 from paddle_fusion.core.device import present_devices
-from paddle_fusion.native import loader
+from paddle_fusion.native import custom_ops, loader
 from paddle_fusion.testing.cases import CASES, DTYPES, Case
 from paddle_fusion.testing.verify import inputs_of, prepare
 
@@ -32,6 +32,8 @@ def environment() -> dict[str, Any]:
         "device": pf.get_env_device(),
         "devices": present_devices(),
         "native_failure": loader.failure(),
+        "custom_ops_failure": custom_ops.failure(),
+        "cpu_features": loader.cpu_features(),
         "isa": loader.isa(),
         "supported_isas": loader.supported_isas(),
         "threads": pf.get_num_threads(),
@@ -56,6 +58,8 @@ def render_environment(facts: dict[str, Any]) -> str:
             ("platform", facts["platform"]),
             ("device", f"{facts['device']} (present: {present})"),
             ("cpu kernels", f"missing: {facts['native_failure']}" if facts["native_failure"] else kernels),
+            ("cpu features", " ".join(facts["cpu_features"]) or "none that the kernels use"),
+            ("custom ops", facts["custom_ops_failure"] or "registered"),
             ("threads", threads),
             *(("variable", f"{name}={value}") for name, value in facts["variables"].items()),
         ]

@@ -16,7 +16,7 @@ from paddle import Tensor, in_dynamic_mode
 from typing_extensions import dataclass_transform
 
 from paddle_fusion.core.device import device_of
-from paddle_fusion.core.kernel import Backend, Constraint
+from paddle_fusion.core.kernel import Backend, Constraint, DirectCall
 from paddle_fusion.core.tensors import TENSOR_TYPES, is_empty
 from paddle_fusion.native import framework, loader
 
@@ -41,11 +41,14 @@ class Explanation:
 
 
 # The function that serves a signature; a composition has no explanation of its own.
-Decision = tuple[Callable[[Any], Any], Explanation | None]
+Decision = tuple[Callable[[Any], Any], Explanation | None, DirectCall | None]
 
-_forced: ContextVar[str | None] = ContextVar("backend")
-_forced_by_variable: str | None = None
-_observers: ContextVar[tuple[Callable[[Explanation], None], ...]] = ContextVar("observers", default=())
+Observer = Callable[[Explanation], None]
+
+# The backend that is forced, and who hears of each call: in this context, or else in the whole process.
+Scope = tuple[str | None, tuple[Observer, ...]]
+_scope: ContextVar[Scope] = ContextVar("scope")
+_process_scope: Scope = (None, ())
 
 
 def register_backends(backends: Sequence[Backend]) -> None:
@@ -53,11 +56,10 @@ def register_backends(backends: Sequence[Backend]) -> None:
 
 
 def apply_backend_variable() -> None:
-    global _forced_by_variable
+    global _process_scope
     name = os.environ.get("PADDLE_FUSION_BACKEND", "").strip()
-    _forced_by_variable = (
-        None if name.lower() in ("", "auto") else _backend_named(name, "PADDLE_FUSION_BACKEND")
-    )
+    if name.lower() not in ("", "auto"):
+        _process_scope = (_backend_named(name, "PADDLE_FUSION_BACKEND"), ())
 
 
 def _backend_named(name: object, source: str) -> str:
@@ -81,7 +83,8 @@ def _signature(x: Any) -> Any:
 
 
 # The same as bytes, several times quicker; None for an argument of a type that it does not know.
-_native_signature = loader.kernels.signature or (lambda *arguments: None)
+_native_signature = loader.kernels.signature or (lambda *_: None)
+_run_decided = loader.kernels.run_decided or (lambda *_: None)
 
 
 @dataclass_transform(eq_default=False)
@@ -92,17 +95,20 @@ class Operator:
     - `fallback()`: the operator in pure Paddle, differentiable, on any device;
     - or else `compose()`: the operator in other operators. It runs where no backend has a kernel for the
       whole, so that each part still reaches its device's best kernel;
-    - `native(run)` and `native_constraints`: the call of our own kernels (see `ops.native`).
+    - `native(run)` and `native_constraints`: the call of our own kernels (see `ops.native`). If it does
+      more than hand its arguments to `run` and return the outputs, `native_is_direct` is False.
     """
 
     name: ClassVar[str]
     arguments: ClassVar[attrgetter[tuple[Any, ...]]]  # of a call: its fields' values
     native_constraints: ClassVar[tuple[Constraint, ...]] = ()
+    native_is_direct: ClassVar[bool] = True
     _parameters: ClassVar[tuple[str, ...]]
     _decisions: ClassVar[dict[Any, Decision]]
 
     def __init_subclass__(cls, name: str) -> None:
-        cls._parameters = tuple(field.name for field in dataclasses.fields(dataclass(cls, eq=False)))  # type: ignore[call-overload]
+        record: Any = cls
+        cls._parameters = tuple(field.name for field in dataclasses.fields(dataclass(eq=False)(record)))
         cls.name, cls.arguments, cls._decisions = name, attrgetter(*cls._parameters), {}
         OPERATORS[name] = cls
 
@@ -110,14 +116,20 @@ class Operator:
         """Raises ValueError or TypeError. Its verdict is cached, so it may not read a tensor's values."""
         raise NotImplementedError
 
-    def run(self) -> Any:
-        forced, arguments = _forced.get(_forced_by_variable), self.arguments(self)
-        decision = self._decisions.get(_native_signature(forced, *arguments)) if in_dynamic_mode() else None
-        function, explanation = decision or self._decide_once(forced, arguments)
+    @classmethod
+    def run(cls, *arguments: Any) -> Any:
+        """Computes the operator, given a value for each field."""
+        forced, observers = _scope.get(_process_scope)
+        if in_dynamic_mode():
+            result = _run_decided(cls, arguments, cls._decisions, forced, observers)
+            if result is not None:
+                return result
+        call = cls(*arguments)
+        function, explanation, _ = call._decide_once(forced, arguments)
         if explanation is not None:
-            for observe in _observers.get():
+            for observe in observers:
                 observe(explanation)
-        return function(self)
+        return function(call)
 
     @property
     def device(self) -> str:
@@ -133,7 +145,7 @@ class Operator:
     def _decide_once(self, forced: str | None, arguments: tuple[Any, ...]) -> Decision:
         if not (isinstance(arguments[0], Tensor) and in_dynamic_mode()):
             return self._decide(forced)
-        key = _native_signature(forced, *arguments) or (
+        key = _native_signature(forced, arguments) or (
             forced,
             framework.is_grad_enabled(),
             _signature(arguments),
@@ -160,9 +172,10 @@ class Operator:
             elif reason := kernel.unsupported_reason(self):
                 rejected[backend.name] = reason
             else:
-                return kernel.function_for(self), Explanation(self.name, device, backend.name, rejected)
+                explanation = Explanation(self.name, device, backend.name, rejected)
+                return kernel.function_for(self), explanation, kernel.direct_call_for(self)
         if compose := getattr(type(self), "compose", None):
-            return compose, None
+            return compose, None, None
         reasons = "; ".join(f"backend {name!r} cannot: {reason}" for name, reason in rejected.items())
         raise ValueError(f"{self.name} was not served: {reasons}")
 
@@ -188,18 +201,19 @@ def forget_decisions() -> None:
 
 
 @contextmanager
-def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
+def _scoped(backend: str | None = None, observers: tuple[Observer, ...] = ()) -> Iterator[None]:
+    forced, present = _scope.get(_process_scope)
+    token = _scope.set((backend or forced, observers + present))
     try:
         yield
     finally:
-        variable.reset(token)
+        _scope.reset(token)
 
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Within the block, in this thread, the named backend serves every call or the call raises."""
-    with _setting(_forced, _backend_named(name, "backend")):
+    with _scoped(_backend_named(name, "backend")):
         yield
 
 
@@ -211,7 +225,7 @@ def record_backends() -> Iterator[Counter[tuple[str, str]]]:
     def count(explanation: Explanation) -> None:
         served[explanation.operator, explanation.backend] += 1
 
-    with _setting(_observers, (*_observers.get(), count)):
+    with _scoped(observers=(count,)):
         yield served
 
 
@@ -229,7 +243,7 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanat
         raise _Decided(explanation)
 
     try:
-        with _setting(_observers, (stop,)):
+        with _scoped(observers=(stop,)):
             function(*args, **kwargs)
     except _Decided as decided:
         chosen: Explanation = decided.args[0]

@@ -4,13 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from paddle_fusion.core.tensors import FLOAT_DTYPES, dtype_name, needs_gradient
 
 # Given a validated call, an `Operator`, returns why it is out of bounds, or None. Dispatch caches the answer,
 # so a constraint may read shapes, dtypes, places, `stop_gradient` and options, but never a tensor's values.
 Constraint = Callable[[Any], str | None]
+
+
+class DirectCall(NamedTuple):
+    """A call that comes down to one function of the kernels' module, which then makes it with no Python."""
+
+    function: Callable[..., Any]
+    positions: tuple[int | None, ...]  # of the function's inputs among the call's arguments
+    options: tuple[Any, ...]
+    wanted: int
+    returns_tuple: bool  # of every output made, or else the first
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,9 @@ class Kernel:
     def function_for(self, call: Any) -> Callable[[Any], Any]:
         """What serves every call of this one's signature."""
         return self.run
+
+    def direct_call_for(self, call: Any) -> DirectCall | None:
+        return None
 
     def unsupported_reason(self, call: Any) -> str | None:
         for constraint in self.constraints:

@@ -12,6 +12,7 @@ import sysconfig
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 KERNELS = "libpaddle_fusion_kernels.so"
 MODULE = "_kernels.abi3.so"
@@ -47,7 +48,7 @@ def _run(*command: str | Path, error: type[BuildError] = BuildError) -> None:
 
 
 def cmake(
-    project: Path, destination: Path, on_compile: Callable[[], None] = lambda: None, **variables: object
+    project: Path, destination: Path, on_compile: Callable[[], None] = lambda: None, **variables: Any
 ) -> None:
     """Configures, builds and installs a project. `on_compile` is called once the tools are known to work."""
     variables = {"CMAKE_BUILD_TYPE": "Release", "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON", **variables}
@@ -87,7 +88,7 @@ def kernels_digest(folder: Path) -> str:
     return digest(folder / KERNELS, folder / MODULE)
 
 
-def build_kernels(sources: Path, folder: Path, **variables: object) -> None:
+def build_kernels(sources: Path, folder: Path, **variables: Any) -> None:
     """Builds the kernel library and its Python module into `folder`. A failure is recorded there too."""
     for name in (KERNELS, MODULE):
         (folder / name).unlink(missing_ok=True)
@@ -136,7 +137,7 @@ def build_custom_ops(
     kernels_folder: Path,
     folder: Path,
     on_compile: Callable[[], None] = lambda: None,
-    **variables: object,
+    **variables: Any,
 ) -> None:
     """Builds the custom ops for the installed Paddle into `folder`.
 

@@ -27,7 +27,7 @@ _OLD_DTYPES = (_OLD.FP32, _OLD.BF16, _OLD.FP16, _OLD.INT8, _OLD.BOOL, _OLD.INT32
 KNOWN_DTYPES = tuple((dtype, number) for known in (DTYPES, _OLD_DTYPES) for number, dtype in enumerate(known))
 _TYPE_STRINGS = ("<f4", "<u2", "<f2", "|i1", "|b1", "<i4", "<i8")  # Paddle reads uint16 as bfloat16
 
-empty = core.eager.ops.empty  # `paddle.empty` takes six times as long
+empty, empty_like = core.eager.ops.empty, core.eager.ops.empty_like  # `paddle.empty` takes six times as long
 is_grad_enabled = core._has_grad
 # Bound to any tensor, for the module to take their C functions.
 _ANY = empty([1], _NEW.FLOAT32, CPU)

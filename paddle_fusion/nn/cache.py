@@ -73,9 +73,9 @@ class KVCache:
         """
         end, position_ids = self._locate(qkv, cos, position_ids)
         keys, values, capacity = self._with_room(end)
-        q = RopeAppend(
+        q = RopeAppend.run(
             qkv, cos, sin, position_ids, keys, values, self.length, num_heads, groups, interleaved
-        ).run()
+        )
         self._keys, self._values, self.capacity, self.length = keys, values, capacity, end
         return q
 
@@ -112,7 +112,7 @@ class KVCache:
     ) -> Tensor:
         """`attention` of q [B, S, H, D], the last S tokens, to the cache where it lies. -> [B, S, H * D]"""
         scores = score_options(causal, scale, window, softcap)
-        return CachedAttention(q, self._keys, self._values, mask, self.length, scores).run()
+        return CachedAttention.run(q, self._keys, self._values, mask, self.length, scores)
 
     def attend_qkv(
         self,
@@ -134,7 +134,7 @@ class KVCache:
         end, position_ids = self._locate(qkv, cos, position_ids)
         keys, values, capacity = self._with_room(end)
         scores = score_options(causal, scale, window, softcap)
-        output = AppendAttention(
+        output = AppendAttention.run(
             qkv,
             cos,
             sin,
@@ -147,7 +147,7 @@ class KVCache:
             interleaved,
             mask,
             scores,
-        ).run()
+        )
         self._keys, self._values, self.capacity, self.length = keys, values, capacity, end
         return output
 

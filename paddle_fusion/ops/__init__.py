@@ -1,6 +1,16 @@
 """One file per operator family: its signature, checks, native call and pure-Paddle fallback."""
 
 from paddle_fusion.core.dispatch import OPERATORS
-from paddle_fusion.ops import activation, attention, cache, linear, loss, norm, penalty, rope, softmax  # noqa: F401
+from paddle_fusion.ops import (  # noqa: F401
+    activation,
+    attention,
+    cache,
+    cross_entropy,
+    linear,
+    norm,
+    penalty,
+    rope,
+    softmax,
+)
 
 ALL = tuple(OPERATORS.values())

@@ -28,19 +28,19 @@ ACTIVATIONS = ("gelu", "gelu_tanh", "quick_gelu", "silu", "relu")
 @untraced
 def swiglu(x: Tensor, y: Tensor | None = None) -> Tensor:
     """silu(x) * y. With one input, its last axis is [gate | up]."""
-    return SwiGLU(x, y).run()
+    return SwiGLU.run(x, y)
 
 
 @untraced
 def geglu(x: Tensor, y: Tensor | None = None, *, approximate: str = "tanh") -> Tensor:
     """gelu(x) * y, with `approximate` "tanh" or "none". With one input, its last axis is [gate | up]."""
-    return GeGLU(x, y, checks.lowered(approximate)).run()
+    return GeGLU.run(x, y, checks.lowered(approximate))
 
 
 @untraced
 def bias_act(x: Tensor, bias: Tensor | None = None, activation: str = "gelu_tanh") -> Tensor:
     """activation(x + bias), for "gelu", "gelu_tanh", "quick_gelu", "silu" or "relu"."""
-    return BiasAct(x, bias, checks.lowered(activation)).run()
+    return BiasAct.run(x, bias, checks.lowered(activation))
 
 
 class SwiGLU(Operator, name="swiglu"):

@@ -58,7 +58,7 @@ def attention(
     """
     seed = _dropout_seed(q) if dropout != 0 else None
     scores = score_options(causal, scale, window, softcap)
-    return Attention(q, k, v, mask, seed, scores, dropout, checks.lowered(layout), return_lse).run()
+    return Attention.run(q, k, v, mask, seed, scores, dropout, checks.lowered(layout), return_lse)
 
 
 @untraced
@@ -78,7 +78,7 @@ def attention_varlen(
     and rows past the last offset give zeros.
     """
     cu_seqlens_k = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
-    return AttentionVarlen(q, k, v, cu_seqlens_q, cu_seqlens_k, ScoreOptions(causal, scale)).run()
+    return AttentionVarlen.run(q, k, v, cu_seqlens_q, cu_seqlens_k, ScoreOptions(causal, scale))
 
 
 class Attention(Operator, name="attention"):

@@ -72,7 +72,7 @@ class RopeAppend(Operator, name="rope_append"):
     def compose(self) -> Tensor:
         q, k, v = split_merged(self.qkv, self.num_heads, self.keys.shape[1], self.groups)
         if self.cos is not None:
-            q, k = Rope(q, k, self.cos, self.sin, self.position_ids, self.interleaved, "bshd").run()
+            q, k = Rope.run(q, k, self.cos, self.sin, self.position_ids, self.interleaved, "bshd")
         write_rows(self.keys, k, self.start)
         write_rows(self.values, v, self.start)
         return q
@@ -109,7 +109,7 @@ class CachedAttention(Operator, name="cached_attention"):
 
     def compose(self) -> Tensor:
         k, v = (buffer[:, :, : self.length].transpose([0, 2, 1, 3]) for buffer in (self.keys, self.values))
-        return Attention(self.q, k, v, self.mask, None, self.scores, 0.0, "bshd", False).run().flatten(2)
+        return Attention.run(self.q, k, v, self.mask, None, self.scores, 0.0, "bshd", False).flatten(2)
 
 
 class AppendAttention(RopeAppend, name="append_attention"):
@@ -131,10 +131,9 @@ class AppendAttention(RopeAppend, name="append_attention"):
         return run(_APPEND_ATTENTION, (*inputs, self.mask), options + self.scores.native(self.keys))[0]
 
     def compose(self) -> Tensor:
-        q = RopeAppend(*RopeAppend.arguments(self)).run()
-        return CachedAttention(
-            q, self.keys, self.values, self.mask, self.start + q.shape[1], self.scores
-        ).run()
+        mask = None if self.mask is None else self.mask.clone()  # it may be a view of the cache
+        q = RopeAppend.run(*RopeAppend.arguments(self))
+        return CachedAttention.run(q, self.keys, self.values, mask, self.start + q.shape[1], self.scores)
 
 
 _ROPE_APPEND = NativeOp(kernels.rope_append)

@@ -46,8 +46,8 @@ def linear(
     if not isinstance(x, Tensor) and isinstance(x, Value):  # the second test is slow to fail
         operands = paddle.utils.map_structure(_convert_into_value, operands)  # the graph's parameters
     if norm is None:
-        return Linear(x, *operands, residual, activation).run()
-    return NormedLinear(x, *operands, residual, activation, *norm).run()
+        return Linear.run(x, *operands, residual, activation)
+    return NormedLinear.run(x, *operands, residual, activation, *norm)
 
 
 class Matmul(Operator, name="matmul"):
@@ -118,9 +118,7 @@ class Linear(Operator, name="linear"):
 
     def compose(self) -> Tensor:
         x = self.x if has_half_matmul(self.x) else widen(self.x)  # the rest then rounds once
-        parts = [
-            Matmul(x, weight, bias).run() for weight, bias in zip(self.weights, self.biases, strict=True)
-        ]
+        parts = [Matmul.run(x, weight, bias) for weight, bias in zip(self.weights, self.biases, strict=True)]
         return narrow(epilogue(parts, self.activation, self.residual), self.x)
 
 
@@ -140,7 +138,7 @@ class NormedLinear(Linear, name="normed_linear"):
 
     def compose(self) -> Tensor:
         _, *rest = Linear.arguments(self)
-        return Linear(rms_norm(self.x, self.norm_weight, self.eps), *rest).run()
+        return Linear.run(rms_norm(self.x, self.norm_weight, self.eps), *rest)
 
 
 def _exported_linear(inputs: Inputs, options: Options) -> Sequence[Any]:

@@ -24,7 +24,7 @@ def rms_norm(
     x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, weight_offset: float = 0.0
 ) -> Tensor:
     """x / sqrt(mean(x²) + eps) * (weight + weight_offset). An absent weight is 1."""
-    return RMSNorm(x, weight, eps, weight_offset).run()
+    return RMSNorm.run(x, weight, eps, weight_offset)
 
 
 @untraced
@@ -32,7 +32,7 @@ def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6
 ) -> tuple[Tensor, Tensor]:
     """Returns (rms_norm(x + residual), x + residual). The sum is normalised before it is rounded."""
-    return AddRMSNorm(x, residual, weight, eps).run()
+    return AddRMSNorm.run(x, residual, weight, eps)
 
 
 @untraced
@@ -40,7 +40,7 @@ def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias."""
-    return LayerNorm(x, weight, bias, eps).run()
+    return LayerNorm.run(x, weight, bias, eps)
 
 
 @untraced
@@ -48,7 +48,7 @@ def add_layer_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> tuple[Tensor, Tensor]:
     """Returns (layer_norm(x + residual), x + residual). The sum is normalised before it is rounded."""
-    return AddLayerNorm(x, residual, weight, bias, eps).run()
+    return AddLayerNorm.run(x, residual, weight, bias, eps)
 
 
 class RMSNorm(Operator, name="rms_norm"):

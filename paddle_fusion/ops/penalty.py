@@ -27,13 +27,13 @@ def repetition_penalty(logits: Tensor, input_ids: Tensor, penalty: float) -> Ten
     `logits` is [B, vocabulary] with `input_ids` [B, length], or both have no batch axis. Negative ids are
     padding; an id past the vocabulary is an error.
     """
-    return RepetitionPenalty(logits, input_ids, penalty).run()
+    return RepetitionPenalty.run(logits, input_ids, penalty)
 
 
 @untraced
 def repetition_penalty_(logits: Tensor, input_ids: Tensor, penalty: float) -> Tensor:
     """`repetition_penalty` written into `logits`, which it returns. An error leaves them as they were."""
-    return RepetitionPenaltyInPlace(logits, input_ids, penalty).run()
+    return RepetitionPenaltyInPlace.run(logits, input_ids, penalty)
 
 
 class RepetitionPenalty(Operator, name="repetition_penalty"):
@@ -58,6 +58,8 @@ class RepetitionPenalty(Operator, name="repetition_penalty"):
 
 
 class RepetitionPenaltyInPlace(RepetitionPenalty, name="repetition_penalty_"):
+    native_is_direct = False
+
     def native(self, run: Run) -> Tensor:
         if not is_writable(self.logits):
             return overwrite(self.logits, super().native(run))

@@ -43,7 +43,7 @@ def rope(
     with one head; a batch axis of 1 broadcasts. `position_ids` ([S], [1, S] or [B, S]) picks their
     rows; without it, the first S serve.
     """
-    return Rope(q, k, cos, sin, position_ids, interleaved, checks.lowered(layout)).run()
+    return Rope.run(q, k, cos, sin, position_ids, interleaved, checks.lowered(layout))
 
 
 @untraced
@@ -68,7 +68,7 @@ def rope_qkv(
     """
     key_cos, key_sin = key_tables or (None, None)
     options = (num_heads, num_kv_heads, groups, interleaved, checks.lowered(layout))
-    return RopeQKV(qkv, cos, sin, position_ids, key_cos, key_sin, *options).run()
+    return RopeQKV.run(qkv, cos, sin, position_ids, key_cos, key_sin, *options)
 
 
 class Rope(Operator, name="rope"):
@@ -149,10 +149,10 @@ class RopeQKV(Operator, name="rope_qkv"):
         q, k, v = split_merged(self.qkv, self.num_heads, self.num_kv_heads, self.groups)
         shared = self.position_ids, self.interleaved, self.layout
         if self.key_cos is None:
-            q, k = Rope(q, k, self.cos, self.sin, *shared).run()
+            q, k = Rope.run(q, k, self.cos, self.sin, *shared)
         else:
-            q, _ = Rope(q, None, self.cos, self.sin, *shared).run()
-            k, _ = Rope(k, None, self.key_cos, self.key_sin, *shared).run()
+            q, _ = Rope.run(q, None, self.cos, self.sin, *shared)
+            k, _ = Rope.run(k, None, self.key_cos, self.key_sin, *shared)
         return q, k, v
 
 

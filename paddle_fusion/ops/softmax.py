@@ -23,13 +23,13 @@ from paddle_fusion.ops.native import NativeOp, Run, is_writable
 @untraced
 def masked_softmax(x: Tensor, mask: Tensor | None = None, *, scale: float = 1.0) -> Tensor:
     """softmax(x * scale + mask). `mask` is bool (True keeps) or additive; a wholly masked row gives zeros."""
-    return MaskedSoftmax(x, mask, scale).run()
+    return MaskedSoftmax.run(x, mask, scale)
 
 
 @untraced
 def masked_softmax_(x: Tensor, mask: Tensor | None = None, *, scale: float = 1.0) -> Tensor:
     """`masked_softmax` written into `x`, which it returns."""
-    return MaskedSoftmaxInPlace(x, mask, scale).run()
+    return MaskedSoftmaxInPlace.run(x, mask, scale)
 
 
 class MaskedSoftmax(Operator, name="masked_softmax"):
@@ -56,6 +56,8 @@ class MaskedSoftmax(Operator, name="masked_softmax"):
 
 
 class MaskedSoftmaxInPlace(MaskedSoftmax, name="masked_softmax_"):
+    native_is_direct = False
+
     def native(self, run: Run) -> Tensor:
         if not is_writable(self.x):
             return overwrite(self.x, super().native(run))

@@ -6,10 +6,10 @@ The tests in `on_device` run in those processes, and on real accelerators.
 import os
 
 import pytest
-from paddle_fusion.native.toolchain import BuildError
 
 import paddle_fusion as pf
-from paddle_fusion.core.device import only_cpu_exists
+from paddle_fusion.native.build import BuildError
+from paddle_fusion.native.framework import ONLY_CPU_EXISTS
 from tools.simulated_device.build import variables
 
 collect_ignore = ["on_device"] if pf.get_env_device() == "cpu" else []
@@ -18,7 +18,7 @@ collect_ignore = ["on_device"] if pf.get_env_device() == "cpu" else []
 @pytest.fixture
 def simulate(run_python):
     """Runs `-m MODULE` or a script on a simulated device."""
-    if not only_cpu_exists():
+    if not ONLY_CPU_EXISTS:
         pytest.skip("a simulated device must be the only accelerator")
 
     def run(device, *program, check=True, **extra):

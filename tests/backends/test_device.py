@@ -8,7 +8,8 @@ import paddle
 import pytest
 
 import paddle_fusion as pf
-from paddle_fusion import device, fusion_ops
+from paddle_fusion import fusion_ops
+from paddle_fusion.core import device
 from paddle_fusion.testing.verify import to_array, to_tensor
 
 

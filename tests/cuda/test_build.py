@@ -2,13 +2,12 @@
 
 import os
 import shutil
-import sys
-from pathlib import Path
 
 import paddle
 import pytest
 
-from paddle_fusion.native import binding, toolchain
+from paddle_fusion.native import build, loader
+from tests.native.installed import compile_cxx
 from tools.cuda_harness import SOURCES
 
 pytestmark = pytest.mark.slow
@@ -26,20 +25,20 @@ import paddle
 paddle.is_compiled_with_cuda = lambda: True
 import numpy as np
 import paddle_fusion as pf
-from paddle_fusion.native import loader
+from paddle_fusion.native import custom_ops
 
 with pf.use_backend("cpu"):
     y = pf.rms_norm(paddle.to_tensor([3.0, 4.0], place="cpu"), eps=0)
 np.testing.assert_allclose(y.numpy(), [0.848528, 1.131371], rtol=1e-6)
-print(loader.cuda_failure())
+print(custom_ops.cuda_failure())
 """
 
 
 @pytest.fixture
 def nvcc():
     try:
-        return toolchain.find_nvcc()
-    except toolchain.BuildError as absence:
+        return build.find_nvcc()
+    except build.BuildError as absence:
         pytest.skip(str(absence))
 
 
@@ -58,13 +57,12 @@ def rebuild(cpu_wheel, run_python, tmp_path):
 def test_kernels_and_binding_are_built_for_a_paddle_with_cuda(nvcc, rebuild, run_python, tmp_path):
     source, stream = tmp_path / "stream.cc", tmp_path / "libstream.so"
     source.write_text(STREAM)
-    toolchain.run([*toolchain.default_compiler(), "-shared", "-fPIC", source, "-o", stream])
+    compile_cxx("-shared", "-fPIC", source, "-o", stream)
     first = rebuild(LD_PRELOAD=str(stream))
     assert first.stdout.strip() == "None", first.stdout
-    (kernels,) = tmp_path.rglob(toolchain.CUDA_KERNELS)
+    (kernels,) = tmp_path.rglob(build.CUDA_KERNELS)
     assert all(f"-arch sm_{n} ".encode() in kernels.read_bytes() for n in (75, 80, 90))
-    assert b"pf_cuda_norm_grad" in kernels.with_name(toolchain.BINDING).read_bytes()
-    assert toolchain.read_record(kernels.parent)["cuda"] == toolchain.digest(kernels)
+    assert b"pf_cuda_norm_grad" in kernels.with_name(build.CUSTOM_OPS).read_bytes()
 
     # With no card to be seen, the real runtime refuses a launch, and the caller hears of it.
     launch = f"""
@@ -82,21 +80,24 @@ def test_a_failed_cuda_compile_costs_only_the_cuda_kernels(rebuild, tmp_path):
     broken.chmod(0o755)
     done = rebuild(PATH=f"{broken.parent}{os.pathsep}{os.environ['PATH']}")
     assert "the CUDA kernels were not built" in done.stdout and "unsupported GNU version" in done.stdout
-    assert not list(tmp_path.rglob(toolchain.CUDA_KERNELS))
+    assert not list(tmp_path.rglob(build.CUDA_KERNELS))
 
 
 @pytest.fixture
-def commands(monkeypatch):
-    """Records the build's commands in place of running them, and makes their output files."""
+def builds(monkeypatch):
+    """Whether each CMake build was for CUDA. None is run, and what is built for CUDA cannot be loaded."""
     recorded = []
 
-    def record(command):
-        recorded.append(" ".join(map(str, command)))
-        if command[0] == sys.executable:
-            raise toolchain.BuildError("undefined symbol: stream")
-        Path(command[command.index("-o") + 1]).touch()
+    def record(project, folder, on_compile, **variables):
+        recorded.append("PF_CUDA" in variables)
+        for name in (build.CUSTOM_OPS, build.CUDA_KERNELS)[: 1 + recorded[-1]]:
+            (folder / name).touch()
 
-    monkeypatch.setattr(toolchain, "run", record)
+    def load(*command):
+        raise build.BuildError("undefined symbol: stream")
+
+    monkeypatch.setattr(build, "cmake", record)
+    monkeypatch.setattr(build, "_run", load)
     return recorded
 
 
@@ -109,16 +110,15 @@ def commands(monkeypatch):
         (True, False, True, "undefined symbol: stream"),
     ],
 )
-def test_the_binding_is_otherwise_the_plain_one(
-    commands, monkeypatch, tmp_path, cuda, rocm, has_nvcc, reason
+def test_the_custom_ops_are_otherwise_the_plain_ones(
+    builds, monkeypatch, tmp_path, cuda, rocm, has_nvcc, reason
 ):
     monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: cuda)
     monkeypatch.setattr(paddle, "is_compiled_with_rocm", lambda: rocm)
     monkeypatch.setattr(paddle, "is_compiled_with_xpu", lambda: False)
     monkeypatch.setattr(shutil, "which", lambda name: name if has_nvcc else None)
-    (tmp_path / toolchain.CUDA_KERNELS).touch()  # from an earlier build
-    toolchain.build_binding(SOURCES, binding.KERNELS, tmp_path / toolchain.BINDING)
-    assert reason in toolchain.cuda_failure(tmp_path)
-    assert (tmp_path / toolchain.BINDING).exists()
-    plain = commands[-2:] if "symbol" in reason else commands
-    assert len(plain) == 2 and not any("WITH_CUDA" in c or toolchain.CUDA_KERNELS in c for c in plain)
+    (tmp_path / build.CUDA_KERNELS).touch()  # from an earlier build
+    build.build_custom_ops(SOURCES, loader.folder, tmp_path)
+    assert reason in build.read_record(tmp_path / build.CUSTOM_OPS_RECORD)["cuda_failure"]
+    assert (tmp_path / build.CUSTOM_OPS).exists() and not (tmp_path / build.CUDA_KERNELS).exists()
+    assert builds == ([True, False] if "symbol" in reason else [False])

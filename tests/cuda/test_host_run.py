@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tools.cuda_harness import SOURCES, cases, interface, reference, toolchain
+from tests.native.installed import compile_cxx
+from tools.cuda_harness import SOURCES, cases, interface, reference
 from tools.cuda_harness.checks import CHECKS
 from tools.cuda_harness.interface import Array, Heads
 
@@ -35,7 +36,7 @@ def library(tmp_path_factory):
     traps = ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
     includes = [f"-I{Path(__file__).parent / 'shim'}", f"-I{SOURCES}"]
     source = ["-x", "c++", SOURCES / "cuda/kernels.cu"]
-    toolchain.run([*toolchain.default_compiler(), *flags, *traps, *includes, *source, "-o", path])
+    compile_cxx(*flags, *traps, *includes, *source, "-o", path)
     return interface.Library(path)
 
 

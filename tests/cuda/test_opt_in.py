@@ -1,15 +1,14 @@
 """Which calls the `cuda` backend takes, and that it takes none unasked."""
 
-import runpy
+import dataclasses
 
 import paddle
 import pytest
 
 import paddle_fusion as pf
-from paddle_fusion import backends
 from paddle_fusion.backends import cuda
 from paddle_fusion.core import dispatch
-from paddle_fusion.native import loader
+from paddle_fusion.native import custom_ops
 from paddle_fusion.testing.cases import CASES
 from paddle_fusion.testing.verify import call, inputs_of
 from tools.cuda_harness import checks
@@ -25,7 +24,10 @@ FIRST_PART = {
 
 def gpu_order(monkeypatch, setting, device="gpu"):
     monkeypatch.setenv("PADDLE_FUSION_CUDA", setting)
-    return runpy.run_path(backends.__file__)["candidates"](device)
+    monkeypatch.setitem(
+        dispatch.BACKENDS, "cuda", dataclasses.replace(cuda.BACKEND, automatic=cuda.is_enabled())
+    )
+    return [backend.name for backend in dispatch.candidates(device)]
 
 
 @pytest.mark.parametrize(("off", "on"), [("", "1"), ("0", " True "), ("OFF", "on")])
@@ -46,7 +48,7 @@ def as_if_on_a_gpu(cpu_only, monkeypatch):
     """Dispatch takes CPU tensors for those of an H100, and `cuda` is asked for by name."""
     monkeypatch.setattr(dispatch, "device_of", lambda _: "gpu")
     monkeypatch.setattr(cuda, "capability_of", lambda _: (9, 0))
-    monkeypatch.setattr(loader, "cuda_failure", lambda: None)
+    monkeypatch.setattr(custom_ops, "cuda_failure", lambda: None)
     dispatch.forget_decisions()
     with pf.use_backend("cuda"):
         yield
@@ -82,7 +84,7 @@ def test_it_says_why_it_declines(as_if_on_a_gpu, monkeypatch):
     assert "below 7.5" in refusal(pf.rms_norm, x)
     with paddle.pir_utils.IrGuard(), paddle.static.program_guard(paddle.static.Program()):
         assert "static graph" in refusal(pf.rms_norm, paddle.static.data("x", [2, 4]))
-    monkeypatch.setattr(loader, "cuda_failure", lambda: "nvcc is missing")
+    monkeypatch.setattr(custom_ops, "cuda_failure", lambda: "nvcc is missing")
     assert "nvcc is missing" in refusal(pf.rms_norm, x)
 
 

@@ -110,7 +110,7 @@ def within_a_group():
 def a_rank_holds_only_blocks():
     q = randn(1, len(own_rows()), 2, 8, trainable=True)
     with (
-        mock.patch("paddle_fusion.distributed.attention", wraps=pf.attention) as attend,
+        mock.patch("paddle_fusion.distributed.context_parallel.attention", wraps=pf.attention) as attend,
         mock.patch.object(dist, "recv", wraps=dist.recv) as receive,
         mock.patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcast,
         mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,

@@ -8,7 +8,7 @@ from paddle import nn
 import paddle_fusion as pf
 from paddle_fusion import integrations
 from paddle_fusion.integrations import overrides
-from paddle_fusion.integrations.masks import sight_of_row_indices
+from paddle_fusion.integrations.masks import mask_of_row_indices
 from tests.integrations.tiny import assert_close, patched
 
 WIDTH, HEADS, KV_HEADS, HEAD = 32, 4, 2, 8
@@ -169,7 +169,7 @@ def test_bad_arguments(block):
 
 def test_row_indices_that_are_whole_documents_become_offsets():
     def sight(*ends):
-        return sight_of_row_indices(paddle.to_tensor(ends)[:, None], True, (len(ends), 4, 2), True)
+        return mask_of_row_indices(paddle.to_tensor(ends)[:, None], True, (len(ends), 4, 2), True)
 
     assert sight([1, 4, 4, 4], [2, 2, 4, 4]).offsets.tolist() == [0, 1, 4, 6, 8]
     window = sight([2, 3, 4, 4])

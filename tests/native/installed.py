@@ -1,14 +1,20 @@
 """A private copy of the package, laid out as a wheel installs it. Tests damage and rebuild only copies."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from paddle_fusion.native import toolchain
-
 ROOT = Path(__file__).parents[2]
+
+
+def compile_cxx(*arguments, compiler=None):
+    command = [*shlex.split(compiler or os.environ.get("CXX") or "c++"), *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout
 
 
 class Installed:
@@ -16,7 +22,6 @@ class Installed:
         self.folder, self.cache = folder, folder / "cache"
         self.native = folder / "paddle_fusion/native"
         self.sources = self.native / "custom_ops"
-        self.kernels, self.binding = self.native / toolchain.KERNELS, self.native / toolchain.BINDING
         shutil.copytree(ROOT / "paddle_fusion", folder / "paddle_fusion")
         shutil.copytree(ROOT / "custom_ops", self.sources)
 

@@ -1,4 +1,4 @@
-"""Calls the custom ops directly with spoilt arguments: `python -m tests.native.mutate ROUNDS`.
+"""Calls both bindings directly with spoilt arguments: `python -m tests.native.mutate ROUNDS`.
 
 Each call is described on stderr before it is made, so that a crash names its cause.
 """
@@ -10,11 +10,14 @@ import random
 import sys
 from collections import defaultdict
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import paddle
 
-from paddle_fusion.native import loader
+from paddle_fusion.backends import native as backend
+from paddle_fusion.native.loader import kernels
+from paddle_fusion.ops import native
 from tests.native import workload
 
 HUGE = 2**40
@@ -24,13 +27,17 @@ WORDS = ["", "bshd", "bhsd", "sbhd", "thd", "swiglu", "identity", "relu", "%s%n"
 DTYPES = ["float32", "bfloat16", "float16", "float64", "int8", "uint8", "int32", "int64", "bool"]
 REFUSALS = (ValueError, TypeError, IndexError, OverflowError, MemoryError)
 
-ENTRIES = [paddle._C_ops._run_custom_op, loader.run_op]  # Paddle's, and the binding's short cut
 choose = random.Random(0)
 
 
 def tensors_in(arguments):
-    flat = (y for x in arguments for y in (x if isinstance(x, list) else [x]))
-    return [x for x in flat if isinstance(x, paddle.Tensor)]
+    if isinstance(arguments, list | tuple):
+        return [x for item in arguments for x in tensors_in(item)]
+    return [arguments] if isinstance(arguments, paddle.Tensor) else []
+
+
+def as_tuples(x):
+    return tuple(map(as_tuples, x)) if isinstance(x, list) else x
 
 
 def detached(x):
@@ -38,20 +45,46 @@ def detached(x):
         copy = x.detach().clone()
         copy.stop_gradient = x.stop_gradient
         return copy
-    return [detached(y) for y in x] if isinstance(x, list) else x
+    return [detached(y) for y in x] if isinstance(x, list | tuple) else x
+
+
+def module_entry(op, input_count):
+    def call(*arguments):
+        inputs, options = as_tuples(list(arguments[:input_count])), as_tuples(list(arguments[input_count:]))
+        flat = all(x is None or isinstance(x, paddle.Tensor) for x in inputs)
+        if op.backward and flat and any(not x.stop_gradient for x in tensors_in(inputs)):
+            return native.run_with_gradient(op, inputs, options)
+        return op.forward(inputs, options)
+
+    return call
+
+
+ENTRIES = {}
 
 
 def valid_calls():
-    """Op name -> the argument lists, with small tensors, that the package itself passed to it."""
-    calls = defaultdict(list)
+    """Entry name -> the argument lists, with small tensors, that the package itself would pass to it."""
+    calls, route = defaultdict(list), backend._route
 
-    def record(name, *arguments):
+    def add(name, entry, arguments):
         if all(0 < math.prod(x.shape) < 3000 for x in tensors_in(arguments)):
-            calls[name].append(detached(list(arguments)))
-        return ENTRIES[1](name, *arguments)
+            ENTRIES[name] = entry
+            calls[name].append(detached(arguments))
 
-    loader.run_op = record  # the backend takes it on its first use
+    def recording(run, op, inputs, options, wanted=1):
+        name = op.forward.__name__
+        custom_op = partial(paddle._C_ops._run_custom_op, f"paddle_fusion_{name}")
+        add(f"paddle_fusion_{name}", custom_op, op.exported(inputs, options))
+        add(name, module_entry(op, len(inputs)), inputs + options)
+        return run(op, inputs, options, wanted)
+
+    backend._route = lambda call: partial(recording, route(call))
     workload.run("float32")
+    for weight_dtype in ("bfloat16", "int8"):
+        weight, format = paddle.randn([5, 19]), kernels.weight_format(weight_dtype)
+        data, scales, _ = kernels.pack((weight,), (format,))
+        add("pack", module_entry(native.NativeOp(kernels.pack), 1), (weight, format))
+        add("unpack", module_entry(native.NativeOp(kernels.unpack), 1), ((format, data, scales, 5, 19),))
     return calls
 
 
@@ -139,7 +172,7 @@ def is_refused(name, arguments):
     print(name, described(arguments), file=sys.stderr, flush=True)
     faulthandler.dump_traceback_later(60, exit=True)
     try:
-        outputs = choose.choice(ENTRIES)(name, *arguments)
+        outputs = ENTRIES[name](*arguments)
     except REFUSALS:
         return True
     live = [y for y in outputs if y is not None and not y.stop_gradient and y._is_initialized()]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from paddle_fusion.native import toolchain
-from tests.native.installed import ROOT
+from paddle_fusion.native import build
+from tests.native.installed import ROOT, compile_cxx
 
 COMPILER, EMULATOR, SYSTEM_ROOT = "aarch64-linux-gnu-g++", "qemu-aarch64", "/usr/aarch64-linux-gnu"
 
@@ -18,10 +18,17 @@ COMPILER, EMULATOR, SYSTEM_ROOT = "aarch64-linux-gnu-g++", "qemu-aarch64", "/usr
 def test_the_kernels_match_a_double_precision_reference_under_qemu(tmp_path):
     if missing := [tool for tool in (COMPILER, EMULATOR) if not shutil.which(tool)]:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"not installed: {missing}")
-    sources, kernels, driver = ROOT / "custom_ops", tmp_path / toolchain.KERNELS, tmp_path / "driver"
-    toolchain.build_kernels(sources, kernels, compiler=[COMPILER], isa_flags={"baseline": []})
-    inputs = [f"-I{sources}", Path(__file__).with_name("driver.cc"), kernels]
-    toolchain.run([COMPILER, "-std=c++17", "-O1", *inputs, "-Wl,-rpath,$ORIGIN", "-o", driver])
+    sources, driver = ROOT / "custom_ops", tmp_path / "driver"
+    cross = {
+        "CMAKE_SYSTEM_NAME": "Linux",
+        "CMAKE_SYSTEM_PROCESSOR": "aarch64",
+        "CMAKE_CXX_COMPILER": COMPILER,
+    }
+    build.cmake(sources / "cpu", tmp_path, **cross)
+    inputs = [f"-I{sources}", *Path(__file__).parent.glob("driver*.cc"), tmp_path / build.KERNELS]
+    compile_cxx(
+        "-std=c++17", "-O1", "-pthread", *inputs, "-Wl,-rpath,$ORIGIN", "-o", driver, compiler=COMPILER
+    )
 
     done = subprocess.run([EMULATOR, "-L", SYSTEM_ROOT, driver], capture_output=True, text=True, timeout=900)
 

@@ -1,4 +1,4 @@
-"""The custom ops can be called directly, past the public functions' validation."""
+"""Both bindings can be called directly, past the public functions' validation."""
 
 import json
 
@@ -43,9 +43,38 @@ def test_spoilt_arguments_raise_and_never_crash(run_python):
 
     assert done.returncode == 0, done.stderr[-4000:]
     report = json.loads(done.stdout)
-    assert set(report) == set(custom_ops())
+    in_module = {name.removeprefix("paddle_fusion_") for name in custom_ops()} | {"pack", "unpack"}
+    assert set(report) == set(custom_ops()) | in_module
     assert {name: op["accepted"] for name, op in report.items() if op["accepted"]} == {}
     assert all(ROUNDS / 10 < op["refused"] < ROUNDS for op in report.values()), report
+
+
+SOFTMAX_UNDER_A_CAP = """
+import resource
+import numpy as np, paddle, paddle_fusion as pf
+
+pf.set_num_threads(2)
+pf.masked_softmax_(paddle.randn([64, 4096]))  # starts the threads
+given = np.random.default_rng(0).standard_normal((2, 2_200_000), "float32")
+right = np.exp(given) / np.exp(given).sum(1, keepdims=True)
+for spare_mib in (0, 4, 12, 20, 28, 36, 400):
+    x = paddle.to_tensor(given)
+    in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + (spare_mib << 20), -1))
+    try:
+        expected = right
+        pf.masked_softmax_(x)
+    except MemoryError:
+        expected = given
+    resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+    np.testing.assert_allclose(x.numpy(), expected, rtol=1e-4)
+    print("right" if expected is right else "untouched")
+"""
+
+
+def test_softmax_in_place_is_right_or_untouched_when_memory_runs_out(run_python):
+    done = run_python("-c", SOFTMAX_UNDER_A_CAP, MALLOC_MMAP_THRESHOLD_="65536", MALLOC_ARENA_MAX="1")
+    assert set(done.stdout.split()) == {"right", "untouched"}
 
 
 def test_an_impossible_allocation_is_a_memory_error(run_python):

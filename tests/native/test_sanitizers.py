@@ -1,20 +1,20 @@
-"""The kernels and the binding, compiled with AddressSanitizer and UndefinedBehaviorSanitizer."""
+"""The kernels and both bindings, compiled with AddressSanitizer and UndefinedBehaviorSanitizer."""
 
 import json
-import subprocess
 
 import paddle
 import pytest
 
-from paddle_fusion.backends.cpu import KERNELS
-from paddle_fusion.native import loader, toolchain
-from tests.native.installed import Installed, finish
+from paddle_fusion.core.dispatch import OPERATORS
+from paddle_fusion.native import build, loader
+from tests.native.installed import Installed, compile_cxx, finish
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("native")]
 
 FLAGS = ["-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-sanitize-recover=all", "-g1"]
 # Python and Paddle leak at exit, and Paddle frees an op's attribute names with the wrong `delete`.
 OPTIONS = "detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0:allocator_may_return_null=1"
+TARGETS = sorted({"baseline", *loader.supported_isas()[-1:]})
 
 # A tensor that claims 64 floats and owns 32.
 OVERRUN = """
@@ -28,19 +28,13 @@ paddle_fusion.rms_norm(paddle.Tensor(claimed, place=paddle.CPUPlace(), zero_copy
 @pytest.fixture(scope="module")
 def start_sanitized(tmp_path_factory):
     """Starts Python on a sanitized build of the baseline and of the widest instruction set here."""
-    copy, compiler = Installed(tmp_path_factory.mktemp("sanitized")), toolchain.default_compiler()
-    isa_flags = {"baseline": []}
-    if wider := loader.supported_isas()[1:]:
-        isa_flags["avx2"] = toolchain.ISA_FLAGS[wider[-1]]  # it takes the second place, whatever its name
-    toolchain.build_kernels(copy.sources, copy.kernels, isa_flags=isa_flags, extra_flags=[*FLAGS, "-O1"])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(toolchain, "default_compiler", lambda: [*compiler, *FLAGS])
-        toolchain.build_binding(copy.sources, copy.kernels, copy.binding)
-    toolchain.write_record(copy.native, toolchain.binding_record(copy.native, copy.kernels))
+    copy = Installed(tmp_path_factory.mktemp("sanitized"))
+    flags = {"CMAKE_CXX_FLAGS": " ".join(FLAGS), "CMAKE_CXX_FLAGS_RELEASE": "-O1"}
+    build.build_kernels(copy.sources, copy.native, PF_CPU_TARGETS=";".join(TARGETS), **flags)
+    build.build_custom_ops(copy.sources, copy.native, copy.native, **flags)
 
     runtimes = [  # the sanitizer looks for C++'s exception functions as it starts
-        subprocess.check_output([*compiler, f"-print-file-name={name}"], text=True).strip()
-        for name in ("libasan.so", "libstdc++.so")
+        compile_cxx(f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")
     ]
     return lambda *arguments: copy.start(
         *arguments,
@@ -62,7 +56,7 @@ def test_an_overrun_in_a_kernel_is_caught(start_sanitized):
 def test_every_operator_is_clean(start_sanitized):
     out, _ = finish(start_sanitized("-m", "tests.native.workload"))
     served = [set(line.split()[1:]) for line in out.splitlines()]
-    assert served == [set(KERNELS)] * len(loader.supported_isas()[:2])
+    assert served == [set(OPERATORS)] * len(TARGETS)
 
 
 def test_malformed_arguments_are_clean(start_sanitized):

@@ -38,13 +38,13 @@ def pair():
 @pytest.fixture
 def merged_calls(monkeypatch):
     """The widths of each merged call made."""
-    calls, run_linear = [], merge.run_linear
+    calls, linear = [], merge.linear
 
     def spy(x, operands, *rest):
-        calls.append(operands[3])
-        return run_linear(x, operands, *rest)
+        calls.append(tuple(weight.out_features for weight in operands[0]))
+        return linear(x, operands, *rest)
 
-    monkeypatch.setattr(merge, "run_linear", spy)
+    monkeypatch.setattr(merge, "linear", spy)
     return calls
 
 

@@ -82,3 +82,23 @@ def test_reads_a_config_and_refuses_bad_sizes():
         SiglipAttention(24)
     with pytest.raises(ValueError, match=r"hidden_states has shape \[5, 24\]"):
         layer(paddle.ones([5, 24]))
+
+
+@pytest.mark.parametrize("weight_dtype", [None, "int8"])
+def test_it_runs_as_a_static_graph(cpu_only, backend, weight_dtype):
+    class Tower(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.attention = SiglipAttention(18, 3)
+
+        def forward(self, x):
+            return self.attention(x)[0]
+
+    tower, x = Tower(), paddle.randn([2, 5, 18])
+    if weight_dtype:
+        tower.attention.pack(weight_dtype)
+    tower.eval()
+    with paddle.no_grad():
+        expected = wide(tower(x))
+        static = paddle.jit.to_static(tower, [paddle.static.InputSpec([None, None, 18])], full_graph=True)
+        assert_close(static(x), expected)

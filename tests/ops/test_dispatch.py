@@ -78,7 +78,7 @@ def test_record_backends_counts_calls_in_nested_blocks():
 
 def test_decisions_are_cached_in_bounded_memory(monkeypatch):
     operator, checked = dispatch.OPERATORS["rms_norm"], []
-    monkeypatch.setattr(operator, "_check", lambda x, *_: checked.append(x.shape[0]))
+    monkeypatch.setattr(operator, "check", lambda call: checked.append(call.x.shape[0]))
     monkeypatch.setattr(operator, "_decisions", {})
     monkeypatch.setattr(dispatch, "_MAX_DECISIONS", 4)
     for rows in (1, 1, 2, 1, 2, *range(3, 12)):

@@ -102,6 +102,34 @@ def test_overwriting_what_backward_needs_is_an_error(backend, kind):
         y.sum().backward()
 
 
+@pytest.mark.parametrize("overwritten", ["input", "output"])
+def test_overwriting_what_our_own_backward_needs_is_an_error(native, overwritten):
+    q, k = randn(1, 3, 1, 4, trainable=True), randn(1, 3, 1, 4)
+    out = pf.attention(q, k, k)
+    loss = out.sum()
+    (k if overwritten == "input" else out.detach()).scale_(2.0)
+    with pytest.raises(Exception, match="modified by an inplace"):
+        loss.backward()
+
+
+def test_saved_tensor_hooks_see_what_backward_needs(native):
+    x, packed = randn(2, 4, trainable=True), []
+    with paddle.autograd.saved_tensors_hooks(lambda t: packed.append(t.shape) or t.numpy(), paddle.to_tensor):
+        y = pf.rms_norm(x)
+    assert packed == [[2, 4]]
+    (expected,) = paddle.grad(pf.rms_norm(x)[0, 0], x)
+    y[0, 0].backward()
+    assert_close(x.grad, expected, 0)
+
+
+def test_a_gradient_penalty_through_an_input_that_is_not_saved_is_an_error(native):
+    x = randn(2, 4, trainable=True)
+    y, _ = pf.add_rms_norm(x, randn(2, 4))
+    (first,) = paddle.grad(y, x, randn(2, 4, seed=1), create_graph=True)
+    with pytest.raises(Exception, match=r"use_backend\(.paddle.\)"):
+        paddle.grad(x.sum() + first.square().sum(), x)
+
+
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "_BLOCK_SCORES", 1)

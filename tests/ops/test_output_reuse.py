@@ -23,12 +23,34 @@ pytestmark = pytest.mark.usefixtures("native")
     ],
     ids=["itself", "detached", "view", "dlpack"],
 )
-def test_an_output_that_is_still_held_is_not_reused(keep):
-    held = keep(pf.rms_norm(randn(4, 64)))
+@pytest.mark.parametrize("width", [64, 1 << 16], ids=["paddles-memory", "pooled"])
+def test_an_output_that_is_still_held_is_not_reused(keep, width):
+    held = keep(pf.rms_norm(randn(4, width)))
     before = held.numpy().copy()
-    later = [pf.rms_norm(randn(4, 64, seed=1)) for _ in range(40)]
+    other = randn(4, width, seed=1)
+    later = [pf.rms_norm(other) for _ in range(40)]
     np.testing.assert_array_equal(held.numpy(), before)
     assert len({y.data_ptr() for y in later}) == len(later)
+
+
+HELD_AT_EXIT = """
+import paddle, paddle_fusion as pf
+x = paddle.randn([512, 1024])
+x.stop_gradient = False
+y = pf.rms_norm(x)
+doubled = paddle.jit.to_static(paddle.nn.Linear(1024, 4), full_graph=True)(y)
+doubled.sum().backward(retain_graph=True)
+"""
+
+
+def test_a_process_exits_cleanly_while_graphs_hold_pooled_outputs(run_python):
+    assert run_python("-c", HELD_AT_EXIT, check=False).returncode == 0
+
+
+def test_a_graph_that_is_never_differentiated_is_freed():
+    q = randn(1, 1024, 8, 64, trainable=True)
+    addresses = {pf.attention(q, q[:, :1], q[:, :1]).data_ptr() for _ in range(12)}
+    assert len(addresses) < 4
 
 
 def test_repeated_calls_fault_no_pages_in():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from paddle_fusion.testing.cases import DTYPES
 from paddle_fusion.testing.inputs import additive, fixed, ids, keep, normal, tables, weight
 from paddle_fusion.testing.operators.attention import attention, packed
-from paddle_fusion.testing.operators.loss import loss
+from paddle_fusion.testing.operators.cross_entropy import loss
 from paddle_fusion.testing.reference import expect
 from paddle_fusion.testing.spec import case
 from paddle_fusion.testing.verify import to_tensor, verify

@@ -36,8 +36,8 @@ def test_empty_variables_leave_the_defaults(native, run_python):
         ("DEVICE", "tpu", device.apply_device_variable, "devices present are: cpu"),
         ("DEVICE", "cpu:x", device.apply_device_variable, "devices present are: cpu"),
         ("DEVICE", "cuda:99", device.apply_device_variable, "devices present are: cpu"),
-        ("BACKEND", "native", dispatch._backend_from_environment, "one of cpu, "),
-        ("CPU_ISA", "sse9", loader.load, "baseline, avx2, avx512"),
+        ("BACKEND", "native", dispatch.apply_backend_variable, "one of cpu, "),
+        ("CPU_ISA", "sse9", loader.apply_isa_variable, "baseline, avx2, avx512"),
         *(
             ("NUM_THREADS", n, threads.apply_threads_variable, "from 1 to")
             for n in ("0", "-1", "2.5", "all", "9999")

@@ -7,9 +7,11 @@ import zipfile
 
 import pytest
 
-from paddle_fusion.native import toolchain
+from paddle_fusion.native import build
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cpu_only")]
+
+RECORDS = (build.KERNELS_RECORD, build.CUSTOM_OPS_RECORD)
 
 
 def check(environment, *options, **variables):
@@ -37,32 +39,35 @@ def test_the_wheel_holds_the_package_its_libraries_and_their_sources(wheel, repo
             str(path.relative_to(repository)) for path in (repository / folder).rglob("*") if path.is_file()
         }
 
-    built = {toolchain.KERNELS, toolchain.BINDING, toolchain.RECORD, *files("custom_ops")}
+    built = {build.KERNELS, build.MODULE, build.CUSTOM_OPS, *RECORDS, *files("custom_ops")}
     expected = files("paddle_fusion") | {f"paddle_fusion/native/{name}" for name in built}
     assert {name for name in names if ".dist-info/" not in name} == expected
     assert "paddle_fusion/py.typed" in names
-    assert "-py3-none-linux_" in wheel.name
+    assert "-cp310-abi3-linux_" in wheel.name
 
 
 def test_the_sdist_holds_nothing_compiled(sdist):
     with tarfile.open(sdist) as archive:
-        assert [name for name in archive.getnames() if name.endswith((".so", ".o", toolchain.RECORD))] == []
+        assert [name for name in archive.getnames() if name.endswith((".so", ".o", *RECORDS))] == []
 
 
 @pytest.mark.parametrize("paddle", ["3.0.0", "3.2.2", "3.3.1"])
-def test_one_wheel_serves_each_paddle_after_at_most_one_rebuild(environment, wheel, paddle):
-    record = json.loads(zipfile.ZipFile(wheel).read(f"paddle_fusion/native/{toolchain.RECORD}"))
+def test_one_wheel_serves_each_paddle_with_no_compiler(environment, wheel, paddle):
+    record = json.loads(zipfile.ZipFile(wheel).read(f"paddle_fusion/native/{build.CUSTOM_OPS_RECORD}"))
+    is_the_wheels_own = record["paddle"].startswith(f"{paddle}-")
     environment.install(wheel, f"paddlepaddle=={paddle}")
 
-    report, _, said = check(environment)
+    report, _, said = check(environment, CXX="absent++")
 
     assert_native(report)
-    assert report["versions"]["paddle"] == paddle
-    assert len(said) == (0 if record["paddle"].startswith(f"{paddle}-") else 1)
-    assert all(f"rebuilt for Paddle {paddle}" in line for line in said)
-    again = environment.run("paddle-fusion", "info", "--json", CXX="absent++")
-    assert json.loads(again.stdout)["native_failure"] is None
-    assert "paddle_fusion" not in again.stderr
+    assert (report["versions"]["paddle"], said) == (paddle, [])
+    assert (report["custom_ops_failure"] is None) == is_the_wheels_own
+
+    # With a compiler, the custom ops are built once, and then serve without it.
+    for compiler, notices in (({}, 0 if is_the_wheels_own else 1), ({"CXX": "absent++"}, 0)):
+        done = environment.run("paddle-fusion", "info", "--json", **compiler)
+        assert json.loads(done.stdout)["custom_ops_failure"] is None
+        assert done.stderr.count(f"building the custom ops for Paddle {paddle}") == notices
 
 
 def test_the_sdist_installs(environment, sdist):

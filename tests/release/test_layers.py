@@ -19,13 +19,10 @@ LAYERS = [
     {"nn"},
     {"rotary"},
     {"distributed"},
-    {"flashmask", "threads", "zigzag"},
-    {"ops"},
-    {"dispatch"},
     {"backends"},
-    {"native", "packing"},
-    {"device", "placement"},
-    {"layouts", "tensors", "version"},
+    {"ops"},
+    {"core"},
+    {"native"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
@@ -57,6 +54,10 @@ def test_every_module_has_a_layer():
     assert {layer_of(path) for path in PACKAGE.rglob("*.py")} == set(DEPTH)
 
 
+def test_no_module_lies_loose_at_the_root():
+    assert {path.name for path in PACKAGE.glob("*.py")} == {"__init__.py", "__main__.py"}
+
+
 def test_no_layer_imports_one_above_it():
     imports = [(path, name) for path in PACKAGE.rglob("*.py") for name in imports_of(path)]
     assert len(imports) > 100
@@ -65,7 +66,7 @@ def test_no_layer_imports_one_above_it():
 
 def test_kernels_include_neither_paddle_nor_the_bindings():
     files = [path for path in (ROOT / "custom_ops").rglob("*") if path.is_file()]
-    kernels = [path for path in files if path.parent.name != "bindings"]
+    kernels = [path for path in files if "bindings" not in path.parts]
     upward = re.compile(r'#include ["<](paddle|bindings)/')
     assert any(upward.search(path.read_text()) for path in files)
     assert [path for path in kernels if upward.search(path.read_text())] == []

@@ -10,14 +10,6 @@ ROOT = Path(__file__).resolve().parents[2]
 SOURCES = ROOT / "custom_ops"
 
 
-def _by_path(name: str) -> Any:
-    """Importing it through the package would import Paddle."""
-    spec: Any = spec_from_file_location(f"{__name__}.{Path(name).stem}", ROOT / "paddle_fusion" / name)
-    module = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 def _testing(name: str) -> Any:
     """A module of `paddle_fusion/testing`, which under another package's name needs only NumPy."""
     package = f"{__name__}.testing"
@@ -31,4 +23,3 @@ cases = _testing("cases")
 inputs = _testing("inputs")
 reference = _testing("reference")
 spec = _testing("spec")
-toolchain = _by_path("native/toolchain.py")

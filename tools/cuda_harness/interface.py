@@ -1,4 +1,4 @@
-"""custom_ops/args.h and custom_ops/cuda/kernels.h, for ctypes."""
+"""The structs of custom_ops/api and custom_ops/cuda/kernels.h, for ctypes."""
 
 from __future__ import annotations
 

@@ -2,42 +2,27 @@
 
 from __future__ import annotations
 
-import fcntl
-import hashlib
-import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from paddle_fusion.native import toolchain
+from filelock import FileLock
+
+from paddle_fusion.native import build
 from tools.simulated_device.devices import DEVICES
 
 SOURCES = Path(__file__).parent
 CACHE = SOURCES.parents[1] / "build" / "simulated_device"
 
 
-def _compile(library: Path) -> None:
-    compiler, (compile_flags, link_flags) = toolchain.default_compiler(), toolchain.paddle_flags()
-    objects = {source: library.with_name(f"{source.stem}.o") for source in sorted(SOURCES.glob("*.cc"))}
-    flags = ["-std=c++17", "-fPIC", "-O1", *compile_flags]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(toolchain.run, ([*compiler, *flags, "-c", s, "-o", o] for s, o in objects.items())))
-    partial = library.with_suffix(".partial")
-    toolchain.run([*compiler, "-shared", *objects.values(), *link_flags, "-o", partial])
-    partial.replace(library)
-
-
 def plugin_folder(device_type: str) -> Path:
     """A `CUSTOM_DEVICE_ROOT` in which Paddle finds a device of this type."""
-    sources = b"".join(path.read_bytes() for path in sorted([*SOURCES.glob("*.cc"), *SOURCES.glob("*.h")]))
-    build = CACHE / f"{toolchain.paddle_identity()}-{hashlib.sha256(sources).hexdigest()[:12]}"
+    folder = CACHE / f"{build.paddle_identity()}-{build.sources_digest(SOURCES)[:12]}"
     name = "intel-hpu" if device_type == "intel_hpu" else f"custom-{device_type}"
-    library, plugin = build / "plugin.so", build / device_type / f"libpaddle-{name}.so"
+    library, plugin = folder / "libplugin.so", folder / device_type / f"libpaddle-{name}.so"
     plugin.parent.mkdir(parents=True, exist_ok=True)
-    with (build / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(folder / "lock"):
         if not library.exists():
-            _compile(library)
+            build.cmake(SOURCES, folder, PF_PADDLE_ROOT=build.paddle_root())
         if not plugin.exists():
             Path(shutil.copy(library, plugin.with_suffix(".partial"))).replace(plugin)
     return plugin.parent

@@ -8,18 +8,23 @@
 
 #include "api/record.h"
 #include "api/weight.h"
+#include "bindings/python/signature.h"
 #include "bindings/python/strided.h"
-#include "bindings/python/tensors.h"
 #include "cpu/runtime/run.h"
 
 namespace pf::python {
 
 class Call final : public Context {
  public:
-  Call(PyObject* inputs, PyObject* options, PyObject* gradients, int64_t wanted)
-      : inputs_(inputs), options_(options), gradients_(gradients), wanted_(wanted) {}
+  Call(PyObject* inputs, PyObject* options, PyObject* gradients, int64_t wanted,
+       const Signature* signature = nullptr)
+      : inputs_(inputs), options_(options), gradients_(gradients), wanted_(wanted), signature_(signature) {}
 
-  Tensor next(As<Tensor>) { return tensor_from(inputs_.next()); }
+  Tensor next(As<Tensor>) {
+    const Tensor tensor = tensor_from(inputs_.next());
+    if (!first_) first_ = tensor;
+    return tensor;
+  }
   Gradient next(As<Gradient>) { return {tensor_from(gradients_.next())}; }
   InPlace next(As<InPlace>) {
     PyObject* const x = inputs_.next();
@@ -54,7 +59,7 @@ class Call final : public Context {
   Tensor empty(const Shape& shape, DType dtype, Role role) override {
     Tensor tensor{this, {nullptr, dtype}, shape};
     if (role == Role::kOutput) {
-      append(paddle_.empty(shape, dtype, &tensor.array.data).get());
+      append(paddle_.empty(shape, dtype, first_, &tensor.array.data).get());
     } else if (!shape.is_empty()) {
       tensor.array.data = temporaries_.emplace_back(tensor.bytes()).data();
     }
@@ -87,9 +92,10 @@ class Call final : public Context {
 
   Tensor tensor_from(PyObject* x) const {
     if (x == Py_None) return {};
+    if (const Tensor* known = signature_ ? signature_->find(x) : nullptr) return *known;
     require(paddle_.is_dense_tensor(x), "an input is not a dense tensor");
     require(!paddle_.device_of(x), "an input is not on the CPU");
-    return paddle_.describe(x, true, true);
+    return paddle_.describe(x, true);
   }
 
   PackedWeight weight_from(PyObject* record) const {
@@ -103,19 +109,40 @@ class Call final : public Context {
   const Framework& paddle_ = framework();
   Items inputs_, options_, gradients_;
   const int64_t wanted_;
+  const Signature* const signature_;
+  Tensor first_;
   Owned outputs_ = own(PyList_New(0));
   std::list<cpu::Buffer> temporaries_;
 };
 
+using Runner = Owned (*)(Call&);
+
 template <class Operator>
-Owned run_operator(PyObject* const* arguments, Py_ssize_t count) {
-  require(2 <= count && count <= 4, "expected (inputs, options, gradients=(), wanted=all)");
-  Call call(arguments[0], arguments[1], count > 2 ? arguments[2] : nullptr,
-            count > 3 ? to_integer(arguments[3]) : INT64_MAX);
+Owned run_operator(Call& call) {
   const Operator op = read_record<Operator>(call);
   require(call.all_read(), "there are too many arguments");
   op.run(call);
   return call.take_outputs();
+}
+
+// An operator's Python function is bound to a capsule of its runner.
+inline constexpr char kRunnerName[] = "runner";
+
+inline Runner runner_in(PyObject* capsule) {
+  void* const runner = PyCapsule_GetPointer(capsule, kRunnerName);
+  if (!runner) throw PythonError{};
+  return reinterpret_cast<Runner>(runner);
+}
+
+inline Runner runner_of(PyObject* function) { return runner_in(borrowed(PyCFunction_GetSelf(function))); }
+
+inline PyObject* call_operator(PyObject* capsule, Arguments arguments, Py_ssize_t count) {
+  return guarded([&] {
+    require(2 <= count && count <= 4, "expected (inputs, options, gradients=(), wanted=all)");
+    Call call(arguments[0], arguments[1], count > 2 ? arguments[2] : nullptr,
+              count > 3 ? to_integer(arguments[3]) : INT64_MAX);
+    return runner_in(capsule)(call);
+  });
 }
 
 }  // namespace pf::python

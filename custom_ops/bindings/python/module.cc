@@ -10,25 +10,28 @@
 #include "api/penalty.h"
 #include "api/rope.h"
 #include "api/softmax.h"
-#include "bindings/python/call.h"
+#include "bindings/python/dispatch.h"
 #include "bindings/python/settings.h"
-#include "bindings/python/signature.h"
 
 namespace pf::python {
 namespace {
 
-template <Owned (*kFunction)(Arguments, Py_ssize_t)>
-PyMethodDef function(const char* name) {
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(entry<kFunction>)), METH_FASTCALL};
+PyMethodDef fast_function(const char* name, PyObject* (*function)(PyObject*, Arguments, Py_ssize_t)) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL};
 }
 
+struct OperatorEntry {
+  PyMethodDef function;
+  Runner runner;
+};
+
 template <class Operator>
-PyMethodDef op(const char* name) {
-  return function<run_operator<Operator>>(name);
+OperatorEntry op(const char* name) {
+  return {fast_function(name, call_operator), run_operator<Operator>};
 }
 
 // An operator that can be exported has its custom op's name, less "paddle_fusion_".
-PyMethodDef functions[] = {
+OperatorEntry operators[] = {
     op<Norm>("norm"),
     op<NormGrad>("norm_grad"),
     op<AddNorm>("add_norm"),
@@ -64,7 +67,21 @@ PyMethodDef functions[] = {
     op<LinearCrossEntropyGrad>("linear_cross_entropy_grad"),
     op<Pack>("pack"),
     op<Unpack>("unpack"),
-    function<signature>("signature"),
+};
+
+template <Owned (*kFunction)(Arguments, Py_ssize_t)>
+PyObject* entry(PyObject*, Arguments arguments, Py_ssize_t count) {
+  return guarded([&] { return kFunction(arguments, count); });
+}
+
+template <Owned (*kFunction)(Arguments, Py_ssize_t)>
+PyMethodDef function(const char* name) {
+  return fast_function(name, entry<kFunction>);
+}
+
+PyMethodDef functions[] = {
+    function<run_decided>("run_decided"),
+    function<signature_of>("signature"),
     function<weight_format>("weight_format"),
     function<use_framework>("use_framework"),
     function<use_openmp>("use_openmp"),
@@ -81,7 +98,17 @@ PyMethodDef functions[] = {
 
 PyModuleDef definition{PyModuleDef_HEAD_INIT, "paddle_fusion.native._kernels", nullptr, -1, functions};
 
+Owned create_module() {
+  Owned module = own(PyModule_Create(&definition));
+  for (OperatorEntry& entry : operators) {
+    const Owned runner = own(PyCapsule_New(reinterpret_cast<void*>(entry.runner), kRunnerName, nullptr));
+    const Owned function = own(PyCFunction_NewEx(&entry.function, runner.get(), nullptr));
+    checked(PyModule_AddObjectRef(module.get(), entry.function.ml_name, function.get()));
+  }
+  return module;
+}
+
 }  // namespace
 }  // namespace pf::python
 
-PyMODINIT_FUNC PyInit__kernels() { return PyModule_Create(&pf::python::definition); }
+PyMODINIT_FUNC PyInit__kernels() { return pf::python::guarded(pf::python::create_module); }

@@ -18,14 +18,18 @@ struct Release {
 };
 using Owned = std::unique_ptr<PyObject, Release>;
 
-// Takes the new reference that a call returned.
-inline Owned own(PyObject* result) {
+inline PyObject* borrowed(PyObject* result) {
   if (!result) throw PythonError{};
-  return Owned(result);
+  return result;
 }
 
-template <class... Arguments>
-Owned call(PyObject* function, Arguments... arguments) {
+// Takes the new reference that a call returned.
+inline Owned own(PyObject* result) { return Owned(borrowed(result)); }
+
+inline Owned none() { return Owned(Py_NewRef(Py_None)); }
+
+template <class... Objects>
+Owned call(PyObject* function, Objects... arguments) {
   return own(PyObject_CallFunctionObjArgs(function, arguments..., nullptr));
 }
 
@@ -36,9 +40,19 @@ T checked(T value) {
   return value;
 }
 
-inline int64_t to_integer(PyObject* x) { return checked(PyLong_AsLongLong(x)); }
-inline double to_double(PyObject* x) { return checked(PyFloat_AsDouble(x)); }
-inline bool to_bool(PyObject* x) { return checked(PyObject_IsTrue(x)); }
+// These take no other type, since converting one could run Python code between reading a tensor and using it.
+inline int64_t to_integer(PyObject* x) {
+  if (!PyLong_Check(x)) throw std::invalid_argument("an argument is no int");
+  return checked(PyLong_AsLongLong(x));
+}
+inline double to_double(PyObject* x) {
+  if (!PyFloat_Check(x)) throw std::invalid_argument("an argument is no float");
+  return PyFloat_AsDouble(x);
+}
+inline bool to_bool(PyObject* x) {
+  if (!PyBool_Check(x)) throw std::invalid_argument("an argument is no bool");
+  return x == Py_True;
+}
 
 inline std::string_view to_text(PyObject* x) {
   Py_ssize_t size;
@@ -50,7 +64,7 @@ inline std::string_view to_text(PyObject* x) {
 // Walks a tuple, which lends its items.
 class Items {
  public:
-  explicit Items(PyObject* tuple) : tuple_(tuple), size_(tuple ? checked(PyTuple_Size(tuple)) : 0) {}
+  explicit Items(PyObject* tuple) : tuple_(tuple), size_(tuple ? size_of_tuple(tuple) : 0) {}
 
   bool done() const { return next_ == size_; }
   Py_ssize_t size() const { return size_; }
@@ -60,6 +74,11 @@ class Items {
   }
 
  private:
+  static Py_ssize_t size_of_tuple(PyObject* x) {
+    if (!PyTuple_Check(x)) throw std::invalid_argument("an argument is no tuple");
+    return Py_SIZE(x);
+  }
+
   PyObject* tuple_;
   Py_ssize_t size_, next_ = 0;
 };
@@ -70,11 +89,13 @@ struct WithoutGil {
   ~WithoutGil() { PyEval_RestoreThread(state); }
 };
 
-// A module function, as METH_FASTCALL takes it, from one that may throw.
-template <Owned (*kFunction)(PyObject* const* arguments, Py_ssize_t count)>
-PyObject* entry(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+using Arguments = PyObject* const*;
+
+// Runs the body of a function that Python called, and turns its exception into Python's.
+template <class Body>
+PyObject* guarded(Body body) {
   try {
-    return kFunction(arguments, count).release();
+    return body().release();
   } catch (const PythonError&) {
   } catch (const std::bad_alloc&) {
     PyErr_SetString(PyExc_MemoryError, "there is no memory for a kernel's output or scratch space");

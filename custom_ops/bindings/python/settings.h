@@ -12,10 +12,6 @@
 
 namespace pf::python {
 
-using Arguments = PyObject* const*;
-
-inline Owned none() { return Owned(Py_NewRef(Py_None)); }
-
 inline PyObject* only_argument(Arguments arguments, Py_ssize_t count) {
   require(count == 1, "expected one argument");
   return arguments[0];

@@ -10,7 +10,31 @@ namespace pf::python {
 
 class Signature {
  public:
-  // False if x is of a type that only the Python form describes.
+  Signature() {}
+
+  // None if an argument is of a type that only the Python form describes, or there are very many.
+  Owned of(PyObject* forced_backend, PyObject* arguments) {
+    try {
+      if (!describe(forced_backend) || !describe(arguments) || size_ > sizeof key_) return none();
+    } catch (const PythonError&) {  // validation will name the argument
+      PyErr_Clear();
+      return none();
+    }
+    return own(PyBytes_FromStringAndSize(key_, size_));
+  }
+
+  // x as it was read for the key, if it is one of the first CPU tensors.
+  const Tensor* find(PyObject* x) const {
+    for (int i = 0; i < kept_; ++i) {
+      if (tensors_[i].handle == x) return &tensors_[i];
+    }
+    return nullptr;
+  }
+
+ private:
+  static constexpr int kMaxNesting = 3;  // the arguments, a tuple of weights, one weight
+  static constexpr int kMaxKept = 12;
+
   bool describe(PyObject* x, int nesting = 0) {
     if (x == Py_None || x == Py_True || x == Py_False) {
       append(x == Py_None ? 'N' : x == Py_True ? 'T' : 'F');
@@ -30,14 +54,6 @@ class Signature {
     return true;
   }
 
-  // None if it outgrew the buffer.
-  Owned bytes() const {
-    return own(size_ <= sizeof key_ ? PyBytes_FromStringAndSize(key_, size_) : Py_NewRef(Py_None));
-  }
-
- private:
-  static constexpr int kMaxNesting = 3;  // the arguments, a tuple of weights, one weight
-
   bool describe_items(PyObject* tuple, int nesting) {
     Items items(tuple);
     append('(', int32_t(items.size()));
@@ -49,7 +65,8 @@ class Signature {
 
   bool describe_tensor(PyObject* x) {
     const Owned device = paddle_.device_of(x);
-    const Tensor tensor = paddle_.describe(x, !device, false);
+    const Tensor tensor = paddle_.describe(x, !device);
+    if (!device && kept_ < kMaxKept) tensors_[kept_++] = tensor;
     const bool trains = !paddle_.stops_gradient(x) && is_grad_enabled();
     append('x', char(tensor.array.dtype), trains, char(tensor.shape.rank()));
     append_bytes(tensor.shape.begin(), tensor.shape.rank() * sizeof(int64_t));
@@ -80,20 +97,10 @@ class Signature {
   std::optional<bool> grad_enabled_;
   char key_[2048];
   size_t size_ = 0;
+  union {
+    Tensor tensors_[kMaxKept];  // left uninitialised
+  };
+  int kept_ = 0;
 };
-
-// signature(*arguments) -> bytes, or None if the Python form must serve
-inline Owned signature(PyObject* const* arguments, Py_ssize_t count) {
-  Signature key;
-  try {
-    for (Py_ssize_t i = 0; i < count; ++i) {
-      if (!key.describe(arguments[i])) return Owned(Py_NewRef(Py_None));
-    }
-  } catch (const PythonError&) {  // validation will name the argument
-    PyErr_Clear();
-    return Owned(Py_NewRef(Py_None));
-  }
-  return key.bytes();
-}
 
 }  // namespace pf::python

@@ -59,8 +59,8 @@ class Framework {
     return to_text(place.get()) == "Place(cpu)" ? nullptr : std::move(place);
   }
 
-  // A dense tensor's shape and dtype and, `with_memory`, its pointer and strides.
-  Tensor describe(PyObject* x, bool on_host, bool with_memory) const {
+  // A dense tensor's shape and dtype and, `on_host`, its pointer and strides.
+  Tensor describe(PyObject* x, bool on_host) const {
     Tensor tensor;
     tensor.handle = x;
     if (borrow_ && on_host && is_initialized_.holds(x)) {
@@ -68,12 +68,12 @@ class Framework {
       checked(borrow_(x, &view));
       tensor.shape = Shape(view.shape, view.rank);
       tensor.array = {tensor.shape.is_empty() ? nullptr : view.data, view.dtype()};
-      if (with_memory) tensor.set_strides(Shape(view.strides, view.rank));
+      tensor.set_strides(Shape(view.strides, view.rank));
       return tensor;
     }
     tensor.shape = sizes_in(attribute(x, shape_).get());
     tensor.array.dtype = dtype_of(attribute(x, dtype_).get());
-    if (with_memory && !tensor.shape.is_empty()) {
+    if (on_host && !tensor.shape.is_empty()) {
       tensor.array.data = address_of(x);
       if (!is_contiguous_.holds(x)) tensor.set_strides(sizes_in(attribute(x, strides_).get()));
     }
@@ -83,28 +83,36 @@ class Framework {
   // Paddle's autograd compares this count to learn that a saved tensor has been overwritten.
   void note_write(PyObject* x) const { bump_inplace_version_(x); }
 
-  // A new, uninitialised tensor, and its elements.
-  Owned empty(const Shape& shape, DType dtype, void** data) const {
+  // A new, uninitialised tensor, and its elements. Paddle is quicker if it can copy the shape of `like`.
+  Owned empty(const Shape& shape, DType dtype, const Tensor& like, void** data) const {
+    const int64_t bytes = shape.elements() * size_of(dtype);
+    if (bytes >= kMinPooledBytes) return pooled(shape, dtype, bytes, data);
+    PyObject* const paddle_dtype = PyTuple_GetItem(dtypes_, static_cast<int>(dtype));
+    Owned tensor = like.array && like.contiguous && like.shape == shape
+                       ? call(empty_like_, like.handle, paddle_dtype, cpu_)
+                       : call(empty_, list_of(shape).get(), paddle_dtype, cpu_);
+    *data = bytes ? address_of(tensor.get()) : nullptr;
+    return tensor;
+  }
+
+ private:
+  static Owned list_of(const Shape& shape) {
     Owned sizes = own(PyList_New(shape.rank()));
     for (int axis = 0; axis < shape.rank(); ++axis)
       PyList_SetItem(sizes.get(), axis, own(PyLong_FromLongLong(shape[axis])).release());
+    return sizes;
+  }
 
-    const int64_t bytes = shape.elements() * size_of(dtype);
-    if (bytes < kMinPooledBytes) {
-      Owned tensor = call(empty_, sizes.get(), PyTuple_GetItem(dtypes_, static_cast<int>(dtype)), cpu_);
-      *data = bytes ? address_of(tensor.get()) : nullptr;
-      return tensor;
-    }
+  Owned pooled(const Shape& shape, DType dtype, int64_t bytes, void** data) const {
     auto buffer = std::make_unique<cpu::Buffer>(bytes);
     *data = buffer->data();
     const Owned owner = own(PyCapsule_New(buffer.get(), nullptr, release_buffer));
     buffer.release();
     const Owned address = own(PyLong_FromVoidPtr(*data)),
                 number = own(PyLong_FromLong(static_cast<int>(dtype)));
-    return call(wrap_, owner.get(), address.get(), sizes.get(), number.get());
+    return call(wrap_, owner.get(), address.get(), list_of(shape).get(), number.get());
   }
 
- private:
   // Paddle allocates a tensor in 1 microsecond, and wraps our memory in 6. But the C library hands large
   // freed blocks back to the system, and faulting 1 MiB in again takes over 100.
   static constexpr int64_t kMinPooledBytes = 1 << 20;
@@ -149,7 +157,7 @@ class Framework {
   PyObject* const module_;
   PyTypeObject* const tensor_type_ = reinterpret_cast<PyTypeObject*>(get("Tensor"));
   PyObject *const dtypes_ = get("DTYPES"), *const cpu_ = get("CPU");
-  PyObject *const empty_ = get("empty"), *const wrap_ = get("wrap");
+  PyObject *const empty_ = get("empty"), *const empty_like_ = get("empty_like"), *const wrap_ = get("wrap");
   PyObject* const is_grad_enabled_ = get("is_grad_enabled");
   const Method is_dense_{get("is_dense")}, is_initialized_{get("is_initialized")};
   const Method is_contiguous_{get("is_contiguous")}, data_ptr_{get("data_ptr")};

@@ -15,7 +15,7 @@ def _times(x: Tensor, factor: int) -> Tensor:
 
 
 def _mix(x: Tensor) -> Tensor:
-    """The 32-bit hash of custom_ops/cpu/dropout.h, on int64 tensors."""
+    """The 32-bit hash of custom_ops/cpu/ops/attention/dropout.h, on int64 tensors."""
     for _ in range(2):
         x = _times(paddle.bitwise_xor(x, x // 2**16), 0x45D9F3B) % 2**32
     return paddle.bitwise_xor(x, x // 2**16)

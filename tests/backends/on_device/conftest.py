@@ -1,5 +1,5 @@
+import importlib
 import os
-import sys
 from contextlib import contextmanager
 
 import paddle
@@ -24,8 +24,8 @@ def afresh():
     def forget():
         for cached in (ops._kernel_registry, ops._registered_dtypes, ops.Extension.absence):
             cached.cache_clear()
-        for name in backends.PRIORITY.keys() - {"cpu", "cuda", "paddle"}:
-            sys.modules.pop(f"{backends.__name__}.{name}", None)
+        for module in (backends.fused_ln, backends.fast_ln, backends.incubate, backends.memory_efficient):
+            dispatch.register_backends([importlib.reload(module).BACKEND])  # they keep their trials' verdicts
         dispatch.forget_decisions()
 
     forget()

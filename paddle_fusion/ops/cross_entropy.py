@@ -38,7 +38,7 @@ def linear_cross_entropy(
     `hidden` is [..., width], `weight` [width, vocabulary] and `labels` [...]. `reduction` is "mean", "sum"
     or "none". A label equal to `ignore_index` has loss 0 and is left out of the mean, which is 0 if all are.
     """
-    return LinearCrossEntropy(hidden, weight, labels, ignore_index, checks.lowered(reduction)).run()
+    return LinearCrossEntropy.run(hidden, weight, labels, ignore_index, checks.lowered(reduction))
 
 
 class LinearCrossEntropy(Operator, name="linear_cross_entropy"):
@@ -47,6 +47,8 @@ class LinearCrossEntropy(Operator, name="linear_cross_entropy"):
     labels: Tensor
     ignore_index: int
     reduction: str
+
+    native_is_direct = False
 
     def check(self) -> None:
         hidden, weight = self.hidden, self.weight
