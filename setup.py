@@ -10,6 +10,7 @@ from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("custom_ops")
 NATIVE = Path("paddle_fusion/native")
+SCRATCH = Path("build")  # in the tree, so that a compiler cache sees the same relative paths in every copy
 
 build = SimpleNamespace(**runpy.run_path(str(NATIVE / "build.py")))  # importing the package would load it
 
@@ -18,16 +19,17 @@ class BuildNative(build_ext):
     def run(self) -> None:
         in_place = self.inplace or self.editable_mode
         folder = NATIVE if in_place else Path(self.build_lib) / NATIVE
+        SCRATCH.mkdir(exist_ok=True)
         folder.mkdir(parents=True, exist_ok=True)
         if not in_place:  # the custom ops for another Paddle are built from these
             shutil.rmtree(folder / SOURCES, ignore_errors=True)
             shutil.copytree(SOURCES, folder / SOURCES)
         try:
-            build.build_kernels(SOURCES, folder)
+            build.build_kernels(SOURCES, folder, scratch=SCRATCH)
         except build.BuildError as error:
             return self.warn(f"the kernels were not built, so pure Paddle will serve: {error}")
         try:
-            build.build_custom_ops(SOURCES, folder, folder)
+            build.build_custom_ops(SOURCES, folder, folder, scratch=SCRATCH)
         except (build.BuildError, ImportError) as error:
             self.warn(f"the custom ops were not built, so the first import will try again: {error}")
 

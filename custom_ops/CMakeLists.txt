@@ -10,7 +10,7 @@ add_subdirectory(cpu)
 add_library(_kernels MODULE bindings/python/module.cc)
 target_include_directories(_kernels SYSTEM PRIVATE ${PF_PYTHON_INCLUDE})
 target_compile_definitions(_kernels PRIVATE Py_LIMITED_API=0x030A0000)
-target_compile_options(_kernels PRIVATE -Wall)
+target_compile_options(_kernels PRIVATE -Wall -fno-plt)
 target_link_libraries(_kernels PRIVATE paddle_fusion_kernels)
 set_target_properties(_kernels PROPERTIES
   PREFIX ""

@@ -41,7 +41,11 @@ class Shape {
   int64_t last() const { return sizes_[rank_ - 1]; }
   bool is_empty() const { return std::find(begin(), end(), 0) != end(); }
 
-  bool operator==(const Shape& other) const { return std::equal(begin(), end(), other.begin(), other.end()); }
+  bool operator==(const Shape& other) const {
+    bool equal = rank_ == other.rank_;
+    for (int axis = 0; equal && axis < rank_; ++axis) equal = sizes_[axis] == other[axis];
+    return equal;
+  }
 
   Shape with_last(int64_t size) const {
     Shape changed = *this;

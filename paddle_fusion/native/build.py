@@ -48,11 +48,18 @@ def _run(*command: str | Path, error: type[BuildError] = BuildError) -> None:
 
 
 def cmake(
-    project: Path, destination: Path, on_compile: Callable[[], None] = lambda: None, **variables: Any
+    project: Path,
+    destination: Path,
+    on_compile: Callable[[], None] = lambda: None,
+    scratch: Path | None = None,
+    **variables: Any,
 ) -> None:
-    """Configures, builds and installs a project. `on_compile` is called once the tools are known to work."""
+    """Configures, builds and installs a project, in a temporary folder under `scratch`.
+
+    `on_compile` is called once the tools are known to work.
+    """
     variables = {"CMAKE_BUILD_TYPE": "Release", "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON", **variables}
-    with tempfile.TemporaryDirectory(prefix="paddle_fusion-") as folder:
+    with tempfile.TemporaryDirectory(prefix="paddle_fusion-", dir=scratch) as folder:
         definitions = [f"-D{name}={value}" for name, value in variables.items()]
         _run("cmake", "-S", project, "-B", folder, *definitions, error=MissingTool)
         on_compile()

@@ -44,4 +44,6 @@ def wrap(owner: Any, address: int, shape: list[int], dtype_number: int) -> Tenso
         "version": 3,
     }
     array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
-    return Tensor(array, CPU, False, True)  # not persistable; no copy
+    tensor = empty_like(_ANY, DTYPES[dtype_number], CPU)  # Tensor's constructor takes three times as long
+    tensor.get_tensor().set(array, CPU, True)  # no copy
+    return tensor

@@ -20,11 +20,7 @@ class Call final : public Context {
        const Signature* signature = nullptr)
       : inputs_(inputs), options_(options), gradients_(gradients), wanted_(wanted), signature_(signature) {}
 
-  Tensor next(As<Tensor>) {
-    const Tensor tensor = tensor_from(inputs_.next());
-    if (!first_) first_ = tensor;
-    return tensor;
-  }
+  Tensor next(As<Tensor>) { return tensor_from(inputs_.next()); }
   Gradient next(As<Gradient>) { return {tensor_from(gradients_.next())}; }
   InPlace next(As<InPlace>) {
     PyObject* const x = inputs_.next();
@@ -59,7 +55,8 @@ class Call final : public Context {
   Tensor empty(const Shape& shape, DType dtype, Role role) override {
     Tensor tensor{this, {nullptr, dtype}, shape};
     if (role == Role::kOutput) {
-      append(paddle_.empty(shape, dtype, first_, &tensor.array.data).get());
+      append(paddle_.empty(shape, dtype, signature_ ? signature_->find(shape) : nullptr, &tensor.array.data)
+                 .get());
     } else if (!shape.is_empty()) {
       tensor.array.data = temporaries_.emplace_back(tensor.bytes()).data();
     }
@@ -110,7 +107,6 @@ class Call final : public Context {
   Items inputs_, options_, gradients_;
   const int64_t wanted_;
   const Signature* const signature_;
-  Tensor first_;
   Owned outputs_ = own(PyList_New(0));
   std::list<cpu::Buffer> temporaries_;
 };

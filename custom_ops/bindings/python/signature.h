@@ -31,6 +31,14 @@ class Signature {
     return nullptr;
   }
 
+  // One of them that has this shape.
+  const Tensor* find(const Shape& shape) const {
+    for (int i = 0; i < kept_; ++i) {
+      if (tensors_[i].shape == shape) return &tensors_[i];
+    }
+    return nullptr;
+  }
+
  private:
   static constexpr int kMaxNesting = 3;  // the arguments, a tuple of weights, one weight
   static constexpr int kMaxKept = 12;

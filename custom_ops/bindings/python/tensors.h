@@ -83,13 +83,13 @@ class Framework {
   // Paddle's autograd compares this count to learn that a saved tensor has been overwritten.
   void note_write(PyObject* x) const { bump_inplace_version_(x); }
 
-  // A new, uninitialised tensor, and its elements. Paddle is quicker if it can copy the shape of `like`.
-  Owned empty(const Shape& shape, DType dtype, const Tensor& like, void** data) const {
+  // A new, uninitialised tensor, and its elements. Paddle is quicker if it can copy the shape from `like`.
+  Owned empty(const Shape& shape, DType dtype, const Tensor* like, void** data) const {
     const int64_t bytes = shape.elements() * size_of(dtype);
     if (bytes >= kMinPooledBytes) return pooled(shape, dtype, bytes, data);
     PyObject* const paddle_dtype = PyTuple_GetItem(dtypes_, static_cast<int>(dtype));
-    Owned tensor = like.array && like.contiguous && like.shape == shape
-                       ? call(empty_like_, like.handle, paddle_dtype, cpu_)
+    Owned tensor = like && like->array && like->contiguous
+                       ? call(empty_like_, like->handle, paddle_dtype, cpu_)
                        : call(empty_, list_of(shape).get(), paddle_dtype, cpu_);
     *data = bytes ? address_of(tensor.get()) : nullptr;
     return tensor;
@@ -113,7 +113,7 @@ class Framework {
     return call(wrap_, owner.get(), address.get(), list_of(shape).get(), number.get());
   }
 
-  // Paddle allocates a tensor in 1 microsecond, and wraps our memory in 6. But the C library hands large
+  // Paddle allocates a tensor in 1 microsecond, and wraps our memory in 3. But the C library hands large
   // freed blocks back to the system, and faulting 1 MiB in again takes over 100.
   static constexpr int64_t kMinPooledBytes = 1 << 20;
 

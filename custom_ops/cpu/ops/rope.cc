@@ -112,9 +112,8 @@ struct Token {
   const float *cos, *turn;
 };
 
-// `large` says that the job outgrows the caches.
 template <class R>
-void rotate_heads(Tag<R>, const RopeArgs& a, const RopeStream& s, const Token& token, bool large) {
+void rotate_heads(Tag<R>, const RopeArgs& a, const RopeStream& s, const Token& token) {
   const int64_t width = s.width, head_dim = a.head_dim, heads = s.heads;
   const int64_t source_stride = s.source.head_stride, target_stride = s.target.head_stride;
   const bool interleaved = a.interleaved;
@@ -123,8 +122,11 @@ void rotate_heads(Tag<R>, const RopeArgs& a, const RopeStream& s, const Token& t
     R x(s.source.row(token.batch, token.index, 0) + group * s.source_group_stride);
     R y(s.target.row(token.batch, token.index, 0) + group * s.target_group_stride);
     for (int64_t head = 0; head < heads; ++head) {
-      if (large) {  // the two halves are read in turn, which the hardware's prefetcher follows poorly
-        for (int64_t i = 0; i < head_dim; i += kLineFloats) __builtin_prefetch(x.data + kRopePrefetch + i);
+      // The two halves are read and written in turn, which the hardware's prefetcher follows poorly. A 16-bit
+      // head has too few lines for asking to pay.
+      for (int64_t i = 0; sizeof(*x.data) == 4 && i < head_dim; i += kLineFloats) {
+        __builtin_prefetch(x.data + kRopePrefetch + i);
+        if constexpr (!std::is_same_v<R, StreamedRow>) __builtin_prefetch(y.data + kRopePrefetch + i);
       }
       if (width != 0) rotate_head(x, y, cos, turn, width, interleaved);
       copy_channels(x, y, width, head_dim);
@@ -134,13 +136,14 @@ void rotate_heads(Tag<R>, const RopeArgs& a, const RopeStream& s, const Token& t
   }
 }
 
+// `large` says that the job outgrows the caches.
 void rotate_token(const RopeArgs& a, const RopeStream& s, const Token& token, bool large) {
   const bool whole_lines = starts_a_line_of_floats(s.target.base) && a.head_dim % kLineFloats == 0 &&
                            s.width / 2 % kLineFloats == 0;
   if (large && whole_lines) {
-    rotate_heads(Tag<StreamedRow>{}, a, s, token, large);
+    rotate_heads(Tag<StreamedRow>{}, a, s, token);
   } else {
-    with_row_type(s.source.base.dtype, [&](auto type) { rotate_heads(type, a, s, token, large); });
+    with_row_type(s.source.base.dtype, [&](auto type) { rotate_heads(type, a, s, token); });
   }
 }
 
