@@ -42,9 +42,8 @@ def backend(request):
 
 @pytest.fixture
 def set_isa(native):
-    before = loader.isa()
     yield loader.set_isa
-    loader.set_isa(before)
+    loader.apply_isa_variable()
 
 
 @pytest.fixture

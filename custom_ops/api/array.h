@@ -20,6 +20,9 @@ PF_HOST_DEVICE constexpr int64_t size_of(DType dtype) {
   return dtype == DType::kBFloat16 || dtype == DType::kFloat16 ? 2 : 1;
 }
 
+// The narrowest type to which a product may round its operands. int8 permits bfloat16 too.
+enum class Compute : int32_t { kFloat32, kBFloat16, kInt8 };
+
 // A typed pointer. Null stands for an absent tensor, and stays null when offset.
 struct Array {
   void* data = nullptr;

@@ -27,6 +27,7 @@ struct AttentionArgs {
   int64_t left, right;            // query i sees keys i + keys - queries - left to i + keys - queries + right
   float scale, softcap, dropout;  // softcap 0: none
   uint32_t seed;
+  Compute compute;  // forward only
 };
 
 struct AttentionGradArgs {
@@ -38,6 +39,7 @@ struct AttentionGradArgs {
 struct ScoreOptions {
   int64_t left, right;  // the window; a negative side is unlimited
   float scale, softcap;
+  Compute compute;
 };
 
 // Sizes and strides for rank-4 tensors, with every key visible. The arrays are left to the caller.
@@ -77,6 +79,7 @@ inline void read_score_options(Context& context, AttentionArgs& a, const Tensor&
   a.right = options.right < 0 ? kUnlimited : std::min(options.right, kUnlimited);
   a.scale = options.scale;
   a.softcap = options.softcap;
+  a.compute = options.compute;
 }
 
 // -> the gradients of q, k and v. `grad.forward` has all but `out`.
@@ -154,6 +157,7 @@ struct AttentionVarlen {
   Tensor q, k, v, query_offsets, key_offsets;
   bool causal;
   float scale;
+  Compute compute;
 
   AttentionArgs read_inputs(Context& context) const {
     const Shape &q_shape = shape_of("q", q, 3, 3), &k_shape = shape_of("k", k, 3, 3);
@@ -165,6 +169,7 @@ struct AttentionVarlen {
     a.query_offsets = read_offsets(context, "cu_seqlens_q", query_offsets, a.batch, a.queries);
     a.key_offsets = read_offsets(context, "cu_seqlens_k", key_offsets, a.batch, a.keys);
     a.scale = scale;
+    a.compute = compute;
     if (causal) a.right = 0;
     return a;
   }

@@ -26,6 +26,11 @@ struct LinearArgs {
   Array residual = {};  // laid out as out, which it may be; optional
   Activation activation = Activation::kIdentity;
   bool gated = false;  // two equal parts: activation(first) * second
+
+  // For inference, on contiguous rows of x.
+  bool may_round_x = false;          // to the dtype of weights that are in words
+  const NormArgs* norm = nullptr;    // applied to x first; its x, out and sizes are not read
+  const LinearArgs* next = nullptr;  // reads this layer's result, in place of `out` and of its own x
 };
 
 // One row-major [gate | up] weight becomes two parts.
@@ -41,18 +46,22 @@ inline void split_gate_and_up(std::vector<LinearPart>& parts) {
   require(parts.size() == 2 && parts[0].n == parts[1].n, "swiglu takes a gate and an up part of one width");
 }
 
-// For inference. With `norm_weight`, x is RMS-normalised first, which saves a decoder one call in three.
-struct Linear {
-  Tensor x;
+// Weights that read one input, side by side.
+struct Projection {
   std::vector<PackedWeight> weights;
   std::vector<Tensor> biases;  // one for each weight, which may be absent
-  Tensor residual, norm_weight;
-  std::string_view activation;  // "swiglu" halves the width
-  float norm_eps;
 
-  void run(Context& context) const {
-    const Shape& shape = shape_of("x", x, 1);
-    std::vector<LinearPart> parts = read_parts(context, shape.last());
+  // All but x, out and residual. The result points into `parts`. "swiglu" halves the width.
+  LinearArgs read(Context& context, const Shape& x, std::string_view activation,
+                  std::vector<LinearPart>& parts) const {
+    require(!weights.empty() && biases.size() == weights.size(), "there are ", weights.size(),
+            " weights and ", biases.size(), " biases");
+    parts.reserve(weights.size() + 1);
+    for (size_t i = 0; i < weights.size(); ++i) {
+      const PackedWeight& weight = weights[i];
+      require(weight.k == x.last(), "x has shape ", x, "; expected a last axis of ", weight.k);
+      parts.push_back({weight.read(context), context.read_optional("bias", biases[i], {weight.n}), weight.n});
+    }
     LinearArgs a{};
     a.gated = activation == "swiglu";
     a.activation = a.gated ? Activation::kSilu : activation_named(activation);
@@ -60,30 +69,45 @@ struct Linear {
     a.parts = parts.data();
     a.part_count = parts.size();
     for (int i = 0; i < (a.gated ? 1 : a.part_count); ++i) a.out_stride += parts[i].n;
-    a.m = shape.rows();
-    a.k = shape.last();
-    a.x = {read_input(context), a.k};
-    a.residual = context.read_optional("residual", residual, shape.with_last(a.out_stride));
-    a.out = context.output(shape.with_last(a.out_stride), a.x.base.dtype);
-    context.launch(&a);
+    a.m = x.rows();
+    a.k = a.x.stride = x.last();
+    a.may_round_x = true;
+    return a;
   }
+};
 
-  Array read_input(Context& context) const {
-    if (!norm_weight) return context.read("x", x, x.shape);
-    return run_norm(context, x, {}, norm_weight, {}, {norm_eps, 0, false}, Context::Role::kTemporary).array;
-  }
+// For inference: activation(norm(x) first) second + residual. The norm is there if it has a weight, and the
+// second projection if it has any.
+struct Linear {
+  Tensor x;
+  Projection first;
+  Tensor residual, norm_weight, norm_bias;
+  Projection second;
+  std::string_view activation;
+  float norm_eps;
+  bool centred;
 
-  std::vector<LinearPart> read_parts(Context& context, int64_t k) const {
-    require(!weights.empty() && biases.size() == weights.size(), "there are ", weights.size(),
-            " weights and ", biases.size(), " biases");
-    std::vector<LinearPart> parts;
-    parts.reserve(weights.size() + 1);
-    for (size_t i = 0; i < weights.size(); ++i) {
-      const PackedWeight& weight = weights[i];
-      require(weight.k == k, "x has shape ", x.shape, "; expected a last axis of ", weight.k);
-      parts.push_back({weight.read(context), context.read_optional("bias", biases[i], {weight.n}), weight.n});
+  void run(Context& context) const {
+    const Shape& shape = shape_of("x", x, 1);
+    std::vector<LinearPart> first_parts, second_parts;
+    LinearArgs a = first.read(context, shape, activation, first_parts), next{};
+    a.x.base = context.read("x", x, shape);
+
+    NormArgs norm{};
+    norm.weight = context.read_optional("norm_weight", norm_weight, {a.k});
+    norm.bias = context.read_optional("norm_bias", norm_bias, {a.k});
+    norm.eps = norm_eps;
+    norm.centred = centred;
+    if (norm_weight) a.norm = &norm;
+
+    if (!second.weights.empty()) {
+      next = second.read(context, shape.with_last(a.out_stride), "identity", second_parts);
+      a.next = &next;
     }
-    return parts;
+    LinearArgs& last = a.next ? next : a;
+    last.residual = context.read_optional("residual", residual, shape.with_last(last.out_stride));
+    last.out = context.output(shape.with_last(last.out_stride), a.x.base.dtype);
+    if (last.out) context.launch(&a);
   }
 };
 

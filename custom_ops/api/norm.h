@@ -31,9 +31,8 @@ struct NormOptions {
 };
 
 // -> out, and the sum if there is a residual
-inline Tensor run_norm(Context& context, const Tensor& x, const Tensor& residual, const Tensor& weight,
-                       const Tensor& bias, const NormOptions& options,
-                       Context::Role role = Context::Role::kOutput) {
+inline void run_norm(Context& context, const Tensor& x, const Tensor& residual, const Tensor& weight,
+                     const Tensor& bias, const NormOptions& options) {
   const Shape& shape = shape_of("x", x, 1);
   const Shape channels{shape.last()};
   NormArgs a{};
@@ -41,8 +40,7 @@ inline Tensor run_norm(Context& context, const Tensor& x, const Tensor& residual
   a.residual = context.read_optional("residual", residual, shape);
   a.weight = context.read_optional("weight", weight, channels);
   a.bias = context.read_optional("bias", bias, channels);
-  const Tensor out = context.empty(shape, a.x.dtype, role);
-  a.out = out.array;
+  a.out = context.output(shape, a.x.dtype);
   if (residual) a.sum = context.output(shape, a.x.dtype);
   a.rows = shape.rows();
   a.width = shape.last();
@@ -50,7 +48,6 @@ inline Tensor run_norm(Context& context, const Tensor& x, const Tensor& residual
   a.weight_offset = options.weight_offset;
   a.centred = options.centred;
   context.launch(&a);
-  return out;
 }
 
 struct Norm {

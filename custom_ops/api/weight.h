@@ -13,8 +13,11 @@ struct PackedFormat {
   std::string_view weight_dtype;
   DType dtype;
   bool has_scales;
+  int64_t k_multiple;
 
-  Shape stored_shape(int64_t k, int64_t n) const { return {(n + kPanel - 1) / kPanel, k, kPanel}; }
+  Shape stored_shape(int64_t k, int64_t n) const {
+    return {(n + kPanel - 1) / kPanel, (k + k_multiple - 1) / k_multiple * k_multiple, kPanel};
+  }
 };
 
 #define PF_ROW(name, ...) {WeightFormat::k##name, __VA_ARGS__},

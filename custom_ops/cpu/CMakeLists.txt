@@ -1,4 +1,5 @@
-# The CPU kernel library. The runtime is compiled once, and the kernels once for each target.
+# The CPU kernel library. The runtime is compiled once, the kernels once for each target, and each matrix
+# unit once with its own flags.
 cmake_minimum_required(VERSION 3.21)
 project(paddle_fusion_kernels LANGUAGES CXX)
 
@@ -6,13 +7,23 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
-# Lowest first. runtime/targets.cc lists the CPU features that each target's flags need.
+# Lowest first. runtime/{targets,units}.cc list the CPU features that these flags need.
 set(known_targets baseline)
 set(flags_baseline "")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   list(APPEND known_targets avx2 avx512)
   set(flags_avx2 -mavx2 -mfma -mf16c)
   set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(units avx2 avx_vnni avx512_vnni avx512_bf16 amx)
+  set(flags_avx_vnni ${flags_avx2} -mavxvnni)
+  set(flags_avx512_vnni ${flags_avx512} -mavx512vnni)
+  set(flags_avx512_bf16 ${flags_avx512} -mavx512bf16)
+  set(flags_amx ${flags_avx512} -mamx-tile -mamx-int8 -mamx-bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  set(units dotprod i8mm bfmmla)
+  set(flags_dotprod -march=armv8.2-a+dotprod)
+  set(flags_i8mm -march=armv8.2-a+i8mm)
+  set(flags_bfmmla -march=armv8.2-a+bf16)
 endif()
 
 set(PF_CPU_TARGETS "${known_targets}" CACHE STRING "The instruction sets to compile the kernels for")
@@ -57,6 +68,19 @@ foreach(target IN LISTS known_targets)
     target_compile_definitions(pf_cpu_${target} PRIVATE PF_TARGET=${target})
     string(TOUPPER ${target} upper)
     target_compile_definitions(pf_cpu_runtime PRIVATE PF_HAS_${upper})
+  endif()
+endforeach()
+
+# An older compiler leaves out the units that it does not know.
+include(CheckCXXCompilerFlag)
+foreach(unit IN LISTS units)
+  list(GET flags_${unit} -1 newest_flag)
+  check_cxx_compiler_flag(${newest_flag} knows_${unit})
+  if(knows_${unit})
+    pf_add_objects(pf_unit_${unit} units/${unit}.cc)
+    target_compile_options(pf_unit_${unit} PRIVATE ${flags_${unit}})
+    string(TOUPPER ${unit} upper)
+    target_compile_definitions(pf_cpu_runtime PRIVATE PF_HAS_UNIT_${upper})
   endif()
 endforeach()
 

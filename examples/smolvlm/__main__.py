@@ -34,11 +34,23 @@ def parse_arguments() -> argparse.Namespace:
         "--weights",
         type=str.lower,
         choices=("float32", "bfloat16", "int8"),
-        default="bfloat16",
-        help="how the linear layers keep their weights; int8 is lossy (default: %(default)s)",
+        help="how the linear layers keep their weights; int8 is lossy (default: as --compute, or bfloat16)",
+    )
+    add(
+        "--compute",
+        type=str.lower,
+        choices=("float32", "bfloat16", "int8"),
+        default="float32",
+        help="what products may round their operands to, on the CPU's matrix unit (default: %(default)s)",
     )
     add("--repetition-penalty", type=float, default=1.0, metavar="P", help="above 1 discourages repeats")
     arguments = parser.parse_intermixed_args()
+    narrow = None if arguments.compute == "float32" else arguments.compute
+    arguments.weights = arguments.weights or narrow or "bfloat16"
+    if narrow not in (None, arguments.weights):
+        parser.error(
+            f"--compute is {narrow} and --weights is {arguments.weights}; expected the same for both"
+        )
     if arguments.max_new_tokens < 1:
         parser.error(f"--max-new-tokens is {arguments.max_new_tokens}; expected at least 1")
     if not 0 < arguments.repetition_penalty < math.inf:
@@ -88,7 +100,7 @@ def answer(arguments: argparse.Namespace) -> None:
     if not os.environ.get("PADDLE_FUSION_NUM_THREADS"):
         pf.set_num_threads(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
     note(f"Loading {arguments.model} with {arguments.weights} weights")
-    model = SmolVLM(Checkpoint(folder, arguments.weights), config)
+    model = SmolVLM(Checkpoint(folder, arguments.weights, arguments.compute), config)
 
     note(f"Reading {len(tiles)} image tile(s) and {len(ids)} tokens on {pf.get_num_threads()} thread(s)")
     tokens = model.generate(

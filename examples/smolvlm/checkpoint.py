@@ -14,8 +14,8 @@ from paddle_fusion import nn
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, weight_dtype: str) -> None:
-        self.weight_dtype = weight_dtype
+    def __init__(self, folder: Path, weight_dtype: str, compute_dtype: str | None = None) -> None:
+        self.weight_dtype, self.compute_dtype = weight_dtype, compute_dtype
         self._files: dict[str, Path] = {}
         for path in sorted(folder.glob("*.safetensors")):
             try:
@@ -47,6 +47,13 @@ class Checkpoint:
         norm.weight.stop_gradient = True
         return norm
 
+    def layer_norm(self, name: str, eps: float) -> paddle.nn.LayerNorm:
+        weight, bias = self.float32(f"{name}.weight"), self.float32(f"{name}.bias")
+        norm = paddle.nn.LayerNorm(len(weight), eps)
+        norm.set_state_dict({"weight": weight, "bias": bias})
+        norm.weight.stop_gradient = norm.bias.stop_gradient = True
+        return norm
+
     def linear(self, *names: str, activation: str | None = None) -> nn.FusedLinear:
         """The named layers side by side. PyTorch stores their weights as [out, in]."""
         weight = np.concatenate([self.array(f"{name}.weight") for name in names])
@@ -54,7 +61,13 @@ class Checkpoint:
         if f"{names[0]}.bias" in self:
             bias = paddle.concat([self.float32(f"{name}.bias") for name in names])
         weight = _to_tensor(weight.reshape(len(weight), -1)).T
-        return nn.FusedLinear(weight, bias, weight_dtype=self.weight_dtype, activation=activation)
+        return nn.FusedLinear(
+            weight,
+            bias,
+            weight_dtype=self.weight_dtype,
+            activation=activation,
+            compute_dtype=self.compute_dtype,
+        )
 
 
 def _to_tensor(array: np.ndarray) -> Tensor:

@@ -1,6 +1,7 @@
 """SmolVLM for inference: a SigLIP encoder whose outputs replace the image tokens of a Llama decoder.
 
-Activations are float32. The linear layers keep their weights in the checkpoint's `weight_dtype`.
+Activations are float32. The linear layers keep their weights in the checkpoint's `weight_dtype`, and products
+round their operands to its `compute_dtype`, if it has one.
 """
 
 from __future__ import annotations
@@ -20,25 +21,20 @@ from paddle_fusion.rotary import RotaryEmbedding
 Config = dict[str, Any]  # config.json with its defaults filled in, or one of its parts
 
 
-def layer_norm_of(weights: Checkpoint, name: str, config: Config) -> tuple[Tensor, Tensor, float]:
-    return weights.float32(f"{name}.weight"), weights.float32(f"{name}.bias"), config["layer_norm_eps"]
-
-
 class EncoderLayer:
     def __init__(self, weights: Checkpoint, name: str, config: Config) -> None:
-        self.attention_norm = layer_norm_of(weights, f"{name}.layer_norm1", config)
+        self.attention_norm = weights.layer_norm(f"{name}.layer_norm1", config["layer_norm_eps"])
         self.attention = nn.SiglipAttention(config)
         for key, parameter in self.attention.state_dict().items():
             parameter.set_value(weights.array(f"{name}.self_attn.{key}").T.astype("float32", order="C"))
-        self.attention.pack(weights.weight_dtype).eval()
-        self.mlp_norm = layer_norm_of(weights, f"{name}.layer_norm2", config)
+        self.attention.pack(weights.weight_dtype, weights.compute_dtype).eval()
+        self.mlp_norm = weights.layer_norm(f"{name}.layer_norm2", config["layer_norm_eps"])
         self.up = weights.linear(f"{name}.mlp.fc1", activation="gelu_tanh")
         self.down = weights.linear(f"{name}.mlp.fc2")
 
     def __call__(self, x: Tensor) -> Tensor:
-        attended, _ = self.attention(pf.layer_norm(x, *self.attention_norm))
-        normed, x = pf.add_layer_norm(attended, x, *self.mlp_norm)
-        return self.down(self.up(normed), x)
+        x, _ = self.attention(x, norm=self.attention_norm, residual=x)
+        return self.up(x, norm=self.mlp_norm, then=self.down, residual=x)
 
 
 class Encoder:
@@ -55,7 +51,7 @@ class Encoder:
             EncoderLayer(weights, f"{name}.encoder.layers.{i}", config)
             for i in range(config["num_hidden_layers"])
         ]
-        self.norm = layer_norm_of(weights, f"{name}.post_layernorm", config)
+        self.norm = weights.layer_norm(f"{name}.post_layernorm", config["layer_norm_eps"])
         self.connector = weights.linear("model.connector.modality_projection.proj")
 
     def __call__(self, pixels: np.ndarray) -> Tensor:
@@ -67,13 +63,14 @@ class Encoder:
         for layer in self.layers:
             x = layer(x)
         # Each square of merge x merge patches becomes one token.
-        x = pf.layer_norm(x, *self.norm).reshape([side // merge, merge, side // merge, -1])
+        x = self.norm(x).reshape([side // merge, merge, side // merge, -1])
         return self.connector(x.transpose([0, 2, 1, 3]).reshape([(side // merge) ** 2, -1]))
 
 
 class DecoderLayer:
     def __init__(self, weights: Checkpoint, name: str, config: Config) -> None:
         self.heads, eps = config["num_attention_heads"], config["rms_norm_eps"]
+        self.compute_dtype = weights.compute_dtype
         self.attention_norm = weights.rms_norm(f"{name}.input_layernorm", eps)
         self.qkv = weights.linear(*(f"{name}.self_attn.{part}_proj" for part in "qkv"))
         self.out = weights.linear(f"{name}.self_attn.o_proj")
@@ -82,10 +79,11 @@ class DecoderLayer:
         self.down = weights.linear(f"{name}.mlp.down_proj")
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, cache: nn.KVCache) -> Tensor:
-        # Five kernel calls. `forward` skips Paddle's search for hooks, which adds up in decoding.
+        # Four kernel calls. `forward` skips Paddle's search for hooks, which adds up in decoding.
         qkv = self.qkv.forward(x, norm=self.attention_norm)
-        x = self.out.forward(cache.attend_qkv(qkv, cos, sin, num_heads=self.heads), residual=x)
-        return self.down.forward(self.gate_up.forward(x, norm=self.mlp_norm), residual=x)
+        attended = cache.attend_qkv(qkv, cos, sin, num_heads=self.heads, compute_dtype=self.compute_dtype)
+        x = self.out.forward(attended, residual=x)
+        return self.gate_up.forward(x, norm=self.mlp_norm, then=self.down, residual=x)
 
 
 class Decoder:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from operator import methodcaller
 from typing import Any
 
-import paddle
 from paddle import Tensor
 
 from paddle_fusion.backends import fallback
@@ -29,10 +28,7 @@ _NOT_EMPTY = require(lambda call: not call.has_empty_tensor(), "a tensor is empt
 
 def needs_custom_op(call: Operator) -> bool:
     """The kernels' module takes eager, dense tensors on the CPU; Paddle's custom ops take the rest."""
-    eager = paddle.in_dynamic_mode() and all(
-        isinstance(x, Tensor) and x.is_dense() for _, x in call.tensors()
-    )
-    return not eager or call.device != "cpu"
+    return not call.is_eager() or call.device != "cpu"
 
 
 @dataclass(frozen=True)

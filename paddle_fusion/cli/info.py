@@ -36,6 +36,7 @@ def environment() -> dict[str, Any]:
         "cpu_features": loader.cpu_features(),
         "isa": loader.isa(),
         "supported_isas": loader.supported_isas(),
+        "matrix_units": loader.matrix_units(),
         "threads": pf.get_num_threads(),
         "cores": os.cpu_count() or 1,
         "variables": {
@@ -52,12 +53,16 @@ def render_environment(facts: dict[str, Any]) -> str:
         threads += f" (Paddle's default; set PADDLE_FUSION_NUM_THREADS={facts['cores']} to use all)"
     present = ", ".join(f"{count} x {name}" for name, count in facts["devices"].items())
     kernels = f"{facts['isa']} (supported: {', '.join(facts['supported_isas'])})"
+    units = ", ".join(
+        f"{dtype}: {unit or 'none, so float32'}" for dtype, unit in facts["matrix_units"].items()
+    )
     return table(
         [
             ("versions", ", ".join(f"{name} {version}" for name, version in facts["versions"].items())),
             ("platform", facts["platform"]),
             ("device", f"{facts['device']} (present: {present})"),
             ("cpu kernels", f"missing: {facts['native_failure']}" if facts["native_failure"] else kernels),
+            ("matrix units", units),
             ("cpu features", " ".join(facts["cpu_features"]) or "none that the kernels use"),
             ("custom ops", facts["custom_ops_failure"] or "registered"),
             ("threads", threads),

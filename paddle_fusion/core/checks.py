@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+import paddle
 from paddle import Tensor
 
 from paddle_fusion.core.tensors import FLOAT_DTYPES, TENSOR_TYPES, UNKNOWN, dtype_name, untraced
@@ -94,3 +95,8 @@ def choice(name: str, x: Any, options: Collection[str | None]) -> None:
 def lowered(x: Any) -> Any:
     """A string option in its clean spelling; anything else is left for `choice` to refuse."""
     return x.lower() if isinstance(x, str) else x
+
+
+def dtype_spelt(x: Any) -> Any:
+    """`lowered`, for an option that may also be a Paddle dtype."""
+    return str(x).rpartition(".")[2].lower() if isinstance(x, paddle.dtype) else lowered(x)

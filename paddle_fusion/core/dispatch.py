@@ -139,6 +139,10 @@ class Operator:
         """The tensors among the named arguments (by default, all), those inside tuples included."""
         return [(name, x) for name in names or self._parameters for x in _tensors_in(getattr(self, name))]
 
+    def is_eager(self) -> bool:
+        """Whether every tensor is dense and holds its values, as the kernels' module needs."""
+        return in_dynamic_mode() and all(isinstance(x, Tensor) and x.is_dense() for _, x in self.tensors())
+
     def has_empty_tensor(self) -> bool:
         return any(is_empty(x) for _, x in self.tensors())
 

@@ -25,14 +25,31 @@ def split_heads(
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, visible: AttentionMask, scale: float | None, dropout: float = 0.0
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visible: AttentionMask,
+    scale: float | None,
+    dropout: float = 0.0,
+    compute_dtype: str | None = None,
 ) -> Tensor:
     """[B, S, H, D] -> [B, S, H * D]"""
     if visible.offsets is not None:
         rows, k, v = (x.flatten(0, 1) for x in (q, k, v))
-        out = attention_varlen(rows, k, v, visible.offsets, causal=visible.causal, scale=scale)
+        out = attention_varlen(
+            rows, k, v, visible.offsets, causal=visible.causal, scale=scale, compute_dtype=compute_dtype
+        )
         return out.reshape([*q.shape[:2], q.shape[2] * q.shape[3]])
-    out = attention(q, k, v, visible.mask, causal=visible.causal, scale=scale, dropout=dropout).flatten(2)
+    out = attention(
+        q,
+        k,
+        v,
+        visible.mask,
+        causal=visible.causal,
+        scale=scale,
+        dropout=dropout,
+        compute_dtype=compute_dtype,
+    ).flatten(2)
     if visible.fully_masked_rows is None:
         return out
     return _where_fully_masked(
@@ -49,11 +66,13 @@ def attend_to_cache(
     groups: int,
     interleaved: bool,
     scale: float | None,
+    compute_dtype: str | None,
 ) -> Tensor:
     """Splits, rotates and stores `qkv` [B, S, width], and attends. -> [B, S, H * D]"""
     out = cache.attend_qkv(
         qkv, *tables, None, visible.mask,
         num_heads=heads, groups=groups, interleaved=interleaved, causal=visible.causal, scale=scale,
+        compute_dtype=compute_dtype,
     )  # fmt: skip
     if visible.fully_masked_rows is None:
         return out

@@ -61,17 +61,20 @@ class DecoderAttention:
         tables = FORWARD.once(self.tables, source, lambda: self.read_tables(layer, source, qkv))
         heads, kv_heads, layout = layer.num_heads, layer.num_key_value_heads, self.cache_layout
         scale, dropout = vars(layer).get("scaling"), self.dropout(layer) if layer.training else 0.0
-        past = self.past(layer, call)
+        past, compute_dtype = self.past(layer, call), fused.project.compute_dtype()
         if self.caches_in_place(layer, call) and not dropout and not needs_gradient(qkv, *past or ()):
             cache = cache_after(past, layout, qkv, kv_heads, layer.head_dim)
             visible = self.sight(layer, call, qkv, cache.length + qkv.shape[1], False)
-            out = attend_to_cache(qkv, tables, cache, visible, heads, fused.groups, self.interleaved, scale)
+            out = attend_to_cache(
+                qkv, tables, cache, visible, heads, fused.groups, self.interleaved, scale, compute_dtype
+            )
             pair: Any = self.keep(layer, call, pair_of(cache, layout))
         else:
             q, k, v = split_heads(qkv, tables, heads, kv_heads, fused.groups, self.interleaved)
             pair = self.extend(layer, call, relayout(k, "bshd", layout), relayout(v, "bshd", layout))
             k, v = (relayout(x, layout, "bshd") for x in pair)
-            out = attend(q, k, v, self.sight(layer, call, qkv, k.shape[1], not dropout), scale, dropout)
+            visible = self.sight(layer, call, qkv, k.shape[1], not dropout)
+            out = attend(q, k, v, visible, scale, dropout, compute_dtype)
         return self.result(call, fused.output(out, residual), pair if call.get("use_cache") else None)
 
     def groups(self, layer: Layer) -> int:

@@ -82,13 +82,17 @@ class _NarrowCopy:
     weight's first row or first column has changed.
     """
 
-    def __init__(self, weight: Tensor, transposed: bool, weight_dtype: str) -> None:
-        self.transposed, self.weight_dtype = transposed, weight_dtype
+    def __init__(
+        self, weight: Tensor, transposed: bool, weight_dtype: str, compute_dtype: str | None
+    ) -> None:
+        self.transposed, self.weight_dtype, self.compute_dtype = transposed, weight_dtype, compute_dtype
         self._remake(weight)
 
     def _remake(self, weight: Tensor) -> None:
         wide = weight.detach()
-        self._packed = PackedParameter(wide.t() if self.transposed else wide, self.weight_dtype)
+        self._packed = PackedParameter(
+            wide.t() if self.transposed else wide, self.weight_dtype, self.compute_dtype
+        )
         self._sample = self._sampled(weight)
 
     @staticmethod
@@ -119,8 +123,9 @@ class Head:
         transposed = getattr(layer, "transpose_y", self.transposed)
         earlier = override_of(layer)
         copy = earlier.function.args[0] if earlier else None  # type: ignore[attr-defined]
-        if plan.weight_dtype not in (None, copy and copy.weight_dtype):
-            copy = _NarrowCopy(layer.weight, transposed, plan.weight_dtype)
+        kept = copy and (copy.weight_dtype, copy.compute_dtype)
+        if plan.weight_dtype and (plan.weight_dtype, plan.compute_dtype) != kept:
+            copy = _NarrowCopy(layer.weight, transposed, plan.weight_dtype, plan.compute_dtype)
         if transposed and copy is None:
             raise Declined(
                 "Paddle's matmul reads a [vocabulary, hidden] weight in place; ours needs a weight_dtype"

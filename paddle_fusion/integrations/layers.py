@@ -9,10 +9,12 @@ from typing import Any
 from paddle import Tensor, nn
 
 from paddle_fusion.integrations.discovery import qualified
+from paddle_fusion.integrations.overrides import unhooked
 from paddle_fusion.integrations.plan import Declined, Plan, Rule
 from paddle_fusion.integrations.scope import FINAL_NORM
 from paddle_fusion.nn.model_linears import FusedView, is_packed, why_not_plain
 from paddle_fusion.ops.activation import bias_act
+from paddle_fusion.ops.linear import Norm, Operands, linear, mlp
 from paddle_fusion.ops.norm import layer_norm, rms_norm
 
 _PADDLEX_ACTIVATIONS = "paddlex.inference.models.common.transformers.activations"
@@ -108,6 +110,17 @@ class RMSNorm:
         return normed if normed.dtype == weight.dtype else normed.astype(weight.dtype)
 
 
+def join_norm(norm: nn.Layer | None, x: Tensor, operands: Operands | None) -> tuple[Tensor, Norm | None]:
+    """x and its norm, for a linear of these operands to apply. If it cannot, norm(x) and None."""
+    if norm is None:
+        return x, None
+    if operands is not None and type(rule := unhooked(norm)) is RMSNorm:
+        weight = norm._parameters["weight"]
+        if weight.dtype == x.dtype:
+            return x, (weight, getattr(norm, rule.eps), None, False)
+    return norm(x), None
+
+
 @dataclass(frozen=True)
 class FusedMLP:
     """The forward of one MLP, with its `activation` in `first`."""
@@ -117,7 +130,16 @@ class FusedMLP:
     activation: str
 
     def __call__(self, layer: nn.Layer, original: Any, /, *x: Tensor, **named: Tensor) -> Tensor:
-        return self.second(self.first(*x, *named.values()))
+        return self.run(*x, *named.values())
+
+    def run(self, x: Tensor, residual: Tensor | None = None, norm: nn.Layer | None = None) -> Tensor:
+        first = self.first.operands()
+        x, joined_norm = join_norm(norm, x, first)
+        if first is None:
+            return self.second(self.first(x), residual)
+        if self.first.compute_dtype() and (second := self.second.operands()):
+            return mlp(x, first, second, residual, self.activation, joined_norm)
+        return self.second(linear(x, first, None, self.activation, joined_norm), residual)
 
 
 @dataclass(frozen=True)

@@ -60,3 +60,10 @@ def named(layer: Any, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
     """The arguments given to `layer.forward`, by name and in the order of its signature."""
     names = _parameter_names(layer.__class__)
     return dict(zip(names, args, strict=False)) | {name: kwargs[name] for name in names if name in kwargs}
+
+
+def unhooked(layer: Any) -> Any:
+    """The function that `layer` is patched with, if calling the layer does nothing besides."""
+    override = override_of(layer)
+    hooked = layer._forward_pre_hooks or layer._forward_post_hooks
+    return None if override is None or hooked else override.function

@@ -15,7 +15,8 @@ from paddle_fusion.integrations.plan import Declined, Plan, Rule, undo
 from paddle_fusion.integrations.report import Report
 from paddle_fusion.native import loader
 from paddle_fusion.nn.model_linears import tied_weights
-from paddle_fusion.nn.packed import weight_dtype_named
+from paddle_fusion.nn.packed import dtypes_named
+from paddle_fusion.ops.compute import arithmetic_for
 
 _CONTAINERS = (nn.LayerList, nn.LayerDict, nn.Sequential)
 
@@ -23,6 +24,7 @@ _CONTAINERS = (nn.LayerList, nn.LayerDict, nn.Sequential)
 def patch(
     model: Any,
     weight_dtype: str | None = None,
+    compute_dtype: str | None = None,
     *,
     rules: Mapping[type, Rule] | None = None,
     verbose: bool = True,
@@ -31,12 +33,13 @@ def patch(
 
     `model` is a layer, or a PaddleX or PaddleOCR predictor or pipeline. `weight_dtype` ("bfloat16",
     "float16" or the lossy "int8") narrows and freezes the linear layers' weights; None keeps them.
+    `compute_dtype` ("bfloat16" or "int8") also lets the linears and attention run on a CPU's matrix unit.
     `rules` maps further layer classes to rules from `paddle_fusion.integrations`. An error leaves the
     model as it was.
     """
     found = contents(model)
     tied = set().union(*(tied_weights(x) for x in found.values() if isinstance(x, nn.Layer)))
-    plan = Plan(weight_dtype_named(weight_dtype), tied)
+    plan = Plan(*dtypes_named(weight_dtype, compute_dtype), tied)
     rulebook, report = Rulebook(_checked(rules)), Report(type(model).__name__)
     seen: set[int] = set()
     for path, x in found.items():
@@ -46,6 +49,11 @@ def patch(
             _plan(path, x, rule, plan, report)
     if report and get_env_device() == "cpu" and get_num_threads() == 1:
         plan.notes.append("One thread does the work; paddle_fusion.set_num_threads(n) uses more cores.")
+    if report and plan.compute_dtype:
+        linears, attention = arithmetic_for(plan.compute_dtype, get_env_device())
+        plan.notes.append(
+            f"compute_dtype is {plan.compute_dtype}: linears use {linears}; attention uses {attention}."
+        )
     plan.carry_out()
     loader.release_free_memory()
     report.notes = list(dict.fromkeys(plan.notes))

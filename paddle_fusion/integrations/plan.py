@@ -25,8 +25,8 @@ class Rule(Protocol):
 
 
 class Plan:
-    def __init__(self, weight_dtype: str | None, tied: set[int]) -> None:
-        self.weight_dtype = weight_dtype
+    def __init__(self, weight_dtype: str | None, compute_dtype: str | None, tied: set[int]) -> None:
+        self.weight_dtype, self.compute_dtype = weight_dtype, compute_dtype
         self.tied = tied  # the `id` of each parameter that layers share
         self.notes: list[str] = []
         self.gated: set[int] = set()  # the `id` of each Linear whose output is [gate | up]
@@ -44,7 +44,10 @@ class Plan:
         self._methods += [(owner, name, function) for name, function in functions.items()]
 
     def pack(self, linear: Layer, weight_dtype: str | None) -> None:
-        self._linears.append((linear, packed_copy(linear, weight_dtype, gated=id(linear) in self.gated)))
+        compute_dtype = self.compute_dtype if weight_dtype == self.weight_dtype else None
+        self._linears.append(
+            (linear, packed_copy(linear, weight_dtype, compute_dtype, gated=id(linear) in self.gated))
+        )
 
     def carry_out(self) -> None:
         """The wide weights are let go only at the end, since a failure has to bring them back."""

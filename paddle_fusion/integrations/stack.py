@@ -11,9 +11,9 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.integrations.decoder import FusedAttention, decline_if_parallel
-from paddle_fusion.integrations.layers import FusedMLP, RMSNorm, present
+from paddle_fusion.integrations.layers import FusedMLP, join_norm, present
 from paddle_fusion.integrations.masks import PaddingMask
-from paddle_fusion.integrations.overrides import named, override_of
+from paddle_fusion.integrations.overrides import named, unhooked
 from paddle_fusion.integrations.plan import Declined, Plan
 from paddle_fusion.integrations.scope import in_forward_scope
 from paddle_fusion.nn.model_linears import FusedView
@@ -42,36 +42,24 @@ class DecoderBlock:
 
     def forward(self, layer: Layer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         first_norm, attention, second_norm, mlp = [layer._sub_layers[name] for name in _PARTS]
-        attend, transform, call = _unhooked(attention), _unhooked(mlp), named(layer, args, kwargs)
+        attend, transform, call = unhooked(attention), unhooked(mlp), named(layer, args, kwargs)
         fused = type(attend) is FusedAttention and type(transform) is FusedMLP
         if layer.training or not fused or attend.rule.needs_stock(call):
             return original(*args, **kwargs)
         x = call["hidden_states"]
-        attended = attend.rule.run(
-            attend, attention, call, _after_norm(first_norm, x, attend.project, None), x
-        )
+        attended = attend.rule.run(attend, attention, call, _after_norm(first_norm, x, attend.project), x)
         x = attended[0] if type(attended) is tuple else attended
-        x = transform.second(_after_norm(second_norm, x, transform.first, transform.activation), x)
+        x = transform.run(x, x, second_norm)
         if self.returns_cache and call.get("use_cache"):
             return x, attended[-1]
         return (x,) if self.in_tuple else x
 
 
-def _after_norm(norm: Layer, x: Tensor, view: FusedView, activation: str | None) -> Tensor:
-    """view(norm(x)), in one call if both are plain. `activation` is the view's."""
-    rule = _unhooked(norm)
-    if type(rule) is RMSNorm and (operands := view.operands()) is not None:
-        weight = norm._parameters["weight"]
-        if weight.dtype == x.dtype:
-            return linear(x, operands, None, activation, (weight, getattr(norm, rule.eps)))
-    return view(norm(x))
-
-
-def _unhooked(layer: Layer) -> Any:
-    """The function that `layer` is patched with, if calling the layer does nothing besides."""
-    override = override_of(layer)
-    hooked = layer._forward_pre_hooks or layer._forward_post_hooks
-    return None if override is None or hooked else override.function
+def _after_norm(norm: Layer, x: Tensor, view: FusedView) -> Tensor:
+    """view(norm(x)), in one call if both are plain."""
+    operands = view.operands()
+    x, joined_norm = join_norm(norm, x, operands)
+    return view(x) if operands is None else linear(x, operands, None, None, joined_norm)
 
 
 @dataclass(frozen=True)
@@ -101,4 +89,4 @@ def _mask(
 
 
 def _takes_padding_mask(block: Layer) -> bool:
-    return _unhooked(block) is not None and type(_unhooked(block._sub_layers["self_attn"])) is FusedAttention
+    return unhooked(block) is not None and type(unhooked(block._sub_layers["self_attn"])) is FusedAttention

@@ -64,7 +64,7 @@ class VisionAttention:
         )
         q, k, v = split_heads(project(x), tables, layer.num_heads, layer.num_heads)
         dropout = self.dropout(layer) if layer.training else 0.0
-        return attend(q, k, v, mask, getattr(layer, "scale", None), dropout)
+        return attend(q, k, v, mask, getattr(layer, "scale", None), dropout, project.compute_dtype())
 
     def dropout(self, layer: Layer) -> float:
         return getattr(layer, "dropout", 0.0)

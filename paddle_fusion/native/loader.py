@@ -70,6 +70,13 @@ def supported_isas() -> list[str]:
     return [] if _failure else kernels.supported_isas()
 
 
+def matrix_units() -> dict[str, str | None]:
+    """The unit that serves each `compute_dtype`, or None where float32 does."""
+    if _failure:
+        return {"bfloat16": None, "int8": None}
+    return {"bfloat16": kernels.bfloat16_unit(), "int8": kernels.int8_unit()}
+
+
 def cpu_features() -> list[str]:
     return [] if _failure else kernels.cpu_features()
 

@@ -109,9 +109,10 @@ class KVCache:
         scale: float | None = None,
         window: Window | None = None,
         softcap: float | None = None,
+        compute_dtype: str | None = None,
     ) -> Tensor:
         """`attention` of q [B, S, H, D], the last S tokens, to the cache where it lies. -> [B, S, H * D]"""
-        scores = score_options(causal, scale, window, softcap)
+        scores = score_options(causal, scale, window, softcap, compute_dtype)
         return CachedAttention.run(q, self._keys, self._values, mask, self.length, scores)
 
     def attend_qkv(
@@ -129,11 +130,12 @@ class KVCache:
         scale: float | None = None,
         window: Window | None = None,
         softcap: float | None = None,
+        compute_dtype: str | None = None,
     ) -> Tensor:
         """`append_qkv`, then `attend`, in one call. -> [B, S, H * D]"""
         end, position_ids = self._locate(qkv, cos, position_ids)
         keys, values, capacity = self._with_room(end)
-        scores = score_options(causal, scale, window, softcap)
+        scores = score_options(causal, scale, window, softcap, compute_dtype)
         output = AppendAttention.run(
             qkv,
             cos,

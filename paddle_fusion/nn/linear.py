@@ -13,16 +13,16 @@ from paddle.base.framework import EagerParamBase
 from paddle_fusion.core import checks
 from paddle_fusion.core.tensors import UNKNOWN
 from paddle_fusion.native import loader
-from paddle_fusion.nn.model_linears import activation_named, is_customised, is_packed, why_not_plain
-from paddle_fusion.nn.norm import RMSNorm
+from paddle_fusion.nn.model_linears import activation_named, is_packed, why_not_plain
+from paddle_fusion.nn.norm import is_customised, joinable
 from paddle_fusion.nn.packed import (
     PackedLayer,
     PackedParameter,
     as_parameter,
+    dtypes_named,
     joined,
-    weight_dtype_named,
 )
-from paddle_fusion.ops.linear import linear
+from paddle_fusion.ops.linear import Operands, linear, mlp
 
 
 class FusedLinear(PackedLayer):
@@ -34,6 +34,9 @@ class FusedLinear(PackedLayer):
     "float32", "bfloat16", "float16" or "int8" (lossy) it keeps only a packed, frozen copy and starts in
     eval mode; gradients still reach its input. `state_dict` has `weight` and `bias`, or `weight_0`,
     `bias_0`, `weight_1`, ... for several, in their original shapes and dtypes.
+
+    `compute_dtype` ("bfloat16" or "int8") packs the weights in that dtype, and lets a CPU's matrix unit
+    round the input to it. A call that needs a gradient stays in float32.
     """
 
     def __init__(
@@ -43,9 +46,10 @@ class FusedLinear(PackedLayer):
         *,
         weight_dtype: str | None = None,
         activation: str | None = None,
+        compute_dtype: str | None = None,
     ) -> None:
         super().__init__()
-        self.weight_dtype = weight_dtype_named(weight_dtype)
+        self.weight_dtype, self.compute_dtype = dtypes_named(weight_dtype, compute_dtype)
         self.activation = activation_named(activation)
         weights = _listed(weights)
         biases = [None] * len(weights) if biases is None else _listed(biases)
@@ -63,7 +67,7 @@ class FusedLinear(PackedLayer):
                 self._parameters[bias_name] = None if bias is None else _shared(bias)
             else:
                 self._packed[weight_name] = PackedParameter(
-                    weight, self.weight_dtype, gated and len(weights) == 1
+                    weight, self.weight_dtype, self.compute_dtype, gated and len(weights) == 1
                 )
                 self._parameters[weight_name] = None
                 self._parameters[bias_name] = None if bias is None else as_parameter(bias.clone(), False)
@@ -72,36 +76,62 @@ class FusedLinear(PackedLayer):
 
     @classmethod
     def from_linear(
-        cls, *linears: paddle.nn.Linear, weight_dtype: str | None = None, activation: str | None = None
+        cls,
+        *linears: paddle.nn.Linear,
+        weight_dtype: str | None = None,
+        activation: str | None = None,
+        compute_dtype: str | None = None,
     ) -> FusedLinear:
         """Merges Linears that read the same input. They are left as they are."""
+        weight_dtype, compute_dtype = dtypes_named(weight_dtype, compute_dtype)
         for index, layer in enumerate(linears):
             if reason := why_not_plain(layer):
                 raise TypeError(f"linears[{index}] cannot be fused: {reason}")
             if weight_dtype is None and is_packed(layer):
                 raise ValueError(f"linears[{index}] is packed and cannot be shared; expected a weight_dtype")
         weights, biases = [layer.weight for layer in linears], [layer.bias for layer in linears]
-        fused = cls(weights, biases, weight_dtype=weight_dtype, activation=activation)
+        fused = cls(
+            weights, biases, weight_dtype=weight_dtype, activation=activation, compute_dtype=compute_dtype
+        )
         for weight in weights if weight_dtype else ():
             # The caller still holds the wide weights. As each goes, so does the memory of those before it.
             weakref.finalize(weight, loader.release_free_memory).atexit = False
         return fused
 
     def forward(
-        self, x: Tensor, residual: Tensor | None = None, norm: paddle.nn.Layer | None = None
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        norm: paddle.nn.Layer | None = None,
+        then: FusedLinear | None = None,
     ) -> Tensor:
-        """`norm` is applied to `x` first; an `RMSNorm` joins the same kernel call."""
-        names = self._names
-        operands = self.operands(*names[0]) if len(names) == 1 else joined([self.operands(*n) for n in names])
-        if norm is not None:
-            if type(norm) is RMSNorm and isinstance(x, Tensor) and not is_customised(norm):
-                weight = norm._parameters["weight"]  # past Layer.__getattr__, which is slow
-                return linear(x, operands, residual, self.activation, (weight, norm.eps))
+        """`norm` is applied to `x` first. `then`, a second layer, reads the result and takes the residual.
+
+        An `RMSNorm`, a `paddle.nn.LayerNorm` and a `then` with no activation join the same kernel call.
+        """
+        joined_norm = None if norm is None else joinable(norm, x)
+        if norm is not None and joined_norm is None:
             x = norm(x)
-        return linear(x, operands, residual, self.activation)
+        if then is None:
+            return linear(x, self._operands(), residual, self.activation, joined_norm)
+        if not isinstance(then, FusedLinear):
+            raise TypeError(f"then is a {type(then).__name__}; expected a FusedLinear")
+        if type(then) is not FusedLinear or then.activation or is_customised(then):
+            return then(linear(x, self._operands(), None, self.activation, joined_norm), residual)
+        return mlp(x, self._operands(), then._operands(), residual, self.activation, joined_norm)
+
+    def _operands(self) -> Operands:
+        names = self._names
+        return self.operands(*names[0]) if len(names) == 1 else joined([self.operands(*n) for n in names])
 
     def extra_repr(self) -> str:
-        names = ("in_features", "out_features", "weight_dtype", "activation")
+        names = (
+            "in_features",
+            "out_features",
+            "weight_dtype",
+            "activation",
+            *["compute_dtype"] * bool(self.compute_dtype),
+        )
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
 

@@ -15,11 +15,12 @@ from paddle import Tensor
 
 from paddle_fusion.core import checks
 from paddle_fusion.native import loader
+from paddle_fusion.nn.norm import is_customised, joinable
 from paddle_fusion.nn.packed import (
     PackedLayer,
     PackedParameter,
+    dtypes_named,
     joined,
-    weight_dtype_named,
 )
 from paddle_fusion.ops import linear as ops
 from paddle_fusion.ops.activation import ACTIVATIONS
@@ -47,11 +48,6 @@ def why_not_plain(layer: Any) -> str | None:
     return "it has hooks or a forward of its own" if is_customised(layer) else None
 
 
-def is_customised(layer: paddle.nn.Layer) -> bool:
-    """Whether calling `layer` may do more than its class's forward."""
-    return bool(layer._forward_pre_hooks or layer._forward_post_hooks) or "forward" in layer.__dict__
-
-
 def tied_weights(model: paddle.nn.Layer) -> set[int]:
     """The `id` of each parameter that several layers of `model` share. Packing one would untie it."""
     layers = model.sublayers(include_self=True)
@@ -63,7 +59,17 @@ def is_packed(layer: Any) -> bool:
     return isinstance(layer, PackedLinear) and bool(layer._packed)
 
 
-def pack_linear(linear: paddle.nn.Linear, weight_dtype: str | None, *, gated: bool = False) -> None:
+def compute_dtype_of(layer: Any) -> str | None:
+    return layer._packed["weight"].compute_dtype if is_packed(layer) else None
+
+
+def pack_linear(
+    linear: paddle.nn.Linear,
+    weight_dtype: str | None,
+    compute_dtype: str | None = None,
+    *,
+    gated: bool = False,
+) -> None:
     """Packs `linear`'s weight in place and lets go of the wide one; None only moves it to our kernel.
 
     The layer stays callable, and `state_dict` and `set_state_dict`, on it or any parent, keep their
@@ -72,27 +78,31 @@ def pack_linear(linear: paddle.nn.Linear, weight_dtype: str | None, *, gated: bo
     is an error. Pass `gated` for a [gate | up] weight. An error leaves the layer as it was. Callers skip
     `tied_weights`.
     """
-    install_packed(linear, packed_copy(linear, weight_dtype, gated=gated))
+    install_packed(linear, packed_copy(linear, weight_dtype, compute_dtype, gated=gated))
 
 
-def pack_linears(linears: Sequence[paddle.nn.Linear], weight_dtype: str | None) -> None:
+def pack_linears(
+    linears: Sequence[paddle.nn.Linear], weight_dtype: str | None, compute_dtype: str | None = None
+) -> None:
     """`pack_linear` on all of them or, after an error, on none."""
-    copies = [packed_copy(linear, weight_dtype) for linear in linears]
+    copies = [packed_copy(linear, weight_dtype, compute_dtype) for linear in linears]
     for linear, copy in zip(linears, copies, strict=True):
         install_packed(linear, copy)
     loader.release_free_memory()
 
 
 def packed_copy(
-    linear: paddle.nn.Linear, weight_dtype: str | None, *, gated: bool = False
+    linear: paddle.nn.Linear, weight_dtype: str | None, compute_dtype: str | None, *, gated: bool = False
 ) -> PackedParameter | None:
     """The half of `pack_linear` that can fail, and changes nothing. None if the weight stays as it is."""
-    weight_dtype = weight_dtype_named(weight_dtype)
+    weight_dtype, compute_dtype = dtypes_named(weight_dtype, compute_dtype)
     _check_plain(linear)
     previous = linear._packed["weight"] if is_packed(linear) else None
-    if weight_dtype in (None, previous and previous.weight_dtype):
+    if weight_dtype is None or (
+        previous and (previous.weight_dtype, previous.compute_dtype) == (weight_dtype, compute_dtype)
+    ):
         return None
-    copy = PackedParameter(linear.weight, weight_dtype, gated)
+    copy = PackedParameter(linear.weight, weight_dtype, compute_dtype, gated)
     if previous is not None:
         copy.trainable = previous.trainable
     return copy
@@ -153,11 +163,21 @@ class FusedView:
         if not names or any(self._layers.get(name) is None for name in names):
             raise ValueError(f"names is {names}; expected sublayers among {', '.join(self._layers)}")
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, residual: Tensor | None = None, norm: paddle.nn.Layer | None = None
+    ) -> Tensor:
+        """`norm` is applied to `x` first."""
         operands = self.operands()
+        joined_norm = None if norm is None or operands is None else joinable(norm, x)
+        if norm is not None and joined_norm is None:
+            x = norm(x)
         if operands is None:
             return ops.epilogue([self._layers[name](x) for name in self._names], self._activation, residual)
-        return ops.linear(x, operands, residual, self._activation)
+        return ops.linear(x, operands, residual, self._activation, joined_norm)
+
+    def compute_dtype(self) -> str | None:
+        """That of the first sublayer. The attention after a projection computes as the projection does."""
+        return compute_dtype_of(self._layers[self._names[0]])
 
     def operands(self) -> ops.Operands | None:
         """What `ops.linear` needs to stand in for the sublayers, or None if it cannot."""

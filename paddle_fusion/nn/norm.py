@@ -1,4 +1,4 @@
-"""RMSNorm as a layer."""
+"""RMSNorm as a layer, and the norm layers that a linear can take into its own call."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
+from paddle_fusion.ops.linear import Norm
 from paddle_fusion.ops.norm import add_rms_norm, rms_norm
 
 
@@ -30,3 +31,25 @@ class RMSNorm(paddle.nn.Layer):
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[0]}, eps={self.eps}"
+
+
+def joinable(norm: paddle.nn.Layer, x: Tensor) -> Norm | None:
+    """What a linear needs to apply `norm` to `x` in its own call, or None if the layer has to be called."""
+    kind = type(norm)
+    if (
+        (kind is not RMSNorm and kind is not paddle.nn.LayerNorm)
+        or not isinstance(x, Tensor)
+        or is_customised(norm)
+    ):
+        return None
+    parameters = norm._parameters  # past Layer.__getattr__, which is slow
+    if kind is RMSNorm:
+        return parameters["weight"], norm.eps, None, False
+    if len(norm._normalized_shape) != 1 or parameters.get("weight") is None:
+        return None
+    return parameters["weight"], norm._epsilon, parameters.get("bias"), True
+
+
+def is_customised(layer: paddle.nn.Layer) -> bool:
+    """Whether calling `layer` may do more than its class's forward."""
+    return bool(layer._forward_pre_hooks or layer._forward_post_hooks) or "forward" in layer.__dict__

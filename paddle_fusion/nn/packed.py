@@ -12,8 +12,9 @@ from paddle.base.framework import EagerParamBase
 
 from paddle_fusion.core import checks
 from paddle_fusion.core.tensors import FLOAT_DTYPES, dtype_name
+from paddle_fusion.ops.compute import compute_dtype_named
 from paddle_fusion.ops.linear import Operands
-from paddle_fusion.ops.weight import WEIGHT_DTYPES, pack, row_major, unpack
+from paddle_fusion.ops.weight import WEIGHT_DTYPES, PackedWeight, as_panels, pack, row_major, unpack
 
 
 def joined(parts: list[Operands]) -> Operands:
@@ -28,11 +29,16 @@ def _name_of(dtype: Any) -> str:
     return str(dtype).rpartition(".")[2].lower()
 
 
-def weight_dtype_named(weight_dtype: Any) -> str | None:
-    """The clean spelling of a `weight_dtype` argument: a name in any case, a Paddle dtype, or None."""
-    name = _name_of(weight_dtype) if isinstance(weight_dtype, paddle.dtype) else checks.lowered(weight_dtype)
-    checks.choice("weight_dtype", name, (None, *WEIGHT_DTYPES))
-    return name
+def dtypes_named(weight_dtype: Any, compute_dtype: Any) -> tuple[str | None, str | None]:
+    """The clean spellings of the two arguments. `compute_dtype` alone picks the weights' dtype too."""
+    stored, computed = checks.dtype_spelt(weight_dtype), compute_dtype_named(compute_dtype)
+    checks.choice("weight_dtype", stored, (None, *WEIGHT_DTYPES))
+    if stored and computed and stored != computed:
+        raise ValueError(
+            f"compute_dtype is {computed!r} and weight_dtype is {stored!r}; expected the same for both, "
+            "or only one of them"
+        )
+    return stored or computed, computed
 
 
 def as_parameter(x: Tensor, trainable: bool) -> Tensor:
@@ -48,9 +54,11 @@ class PackedParameter:
     It is no Tensor, so that casting the layer which holds it cannot reach its contents.
     """
 
-    def __init__(self, weight: Tensor, weight_dtype: str, gated: bool = False) -> None:
+    def __init__(
+        self, weight: Tensor, weight_dtype: str, compute_dtype: str | None, gated: bool = False
+    ) -> None:
         checks.tensor("weight", weight, ranks=(2,))
-        self.weight_dtype = weight_dtype
+        self.weight_dtype, self.compute_dtype = weight_dtype, compute_dtype
         self.shape = list(weight.shape)
         self.dtype = dtype_name(weight)  # in checkpoints
         self.name = weight.name
@@ -61,7 +69,14 @@ class PackedParameter:
     def store(self, weight: Tensor, name: str = "weight") -> None:
         half = self.shape[1] // 2
         pieces = (weight[:, :half], weight[:, half:]) if self.gated else (weight,)
-        self.parts = tuple([pack(piece, self.weight_dtype, name) for piece in pieces])
+        for_unit = self.compute_dtype is not None
+        self.parts = tuple([pack(piece, self.weight_dtype, name, for_unit=for_unit) for piece in pieces])
+        self._panels: tuple[PackedWeight, ...] = ()
+
+    def exported_parts(self) -> tuple[PackedWeight, ...]:
+        """The parts for a static graph: the same tensors each time, since saving matches them by name."""
+        self._panels = self._panels or tuple([as_panels(part) for part in self.parts])
+        return self._panels
 
     def load(self, value: Tensor | np.ndarray) -> None:
         weight = (value.detach() if isinstance(value, Tensor) else paddle.to_tensor(value)).to(
@@ -102,10 +117,11 @@ class PackedParameter:
                 "weight_dtype=None to train it, stop_gradient=True on it before packing to train other "
                 "layers, or eval() for inference"
             )
+        parts = self.exported_parts() if self.compute_dtype and not paddle.in_dynamic_mode() else self.parts
         if not self.gated:
-            return self.parts, (bias,)
+            return parts, (bias,)
         half = self.shape[1] // 2
-        return self.parts, (None, None) if bias is None else (bias[:half], bias[half:])
+        return parts, (None, None) if bias is None else (bias[:half], bias[half:])
 
 
 class PackedLayer(paddle.nn.Layer):
@@ -146,7 +162,7 @@ class PackedLayer(paddle.nn.Layer):
         if paddle.in_dynamic_mode():
             entries = {name: weight.checkpoint_entry() for name, weight in self._packed.items()}
         else:  # jit.save, whose program reads the packed form
-            parts = [part for weight in self._packed.values() for part in weight.parts]
+            parts = [part for weight in self._packed.values() for part in weight.exported_parts()]
             stored = [x for part in parts for x in (part.data, part.scales)]
             entries = {f"packed_{index}": x for index, x in enumerate(stored)}
         stand_in.__dict__.update(self.__dict__, _parameters={**self._parameters, **entries})

@@ -43,29 +43,43 @@ class SiglipAttention(paddle.nn.Layer):
         self._qkv = FusedView(self, "q_proj", "k_proj", "v_proj")
         self._out = FusedView(self, "out_proj")
 
-    def pack(self, weight_dtype: str) -> SiglipAttention:
-        """Keeps the four weights packed and frozen, as `FusedLinear` does. Checkpoints stay as they were."""
-        pack_linears(list(self.children()), weight_dtype)
+    def pack(self, weight_dtype: str | None = None, compute_dtype: str | None = None) -> SiglipAttention:
+        """Keeps the four weights packed and frozen, as `FusedLinear` does. Checkpoints stay as they were.
+
+        `compute_dtype` also holds for the attention.
+        """
+        pack_linears(list(self.children()), weight_dtype, compute_dtype)
         return self
 
     def forward(
-        self, hidden_states: Tensor, attention_mask: Tensor | None = None, output_attentions: bool = False
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        output_attentions: bool = False,
+        *,
+        norm: paddle.nn.Layer | None = None,
+        residual: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """[B, S, hidden] -> (output, weights [B, H, S, S] or None).
 
-        `attention_mask` broadcasts to [B, H, S, S], and is additive or bool (True keeps).
+        `attention_mask` broadcasts to [B, H, S, S], and is additive or bool (True keeps). `norm` and
+        `residual` are as in `FusedLinear`: one comes before the layer, and the other is added to its output.
         """
         checks.tensor("hidden_states", hidden_states)
         checks.shape(
             "hidden_states", hidden_states, [UNKNOWN, UNKNOWN, self.embed_dim], "the layer's width last"
         )
-        q, k, v = split_merged(self._qkv(hidden_states), self.num_heads, self.num_heads, 1)
+        q, k, v = split_merged(self._qkv(hidden_states, norm=norm), self.num_heads, self.num_heads, 1)
         dropout = self.dropout if self.training else 0.0
         if output_attentions:
             context, weights = self._attend_keeping_weights(q, k, v, attention_mask, dropout)
         else:
-            context, weights = attention(q, k, v, attention_mask, dropout=dropout), None
-        return self._out(context.flatten(2)), weights
+            compute_dtype = self._qkv.compute_dtype()
+            context, weights = (
+                attention(q, k, v, attention_mask, dropout=dropout, compute_dtype=compute_dtype),
+                None,
+            )
+        return self._out(context.flatten(2), residual), weights
 
     def _attend_keeping_weights(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float

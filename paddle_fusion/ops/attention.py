@@ -45,6 +45,7 @@ def attention(
     dropout: float = 0.0,
     layout: str = "bshd",
     return_lse: bool = False,
+    compute_dtype: str | None = None,
 ) -> Any:
     """softmax(cap(q kᵀ * scale) + mask) v, where cap(s) = softcap * tanh(s / softcap).
 
@@ -55,9 +56,12 @@ def attention(
 
     With `return_lse`, returns (output, lse): the scores' log-sum-exp as [B, H, S] in float32 (float64
     for float64), -inf where no key is seen. Both are differentiable.
+
+    `compute_dtype` ("bfloat16" or "int8") lets a CPU's matrix unit round the operands of the two
+    products. A call that needs a gradient, or has dropout, stays in float32.
     """
     seed = _dropout_seed(q) if dropout != 0 else None
-    scores = score_options(causal, scale, window, softcap)
+    scores = score_options(causal, scale, window, softcap, compute_dtype)
     return Attention.run(q, k, v, mask, seed, scores, dropout, checks.lowered(layout), return_lse)
 
 
@@ -71,14 +75,16 @@ def attention_varlen(
     *,
     causal: bool = False,
     scale: float | None = None,
+    compute_dtype: str | None = None,
 ) -> Tensor:
     """Attention within each of several sequences packed as [tokens, H, D].
 
     Sequence i owns rows cu_seqlens[i] to cu_seqlens[i + 1]. Offsets start at 0, sequences may be empty,
-    and rows past the last offset give zeros.
+    and rows past the last offset give zeros. `compute_dtype` is as in `attention`.
     """
     cu_seqlens_k = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
-    return AttentionVarlen.run(q, k, v, cu_seqlens_q, cu_seqlens_k, ScoreOptions(causal, scale))
+    scores = score_options(causal, scale, None, None, compute_dtype)
+    return AttentionVarlen.run(q, k, v, cu_seqlens_q, cu_seqlens_k, scores)
 
 
 class Attention(Operator, name="attention"):
@@ -107,7 +113,7 @@ class Attention(Operator, name="attention"):
 
     def native(self, run: Run) -> Any:
         inputs = self.q, self.k, self.v, self.mask, self.seed
-        options = *self.scores.native(self.q), float(self.dropout), self.layout
+        options = *self.scores.native(self.q, self.k, self.v), float(self.dropout), self.layout
         return (
             tuple(run(_ATTENTION, inputs, options, 2)[:2])
             if self.return_lse
@@ -139,7 +145,9 @@ class AttentionVarlen(Operator, name="attention_varlen"):
 
     def native(self, run: Run) -> Tensor:
         inputs = self.q, self.k, self.v, self.cu_seqlens_q, self.cu_seqlens_k
-        return run(_VARLEN, inputs, (bool(self.scores.causal), scale_for(self.q, self.scores.scale)))[0]
+        scores = self.scores
+        options = bool(scores.causal), scale_for(self.q, scores.scale), scores.compute(*inputs[:3])
+        return run(_VARLEN, inputs, options)[0]
 
     def fallback(self) -> Tensor:
         return attend_packed(self)

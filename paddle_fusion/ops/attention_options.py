@@ -9,9 +9,8 @@ from paddle import Tensor
 
 from paddle_fusion.core import checks
 from paddle_fusion.core.kernel import Constraint, require
-from paddle_fusion.core.tensors import (
-    UNKNOWN,
-)
+from paddle_fusion.core.tensors import UNKNOWN, needs_gradient
+from paddle_fusion.ops.compute import COMPUTE, Compute, compute_dtype_named
 
 Window = tuple[int | None, int | None]
 
@@ -24,6 +23,7 @@ class ScoreOptions(NamedTuple):
     scale: float | None = None
     window: Window | None = None
     softcap: float | None = None
+    compute_dtype: str | None = None
 
     def check(self) -> None:
         checks.flag("causal", self.causal)
@@ -38,17 +38,33 @@ class ScoreOptions(NamedTuple):
                 if side is not None:
                     checks.integer(name, side)
 
-    def native(self, heads: Tensor) -> tuple[int, int, float, float]:
-        """ScoreOptions in custom_ops/api/attention.h, for q or k as `heads`."""
-        causal, scale, window, softcap = self
+    def compute(self, *inputs: Tensor) -> Compute:
+        return (
+            Compute.FLOAT32
+            if not self.compute_dtype or needs_gradient(*inputs)
+            else COMPUTE[self.compute_dtype]
+        )
+
+    def native(self, heads: Tensor, *others: Tensor) -> tuple[int, int, float, float, Compute]:
+        """ScoreOptions in custom_ops/api/attention.h, for q or k as `heads`. `others` may train too."""
+        causal, scale, window, softcap, _ = self
         left = right = _UNLIMITED
         if window is not None:
             left, right = (_UNLIMITED if side is None else min(int(side), _MAX_WINDOW) for side in window)
-        return left, 0 if causal else right, scale_for(heads, scale), float(softcap or 0)
+        return (
+            left,
+            0 if causal else right,
+            scale_for(heads, scale),
+            float(softcap or 0),
+            self.compute(heads, *others),
+        )
 
 
-def score_options(causal: bool, scale: float | None, window: Any, softcap: float | None) -> ScoreOptions:
-    return ScoreOptions(causal, scale, tuple(window) if isinstance(window, list) else window, softcap)
+def score_options(
+    causal: bool, scale: float | None, window: Any, softcap: float | None, compute_dtype: Any
+) -> ScoreOptions:
+    window = tuple(window) if isinstance(window, list) else window
+    return ScoreOptions(causal, scale, window, softcap, compute_dtype_named(compute_dtype))
 
 
 def scale_for(heads: Tensor, scale: float | None) -> float:

@@ -1,8 +1,8 @@
-"""The one product behind `nn.FusedLinear`, `merge_qkv` and the linears of a patched model."""
+"""The products behind `nn.FusedLinear`, `merge_qkv` and the linears of a patched model."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
@@ -13,7 +13,7 @@ from paddle.pir.core import _convert_into_value
 from paddle_fusion.core import checks
 from paddle_fusion.core.device import device_of
 from paddle_fusion.core.dispatch import Operator
-from paddle_fusion.core.kernel import no_gradient, require
+from paddle_fusion.core.kernel import Constraint, no_gradient, require
 from paddle_fusion.core.precision import connected_zeros, narrow, widen
 from paddle_fusion.core.tensors import (
     FLOAT_DTYPES,
@@ -24,11 +24,13 @@ from paddle_fusion.core.tensors import (
 from paddle_fusion.native.loader import kernels
 from paddle_fusion.ops.activation import ACTIVATIONS, bias_act, swiglu
 from paddle_fusion.ops.native import Inputs, NativeOp, Options, Run, or_constant
-from paddle_fusion.ops.norm import rms_norm
-from paddle_fusion.ops.weight import ROW_MAJOR, PackedWeight, unpack_in_paddle
+from paddle_fusion.ops.norm import layer_norm, rms_norm
+from paddle_fusion.ops.weight import ROW_MAJOR, PackedWeight, is_in_words, unpack_in_paddle
 
 # The weights that read one input, and a bias or None for each.
 Operands = tuple[tuple[PackedWeight, ...], tuple[Tensor | None, ...]]
+# weight, eps, bias, and whether the mean is taken off: LayerNorm if so, and else RMSNorm, which has no bias.
+Norm = tuple[Tensor, float, Tensor | None, bool]
 
 
 @untraced
@@ -37,17 +39,39 @@ def linear(
     operands: Operands,
     residual: Tensor | None = None,
     activation: str | None = None,
-    norm: tuple[Tensor, float] | None = None,
+    norm: Norm | None = None,
 ) -> Tensor:
     """activation([x @ w + b for each weight, side by side]) + residual. "swiglu" halves the width.
 
-    With `norm`, a weight and an eps, x is RMS-normalised first.
+    With `norm`, x is normalised first.
     """
     if not isinstance(x, Tensor) and isinstance(x, Value):  # the second test is slow to fail
         operands = paddle.utils.map_structure(_convert_into_value, operands)  # the graph's parameters
     if norm is None:
         return Linear.run(x, *operands, residual, activation)
     return NormedLinear.run(x, *operands, residual, activation, *norm)
+
+
+@untraced
+def mlp(
+    x: Tensor,
+    first: Operands,
+    second: Operands,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    norm: Norm | None = None,
+) -> Tensor:
+    """Two `linear`s, with the norm and activation in the first and the residual in the second.
+
+    On a matrix unit the hidden layer is rounded as it is produced, and never stored in full width.
+    """
+    if not isinstance(x, Tensor):
+        return linear(linear(x, first, None, activation, norm), second, residual)
+    return Mlp.run(x, *first, residual, activation, *(norm or (None, 0.0, None, False)), *second)
+
+
+def _eager_if(needs_it: Callable[[Any], bool]) -> Constraint:
+    return require(lambda call: call.is_eager() or not needs_it(call), "only eager calls have this kernel")
 
 
 class Matmul(Operator, name="matmul"):
@@ -62,10 +86,11 @@ class Matmul(Operator, name="matmul"):
             lambda call: call.weight.format == ROW_MAJOR or not needs_gradient(call.weight.data, call.bias),
             "a packed layer has no gradient for its weight or bias",
         ),
+        _eager_if(lambda call: is_in_words(call.weight)),
     )
 
     def check(self) -> None:
-        _check_part(self.x, self.weight, self.bias)
+        _check_projection(self.x, (self.weight,), (self.bias,))
 
     def native(self, run: Run) -> Tensor:
         x, (format, weight, scales, k, n), bias = self.x, self.weight, self.bias
@@ -99,22 +124,21 @@ class Linear(Operator, name="linear"):
             "a packed [gate | up] weight cannot be split",
         ),
         no_gradient(),
+        _eager_if(lambda call: any(map(is_in_words, call.weights))),
     )
 
     def check(self) -> None:
-        for weight, bias in zip(self.weights, self.biases, strict=True):
-            _check_part(self.x, weight, bias)
+        _check_residual(self.residual, self.x, self.check_layer())
+
+    def check_layer(self) -> int:
+        """-> the width of its output"""
+        width = _check_projection(self.x, self.weights, self.biases)
         checks.choice("activation", self.activation, (None, "swiglu", *ACTIVATIONS))
-        if self.residual is not None:
-            checks.tensor("residual", self.residual)
-            width = sum(weight.out_features for weight in self.weights) // (
-                2 if self.activation == "swiglu" else 1
-            )
-            checks.shape("residual", self.residual, [*self.x.shape[:-1], width], "the shape of the output")
+        return width // 2 if self.activation == "swiglu" else width
 
     def native(self, run: Run) -> Tensor:
-        inputs = self.x, self.weights, self.biases, self.residual, None
-        return run(_LINEAR, inputs, (self.activation or "identity", 0.0))[0]
+        inputs = self.x, self.weights, self.biases, self.residual, None, None, None, None
+        return run(_LINEAR, inputs, (self.activation or "identity", 0.0, False))[0]
 
     def compose(self) -> Tensor:
         x = self.x if has_half_matmul(self.x) else widen(self.x)  # the rest then rounds once
@@ -125,27 +149,71 @@ class Linear(Operator, name="linear"):
 class NormedLinear(Linear, name="normed_linear"):
     norm_weight: Tensor
     eps: float
+    norm_bias: Tensor | None
+    centred: bool
+
+    native_constraints = (*Linear.native_constraints, _eager_if(lambda call: call.centred))
 
     def check(self) -> None:
         super().check()
         checks.tensor("norm_weight", self.norm_weight)
+        self.check_norm()
+
+    def check_norm(self) -> None:
         checks.per_channel("norm_weight", self.norm_weight, self.x.shape[-1])
+        checks.per_channel("norm_bias", self.norm_bias, self.x.shape[-1])
         checks.number("eps", self.eps, 0)
 
     def native(self, run: Run) -> Tensor:
-        inputs = self.x, self.weights, self.biases, self.residual, self.norm_weight
-        return run(_LINEAR, inputs, (self.activation or "identity", float(self.eps)))[0]
+        return self.run_before(run, None, None)
+
+    def run_before(self, run: Run, *second: Any) -> Tensor:
+        """The native call, given the weights and biases of a second layer."""
+        inputs = self.x, self.weights, self.biases, self.residual, self.norm_weight, self.norm_bias, *second
+        return run(_LINEAR, inputs, (self.activation or "identity", float(self.eps), self.centred))[0]
 
     def compose(self) -> Tensor:
-        _, *rest = Linear.arguments(self)
-        return Linear.run(rms_norm(self.x, self.norm_weight, self.eps), *rest)
+        x, *rest = Linear.arguments(self)
+        if self.centred:
+            return Linear.run(layer_norm(x, self.norm_weight, self.norm_bias, self.eps), *rest)
+        return Linear.run(rms_norm(x, self.norm_weight, self.eps), *rest)
+
+
+class Mlp(NormedLinear, name="mlp"):
+    """`norm_weight` may be None, for no norm."""
+
+    second_weights: tuple[PackedWeight, ...]
+    second_biases: tuple[Tensor | None, ...]
+
+    native_constraints = (*Linear.native_constraints, _eager_if(lambda call: True))
+
+    def check(self) -> None:
+        hidden = self.check_layer()
+        self.check_norm()
+        for weight, bias in zip(self.second_weights, self.second_biases, strict=True):
+            if weight.in_features != hidden:
+                raise ValueError(
+                    f"the second layer reads {weight.in_features} channels; expected the first's {hidden}"
+                )
+            _check_part(weight, bias)
+        _check_residual(self.residual, self.x, sum(weight.out_features for weight in self.second_weights))
+
+    def native(self, run: Run) -> Tensor:
+        return self.run_before(run, self.second_weights, self.second_biases)
+
+    def compose(self) -> Tensor:
+        norm = (
+            None if self.norm_weight is None else (self.norm_weight, self.eps, self.norm_bias, self.centred)
+        )
+        hidden = linear(self.x, (self.weights, self.biases), None, self.activation, norm)
+        return linear(hidden, (self.second_weights, self.second_biases), self.residual)
 
 
 def _exported_linear(inputs: Inputs, options: Options) -> Sequence[Any]:
-    x, weights, biases, residual, norm_weight = inputs
+    (x, weights, biases, residual, norm_weight, *_), (activation, eps, _) = inputs, options
     parts = [(weight.data, weight.scales, bias) for weight, bias in zip(weights, biases, strict=True)]
     parameters = [tensor for part in parts for tensor in part if tensor is not None]
-    return x, parameters, residual, norm_weight, [weight.out_features for weight in weights], *options
+    return x, parameters, residual, norm_weight, [weight.out_features for weight in weights], activation, eps
 
 
 _LINEAR = NativeOp(kernels.linear, exported=_exported_linear)
@@ -183,8 +251,21 @@ def has_half_matmul(x: Tensor) -> bool:
     return device_of(x) in ("gpu", "rocm", "xpu")
 
 
-def _check_part(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> None:
+def _check_projection(x: Tensor, weights: Sequence[PackedWeight], biases: Sequence[Tensor | None]) -> int:
+    """-> the weights' width in all"""
     checks.tensor("x", x)
+    for weight, bias in zip(weights, biases, strict=True):
+        _check_part(weight, bias)
+        checks.shape("x", x, [*x.shape[:-1], weight.in_features], "with the layer's input width last")
+    return sum(weight.out_features for weight in weights)
+
+
+def _check_part(weight: PackedWeight, bias: Tensor | None) -> None:
     checks.tensor("weight", weight.data, FLOAT_DTYPES if weight.scales is None else ("int8",))
-    checks.shape("x", x, [*x.shape[:-1], weight.in_features], "with the layer's input width last")
     checks.per_channel("bias", bias, weight.out_features)
+
+
+def _check_residual(residual: Tensor | None, x: Tensor, width: int) -> None:
+    if residual is not None:
+        checks.tensor("residual", residual)
+        checks.shape("residual", residual, [*x.shape[:-1], width], "the shape of the output")

@@ -15,10 +15,16 @@ from paddle import Tensor
 
 from paddle_fusion.core.tensors import size_of
 from paddle_fusion.native import framework
+from paddle_fusion.ops.compute import Compute
 
 Inputs = tuple[Any, ...]
 Options = tuple[Any, ...]
 Run = Callable[..., Sequence[Tensor]]
+
+
+def _without_compute(inputs: Inputs, options: Options) -> Sequence[Any]:
+    """The custom ops compute in float32."""
+    return *inputs, *(option for option in options if not isinstance(option, Compute))
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,7 @@ class NativeOp:
     forward: Callable[..., list[Tensor]]
     backward: Callable[..., list[Tensor | None]] | None = None
     saves: Callable[[Inputs, Sequence[Tensor]], Inputs] = lambda inputs, outputs: inputs
-    exported: Callable[[Inputs, Options], Sequence[Any]] = lambda inputs, options: (*inputs, *options)
+    exported: Callable[[Inputs, Options], Sequence[Any]] = _without_compute
 
 
 def run_eagerly(op: NativeOp, inputs: Inputs, options: Options, wanted: int = 1) -> Sequence[Tensor]:

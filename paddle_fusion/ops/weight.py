@@ -2,7 +2,8 @@
 
 The native library chooses and writes the format (custom_ops/api/matrix.h). Only panels are also spelt out
 here, for other devices and for static graphs: [K, N] becomes [ceil(N / 16), K, 16], zero-padded, and int8
-comes with a float32 scale per column. Checkpoints never hold a packed weight.
+comes with a float32 scale per column. Words are panels with K interleaved for a matrix unit, and only eager
+calls on the CPU read them. Checkpoints never hold a packed weight.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -27,7 +29,8 @@ from paddle_fusion.native.loader import kernels
 WEIGHT_DTYPES = ("float32", "bfloat16", "float16", "int8")
 ROW_MAJOR = 0  # [K, N], as Paddle stores it
 _PANEL_FORMATS = {"float32": 1, "bfloat16": 2, "float16": 3, "int8": 4}
-_PANEL = 16
+_WORD_FORMATS = {5: "bfloat16", 6: "int8"}
+_PANEL, _WORD_BYTES = 16, 4
 _FINITE_BELOW = {"float16": 65520, "int8": math.inf}
 
 
@@ -47,13 +50,16 @@ def row_major(weight: Tensor) -> PackedWeight:
 
 
 @paddle.no_grad()
-def pack(weight: Tensor, weight_dtype: str, name: str = "weight") -> PackedWeight:
-    """A copy of `weight` [K, N] in `weight_dtype`. No finite value may turn into inf or NaN."""
+def pack(weight: Tensor, weight_dtype: str, name: str = "weight", *, for_unit: bool = False) -> PackedWeight:
+    """A copy of `weight` [K, N] in `weight_dtype`. No finite value may turn into inf or NaN.
+
+    With `for_unit`, it is in words if this CPU has a unit for them, and its products then round their input.
+    """
     checks.tensor(name, weight, ranks=(2,))
     if is_empty(weight):
         raise ValueError(f"{name} has shape {list(weight.shape)}; expected no empty axis")
     if _is_native(weight) and dtype_name(weight) in KERNEL_DTYPES:
-        format = kernels.weight_format(weight_dtype)
+        format = kernels.weight_format(weight_dtype, for_unit)
         data, scales, max_abs = kernels.pack((weight,), (format,))
         _check_range(name, weight, weight_dtype, max_abs.item)
         return PackedWeight(format, data, scales, *weight.shape)
@@ -69,6 +75,23 @@ def unpack(weight: PackedWeight) -> Tensor:
     if weight.format != ROW_MAJOR and _is_native(weight.data):
         return kernels.unpack((weight,), ())[0]
     return paddle.cast(unpack_in_paddle(weight), "float32")
+
+
+def is_in_words(weight: PackedWeight) -> bool:
+    return weight.format in _WORD_FORMATS
+
+
+def as_panels(weight: PackedWeight) -> PackedWeight:
+    """The same values in a format that every device and exported program reads."""
+    if not is_in_words(weight):
+        return weight
+    words, weight_dtype = weight.data.numpy(), _WORD_FORMATS[weight.format]
+    words = words.reshape(len(words), -1, _PANEL, _WORD_BYTES // words.itemsize)
+    panels = words.swapaxes(2, 3).reshape(len(words), -1, _PANEL)[:, : weight.in_features]
+    if weight_dtype == "int8":
+        panels = panels ^ np.int8(-128)  # words hold the value + 128, unsigned
+    data = Tensor(np.ascontiguousarray(panels), weight.data.place)  # eager even while a graph is built
+    return weight._replace(format=_PANEL_FORMATS[weight_dtype], data=data)
 
 
 def pack_in_paddle(weight: Tensor, weight_dtype: str) -> PackedWeight:
@@ -88,10 +111,12 @@ def pack_in_paddle(weight: Tensor, weight_dtype: str) -> PackedWeight:
 
 
 def unpack_in_paddle(weight: PackedWeight) -> Tensor:
-    """[K, N]: a row-major weight as it is, and panels in float32."""
+    """[K, N]: a row-major weight as it is, and any other in float32."""
     if weight.format == ROW_MAJOR:
         return weight.data
-    values = weight.data.astype("float32").transpose([1, 0, 2]).flatten(1)[:, : weight.out_features]
+    values = (
+        as_panels(weight).data.astype("float32").transpose([1, 0, 2]).flatten(1)[:, : weight.out_features]
+    )
     return values if weight.scales is None else values * weight.scales
 
 

@@ -81,7 +81,7 @@ def valid_calls():
     backend._route = lambda call: partial(recording, route(call))
     workload.run("float32")
     for weight_dtype in ("bfloat16", "int8"):
-        weight, format = paddle.randn([5, 19]), kernels.weight_format(weight_dtype)
+        weight, format = paddle.randn([5, 19]), kernels.weight_format(weight_dtype, False)
         data, scales, _ = kernels.pack((weight,), (format,))
         add("pack", module_entry(native.NativeOp(kernels.pack), 1), (weight, format))
         add("unpack", module_entry(native.NativeOp(kernels.unpack), 1), ((format, data, scales, 5, 19),))

@@ -34,6 +34,7 @@ class Call final : public Context {
   int next(As<int>) { return attribute<int>(); }
   int64_t next(As<int64_t>) { return attribute<int64_t>(); }
   std::vector<int64_t> next(As<std::vector<int64_t>>) { return attribute<std::vector<int64_t>>(); }
+  Compute next(As<Compute>) { return Compute::kFloat32; }  // the released signatures have no such attribute
   std::string_view next(As<std::string_view>) { return attribute<std::string>(); }
 
   std::vector<paddle::Tensor> outputs() const { return {outputs_.begin(), outputs_.end()}; }

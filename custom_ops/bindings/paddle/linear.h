@@ -27,7 +27,7 @@ struct ExportedLinear {
   float norm_eps;
 
   void run(Context& context) const {
-    Linear linear{x, {}, {}, residual, norm_weight, activation, norm_eps};
+    Linear linear{x, {}, residual, norm_weight, {}, {}, activation, norm_eps, /*centred=*/false};
     size_t next = 0;
     const auto take = [&]() -> const Tensor& {
       require(next < parameters.size(), "there are too few parameters for ", widths.size(), " parts");
@@ -35,10 +35,10 @@ struct ExportedLinear {
     };
     for (const int64_t width : widths) {
       const Tensor& weight = take();
-      linear.weights.push_back(
+      linear.first.weights.push_back(
           exported_weight(weight, weight.array.dtype == DType::kInt8 ? take() : Tensor{}, width));
       const bool has_bias = next < parameters.size() && parameters[next].shape.rank() == 1;
-      linear.biases.push_back(has_bias ? take() : Tensor{});
+      linear.first.biases.push_back(has_bias ? take() : Tensor{});
     }
     require(next == parameters.size(), "the parameters do not make ", widths.size(), " parts");
     linear.run(context);

@@ -29,14 +29,18 @@ class Call final : public Context {
     return will_write(tensor);
   }
   std::vector<Tensor> next(As<std::vector<Tensor>>) {
-    Items items(inputs_.next());
+    PyObject* const list = inputs_.next();
+    if (list == Py_None) return {};
+    Items items(list);
     std::vector<Tensor> tensors(items.size());
     for (Tensor& tensor : tensors) tensor = tensor_from(items.next());
     return tensors;
   }
   PackedWeight next(As<PackedWeight>) { return weight_from(inputs_.next()); }
   std::vector<PackedWeight> next(As<std::vector<PackedWeight>>) {
-    Items items(inputs_.next());
+    PyObject* const list = inputs_.next();
+    if (list == Py_None) return {};
+    Items items(list);
     std::vector<PackedWeight> weights;
     weights.reserve(items.size());
     while (!items.done()) weights.push_back(weight_from(items.next()));
@@ -47,6 +51,7 @@ class Call final : public Context {
   int64_t next(As<int64_t>) { return to_integer(options_.next()); }
   int next(As<int>) { return to_int32(options_.next()); }
   WeightFormat next(As<WeightFormat>) { return static_cast<WeightFormat>(to_int32(options_.next())); }
+  Compute next(As<Compute>) { return static_cast<Compute>(to_int32(options_.next())); }
   std::string_view next(As<std::string_view>) { return to_text(options_.next()); }
 
   bool all_read() const { return inputs_.done() && options_.done(); }

@@ -83,6 +83,8 @@ PyMethodDef functions[] = {
     function<run_decided>("run_decided"),
     function<signature_of>("signature"),
     function<weight_format>("weight_format"),
+    function<unit_name<DType::kInt8>>("int8_unit"),
+    function<unit_name<DType::kBFloat16>>("bfloat16_unit"),
     function<use_framework>("use_framework"),
     function<use_openmp>("use_openmp"),
     function<num_threads>("num_threads"),

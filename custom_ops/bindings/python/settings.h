@@ -9,6 +9,7 @@
 #include "cpu/runtime/features.h"
 #include "cpu/runtime/memory.h"
 #include "cpu/runtime/threads.h"
+#include "cpu/runtime/units.h"
 
 namespace pf::python {
 
@@ -58,13 +59,25 @@ inline Owned release_free_memory(Arguments, Py_ssize_t) {
   return none();
 }
 
-// weight_format(weight_dtype) -> the id of the format in which to pack
+// weight_format(weight_dtype, for_unit) -> the id of the format in which to pack. It is in words only if
+// `for_unit` and there is one.
 inline Owned weight_format(Arguments arguments, Py_ssize_t count) {
-  const std::string_view weight_dtype = to_text(only_argument(arguments, count));
+  require(count == 2, "expected two arguments");
+  const std::string_view weight_dtype = to_text(arguments[0]);
+  const bool for_unit = to_bool(arguments[1]);
   for (const PackedFormat& format : kPackedFormats) {
-    if (format.weight_dtype == weight_dtype) return own(PyLong_FromLong(static_cast<int>(format.id)));
+    const bool in_words = for_unit && cpu::unit_for(format.dtype);
+    if (format.weight_dtype == weight_dtype && is_in_words(format.id) == in_words)
+      return own(PyLong_FromLong(static_cast<int>(format.id)));
   }
   refuse("no format holds ", weight_dtype);
+}
+
+// The name of the unit that serves, or None.
+template <DType kDType>
+Owned unit_name(Arguments, Py_ssize_t) {
+  const cpu::Unit* const unit = cpu::unit_for(kDType);
+  return unit ? own(PyUnicode_FromString(unit->name)) : none();
 }
 
 }  // namespace pf::python

@@ -44,11 +44,22 @@ void multiply_strips(const MatrixA A, const float* strips, const MatrixC C, int6
 
 }  // namespace
 
-// An even split into long runs of columns, which stream best.
+// An even split into long runs of whole strips, which stream best. A block's sums take at most 128 KiB.
 BlockShape gemv_block_shape(int64_t M, int64_t N, int threads) {
-  constexpr int64_t kMaxColumns = 4096;
-  const int64_t runs = round_up(ceil_div(N, kMaxColumns), threads);
-  return {M, round_up(ceil_div(N, runs), kPanel)};
+  constexpr int64_t kStripColumns = 4 * kPanel;
+  const int64_t max_columns = std::clamp<int64_t>((32 << 10) / M, 4 * kStripColumns, 4096);
+  const int64_t runs = round_up(ceil_div(N, max_columns), threads);
+  return {M, round_up(ceil_div(N, runs), kStripColumns)};
+}
+
+// A block's rows of A, up to 384 KiB, stay in the second-level cache while B streams past them.
+BlockShape unit_block_shape(int64_t M, int64_t N, int64_t row_bytes, int threads) {
+  constexpr int64_t kMinRows = 96, kMaxRows = 192;
+  constexpr int64_t kRowStep = 48;  // whole tiles on every unit
+  const int64_t max_rows = std::clamp((384 << 10) / row_bytes, kMinRows, kMaxRows);
+  if (M <= max_rows) return gemv_block_shape(M, N, threads);
+  const int64_t rows = round_up(ceil_div(M, ceil_div(M, max_rows)), kRowStep);
+  return {rows, gemv_block_shape(rows, N, 1).columns};
 }
 
 // The largest blocks that still leave each thread several. Rows are cut first, and then columns.
@@ -70,17 +81,29 @@ void gemv_block(const Matrix& A, const Matrix& B, int64_t K, const Block& block,
   kernels_for(B).gemv(a, B, K, block, C, c_stride);
 }
 
-// K is cut into even steps of at most kBlockK. Each step copies its part of B to strips, and adds to C.
+// Each block of K copies its part of B to strips, and adds to C.
 void gemm_block(const Matrix& A, const Matrix& B, int64_t K, const Block& block, float* C, int64_t c_stride) {
-  constexpr int64_t kAStride = kBlockK + kLineFloats;  // keeps a tile's rows in different cache sets
-  const Scratch strips(kBlockK * round_up(block.columns, kTileN));
+  constexpr int64_t kAStride = kMaxBlockK + kLineFloats;  // keeps a tile's rows in different cache sets
+  const Scratch strips(kMaxBlockK * round_up(block.columns, kTileN));
   const Scratch a_copy(is_plain_floats(A) ? 0 : block.rows * kAStride);
-  const int64_t step = round_up(ceil_div(K, ceil_div(K, kBlockK)), kPanel);
+  const int64_t step = k_block(K);
+  Matrix unscaled = B;
+  if (!B.transposed) unscaled.scales = nullptr;
   for (int64_t k = 0; k < K; k += step) {
     const int64_t k_count = std::min(step, K - k);
-    kernels_for(B).read_strips(B, {k, k_count, block.column, block.columns}, strips);
+    kernels_for(B).read_strips(unscaled, {k, k_count, block.column, block.columns}, strips);
     const MatrixA a = read_a(A, {block.row, block.rows, k, k_count}, a_copy, kAStride);
     multiply_strips(a, strips, {C, c_stride, /*accumulate=*/k > 0}, block.rows, block.columns, k_count);
+  }
+}
+
+void scale_columns(const Matrix& B, const Block& block, float* C, int64_t c_stride) {
+  if (!B.scales || B.transposed) return;
+  const Row<float> scales(floats(B.scales + block.column));
+  for (int64_t m = 0; m < block.rows; ++m) {
+    float* const c = C + m * c_stride;
+    for_each_vector(block.columns, [&](int64_t n, auto lanes)
+                                       PF_LAMBDA { store(c + n, load(c + n) * scales.load(n, lanes)); });
   }
 }
 

@@ -20,6 +20,12 @@ struct WeightColumns {
   const float* max_abs;     // of each column, padded likewise
 };
 
+// Every float32 product sums in one order, so that a row's bits do not depend on how many rows there are:
+// K is cut into even blocks, each block is one chain of multiply-adds from 0, and the blocks are added in
+// turn.
+constexpr int64_t kMaxBlockK = 256;
+constexpr int64_t k_block(int64_t K) { return round_up(ceil_div(K, ceil_div(K, kMaxBlockK)), kPanel); }
+
 struct FormatKernels {
   // Copies a block as floats, with rows `stride` apart and zeros up to a whole vector.
   void (*read_rows)(const Matrix& matrix, const Block& block, float* to, int64_t stride);
@@ -27,9 +33,10 @@ struct FormatKernels {
   // Copies a block as floats in the order in which tiles read B: [columns / kTileN][rows][kTileN].
   void (*read_strips)(const Matrix& matrix, const Block& block, float* to);
 
-  // C = A B[:, block's columns], for block.rows <= kMaxGemvRows. A's k_stride is 1, B is not transposed,
-  // and C's rows are padded to whole panels.
+  // C = A B[:, block's columns] before B's scales, for at most max_gemv_rows, in the order of `k_block`.
+  // A's k_stride is 1, B is not transposed, and C's rows are padded to whole panels.
   void (*gemv)(const MatrixA& A, const Matrix& B, int64_t K, const Block& block, float* C, int64_t c_stride);
+  int64_t max_gemv_rows;
 
   // Writes the columns into `packed`, with their padding and scales. Null for kRowMajor.
   void (*pack)(const WeightColumns& from, const Matrix& packed);

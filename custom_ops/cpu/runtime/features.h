@@ -8,10 +8,10 @@
 
 namespace pf::cpu {
 
-// The names that cap_isa takes, lowest first. They are the same on every platform.
+// The names that cap_isa takes. They are the same on every platform.
 PF_EXPORT std::vector<std::string> known_isas();
 
-// Those that were built and can run here, lowest first.
+// The targets that were built and can run here, lowest first.
 PF_EXPORT std::vector<std::string> supported_isas();
 
 // The one that serves.

@@ -10,6 +10,7 @@ namespace pf::cpu::PF_TARGET {
 
 PF_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 PF_INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+PF_INLINE uint32_t lane_mask(Ints condition) { return _mm256_movemask_ps((__m256)condition); }
 
 // Changes of width. Compilers split the generic forms into half-width steps.
 PF_INLINE Bits to_high_halves(Halves h) { return (Bits)_mm256_cvtepu16_epi32((__m128i)h) << 16; }

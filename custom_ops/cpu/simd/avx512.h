@@ -11,6 +11,7 @@ namespace pf::cpu::PF_TARGET {
 
 PF_INLINE Vec max(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, a, b); }
 PF_INLINE Vec min(Vec a, Vec b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+PF_INLINE uint32_t lane_mask(Ints condition) { return _mm512_movepi32_mask((__m512i)condition); }
 
 // Changes of width. Compilers split the generic forms into half-width steps.
 PF_INLINE Bits to_high_halves(Halves h) {

@@ -16,15 +16,23 @@ PF_INLINE Vec polynomial(Vec x, float c0, float c1, float c2, Higher... higher) 
 }
 
 // e^x = 2^n * 2^f, with n = round(x log2 e) and |f| <= 1/2. Needs x <= 89. It is exactly 0 below -87.7.
-PF_INLINE Vec exp_no_overflow(Vec x) {
+// `coefficients` give 2^f.
+template <class... Floats>
+PF_INLINE Vec exp_by_polynomial(Vec x, Floats... coefficients) {
   constexpr float kLog2E = 1.44269504f;
   constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves n + 127 in the lowest bits
   x = max(splat(-88), x);
   const Vec rounded = x * kLog2E + kRounder;
   const Vec f = x * kLog2E - (rounded - kRounder);
-  const Vec power = polynomial(f, 1, 0.693146978f, 0.24022242f, 0.0555073376f, 0.009671518f, 0.00132647425f);
-  return power * (Vec)((Bits)rounded << 23);
+  return polynomial(f, 1, coefficients...) * (Vec)((Bits)rounded << 23);
 }
+
+PF_INLINE Vec exp_no_overflow(Vec x) {
+  return exp_by_polynomial(x, 0.693146978f, 0.24022242f, 0.0555073376f, 0.009671518f, 0.00132647425f);
+}
+
+// Within 1.1e-4, for a result that is rounded to bfloat16.
+PF_INLINE Vec rough_exp(Vec x) { return exp_by_polynomial(x, 0.69328293f, 0.24221097f, 0.05500893f); }
 
 // The series keeps the relative precision that 2 sigmoid(2x) - 1 loses near 0.
 PF_INLINE Vec tanh(Vec x) {

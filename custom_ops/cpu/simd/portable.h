@@ -10,6 +10,11 @@ namespace pf::cpu::PF_TARGET {
 
 PF_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 PF_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+PF_INLINE uint32_t lane_mask(Ints condition) {
+  uint32_t mask = 0;
+  PF_UNROLL for (int i = 0; i < kLanes; ++i) mask |= condition[i] & 1u << i;
+  return mask;
+}
 
 PF_INLINE Bits to_high_halves(Halves h) { return __builtin_convertvector(h, Bits) << 16; }
 PF_INLINE Halves high_halves(Bits b) { return __builtin_convertvector(b >> 16, Halves); }

@@ -2,6 +2,7 @@
 //
 // An architecture's header provides:
 //   max, min                        where either operand is NaN, they give the second
+//   lane_mask                       bit i says whether a comparison holds in lane i
 //   to_high_halves, high_halves     16 bits into the top of each 32-bit lane, and back
 //   extend, store_bytes             int8 in memory to int32, and back for values that fit
 //   from_float16, to_float16        rounding to nearest even
@@ -98,6 +99,6 @@ PF_INLINE float max_of(Vec x) {
   return x[0];
 }
 
-PF_INLINE bool any(Ints condition) { return sum_of(condition ? splat(1) : Vec{}) != 0; }
+PF_INLINE bool any(Ints condition) { return lane_mask(condition) != 0; }
 
 }  // namespace pf::cpu::PF_TARGET

@@ -7,11 +7,7 @@
 #include <limits>
 #include <utility>
 
-#define PF_INLINE inline __attribute__((always_inline))
-#define PF_NOINLINE __attribute__((noinline))
-#define PF_LAMBDA __attribute__((always_inline))
-#define PF_UNROLL _Pragma("GCC unroll 32")
-#define PF_UNROLL_TWICE _Pragma("GCC unroll 2")
+#include "cpu/simd/attributes.h"
 
 namespace pf::cpu::PF_TARGET {
 

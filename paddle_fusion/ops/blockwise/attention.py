@@ -31,7 +31,7 @@ def _attend(rule: Rule, qkv: list[Tensor], mask: Tensor | None, layout: str) -> 
 
 def attend_dense(call: Attention) -> Any:
     q, k, v, mask, layout = call.q, call.k, call.v, call.mask, call.layout
-    causal, scale, window, softcap = call.scores
+    causal, scale, window, softcap, _ = call.scores
     if is_empty(q) or is_empty(k):
         output = connected_zeros(q.shape, q, k, v, mask)
         heads = relayout(widen(q), layout, "bhsd")

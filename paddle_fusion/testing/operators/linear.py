@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..framework import F, Tensor, as_parameter, pf
+from ..framework import F, Tensor, as_parameter, paddle, pf
 from ..inputs import normal
 from ..numerics import Array, Result, Round, round_to, sum_to
 from ..spec import Case, Input, Operator, Prepared, Random, case
@@ -66,15 +66,42 @@ def _linear_formula(
 
 
 def _normed_linear_formula(
-    r: Round, x: Array, norm_weight: Array, eps: float = 1e-6, **linear: Any
+    r: Round, x: Array, norm_weight: Array, norm_bias: Array = None, eps: float = 1e-6, **linear: Any
 ) -> Result:
-    (normed,), undo_norm = norm_formula(False, r, x, weight=norm_weight, eps=eps)
+    """LayerNorm if there is a `norm_bias`, and else RMSNorm."""
+    centred = norm_bias is not None
+    (normed,), undo_norm = norm_formula(centred, r, x, weight=norm_weight, bias=norm_bias, eps=eps)
     outputs, undo_linear = _linear_formula(r, normed, **linear)
 
     def backward(dy: Array) -> dict[str, Array]:
         gradients = undo_linear(dy)
         of_norm = undo_norm(r(gradients["x"]))
-        return gradients | {"x": of_norm["x"], "norm_weight": of_norm["weight"]}
+        return gradients | {
+            "x": of_norm["x"],
+            "norm_weight": of_norm["weight"],
+            "norm_bias": of_norm.get("bias"),
+        }
+
+    return outputs, backward
+
+
+def _mlp_formula(
+    r: Round, x: Array, down: Array, down_bias: Array = None, residual: Array = None, **first: Any
+) -> Result:
+    (hidden,), undo_first = (_normed_linear_formula if "norm_weight" in first else _linear_formula)(
+        r, x, **first
+    )
+    outputs, undo_second = _linear_formula(
+        r, hidden, residual, first["weight_dtype"], weight_0=down, bias_0=down_bias
+    )
+
+    def backward(dy: Array) -> dict[str, Array]:
+        second = undo_second(dy)
+        return undo_first(r(second["x"])) | {
+            "down": second["weight_0"],
+            "down_bias": second["bias_0"],
+            "residual": dy,
+        }
 
     return outputs, backward
 
@@ -98,11 +125,26 @@ def _prepare_linear(x: Tensor, residual: Tensor | None = None, **layer: Any) -> 
 
 
 def _prepare_normed_linear(
-    x: Tensor, norm_weight: Tensor, eps: float = 1e-6, residual: Tensor | None = None, **layer: Any
+    x: Tensor,
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
+    eps: float = 1e-6,
+    residual: Tensor | None = None,
+    then: Any = None,
+    **layer: Any,
 ) -> Prepared:
-    norm = pf.nn.RMSNorm(x.shape[-1], eps)
-    norm.weight = as_parameter(norm_weight)
-    return Prepared(partial(_layer(**layer), x, residual, norm))
+    norm = None
+    if norm_weight is not None:
+        norm = (pf.nn.RMSNorm if norm_bias is None else paddle.nn.LayerNorm)(x.shape[-1], eps)
+        norm.weight = as_parameter(norm_weight)
+        if norm_bias is not None:
+            norm.bias = as_parameter(norm_bias)
+    return Prepared(partial(_layer(**layer), x, residual, norm, then))
+
+
+def _prepare_mlp(x: Tensor, down: Tensor, down_bias: Tensor | None = None, **first: Any) -> Prepared:
+    then = _layer(first["weight_dtype"], weight_0=down, bias_0=down_bias)
+    return _prepare_normed_linear(x, then=then, **first)
 
 
 def _plain_linear(
@@ -123,6 +165,10 @@ def _plain_linear(
 
 def _plain_normed_linear(x: Tensor, norm_weight: Tensor, **linear: Any) -> Tensor:
     return _plain_linear(plain_rms_norm(x, norm_weight), **linear)
+
+
+def _plain_mlp(x: Tensor, down: Tensor, **first: Any) -> Tensor:
+    return F.linear(_plain_normed_linear(x, **first), down)
 
 
 def _parameter(*shape: int, **options: Any) -> Input:
@@ -221,6 +267,7 @@ def _normed_linear_cases() -> Iterator[Case]:
     yield normed("many-rows", (531, 72), (50, 19), "bfloat16", activation="gelu_tanh")
     yield normed("float32-norm", (4, 40), (9,), norm_weight=_parameter(40, mean=1.0, dtype="float32"))
     yield normed("squares-beyond-float16", (3, 64), (9,), x=normal(3, 64, spread=1000))
+    yield normed("layer-norm", (5, 37), (20, 9), biases=(1,), norm_bias=_parameter(37))
     yield normed("no-rows", (0, 8), (6,))
     for weight_dtype in _PACKED_DTYPES:
         yield normed(
@@ -229,12 +276,38 @@ def _normed_linear_cases() -> Iterator[Case]:
         yield normed(f"packed-{weight_dtype}-swiglu", (9, 35), (66,), weight_dtype, activation="swiglu")
 
 
+def _mlp_cases() -> Iterator[Case]:
+    mlp, norm = partial(_linear, "mlp"), _parameter(40, mean=1.0, spread=0.3)
+    down, frozen = _parameter(33, 40, spread=0.2), _parameter(33, 40, spread=0.2, trainable=False)
+    yield mlp(
+        "model",
+        (2, 8, 40),
+        (33, 33),
+        activation="swiglu",
+        down=down,
+        norm_weight=norm,
+        residual=normal(2, 8, 40),
+    )
+    yield mlp("parts", (3, 17), (20, 13), biases=(0,), activation="gelu", down=down, down_bias=_parameter(40))
+    yield mlp(
+        "packed-layer-norm",
+        (9, 40),
+        (33,),
+        "bfloat16",
+        down=frozen,
+        norm_weight=norm,
+        norm_bias=_parameter(40),
+    )
+    yield mlp("no-rows", (0, 8), (33,), down=down)
+
+
 OPERATORS = [
     Operator("matmul", _linear_formula, _prepare_matmul, _plain_linear),
     Operator("linear", _linear_formula, _prepare_linear, _plain_linear),
     Operator("normed_linear", _normed_linear_formula, _prepare_normed_linear, _plain_normed_linear),
+    Operator("mlp", _mlp_formula, _prepare_mlp, _plain_mlp),
 ]
-CASES = [*_matmul_cases(), *_linear_cases(), *_normed_linear_cases()]
+CASES = [*_matmul_cases(), *_linear_cases(), *_normed_linear_cases(), *_mlp_cases()]
 BENCHMARKS = [
     _linear("matmul", "1024x768x3072", (1024, 768), (3072,), biases=(0,)),
     _linear("linear", "1024x768x3072", (1024, 768), (3072,), biases=(0,), add_residual=True),
@@ -242,4 +315,13 @@ BENCHMARKS = [
     _linear("linear", "1x1536x8960-bfloat16-weights", (1, 1536), (8960,), "bfloat16"),
     _linear("linear", "1x1536x8960-int8-weights", (1, 1536), (8960,), "int8"),
     _linear("normed_linear", "swiglu-1x1024x3072", (1, 1024), (3072, 3072), activation="swiglu"),
+    _linear(
+        "mlp",
+        "swiglu-1x1024x3072",
+        (1, 1024),
+        (3072, 3072),
+        activation="swiglu",
+        norm_weight=_parameter(1024),
+        down=_parameter(3072, 1024),
+    ),
 ]

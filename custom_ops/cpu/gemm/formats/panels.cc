@@ -1,13 +1,14 @@
 // Panels, [ceil(N / kPanel)][K][kPanel], of float32, bfloat16, float16, or int8 with a scale per column.
 // Elements are widened, and the arithmetic is float32.
-#include "cpu/gemm/gemv.h"
+#include "cpu/gemm/panel_walk.h"
+#include "cpu/gemm/quantize.h"
 #include "cpu/gemm/read.h"
 
 namespace pf::cpu::PF_TARGET {
 namespace {
 
 constexpr int kPanelVectors = kPanel / kLanes;
-constexpr int64_t kGemvPrefetchBytes = 4096;
+constexpr int64_t kMaxGemvRows = 96;  // past this, widening B once into strips is the cheaper
 
 // A vector that starts at a multiple of kLanes stays within its panel.
 struct PanelLayout {
@@ -33,54 +34,79 @@ void read_strips(const Matrix& matrix, const Block& block, float* to) {
   read_block<PanelLayout>(Tag<Row<T>>{}, matrix, block, ToStrips{to, block.rows});
 }
 
-// sums += A[:, k] panel[k, :]
-template <int kM, class T>
-PF_INLINE void add_outer_product(const MatrixA& A, const T* panel, int64_t k,
-                                 Vec (&sums)[kM][kPanelVectors]) {
-  PF_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-    const Vec b = load(panel + k * kPanel + v * kLanes);
-    PF_UNROLL for (int m = 0; m < kM; ++m) sums[m][v] += A.data[m * A.m_stride + k] * b;
-  }
-}
+// Tiles of C = A B that widen B in registers.
+template <class T>
+struct WideningTiles {
+  MatrixA A;
+  int64_t panel_stride;
+  float* C;
+  int64_t c_stride;
 
-// C[kM, kPanel] = A[kM, K] panel. Where kM rows give too few independent sums, K is dealt out to chains.
-template <int kM, class T>
-PF_INLINE void gemv_panel(const MatrixA& A, const T* panel, int64_t K, float* C, int64_t c_stride) {
-  constexpr int kUnroll = 4;
-  constexpr int kChains = std::max(1, (kPanelVectors == 4 ? 2 : 4) / kM);
-  constexpr int kStepBytes = kUnroll * kPanel * sizeof(T);
-  Vec sums[kChains][kM][kPanelVectors] = {};
+  template <int kM, int kPanels>
+  PF_NOINLINE void run(const Tile& tile) const {
+    constexpr int kVectors = kPanels * kPanelVectors;
+    constexpr int kLineSteps = 64 / (kPanel * sizeof(T));
+    const int64_t a_stride = A.m_stride, b_stride = panel_stride, advance = tile.advance * kLineSteps;
+    const float* a = A.data + tile.row * a_stride + tile.step;
+    const T* b = reinterpret_cast<const T*>(tile.b);
+    const char* ahead = tile.ahead;
 
-  int64_t k = 0;
-  for (; k + kUnroll <= K; k += kUnroll) {
-    const char* const ahead = reinterpret_cast<const char*>(panel + k * kPanel) + kGemvPrefetchBytes;
-    PF_UNROLL for (int byte = 0; byte < kStepBytes; byte += 64) __builtin_prefetch(ahead + byte);
-    PF_UNROLL for (int i = 0; i < kUnroll; ++i) add_outer_product(A, panel, k + i, sums[i % kChains]);
-  }
-  for (; k < K; ++k) add_outer_product(A, panel, k, sums[0]);
+    Vec sums[kM][kVectors];
+    PF_UNROLL for (int m = 0; m < kM; ++m) {
+      PF_UNROLL for (int v = 0; v < kVectors; ++v) sums[m][v] = Vec{};
+    }
+    int64_t steps = tile.steps;
+    for (; steps >= kLineSteps; steps -= kLineSteps) {
+      PF_UNROLL for (int p = 0; p < kPanels; ++p) __builtin_prefetch(ahead + p * b_stride * sizeof(T), 0, 2);
+      ahead += advance;
+      PF_UNROLL for (int i = 0; i < kLineSteps; ++i) add_outer_product(a, a_stride, b, b_stride, sums);
+    }
+    for (; steps > 0; --steps) add_outer_product(a, a_stride, b, b_stride, sums);
 
-  PF_UNROLL for (int m = 0; m < kM; ++m) {
-    PF_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      PF_UNROLL for (int chain = 1; chain < kChains; ++chain) sums[0][m][v] += sums[chain][m][v];
-      store(C + m * c_stride + v * kLanes, sums[0][m][v]);
+    float* const c = C + tile.row * c_stride + tile.panel * kPanel;
+    const bool accumulate = tile.step > 0;
+    PF_UNROLL for (int m = 0; m < kM; ++m) {
+      PF_UNROLL for (int v = 0; v < kVectors; ++v) {
+        float* const out = c + m * c_stride + v * kLanes;
+        store(out, accumulate ? sums[m][v] + load(out) : sums[m][v]);
+      }
     }
   }
-}
 
-// Panels lie end to end, so taking them one at a time makes a task one sequential stream.
-template <int kM, class T>
-PF_NOINLINE void gemv_panels(const MatrixA& A, const Matrix& B, int64_t K, const Block& block, float* C,
-                             int64_t c_stride) {
-  for (int64_t n = 0; n < block.columns; n += kPanel) {
-    gemv_panel<kM>(A, panel_at<T>(B, block.column + n), K, C + n, c_stride);
+  // One step of K, past which it moves a and b.
+  template <int kM, int kVectors>
+  static PF_INLINE void add_outer_product(const float*& a, int64_t a_stride, const T*& b, int64_t b_stride,
+                                          Vec (&sums)[kM][kVectors]) {
+    Vec b_row[kVectors];
+    PF_UNROLL for (int v = 0; v < kVectors; ++v) b_row[v] =
+        load(b + v / kPanelVectors * b_stride + v % kPanelVectors * kLanes);
+    PF_UNROLL for (int m = 0; m < kM; ++m) {
+      const Vec a_element = splat(a[m * a_stride]);
+      PF_UNROLL for (int v = 0; v < kVectors; ++v) sums[m][v] += a_element * b_row[v];
+    }
+    a += 1;
+    b += kPanel;
   }
-}
+};
 
+// A sum is one chain, so where few rows leave registers free, more panels supply the independent ones.
 template <class T>
 void gemv(const MatrixA& A, const Matrix& B, int64_t K, const Block& block, float* C, int64_t c_stride) {
-  with_constant<kMaxGemvRows>(block.rows,
-                              [&](auto m) { gemv_panels<m.value, T>(A, B, K, block, C, c_stride); });
-  scale_columns(B, block, C, c_stride);
+  const WideningTiles<T> tiles{A, B.stride, C, c_stride};
+  const PanelWalk walk{reinterpret_cast<const char*>(panel_at<T>(B, block.column)),
+                       B.stride * int64_t{sizeof(T)},
+                       kPanel * sizeof(T),
+                       block.rows,
+                       ceil_div(block.columns, kPanel),
+                       K,
+                       k_block(K)};
+  if constexpr (kLanes == 16) {
+    walk_panels<kTileM, 4>(tiles, walk);
+  } else if (block.rows == 1) {
+    walk_panels<1, 8 / kPanelVectors>(tiles, walk);
+  } else {
+    walk_panels<12 / kPanelVectors, 1>(tiles, walk);
+  }
 }
 
 template <class T>
@@ -97,34 +123,18 @@ void pack_floats(const WeightColumns& from, const Matrix& packed) {
   }
 }
 
-// x / scale, rounded to nearest even. A subnormal scale is coarse enough to put the quotient past 127.
-// A quotient that is NaN gives 0.
-PF_INLINE Ints quantize(Vec x, Vec scale) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it rounds to an integer, and leaves that in the lowest bits
-  const Vec quotient = x / scale;
-  const Vec clamped = min(splat(127), max(splat(-127), quotient));
-  const Ints rounded = (Ints)(clamped + kRounder) - (Ints)splat(kRounder);
-  return quotient == quotient ? rounded : Ints{};
-}
-
-// scale = max |column| / 127. Both divisions are true ones: a reciprocal would change the last bit.
 void pack_int8(const WeightColumns& from, const Matrix& packed) {
   const int64_t K = from.K, stride = from.stride;
-  float* const scales = const_cast<float*>(packed.scales) + from.column;
-  for (int64_t n = 0; n < from.columns; ++n) scales[n] = from.max_abs[n] / 127;
-
+  store_column_scales(from, packed);
   for (int64_t n = 0; n < from.columns; n += kPanel) {
     Vec divisors[kPanelVectors];
-    PF_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      const Vec scale = load(from.max_abs + n + v * kLanes) / 127;
-      divisors[v] = scale == 0 ? splat(1) : scale;  // such a column rounds to zeros
-    }
+    PF_UNROLL for (int v = 0; v < kPanelVectors; ++v) divisors[v] = column_divisors(from, n + v * kLanes);
     const float* const source = from.data + n;
     int8_t* const panel = panel_at<int8_t>(packed, from.column + n);
     for (int64_t k = 0; k < K; ++k) {
       PF_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
         const Vec x = load(source + k * stride + v * kLanes);
-        store_bytes(panel + k * kPanel + v * kLanes, quantize(x, divisors[v]));
+        store_bytes(panel + k * kPanel + v * kLanes, quantize_weights(x, divisors[v]));
       }
     }
   }
@@ -132,7 +142,7 @@ void pack_int8(const WeightColumns& from, const Matrix& packed) {
 
 template <class T>
 constexpr FormatKernels panels_of(decltype(FormatKernels::pack) pack) {
-  return {read_rows<T>, read_strips<T>, gemv<T>, pack};
+  return {read_rows<T>, read_strips<T>, gemv<T>, kMaxGemvRows, pack};
 }
 
 }  // namespace

@@ -87,14 +87,16 @@ class GradientWorker {
     const float* const cap_slopes = cap_slopes_;
     float* const weights = weights_ + t * kTileQueries;
     float* const score_grads = score_grads_ + t * kTileQueries;
-    if (keys.within(tile.key_range).empty() ||
-        !scorer_.score(tile, keys, k, queries_t_ + t * tile_floats_, scores_, cap_slopes_)) {
+    if (keys.within(tile.key_range).empty() || !scorer_.sees_any(tile, keys)) {
       tile.for_each(keys.size(), [&](int64_t key, int64_t lane, int64_t) PF_LAMBDA {
         store(weights + key * kGradRows + lane, Vec{});
         store(score_grads + key * kGradRows + lane, Vec{});
       });
       return false;
     }
+    multiply({k, padded_, 1}, {queries_t_ + t * tile_floats_, kTileQueries}, {scores_, kTileQueries},
+             keys.size(), tile.width, a_.head_dim);
+    scorer_.cap_and_mask(tile, keys, scores_, cap_slopes_);
     // dO V^T
     multiply({v_ + keys.begin * padded_, padded_, 1}, {out_grads_t_ + t * tile_floats_, kTileQueries},
              {score_grads, kGradRows}, keys.size(), tile.width, a_.head_dim);

@@ -10,7 +10,7 @@
 
 namespace pf::cpu::PF_TARGET {
 
-constexpr int kTileQueries = kTileN;
+constexpr int kTileQueries = std::max(kTileN, 16);  // whole tiles, and whole panels for a matrix unit
 
 // A multiple of the tile height and of every vector width. A tile's scores then fit the first-level
 // cache, and the product with V is deep enough to pay for rescaling its sums.
@@ -69,23 +69,22 @@ struct QueryTile {
   }
 };
 
-// Forms scores, with the scratch that masks need.
+// Finishes a tile's scores, with the scratch that masks need.
 class Scorer {
  public:
-  // Fills scores[key][query] for k [keys][padded head_dim] and scaled queries [channel][query]. Returns
-  // false, having done no product, if the mask hides them all. `cap_slopes` gets the soft cap's derivative.
-  bool score(const QueryTile& tile, Span keys, const float* k, const float* queries, float* scores,
-             float* cap_slopes = nullptr) {
+  // False if the mask hides all these keys, which then need no product.
+  bool sees_any(const QueryTile& tile, Span keys) {
+    effect_ = tile.group->args->mask.rows.base ? read_mask(tile, keys) : Effect::kNone;
+    return effect_ != Effect::kHidesAll;
+  }
+
+  // Follows `sees_any`, for the products in scores[key][query]. `cap_slopes` gets the soft cap's derivative.
+  void cap_and_mask(const QueryTile& tile, Span keys, float* scores, float* cap_slopes = nullptr) {
     const AttentionArgs& a = *tile.group->args;
-    const Effect effect = a.mask.rows.base ? read_mask(tile, keys) : Effect::kNone;
-    if (effect == Effect::kHidesAll) return false;
-    multiply({k, round_up(a.head_dim, kLanes), 1}, {queries, kTileQueries}, {scores, kTileQueries},
-             keys.size(), tile.width, a.head_dim);
     if (a.softcap) apply_softcap(tile, keys.size(), a.softcap, scores, cap_slopes);
-    if (effect == Effect::kSome) apply_mask(tile, keys.size(), scores);
+    if (effect_ == Effect::kSome) apply_mask(tile, keys.size(), scores);
     if (keys.begin < tile.common_keys.begin || keys.end > tile.common_keys.end)
       hide_out_of_range(tile, keys, scores);
-    return true;
   }
 
  private:
@@ -142,6 +141,7 @@ class Scorer {
     });
   }
 
+  Effect effect_ = Effect::kNone;
   Scratch mask_{kTileQueries * kKeyBlock}, transposed_mask_{kTileQueries * kKeyBlock};
 };
 

@@ -1,0 +1,160 @@
+// The kernels of the units that work on vector registers. A unit supplies a type with
+//   kLanes, kRows, kPanels    words in a vector, and the tile that fits its registers
+//   add_products(sums, s)     sums[row][vector] += the products over the steps `s`
+//   kUnsignedB                int8 only: whether those took B as it is stored, 128 too large
+#pragma once
+
+#include <cstring>
+
+#include "cpu/gemm/panel_walk.h"
+#include "cpu/simd/attributes.h"
+#include "cpu/units/unit.h"
+
+namespace pf::cpu {
+namespace {  // each unit compiles these with its own flags
+
+// Plain vector types: GCC 12 spills an array of __m512i to the stack.
+template <class T, int kLanes>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(sizeof(T) * kLanes)));
+};
+template <class T, int kLanes>
+using Vector = typename VectorOf<T, kLanes>::Type;
+
+template <class V>
+PF_INLINE V read(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V>
+PF_INLINE void write(void* to, V v) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+// A tile's operands over a run of steps.
+struct Steps {
+  const char *a, *b, *ahead;
+  int64_t a_stride, panel_bytes, advance, count;
+
+  Steps(const Product& p, const Tile& tile)
+      : a(p.a + tile.row * p.a_stride + tile.step * kWordBytes),
+        b(tile.b),
+        ahead(tile.ahead),
+        a_stride(p.a_stride),
+        panel_bytes(p.panel_bytes),
+        advance(tile.advance),
+        count(tile.steps) {}
+
+  // Vector v of the strip's columns, `step` steps on.
+  template <class Words>
+  PF_INLINE Words b_vector(int v, int step = 0) const {
+    constexpr int kPanelVectors = kStepBytes / sizeof(Words);
+    return read<Words>(b + v / kPanelVectors * panel_bytes + v % kPanelVectors * sizeof(Words) +
+                       step * kStepBytes);
+  }
+
+  template <int kPanels>
+  PF_INLINE void next() {
+    PF_UNROLL for (int panel = 0; panel < kPanels; ++panel)
+        __builtin_prefetch(ahead + panel * panel_bytes, 0, 2);
+    a += kWordBytes;
+    b += kStepBytes;
+    ahead += advance;
+    --count;
+  }
+};
+
+// add_products for an instruction that gives each lane the dot product of two words. Dot::prepare does the
+// work on a vector of B that all rows share.
+template <class Dot, class Sum, int kRows, int kVectors>
+PF_INLINE void add_outer_products(Sum (&sums)[kRows][kVectors], Steps& s) {
+  using Words = Vector<int32_t, Dot::kLanes>;
+  do {
+    decltype(Dot::prepare(Words{})) b[kVectors];
+    PF_UNROLL for (int v = 0; v < kVectors; ++v) b[v] = Dot::prepare(s.b_vector<Words>(v));
+    PF_UNROLL for (int m = 0; m < kRows; ++m) {
+      const Words a = Words{} + read<int32_t>(s.a + m * s.a_stride);
+      PF_UNROLL for (int v = 0; v < kVectors; ++v) sums[m][v] = Dot::add(sums[m][v], a, b[v]);
+    }
+    s.next<kVectors * Dot::kLanes / 16>();
+  } while (s.count);
+}
+
+// Sums are exact in int32 within a group; then C += scale * sum. So every int8 unit gives the same bits.
+template <class Instructions>
+struct Int8Tiles {
+  static constexpr int kLanes = Instructions::kLanes;
+  using Ints = Vector<int32_t, kLanes>;
+  using Floats = Vector<float, kLanes>;
+
+  const Product& p;
+
+  template <int kRows, int kPanels>
+  PF_NOINLINE void run(const Tile& tile) const {
+    constexpr int kVectors = kPanels * 16 / kLanes;
+    const int64_t c_stride = p.c_stride, scales_stride = p.scales_stride;
+    float* const c = p.c + tile.row * c_stride + tile.panel * 16;
+    const GroupScale* group = p.scales + tile.row * scales_stride + tile.step / kGroupSteps;
+    bool accumulate = p.accumulate || tile.step > 0;
+    Steps steps(p, tile);
+    for (int64_t left = tile.steps; left > 0; left -= kGroupSteps) {
+      Ints sums[kRows][kVectors];
+      PF_UNROLL for (int m = 0; m < kRows; ++m) {
+        const int32_t offset = Instructions::kUnsignedB ? group[m * scales_stride].offset : 0;
+        PF_UNROLL for (int v = 0; v < kVectors; ++v) sums[m][v] = Ints{} + offset;
+      }
+      steps.count = left < kGroupSteps ? left : kGroupSteps;
+      Instructions::add_products(sums, steps);
+      PF_UNROLL for (int m = 0; m < kRows; ++m) {
+        const float scale = group[m * scales_stride].scale;
+        PF_UNROLL for (int v = 0; v < kVectors; ++v) {
+          float* const out = c + m * c_stride + v * kLanes;
+          const Floats before = accumulate ? read<Floats>(out) : Floats{};
+          write(out, before + scale * __builtin_convertvector(sums[m][v], Floats));
+        }
+      }
+      accumulate = true;
+      ++group;
+    }
+  }
+};
+
+// Each sum is one chain along K, which a block picks up from C.
+template <class Instructions>
+struct BFloat16Tiles {
+  static constexpr int kLanes = Instructions::kLanes;
+  using Floats = Vector<float, kLanes>;
+
+  const Product& p;
+
+  template <int kRows, int kPanels>
+  PF_NOINLINE void run(const Tile& tile) const {
+    constexpr int kVectors = kPanels * 16 / kLanes;
+    const int64_t c_stride = p.c_stride;
+    float* const c = p.c + tile.row * c_stride + tile.panel * 16;
+    const bool accumulate = p.accumulate || tile.step > 0;
+    Floats sums[kRows][kVectors];
+    PF_UNROLL for (int m = 0; m < kRows; ++m) {
+      PF_UNROLL for (int v = 0; v < kVectors; ++v) sums[m][v] =
+          accumulate ? read<Floats>(c + m * c_stride + v * kLanes) : Floats{};
+    }
+    Steps steps(p, tile);
+    Instructions::add_products(sums, steps);
+    PF_UNROLL for (int m = 0; m < kRows; ++m) {
+      PF_UNROLL for (int v = 0; v < kVectors; ++v) write(c + m * c_stride + v * kLanes, sums[m][v]);
+    }
+  }
+};
+
+template <template <class> class Tiles, class Instructions>
+void multiply(const Product& p) {
+  // 24 KiB of B, and whole groups.
+  constexpr int64_t kBlockSteps = 3 * kGroupSteps * 4 / Instructions::kPanels;
+  const PanelWalk walk{p.b, p.panel_bytes, kStepBytes, p.rows, p.panels, p.steps, kBlockSteps};
+  walk_panels<Instructions::kRows, Instructions::kPanels>(Tiles<Instructions>{p}, walk);
+}
+
+}  // namespace
+}  // namespace pf::cpu
