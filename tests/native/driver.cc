@@ -11,6 +11,7 @@
 #include "api/rope.h"
 #include "api/softmax.h"
 #include "cpu/runtime/features.h"
+#include "cpu/runtime/units.h"
 
 double log_sum_exp(const Doubles& x) {
   double sum = 0;
@@ -264,7 +265,7 @@ void check_kernels() {
   check_packing();
 }
 
-int main() {
+void check_everything() {
   check_runtime();
   for (const std::string& isa : cpu::supported_isas()) {
     cpu::cap_isa(isa);
@@ -273,6 +274,19 @@ int main() {
       run_on_new_threads(threads);
       check_kernels();
     }
+  }
+}
+
+// Given a cap, which may be empty, it names the matrix units that then serve and checks only those.
+int main(int count, char** arguments) {
+  if (count == 1) {
+    check_everything();
+  } else {
+    cpu::cap_isa(setting = arguments[1]);
+    const cpu::Unit *int8 = cpu::unit_for(DType::kInt8), *bfloat16 = cpu::unit_for(DType::kBFloat16);
+    std::printf("int8: %s, bfloat16: %s\n", int8 ? int8->name : "none", bfloat16 ? bfloat16->name : "none");
+    run_on_new_threads(2);
+    check_units();
   }
   std::printf("%d passed, %d failed\n", passed, failed);
   return failed != 0;

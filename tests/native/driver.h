@@ -75,6 +75,7 @@ inline WeightFormat panels_of(DType dtype) {
 }
 
 void check_packing();                  // driver_pack.cc
+void check_units();                    // driver_units.cc
 void check_runtime();                  // driver_runtime.cc
 void run_on_new_threads(int threads);  // driver_runtime.cc
 

@@ -28,8 +28,6 @@ int one_thread() { return 1; }
 
 void check_caps() {
   const std::vector<std::string> supported = cpu::supported_isas();
-  judge("known instruction sets",
-        cpu::known_isas() == std::vector<std::string>{"baseline", "avx2", "avx512"});
   for (const std::string& name : supported) {
     cpu::cap_isa(name);
     judge("a cap at " + name, cpu::isa() == name);

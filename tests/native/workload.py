@@ -46,6 +46,19 @@ def linears(dtype):
                 differentiate([layer(random(dtype, rows, depth, trains=trains), residual, norm)])
 
 
+def matrix_units(dtype):
+    for (rows, depth, width), mode in itertools.product(LINEAR_SIZES, ("bfloat16", "int8")):
+        first = pf.nn.FusedLinear(random(dtype, depth, width), compute_dtype=mode, activation="swiglu")
+        second = pf.nn.FusedLinear(random(dtype, width // 2, depth), compute_dtype=mode)
+        x = random(dtype, rows, depth)
+        x[0, 0] = 1000  # an outlier
+        with paddle.no_grad():
+            first(x, x, paddle.nn.LayerNorm(depth), second)
+        differentiate([first(random(dtype, rows, depth, trains=True))])
+        q = random(dtype, 1, rows, 2, min(depth, 256))
+        pf.attention(q, q, q, window=(101, 0), compute_dtype=mode)
+
+
 def caches(dtype):
     for size, interleaved in ((2, False), (18, True), (64, False)):
         cache = pf.nn.KVCache(2, 2, size, dtype, capacity=3)
@@ -74,7 +87,7 @@ def dropouts(dtype):
 
 def run(dtype):
     paddle.seed(0)
-    for calls in (shared_cases, linears, caches, losses, dropouts):
+    for calls in (shared_cases, linears, matrix_units, caches, losses, dropouts):
         calls(dtype)
 
 

@@ -101,7 +101,7 @@ void multiply_square(const Product& p, Square& square) {
         const Ints sum = read<Ints>(&sums.words[m][panel * kSide]);
         if constexpr (kInt8) {
           const GroupScale group = p.scales[(square.row + m) * p.scales_stride + step / kGroupSteps];
-          write(c, before + group.scale * __builtin_convertvector(sum + group.offset, Floats));
+          write(c, add_scaled(before, group.scale, sum + group.offset));
         } else {
           write(c, before + (Floats)sum);
         }

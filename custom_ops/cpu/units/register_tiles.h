@@ -33,6 +33,16 @@ PF_INLINE void write(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
 }
 
+// sum + scale * x, rounded once. Left to itself, the compiler fuses this in some tile sizes and not in
+// others.
+template <class Floats, class Ints>
+PF_INLINE Floats add_scaled(Floats sum, float scale, Ints x) {
+  const Floats wide = __builtin_convertvector(x, Floats);
+  Floats result;
+  for (size_t i = 0; i < sizeof sum / sizeof scale; ++i) result[i] = __builtin_fmaf(scale, wide[i], sum[i]);
+  return result;
+}
+
 // A tile's operands over a run of steps.
 struct Steps {
   const char *a, *b, *ahead;
@@ -112,7 +122,7 @@ struct Int8Tiles {
         PF_UNROLL for (int v = 0; v < kVectors; ++v) {
           float* const out = c + m * c_stride + v * kLanes;
           const Floats before = accumulate ? read<Floats>(out) : Floats{};
-          write(out, before + scale * __builtin_convertvector(sums[m][v], Floats));
+          write(out, add_scaled(before, scale, sums[m][v]));
         }
       }
       accumulate = true;
