@@ -30,6 +30,10 @@ def print_machine() -> None:
     )
 
 
+def print_units() -> None:
+    print(*(f"{dtype} unit: {unit or 'none'}" for dtype, unit in loader.matrix_units().items()), sep=", ")
+
+
 def milliseconds(seconds: float | None) -> str:
     return "" if seconds is None else f"{seconds * 1e3:.3g}" if seconds < 1 else f"{seconds * 1e3:.0f}"
 

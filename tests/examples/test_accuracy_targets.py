@@ -1,0 +1,31 @@
+from functools import cache
+
+import pytest
+
+pytest.importorskip("ml_dtypes", reason="needs the extra `examples`")
+pytest.importorskip("transformers", reason="needs the extra `examples`")
+pytest.importorskip("matplotlib", reason="needs the extra `bench`")
+pytest.importorskip("rapidfuzz", reason="needs the extra `bench`")
+
+from tools.accuracy import models, pages
+from tools.accuracy.scoring import error_rate
+
+pytestmark = pytest.mark.model
+perplexity = cache(models.perplexity)
+
+
+@pytest.fixture(autouse=True)
+def two_threads(native, set_threads):
+    set_threads(2)
+
+
+@pytest.mark.parametrize(("compute", "rise"), [("bfloat16", 0.002), ("int8", 0.015)])
+def test_perplexity_barely_rises(compute, rise):
+    assert perplexity(compute) <= perplexity("float32") * (1 + rise)
+
+
+def test_int8_reads_a_page_as_well_as_float32():
+    page = pages.render("two columns")
+    exact, narrow = (error_rate([page.text], list(models.read([page], mode))) for mode in ("float32", "int8"))
+    assert exact < 2
+    assert narrow <= exact + 0.2

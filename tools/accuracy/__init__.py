@@ -1,0 +1,1 @@
+"""What narrow arithmetic costs in accuracy, on real weights: `python -m tools.accuracy`."""
