@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import paddle
 from paddle import Tensor
@@ -116,7 +116,7 @@ class Linear(Operator, name="linear"):
     residual: Tensor | None
     activation: str | None
 
-    native_constraints = (
+    native_constraints: ClassVar[tuple[Constraint, ...]] = (
         require(
             lambda call: (
                 call.activation != "swiglu" or len(call.weights) == 2 or call.weights[0].format == ROW_MAJOR

@@ -21,6 +21,7 @@ from paddle_fusion.core.tensors import (
     KERNEL_DTYPES,
     dtype_name,
     is_empty,
+    untraced,
     values_are_cheap,
 )
 from paddle_fusion.native import loader
@@ -81,6 +82,7 @@ def is_in_words(weight: PackedWeight) -> bool:
     return weight.format in _WORD_FORMATS
 
 
+@untraced
 def as_panels(weight: PackedWeight) -> PackedWeight:
     """The same values in a format that every device and exported program reads."""
     if not is_in_words(weight):
@@ -90,7 +92,9 @@ def as_panels(weight: PackedWeight) -> PackedWeight:
     panels = words.swapaxes(2, 3).reshape(len(words), -1, _PANEL)[:, : weight.in_features]
     if weight_dtype == "int8":
         panels = panels ^ np.int8(-128)  # words hold the value + 128, unsigned
-    data = Tensor(np.ascontiguousarray(panels), weight.data.place)  # eager even while a graph is built
+    with paddle.base.dygraph.guard():  # a graph may be under construction
+        data = paddle.to_tensor(np.ascontiguousarray(panels), place=weight.data.place)
+    data.name = f"{weight.data.name}_panels"  # the guard's own names repeat
     return weight._replace(format=_PANEL_FORMATS[weight_dtype], data=data)
 
 
