@@ -39,6 +39,11 @@ def test_every_flag(smolvlm, tiny_folder, reference):
         assert note in done.stderr
 
 
+def test_compute_alone_picks_the_weights(smolvlm, tiny_folder):
+    done = smolvlm("--model", tiny_folder, "--compute", "INT8", "--max-new-tokens", 2)
+    assert "int8 weights" in done.stderr and "tokens/s" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -50,6 +55,8 @@ def test_every_flag(smolvlm, tiny_folder, reference):
         (["--max-new-tokens", "0"], "--max-new-tokens is 0"),
         (["--repetition-penalty", "0"], "--repetition-penalty is 0"),
         (["--repetition-penalty", "nan"], "--repetition-penalty is nan"),
+        (["--compute", "int4"], "invalid choice: 'int4'"),
+        (["--compute", "int8", "--weights", "float32"], "--compute is int8 and --weights is float32"),
         (["--weights", "int4"], "invalid choice: 'int4'"),
     ],
 )

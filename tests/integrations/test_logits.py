@@ -231,3 +231,12 @@ def test_int8_weights_are_near(family):
     expected = logits(model, inputs)
     error = np.abs(logits(patched(model, "int8"), inputs) - expected).max() / np.abs(expected).max()
     assert 1e-4 < error < 0.1
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("compute", ["bfloat16", "int8"])
+def test_narrow_arithmetic_is_near(family, compute):
+    model, inputs = build(family), prompts(family)
+    expected = logits(model, inputs)
+    found = logits(patched(model, compute_dtype=compute), inputs)
+    assert 1e-4 < np.abs(found - expected).max() / np.abs(expected).max() < 0.1

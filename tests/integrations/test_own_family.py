@@ -9,6 +9,7 @@ import paddle_fusion as pf
 from paddle_fusion import integrations
 from paddle_fusion.integrations import overrides
 from paddle_fusion.integrations.masks import mask_of_row_indices
+from paddle_fusion.native import loader
 from tests.integrations.tiny import assert_close, patched
 
 WIDTH, HEADS, KV_HEADS, HEAD = 32, 4, 2, 8
@@ -116,6 +117,28 @@ def test_a_mapping_is_all_that_a_family_needs(block, backend, training):
     pf.unpatch(block)
     assert structure(block) == before
     np.testing.assert_array_equal(outputs(block), expected)
+
+
+@pytest.mark.parametrize("compute", ["bfloat16", "int8"])
+def test_compute_dtype_is_near_reported_and_undone(block, native, compute):
+    expected, unit = outputs(block), loader.matrix_units()[compute]
+    report = pf.patch(block, compute_dtype=compute, rules=RULES)
+    assert f"linears use {f'{compute} on {unit}' if unit else 'float32'}" in report.notes[-1]
+    with pf.record_backends() as served:
+        narrow = outputs(block)
+    assert_close(narrow, expected, 0.03)
+    assert served["mlp", "cpu"] == 3
+
+    pf.patch(block, compute, rules=RULES)
+    wide = outputs(block)
+    assert np.array_equal(narrow, wide) == (unit is None)
+    pf.unpatch(block)
+    assert_close(outputs(block), wide, 1e-5)
+
+
+def test_the_report_says_when_float32_serves(block, set_isa):
+    set_isa("baseline")
+    assert "linears use float32" in pf.patch(block, None, "int8", rules=RULES).notes[-1]
 
 
 def test_the_report_is_printed_unless_asked_not_to(block, capsys):

@@ -39,6 +39,16 @@ def test_both_paths_match_the_formula(kernels, layer, weight_dtype):
     assert_close(slow[1], weights)
 
 
+@pytest.mark.parametrize("compute", [None, "bfloat16", "int8"])
+def test_a_norm_and_a_residual_join_in_any_arithmetic(layer, compute):
+    x, norm = tensor(np.random.default_rng(0).normal(size=(2, 40, 24))), paddle.nn.LayerNorm(24)
+    layer.pack(compute_dtype=compute).eval()
+    with paddle.no_grad():
+        output = wide(x) + expected(layer, wide(norm(x)), 0)[0]
+        error = np.abs(wide(layer(x, norm=norm, residual=x)[0]) - output).max()
+    assert error < (0.02 if compute else 1e-5) * np.abs(output).max()
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("output_attentions", [False, True])
 def test_sixteen_bits_forward_and_backward(layer, dtype, output_attentions):
