@@ -157,7 +157,9 @@ def build_custom_ops(
     cuda_failure = "this Paddle was built without CUDA"
     if "-cuda-" in paddle_identity():
         try:
-            cmake(project, folder, on_compile, PF_CUDA="ON", CMAKE_CUDA_COMPILER=find_nvcc(), **variables)
+            nvcc = find_nvcc()
+            _run(nvcc, "-E", "-x", "cu", os.devnull)  # CMake would hide why it does not work
+            cmake(project, folder, on_compile, PF_CUDA="ON", CMAKE_CUDA_COMPILER=nvcc, **variables)
             # Loading registers the ops for good, so another process tries it.
             load = "import ctypes, os, paddle, sys; [ctypes.CDLL(path, os.RTLD_NOW) for path in sys.argv[1:]]"
             _run(sys.executable, "-c", load, kernels, (folder / CUSTOM_OPS).resolve())

@@ -93,11 +93,12 @@ def builds(monkeypatch):
         for name in (build.CUSTOM_OPS, build.CUDA_KERNELS)[: 1 + recorded[-1]]:
             (folder / name).touch()
 
-    def load(*command):
-        raise build.BuildError("undefined symbol: stream")
+    def run(program, *arguments):
+        if program != "nvcc":
+            raise build.BuildError("undefined symbol: stream")
 
     monkeypatch.setattr(build, "cmake", record)
-    monkeypatch.setattr(build, "_run", load)
+    monkeypatch.setattr(build, "_run", run)
     return recorded
 
 

@@ -55,13 +55,13 @@ def test_stops_at_a_stop_token_or_a_full_context(tiny_folder, reference):
         next(model.generate([*ids, 0, 0], tiles))
 
 
-def test_a_decoded_token_takes_five_calls_a_layer(native, tiny_folder, reference):
+def test_a_decoded_token_takes_four_calls_a_layer(native, tiny_folder, reference):
     model = load(tiny_folder)
     tokens = model.generate(*inputs(tiny_folder, reference["tiny"]))
     next(tokens)
     with pf.record_backends() as served:
         next(tokens)
-    per_layer = {"normed_linear": 2, "linear": 2, "append_attention": 1}
+    per_layer = {"normed_linear": 1, "append_attention": 1, "linear": 1, "mlp": 1}
     assert served == {
         (name, "cpu"): calls * len(model.decoder.layers) + (name == "normed_linear")
         for name, calls in per_layer.items()

@@ -37,7 +37,7 @@ double activate(Activation activation, double x) {
 }
 
 void check_norm(DType dtype, int64_t rows, int64_t width, bool centred) {
-  Tensor x(dtype, rows * width), weight(dtype, width), bias(dtype, width), out = x;
+  Values x(dtype, rows * width), weight(dtype, width), bias(dtype, width), out = x;
   const Reference reference = [&] {
     Doubles y;
     for (int64_t at = 0; at < rows * width; at += width) {
@@ -53,7 +53,7 @@ void check_norm(DType dtype, int64_t rows, int64_t width, bool centred) {
   cpu::run(&a);
   expect_values("norm", out, reference());
 
-  Tensor incoming(dtype, rows * width), dx = x, dweight = weight, dbias = bias;
+  Values incoming(dtype, rows * width), dx = x, dweight = weight, dbias = bias;
   const NormGradArgs g{x, weight, incoming, {}, dx, {}, dweight, dbias, rows, width, 0.125, 0.5, centred};
   cpu::run(&g);
   expect_gradient("norm: x", dx, x, incoming, reference);
@@ -62,7 +62,7 @@ void check_norm(DType dtype, int64_t rows, int64_t width, bool centred) {
 }
 
 void check_activation(DType dtype, int64_t rows, int64_t width, Activation activation, bool gated) {
-  Tensor x(dtype, rows * width), other(dtype, gated ? rows * width : width), out = x;
+  Values x(dtype, rows * width), other(dtype, gated ? rows * width : width), out = x;
   const Reference reference = [&] {
     Doubles y;
     for (int64_t i = 0; i < rows * width; ++i)
@@ -76,7 +76,7 @@ void check_activation(DType dtype, int64_t rows, int64_t width, Activation activ
   expect_values("activation", out, reference());
   if (activation == Activation::kRelu) return;  // a difference across its corner means nothing
 
-  Tensor incoming(dtype, rows * width), dx = x, dother = other;
+  Values incoming(dtype, rows * width), dx = x, dother = other;
   g.forward.out = incoming, g.x_grad = dx, (gated ? g.up_grad : g.bias_grad) = dother;
   cpu::run(&g);
   expect_gradient("activation: x", dx, x, incoming, reference);
@@ -88,7 +88,7 @@ Heads heads_of(Array x, int64_t heads, int64_t size) { return {x, 0, heads * siz
 void check_rope(DType dtype, int64_t size, int64_t width, bool interleaved) {
   const int64_t tokens = 3, heads = 2, count = tokens * heads * size;
   int32_t positions[] = {4, 0, 2};
-  Tensor x(dtype, count), cos(dtype, 5 * width), sin(dtype, 5 * width), incoming(dtype, count), out = x;
+  Values x(dtype, count), cos(dtype, 5 * width), sin(dtype, 5 * width), incoming(dtype, count), out = x;
   const Reference reference = [&] {
     Doubles y = x.exact;
     for (int64_t head = 0; head < tokens * heads; ++head) {
@@ -117,8 +117,8 @@ void check_rope(DType dtype, int64_t size, int64_t width, bool interleaved) {
 
 // Two query heads on one key head: causal, or else masked and soft-capped.
 void check_attention(DType dtype, int64_t queries, int64_t keys, int64_t size, bool causal) {
-  Tensor q(dtype, queries * 2 * size), k(dtype, keys * size), v(dtype, keys * size), out = q;
-  Tensor mask(dtype, queries * keys), stats(DType::kFloat32, 4 * queries);
+  Values q(dtype, queries * 2 * size), k(dtype, keys * size), v(dtype, keys * size), out = q;
+  Values mask(dtype, queries * keys), stats(DType::kFloat32, 4 * queries);
   const Reference reference = [&] {
     Doubles y(q.exact.size());
     for (int64_t row = 0; row < 2 * queries; ++row) {
@@ -145,7 +145,7 @@ void check_attention(DType dtype, int64_t queries, int64_t keys, int64_t size, b
   cpu::run(&a);
   expect_values("attention", out, reference());
 
-  Tensor incoming(dtype, q.exact.size()), dq = q, dk = k, dv = v;
+  Values incoming(dtype, q.exact.size()), dq = q, dk = k, dv = v;
   g.out_grad = heads_of(incoming, 2, size), g.q_grad = heads_of(dq, 2, size);
   g.k_grad = heads_of(dk, 1, size), g.v_grad = heads_of(dv, 1, size);
   cpu::run(&g);
@@ -155,7 +155,7 @@ void check_attention(DType dtype, int64_t queries, int64_t keys, int64_t size, b
 }
 
 void check_softmax(DType dtype, int64_t rows, int64_t width) {
-  Tensor x(dtype, rows * width), mask(dtype, width), out = x;
+  Values x(dtype, rows * width), mask(dtype, width), out = x;
   Doubles expected;
   for (int64_t row = 0; row < rows; ++row) {
     Doubles scores;
@@ -169,7 +169,7 @@ void check_softmax(DType dtype, int64_t rows, int64_t width) {
 }
 
 void check_penalty(DType dtype) {
-  Tensor logits(dtype, 2 * 9);
+  Values logits(dtype, 2 * 9);
   int64_t ids[] = {0, 8, 8, -1, 3, 4, 5, 3};
   Doubles expected = logits.exact;
   for (const int i : {0, 8, 12, 13, 14}) expected[i] *= expected[i] < 0 ? 1.5 : 1 / 1.5;
@@ -185,8 +185,8 @@ void check_linear(DType dtype, int64_t rows, int64_t depth, int64_t width, Form 
   const bool int8 = form == Form::kInt8 || form == Form::kPlainInt8;
   const bool packed = form == Form::kInt8 || form == Form::kPacked, transposed = form == Form::kTransposed;
   const int64_t size = depth * (packed ? (width + kPanel - 1) / kPanel * kPanel : width);
-  Tensor x(dtype, rows * depth), bias(dtype, width), residual(dtype, rows * width), out = residual;
-  Tensor gate(int8 ? DType::kInt8 : dtype, size), up(gate.dtype, size);
+  Values x(dtype, rows * depth), bias(dtype, width), residual(dtype, rows * width), out = residual;
+  Values gate(int8 ? DType::kInt8 : dtype, size), up(gate.dtype, size);
   std::vector<float> scales(width);
   for (int64_t j = 0; j < width; ++j) scales[j] = int8 ? (1 + j % 3) / 256.f : 1;
   Doubles expected;
@@ -215,7 +215,7 @@ void check_linear(DType dtype, int64_t rows, int64_t depth, int64_t width, Form 
 }
 
 void check_cross_entropy(DType dtype, int64_t rows, int64_t depth, int64_t vocab_size) {
-  Tensor hidden(dtype, rows * depth), weight(dtype, depth * vocab_size), losses(DType::kFloat32, rows),
+  Values hidden(dtype, rows * depth), weight(dtype, depth * vocab_size), losses(DType::kFloat32, rows),
       lse = losses;
   std::vector<int64_t> labels;
   for (int64_t row = 0; row < rows; ++row) labels.push_back(row == 1 ? -100 : generator() % vocab_size);
@@ -234,7 +234,7 @@ void check_cross_entropy(DType dtype, int64_t rows, int64_t depth, int64_t vocab
   cpu::run(&g.forward);
   expect_values("cross-entropy", losses, reference());
 
-  Tensor incoming(DType::kFloat32, rows), dhidden = hidden, dweight = weight;
+  Values incoming(DType::kFloat32, rows), dhidden = hidden, dweight = weight;
   g.forward.losses = incoming.floats(), g.hidden_grad = dhidden, g.weight_grad = dweight;
   cpu::run(&g);
   expect_gradient("cross-entropy: hidden", dhidden, hidden, incoming, reference);

@@ -1,4 +1,4 @@
-// Tensors and comparisons for driver*.cc. Nothing here comes from the kernels but their argument types.
+// Values and comparisons for driver*.cc. Nothing here comes from the kernels but their argument types.
 #pragma once
 
 #include <algorithm>
@@ -21,13 +21,13 @@ inline int passed = 0, failed = 0;
 inline std::string setting = "runtime";  // named in each failure
 
 // The same values twice: in a dtype for the kernel, and as doubles for the reference.
-struct Tensor {
+struct Values {
   DType dtype;
   std::vector<char> bytes;
   Doubles exact;
 
   // Random multiples of 1/64 in (-2, 2), which every float dtype holds exactly; for int8, of 1.
-  Tensor(DType dtype, int64_t size) : dtype(dtype), bytes(size * size_of(dtype)), exact(size) {
+  Values(DType dtype, int64_t size) : dtype(dtype), bytes(size * size_of(dtype)), exact(size) {
     for (int64_t i = 0; i < size; ++i) {
       const int8_t steps = static_cast<int>(generator() % 255) - 127;
       const float value = exact[i] = dtype == DType::kInt8 ? steps : steps / 64.f;
@@ -86,7 +86,7 @@ inline void judge(const std::string& name, bool close) {
   ++(close ? passed : failed);
 }
 
-inline void expect_values(const std::string& name, const Tensor& found, const Doubles& expected) {
+inline void expect_values(const std::string& name, const Values& found, const Doubles& expected) {
   bool close = found.exact.size() == expected.size();
   for (size_t i = 0; close && i < expected.size(); ++i)
     close = std::abs(found.stored(i) - expected[i]) <= found.tolerance() * (1 + std::abs(expected[i]));
@@ -94,7 +94,7 @@ inline void expect_values(const std::string& name, const Tensor& found, const Do
 }
 
 // Holds `found` against central differences of sum(reference() * incoming), at both ends of x and between.
-inline void expect_gradient(const std::string& name, const Tensor& found, Tensor& x, const Tensor& incoming,
+inline void expect_gradient(const std::string& name, const Values& found, Values& x, const Values& incoming,
                             const Reference& reference) {
   bool close = true;
   for (const size_t i : {size_t{0}, generator() % x.exact.size(), x.exact.size() - 1}) {

@@ -9,7 +9,7 @@ namespace {
 // A packed [k, n] weight. Its memory starts out as garbage, so that unwritten padding shows.
 struct Packed {
   int64_t k, n, padded_n;
-  Tensor elements;
+  Values elements;
   std::vector<float> scales;
   float max_abs = -1;
 
@@ -31,8 +31,8 @@ struct Packed {
     const int64_t at = (j / kPanel * k + i) * kPanel + j % kPanel;
     return is_int8() ? static_cast<int8_t>(elements.bytes[at]) : elements.stored(at);
   }
-  Tensor unpack(DType dtype) {
-    Tensor out(dtype, k * n);
+  Values unpack(DType dtype) {
+    Values out(dtype, k * n);
     const UnpackArgs args{matrix(), k, n, out};
     cpu::run(&args);
     return out;
@@ -41,9 +41,9 @@ struct Packed {
 
 void check_round_trip(DType source, DType target, int64_t k, int64_t n, bool transposed) {
   const int64_t stride = (transposed ? k : n) + 3;
-  Tensor weight(source, (transposed ? n : k) * stride);
+  Values weight(source, (transposed ? n : k) * stride);
   Packed packed({weight, stride, WeightFormat::kRowMajor, transposed}, k, n, target);
-  const Tensor unpacked = packed.unpack(DType::kFloat32), narrowed = packed.unpack(source);
+  const Values unpacked = packed.unpack(DType::kFloat32), narrowed = packed.unpack(source);
 
   bool packs = true, unpacks = true;
   float max_abs = 0;
@@ -79,7 +79,7 @@ Packed pack_column(std::vector<float> column, DType dtype) {
 }
 
 void check_int8_extremes() {
-  const Tensor tiny = pack_column({1e-30f, 1e-30f}, DType::kInt8).unpack(DType::kFloat32);
+  const Values tiny = pack_column({1e-30f, 1e-30f}, DType::kInt8).unpack(DType::kFloat32);
   judge("pack: a tiny column", std::abs(tiny.stored(1) / 1e-30 - 1) < 1e-6);
 
   const Packed zeros = pack_column({0, -0.f}, DType::kInt8);

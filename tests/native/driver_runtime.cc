@@ -40,7 +40,7 @@ void check_caps() {
 }
 
 // With no scratch to be had, `job` must throw and leave x alone. With one block, it must finish.
-void check_all_or_nothing(const std::string& name, Job job, Tensor& x) {
+void check_all_or_nothing(const std::string& name, Job job, Values& x) {
   const std::vector<char> before = x.bytes;
   cpu::run(job);
   const std::vector<char> after = x.bytes;
@@ -62,7 +62,7 @@ void check_all_or_nothing(const std::string& name, Job job, Tensor& x) {
 void check_in_place_kernels() {
   constexpr int64_t kRows = 8, kWidth = 5000, kHistory = 1000;
   run_on_new_threads(3);
-  Tensor x(DType::kFloat32, kRows * kWidth), mask(DType::kFloat32, kWidth);
+  Values x(DType::kFloat32, kRows * kWidth), mask(DType::kFloat32, kWidth);
   const SoftmaxArgs softmax{x, mask, x, 2, {kRows, kWidth}, {0, 1}, 1};
   check_all_or_nothing("softmax", &softmax, x);
 

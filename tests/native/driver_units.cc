@@ -92,8 +92,8 @@ void check_field_cases(DType dtype) {
 }
 
 void check_attention(Compute compute, int64_t queries, int64_t keys, int64_t size) {
-  Tensor q(DType::kFloat32, queries * size), k(DType::kFloat32, keys * size), v(DType::kFloat32, keys * size);
-  Tensor wide = q, narrow = q, stats(DType::kFloat32, 2 * queries);
+  Values q(DType::kFloat32, queries * size), k(DType::kFloat32, keys * size), v(DType::kFloat32, keys * size);
+  Values wide = q, narrow = q, stats(DType::kFloat32, 2 * queries);
   AttentionArgs a{};
   a.q = {q, 0, size, size}, a.k = {k, 0, size, size}, a.v = {v, 0, size, size}, a.stats = stats.floats();
   a.batch = a.heads = a.kv_heads = 1, a.queries = queries, a.keys = keys, a.head_dim = size;

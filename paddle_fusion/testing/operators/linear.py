@@ -167,8 +167,8 @@ def _plain_normed_linear(x: Tensor, norm_weight: Tensor, **linear: Any) -> Tenso
     return _plain_linear(plain_rms_norm(x, norm_weight), **linear)
 
 
-def _plain_mlp(x: Tensor, down: Tensor, **first: Any) -> Tensor:
-    return F.linear(_plain_normed_linear(x, **first), down)
+def _plain_mlp(x: Tensor, down: Tensor, residual: Tensor | None = None, **first: Any) -> Tensor:
+    return _plain_linear(_plain_normed_linear(x, **first), residual, weight_0=down)
 
 
 def _parameter(*shape: int, **options: Any) -> Input:
@@ -322,6 +322,6 @@ BENCHMARKS = [
         (3072, 3072),
         activation="swiglu",
         norm_weight=_parameter(1024),
-        down=_parameter(3072, 1024),
+        down=_parameter(3072, 1024, spread=0.02),
     ),
 ]
