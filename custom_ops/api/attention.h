@@ -82,13 +82,14 @@ inline void read_score_options(Context& context, AttentionArgs& a, const Tensor&
   a.compute = options.compute;
 }
 
-// -> the gradients of q, k and v. `grad.forward` has all but `out`.
-inline void run_attention_backward(Context& context, AttentionGradArgs grad, const Shape& q_shape,
-                                   const Shape& k_shape, const Tensor& out, const Gradient& out_grad) {
+// -> the gradients of q, k and v. `grad.forward` has all but `out`'s data, and `k_grad` has only strides.
+inline void run_attention_backward(Context& context, AttentionGradArgs grad, Heads k_grad,
+                                   const Shape& q_shape, const Shape& k_shape, const Tensor& out,
+                                   const Gradient& out_grad) {
   AttentionArgs& a = grad.forward;
   const DType dtype = a.q.base.dtype;
-  grad.out_grad = grad.q_grad = a.q;
-  grad.k_grad = grad.v_grad = a.k;
+  grad.out_grad = grad.q_grad = a.out;
+  grad.k_grad = grad.v_grad = k_grad;
   a.out.base = context.read("out", out, q_shape, {dtype});
   grad.out_grad.base = context.read_or_zeros("out_grad", out_grad, q_shape, dtype);
   grad.q_grad.base = context.output(q_shape, dtype);
@@ -107,7 +108,9 @@ struct Attention {
   AttentionArgs read_inputs(Context& context) const {
     const Layout axes(layout);
     AttentionArgs a = describe_attention(shape_of("q", q, 4, 4), axes, shape_of("k", k, 4, 4), axes);
-    read_qkv(context, a, q, k, v);
+    a.q = axes.read(context, "q", q, q.shape, kFloats);
+    a.k = axes.read(context, "k", k, k.shape, {a.q.base.dtype});
+    a.v = axes.read(context, "v", v, k.shape, {a.q.base.dtype});
     read_score_options(context, a, mask, scores);
     require(0 <= dropout && dropout <= 1 && (dropout == 0 || seed), "dropout is ", dropout,
             "; expected a probability, and a seed");
@@ -135,7 +138,8 @@ struct AttentionGrad {
     AttentionArgs& a = grad.forward;
     a.stats = context.read_floats("stats", stats, {a.batch, a.heads, a.queries, 2});
     if (lse_grad) grad.lse_grad = context.read_floats("lse_grad", lse_grad, {a.batch, a.heads, a.queries});
-    run_attention_backward(context, grad, forward.q.shape, forward.k.shape, out, out_grad);
+    const Heads k_grad = Layout(forward.layout).view({}, forward.k.shape);
+    run_attention_backward(context, grad, k_grad, forward.q.shape, forward.k.shape, out, out_grad);
   }
 };
 
@@ -191,7 +195,7 @@ struct AttentionVarlenGrad {
     AttentionGradArgs grad{forward.read_inputs(context)};
     AttentionArgs& a = grad.forward;
     a.stats = context.read_floats("stats", stats, {a.heads, a.queries, 2});
-    run_attention_backward(context, grad, forward.q.shape, forward.k.shape, out, out_grad);
+    run_attention_backward(context, grad, a.k, forward.q.shape, forward.k.shape, out, out_grad);
   }
 };
 

@@ -33,6 +33,14 @@ class Layout {
     return {data, strides[b_], strides[s_], strides[h_]};
   }
 
+  // On the host, a slice with whole heads, such as q in a merged projection, is read where it lies.
+  Heads read(Context& context, const char* name, const Tensor& x, const Shape& shape, DTypes dtypes) const {
+    if (x.contiguous || x.strides[3] != 1 || !context.on_host())
+      return view(context.read(name, x, shape, dtypes), shape);
+    Context::check(name, x, shape, dtypes);
+    return {x.array, x.strides[b_], x.strides[s_], x.strides[h_]};
+  }
+
  private:
   int b_, s_, h_;
 };

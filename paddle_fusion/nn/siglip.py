@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
-from paddle_fusion.core.tensors import UNKNOWN, dtype_name
+from paddle_fusion.core.tensors import UNKNOWN, dtype_name, is_empty, needs_gradient, values_are_cheap
 from paddle_fusion.nn.model_linears import FusedView, pack_linears
 from paddle_fusion.ops.attention import attention
 from paddle_fusion.ops.linear import has_half_matmul
@@ -69,7 +69,7 @@ class SiglipAttention(paddle.nn.Layer):
         checks.shape(
             "hidden_states", hidden_states, [UNKNOWN, UNKNOWN, self.embed_dim], "the layer's width last"
         )
-        q, k, v = split_merged(self._qkv(hidden_states, norm=norm), self.num_heads, self.num_heads, 1)
+        q, k, v = self._split(self._qkv(hidden_states, norm=norm))
         dropout = self.dropout if self.training else 0.0
         if output_attentions:
             context, weights = self._attend_keeping_weights(q, k, v, attention_mask, dropout)
@@ -80,6 +80,12 @@ class SiglipAttention(paddle.nn.Layer):
                 None,
             )
         return self._out(context.flatten(2), residual), weights
+
+    def _split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if not values_are_cheap(qkv) or is_empty(qkv) or needs_gradient(qkv):
+            return split_merged(qkv, self.num_heads, self.num_heads, 1)
+        heads = qkv.reshape([0, 0, 3, self.num_heads, self.head_dim])
+        return heads[:, :, 0], heads[:, :, 1], heads[:, :, 2]  # views, which the CPU's kernel reads in place
 
     def _attend_keeping_weights(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float

@@ -1,8 +1,10 @@
 #include "cpu/gemm/narrow_rows.h"
 
 #include <cmath>
+#include <vector>
 
 #include "cpu/gemm/quantize.h"
+#include "cpu/gemm/tile.h"
 
 namespace pf::cpu::PF_TARGET {
 namespace {
@@ -31,6 +33,36 @@ float set_apart(const float* x, float limit, Outliers& outliers) {
     }
   }
   return max_of(largest);
+}
+
+struct Outlier {
+  int64_t k;
+  int32_t row;
+  float value;
+};
+
+// C[row, :] += value * B[k, :], for outliers in order of their rows
+template <int kPanels>
+void add_outliers(const std::vector<Outlier>& outliers, const Product& p) {
+  constexpr int kVectors = kPanels * kPanel / kLanes;
+  const int64_t panel_bytes = p.panel_bytes;
+  for (auto outlier = outliers.begin(), end = outliers.end(); outlier != end;) {
+    const int32_t row = outlier->row;
+    float* const c = p.c + row * p.c_stride;
+    Vec sums[kVectors];
+    PF_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = load(c + v * kLanes);
+    for (; outlier != end && outlier->row == row; ++outlier) {
+      const uint64_t k = outlier->k;
+      const char* const b = p.b + k / kWordBytes * kStepBytes;
+      const Bits shift = Bits{} + uint32_t(k % kWordBytes * 8);
+      PF_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const Bits words =
+            read<Bits>(b + v * kLanes / kPanel * panel_bytes + v * kLanes % kPanel * kWordBytes);
+        sums[v] += outlier->value * __builtin_convertvector((Ints)(words >> shift & 0xff) - 128, Vec);
+      }
+    }
+    PF_UNROLL for (int v = 0; v < kVectors; ++v) store(c + v * kLanes, sums[v]);
+  }
 }
 
 }  // namespace
@@ -107,29 +139,24 @@ void NarrowRows::multiply(const Matrix& B, const Block& block, float* C, int64_t
   p.rows = block.rows;
   p.panels = ceil_div(block.columns, kPanel);
   p.steps = round_up(ceil_div(K_ * size_of(dtype_), kWordBytes), unit_.step_multiple);
-  unit_.multiply(p);
-  if (dtype_ == DType::kInt8) add_outliers(B, block, C, c_stride);
-}
 
-// C[row, :] += value * B[k, :], for each outlier at (row, k)
-void NarrowRows::add_outliers(const Matrix& B, const Block& block, float* C, int64_t c_stride) const {
-  const int64_t panel_bytes = B.stride, columns = block.columns;
-  const char* const first_panel = static_cast<const char*>(B.base.data) + block.column / kPanel * panel_bytes;
-  for (int64_t m = 0; m < block.rows; ++m) {
-    float* const c = C + m * c_stride;
+  std::vector<Outlier> outliers;
+  for (int32_t row = 0; dtype_ == DType::kInt8 && row < block.rows; ++row) {
     for (int64_t group = 0; group < groups_; ++group) {
-      const Outliers& outliers = outliers_[(block.row + m) * groups_ + group];
-      for (int i = 0; i < outliers.count; ++i) {
-        const int64_t k = group * kGroup + outliers.positions[i];
-        const float value = outliers.values[i];
-        const char* const step = first_panel + k / kWordBytes * kStepBytes;
-        for (uint64_t n = 0; n < uint64_t(columns); n += kLanes) {
-          const Bits words = read<Bits>(step + n / kPanel * panel_bytes + n % kPanel * kWordBytes);
-          const Ints weights = (Ints)(words >> k % kWordBytes * 8 & 0xff) - 128;
-          PF_TARGET::store(c + n, load(c + n) + value * __builtin_convertvector(weights, Vec));
-        }
-      }
+      const Outliers& found = outliers_[(block.row + row) * groups_ + group];
+      for (int i = 0; i < found.count; ++i)
+        outliers.push_back({group * kGroup + found.positions[i], row, found.values[i]});
     }
+  }
+  if (outliers.empty()) return unit_.multiply(p);
+
+  constexpr int kStrip = 4;  // panels, which the outliers then find in cache
+  for (int64_t left = p.panels; left > 0; left -= kStrip) {
+    p.panels = std::min<int64_t>(kStrip, left);
+    unit_.multiply(p);
+    with_constant<kStrip>(p.panels, [&](auto panels) { add_outliers<panels.value>(outliers, p); });
+    p.b += kStrip * p.panel_bytes;
+    p.c += kStrip * kPanel;
   }
 }
 

@@ -36,8 +36,6 @@ class NarrowRows {
   int64_t row_bytes() const { return stride_; }
 
  private:
-  void add_outliers(const Matrix& B, const Block& block, float* C, int64_t c_stride) const;
-
   const Unit& unit_;
   const DType dtype_;
   const int64_t K_, groups_, stride_;

@@ -1,11 +1,12 @@
 // A plain matrix: element (i, j) lies at i * stride + j. It has any float dtype, or int8 with scales.
+#include "cpu/gemm/blocking.h"
 #include "cpu/gemm/read.h"
 #include "cpu/runtime/memory.h"
 
 namespace pf::cpu::PF_TARGET {
 namespace {
 
-constexpr int kMaxGemvRows = kTileM;
+constexpr int kMaxGemvRows = 64;  // past this, copying B into strips is the cheaper
 
 struct RowMajorLayout {
   static PF_INLINE int64_t offset(int64_t stride, int64_t i, int64_t j) { return i * stride + j; }
@@ -72,15 +73,90 @@ void gemv_typed(Tag<R>, const MatrixA& A, const Matrix& B, int64_t K, const Bloc
     const MatrixA a{A.data + k, A.m_stride, 1};
     const R b(B.base + (k * B.stride + block.column));
     float* const sums = k == 0 ? C : later_sums;
-    with_constant<kMaxGemvRows>(block.rows, [&](auto m) {
+    with_constant<kTileM>(block.rows, [&](auto m) {
       gemv_rows<m.value>(a, b, B.stride, block.columns, std::min(step, K - k), sums, c_stride);
     });
     if (k > 0) accumulate(sums, floats, C);
   }
 }
 
+// Asks for a block of B a line at a time, row after row.
+struct Prefetcher {
+  const char* row;
+  int64_t row_bytes, stride_bytes, at = 0;
+
+  PF_INLINE void next() {
+    __builtin_prefetch(row + at, 0, 2);
+    if ((at += 64) < row_bytes) return;
+    at = 0;
+    row += stride_bytes;
+  }
+};
+
+// C[kM, kTileN] (+)= A[kM, K] B[K, kTileN], asking for `lines` lines with each step of K.
+template <int kM, class R>
+PF_NOINLINE void multiply_in_place(MatrixA A, R B, int64_t b_stride, int64_t K, MatrixC C,
+                                   Prefetcher& prefetcher, int64_t lines) {
+  constexpr int kVectors = kTileN / kLanes;
+  Vec sums[kM][kVectors];
+  PF_UNROLL for (int m = 0; m < kM; ++m) { PF_UNROLL for (int v = 0; v < kVectors; ++v) sums[m][v] = Vec{}; }
+  Prefetcher ahead = prefetcher;
+  for (int64_t k = 0; k < K; ++k, B.data += b_stride) {
+    for (int64_t line = 0; line < lines; ++line) ahead.next();
+    Vec b[kVectors];
+    PF_UNROLL for (int v = 0; v < kVectors; ++v) b[v] = load(B.data + v * kLanes);
+    PF_UNROLL for (int m = 0; m < kM; ++m) {
+      PF_UNROLL for (int v = 0; v < kVectors; ++v) sums[m][v] += A.data[m * A.m_stride + k] * b[v];
+    }
+  }
+  prefetcher = ahead;
+  PF_UNROLL for (int m = 0; m < kM; ++m) {
+    PF_UNROLL for (int v = 0; v < kVectors; ++v) {
+      float* const out = C.data + m * C.stride + v * kLanes;
+      store(out, C.accumulate ? sums[m][v] + load(out) : sums[m][v]);
+    }
+  }
+}
+
+// For more rows than one tile, and whole tiles of columns. Tiles read a block of B from the second-level
+// cache while they ask for the next, so that reading and arithmetic overlap.
+template <class R>
+void gemv_tiled(Tag<R>, const MatrixA& A, const Matrix& B, int64_t K, const Block& block, float* C,
+                int64_t c_stride) {
+  constexpr int64_t kBlockColumns = 256;
+  const int64_t size = size_of(B.base.dtype), step = k_block(K), tiles = ceil_div(block.rows, kTileM);
+  const int64_t tile_lines = ceil_div(kTileN * size, 64);
+  const auto at = [&](int64_t k, int64_t n) { return B.base + (k * B.stride + block.column + n); };
+  for (int64_t first = 0; first < block.columns; first += kBlockColumns) {
+    const int64_t end = std::min(first + kBlockColumns, block.columns);
+    for (int64_t k = 0; k < K; k += step) {
+      const Array next = k + step < K ? at(k + step, first) : at(0, end);
+      Prefetcher prefetcher{static_cast<const char*>(next.data), (end - first) * size, B.stride * size};
+      for (int64_t n = first; n < end; n += kTileN) {
+        for (int64_t tile = 0; tile < tiles; ++tile) {
+          const int64_t row = block.rows * tile / tiles;
+          const int64_t lines = tile_lines * (tile + 1) / tiles - tile_lines * tile / tiles;
+          with_constant<kTileM>(block.rows * (tile + 1) / tiles - row, [&](auto m) {
+            multiply_in_place<m.value>(
+                {A.data + row * A.m_stride + k, A.m_stride, 1}, R(at(k, n)), B.stride, std::min(step, K - k),
+                {C + row * c_stride + n, c_stride, /*accumulate=*/k > 0}, prefetcher, lines);
+          });
+        }
+      }
+    }
+  }
+}
+
 void gemv(const MatrixA& A, const Matrix& B, int64_t K, const Block& block, float* C, int64_t c_stride) {
-  with_element_type(B.base.dtype, [&](auto type) { gemv_typed(type, A, B, K, block, C, c_stride); });
+  if (block.rows <= kTileM)
+    return with_element_type(B.base.dtype, [&](auto type) { gemv_typed(type, A, B, K, block, C, c_stride); });
+  const int64_t whole = block.columns / kTileN * kTileN;
+  with_element_type(B.base.dtype, [&](auto type) {
+    gemv_tiled(type, A, B, K, {0, block.rows, block.column, whole}, C, c_stride);
+  });
+  if (whole == block.columns) return;
+  const Block rest{0, block.rows, block.column + whole, block.columns - whole};
+  gemm_block({floats(A.data), A.m_stride}, B, K, rest, C + whole, c_stride);
 }
 
 }  // namespace
