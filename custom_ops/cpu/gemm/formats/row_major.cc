@@ -6,6 +6,7 @@
 namespace pf::cpu::PF_TARGET {
 namespace {
 
+constexpr int kMaxSweepRows = 3;  // sweeps read B in the order in which it lies, but reload C
 constexpr int kMaxGemvRows = 64;  // past this, copying B into strips is the cheaper
 
 struct RowMajorLayout {
@@ -65,7 +66,7 @@ PF_NOINLINE void gemv_rows(MatrixA A, R B, int64_t b_stride, int64_t N, int64_t 
 }
 
 template <class R>
-void gemv_typed(Tag<R>, const MatrixA& A, const Matrix& B, int64_t K, const Block& block, float* C,
+void gemv_swept(Tag<R>, const MatrixA& A, const Matrix& B, int64_t K, const Block& block, float* C,
                 int64_t c_stride) {
   const int64_t floats = block.rows * c_stride, step = k_block(K);
   const Scratch later_sums(floats);
@@ -73,7 +74,7 @@ void gemv_typed(Tag<R>, const MatrixA& A, const Matrix& B, int64_t K, const Bloc
     const MatrixA a{A.data + k, A.m_stride, 1};
     const R b(B.base + (k * B.stride + block.column));
     float* const sums = k == 0 ? C : later_sums;
-    with_constant<kTileM>(block.rows, [&](auto m) {
+    with_constant<kMaxSweepRows>(block.rows, [&](auto m) {
       gemv_rows<m.value>(a, b, B.stride, block.columns, std::min(step, K - k), sums, c_stride);
     });
     if (k > 0) accumulate(sums, floats, C);
@@ -118,7 +119,7 @@ PF_NOINLINE void multiply_in_place(MatrixA A, R B, int64_t b_stride, int64_t K, 
   }
 }
 
-// For more rows than one tile, and whole tiles of columns. Tiles read a block of B from the second-level
+// For whole tiles of columns. Tiles read a block of B from the second-level
 // cache while they ask for the next, so that reading and arithmetic overlap.
 template <class R>
 void gemv_tiled(Tag<R>, const MatrixA& A, const Matrix& B, int64_t K, const Block& block, float* C,
@@ -148,8 +149,8 @@ void gemv_tiled(Tag<R>, const MatrixA& A, const Matrix& B, int64_t K, const Bloc
 }
 
 void gemv(const MatrixA& A, const Matrix& B, int64_t K, const Block& block, float* C, int64_t c_stride) {
-  if (block.rows <= kTileM)
-    return with_element_type(B.base.dtype, [&](auto type) { gemv_typed(type, A, B, K, block, C, c_stride); });
+  if (block.rows <= kMaxSweepRows)
+    return with_element_type(B.base.dtype, [&](auto type) { gemv_swept(type, A, B, K, block, C, c_stride); });
   const int64_t whole = block.columns / kTileN * kTileN;
   with_element_type(B.base.dtype, [&](auto type) {
     gemv_tiled(type, A, B, K, {0, block.rows, block.column, whole}, C, c_stride);
