@@ -26,7 +26,7 @@ T get(const void* from, int index) {
 template <class T, class V, class Element>
 V build(Element element) {
   T elements[sizeof(V) / sizeof(T)];
-  for (size_t i = 0; i < std::size(elements); ++i) elements[i] = element(i);
+  for (size_t i = 0; i < sizeof(V) / sizeof(T); ++i) elements[i] = element(i);
   return get<V>(elements, 0);
 }
 
