@@ -46,6 +46,7 @@ struct WideningTiles {
   PF_NOINLINE void run(const Tile& tile) const {
     constexpr int kVectors = kPanels * kPanelVectors;
     constexpr int kLineSteps = 64 / (kPanel * sizeof(T));
+    constexpr int kLocality = kM == 1 ? 3 : 2;  // one row reads B once, so the first-level cache has room
     const int64_t a_stride = A.m_stride, b_stride = panel_stride, advance = tile.advance * kLineSteps;
     const float* a = A.data + tile.row * a_stride + tile.step;
     const T* b = reinterpret_cast<const T*>(tile.b);
@@ -57,7 +58,8 @@ struct WideningTiles {
     }
     int64_t steps = tile.steps;
     for (; steps >= kLineSteps; steps -= kLineSteps) {
-      PF_UNROLL for (int p = 0; p < kPanels; ++p) __builtin_prefetch(ahead + p * b_stride * sizeof(T), 0, 2);
+      PF_UNROLL for (int p = 0; p < kPanels; ++p)
+          __builtin_prefetch(ahead + p * b_stride * sizeof(T), 0, kLocality);
       ahead += advance;
       PF_UNROLL for (int i = 0; i < kLineSteps; ++i) add_outer_product(a, a_stride, b, b_stride, sums);
     }
@@ -101,6 +103,8 @@ void gemv(const MatrixA& A, const Matrix& B, int64_t K, const Block& block, floa
                        K,
                        k_block(K)};
   if constexpr (kLanes == 16) {
+    if (block.rows == 1 && sizeof(T) > 1)
+      return walk_panels<1, 2>(tiles, walk);  // fewer streams read quicker
     walk_panels<kTileM, 4>(tiles, walk);
   } else if (block.rows == 1) {
     walk_panels<1, 8 / kPanelVectors>(tiles, walk);
