@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 FIRST_PART = {
     "linear": "matmul",
     "normed_linear": "rms_norm",
+    "mlp": "rms_norm",
     "cached_attention": "attention",
     "append_attention": "rope_append",
 }

@@ -58,7 +58,7 @@ def _attends(kernel, case, arrays, dtype):
 def _linear_parts(case):
     x = case.tensors["x"]
     yield case._replace(operator="matmul")
-    if case.operator == "normed_linear":
+    if "norm_weight" in case.tensors and "norm_bias" not in case.tensors:  # no vendor has a LayerNorm
         yield spec.case("rms_norm", "part", x=x, weight=case.tensors["norm_weight"])
     if case.options.get("activation") == "swiglu":
         yield spec.case("swiglu", "part", x=x)
@@ -88,7 +88,7 @@ def _cache_parts(case):
 
 
 # No accelerator has one kernel for these, so each part finds its own.
-COMPOSED = dict.fromkeys(("linear", "normed_linear"), _linear_parts)
+COMPOSED = dict.fromkeys(("linear", "normed_linear", "mlp"), _linear_parts)
 COMPOSED |= dict.fromkeys(("rope_append", "cached_attention", "append_attention"), _cache_parts)
 
 
