@@ -15,8 +15,7 @@ FLOAT_DTYPES = (*KERNEL_DTYPES, "float64")
 INDEX_DTYPES = ("int32", "int64")
 UNKNOWN = -1  # a static graph's size for an axis that is set at run time
 
-# `to_static` calls such a function as it is. One that it rewrites may lose its parameters' defaults, or
-# fail on an argument that a comprehension reads.
+# `to_static` calls such a function as it is. One that it rewrites may lose its parameters' defaults.
 untraced = paddle.jit.not_to_static
 # In its default mode it would still follow the bytecode of what such a function calls, and fail in dispatch.
 paddle.base.core.eval_frame_skip_file_prefix((f"{Path(__file__).parents[1]}{os.sep}",))

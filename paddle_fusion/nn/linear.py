@@ -11,7 +11,7 @@ from paddle import Tensor
 from paddle.base.framework import EagerParamBase
 
 from paddle_fusion.core import checks
-from paddle_fusion.core.tensors import UNKNOWN, untraced
+from paddle_fusion.core.tensors import UNKNOWN
 from paddle_fusion.native import loader
 from paddle_fusion.nn.model_linears import activation_named, is_packed, why_not_plain
 from paddle_fusion.nn.norm import is_customised, joinable
@@ -120,7 +120,6 @@ class FusedLinear(PackedLayer):
             return then(linear(x, self._operands(), None, self.activation, joined_norm), residual)
         return mlp(x, self._operands(), then._operands(), residual, self.activation, joined_norm)
 
-    @untraced
     def _operands(self) -> Operands:
         names = self._names
         return self.operands(*names[0]) if len(names) == 1 else joined([self.operands(*n) for n in names])

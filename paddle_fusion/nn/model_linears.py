@@ -14,7 +14,6 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
-from paddle_fusion.core.tensors import untraced
 from paddle_fusion.native import loader
 from paddle_fusion.nn.norm import is_customised, joinable
 from paddle_fusion.nn.packed import (
@@ -164,7 +163,6 @@ class FusedView:
         if not names or any(self._layers.get(name) is None for name in names):
             raise ValueError(f"names is {names}; expected sublayers among {', '.join(self._layers)}")
 
-    @untraced
     def __call__(
         self, x: Tensor, residual: Tensor | None = None, norm: paddle.nn.Layer | None = None
     ) -> Tensor:
