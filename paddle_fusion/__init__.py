@@ -8,7 +8,7 @@ if _find_spec("paddle") is None:
         "or your device's own build (paddlepaddle-gpu, paddlepaddle-xpu)"
     )
 
-from paddle_fusion import distributed, fusion_ops, nn, rotary
+from paddle_fusion import distributed, engine, fusion_ops, nn, rotary
 from paddle_fusion.backends import PRIORITY as _PRIORITY
 from paddle_fusion.core.device import apply_device_variable as _apply_device_variable
 from paddle_fusion.core.device import get_env_device
@@ -34,8 +34,10 @@ from paddle_fusion.ops.activation import bias_act, geglu, swiglu
 from paddle_fusion.ops.attention import attention, attention_varlen
 from paddle_fusion.ops.cross_entropy import linear_cross_entropy
 from paddle_fusion.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from paddle_fusion.ops.paged import paged_attention
 from paddle_fusion.ops.penalty import repetition_penalty, repetition_penalty_
 from paddle_fusion.ops.rope import rope, rope_qkv
+from paddle_fusion.ops.sample import sample
 from paddle_fusion.ops.softmax import masked_softmax, masked_softmax_
 
 _register_backends(_PRIORITY)
@@ -53,6 +55,7 @@ __all__ = [
     "attention_varlen",
     "bias_act",
     "distributed",
+    "engine",
     "explain",
     "flash_attention",
     "fused_rotary_position_embedding",
@@ -70,6 +73,7 @@ __all__ = [
     "merge_gate_up",
     "merge_qkv",
     "nn",
+    "paged_attention",
     "patch",
     "record_backends",
     "repetition_penalty",
@@ -79,6 +83,7 @@ __all__ = [
     "rope",
     "rope_qkv",
     "rotary",
+    "sample",
     "set_num_threads",
     "swiglu",
     "unpatch",

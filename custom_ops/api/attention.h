@@ -16,9 +16,17 @@ struct Mask {
 constexpr int64_t kUnlimited = int64_t{1} << 40;  // a window's reach, past any length and safe to add
 constexpr int64_t kMaxHeadDim = 256;
 
+// Row b's keys are the first lengths[b] of the pages table[b, :]. In k and v, a page takes the place of a
+// batch.
+struct Paging {
+  Array table, lengths;
+  int64_t table_stride, page_size;
+};
+
 struct AttentionArgs {
-  Heads q, k, v, out;  // one dtype
+  Heads q, k, v, out;  // one dtype, though pages may have their own
   Mask mask;
+  Paging paging;  // optional, and forward only; it takes the place of `keys` and `key_offsets`
   // Packed input: `batch` + 1 token offsets each, batch strides 0, and `queries` counts all tokens.
   Array query_offsets, key_offsets;
   float* lse;    // [batch or 1, heads, queries], optional

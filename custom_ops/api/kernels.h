@@ -11,8 +11,11 @@
   X(rope_rotate, RopeArgs)                   \
   X(attention_forward, AttentionArgs)        \
   X(attention_backward, AttentionGradArgs)   \
+  X(paged_write, PagedWriteArgs)             \
   X(softmax_forward, SoftmaxArgs)            \
   X(penalize_repeats, PenaltyArgs)           \
+  X(sample_tokens, SampleArgs)               \
+  X(decoder_step, DecoderStepArgs)           \
   X(linear_forward, LinearArgs)              \
   X(pack_weight, PackArgs)                   \
   X(unpack_weight, UnpackArgs)               \

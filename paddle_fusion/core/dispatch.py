@@ -79,7 +79,7 @@ def _signature(x: Any) -> Any:
         return x.dtype, x.stop_gradient, x.is_dense(), framework.ONLY_CPU_EXISTS or x._place_str, *x.shape
     if isinstance(x, tuple):
         return tuple([_signature(item) for item in x]), tuple
-    return x, type(x)
+    return getattr(x, "signature", x), type(x)  # a model has one, so that the cache does not keep it alive
 
 
 # The same as bytes, several times quicker; None for an argument of a type that it does not know.

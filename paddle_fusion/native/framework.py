@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +18,7 @@ ONLY_CPU_EXISTS = not (
     or paddle.is_compiled_with_xpu()
     or paddle.device.get_all_custom_device_type()
 )
+MAIN_THREAD = threading.main_thread().ident  # the only one that hears signals
 EXCHANGE_API = getattr(Tensor, "__dlpack_c_exchange_api__", None)
 
 # In the order of DType in custom_ops/api/array.h. A tensor's dtype is of one enumeration or the other,

@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
+from paddle_fusion.core.indices import take
 from paddle_fusion.core.tensors import FLOAT_DTYPES, INDEX_DTYPES, UNKNOWN, needs_gradient
 from paddle_fusion.ops.attention_options import Window, score_options
 from paddle_fusion.ops.cache import AppendAttention, CachedAttention, RopeAppend, write_rows
@@ -163,11 +164,7 @@ class KVCache:
         if not len(indices) or max(indices) >= self.batch_size:
             raise ValueError(f"indices is {list(indices)}; expected rows from 0 to {self.batch_size - 1}")
         rows = paddle.to_tensor([int(row) for row in indices], place=self._keys.place)
-        # Of Paddle's gathers, only `embedding` takes every dtype on a CPU.
-        self._keys, self._values = [
-            paddle.nn.functional.embedding(rows, buffer.flatten(1)).reshape([-1, *buffer.shape[1:]])
-            for buffer in (self._keys, self._values)
-        ]
+        self._keys, self._values = take(self._keys, rows), take(self._values, rows)
         self.batch_size = len(indices)
 
     def truncate(self, length: int) -> None:

@@ -6,10 +6,13 @@ from paddle_fusion.ops import (  # noqa: F401
     attention,
     cache,
     cross_entropy,
+    decoder,
     linear,
     norm,
+    paged,
     penalty,
     rope,
+    sample,
     softmax,
 )
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import paddle
@@ -23,7 +23,7 @@ from paddle_fusion.core.tensors import (
 )
 from paddle_fusion.native.loader import kernels
 from paddle_fusion.ops.activation import ACTIVATIONS, bias_act, swiglu
-from paddle_fusion.ops.native import Inputs, NativeOp, Options, Run, or_constant
+from paddle_fusion.ops.native import EAGER_ONLY, Inputs, NativeOp, Options, Run, eager_if, or_constant
 from paddle_fusion.ops.norm import layer_norm, rms_norm
 from paddle_fusion.ops.weight import ROW_MAJOR, PackedWeight, is_in_words, unpack_in_paddle
 
@@ -70,10 +70,6 @@ def mlp(
     return Mlp.run(x, *first, residual, activation, *(norm or (None, 0.0, None, False)), *second)
 
 
-def _eager_if(needs_it: Callable[[Any], bool]) -> Constraint:
-    return require(lambda call: call.is_eager() or not needs_it(call), "only eager calls have this kernel")
-
-
 class Matmul(Operator, name="matmul"):
     """x @ weight + bias, differentiable."""
 
@@ -86,7 +82,7 @@ class Matmul(Operator, name="matmul"):
             lambda call: call.weight.format == ROW_MAJOR or not needs_gradient(call.weight.data, call.bias),
             "a packed layer has no gradient for its weight or bias",
         ),
-        _eager_if(lambda call: is_in_words(call.weight)),
+        eager_if(lambda call: is_in_words(call.weight)),
     )
 
     def check(self) -> None:
@@ -124,7 +120,7 @@ class Linear(Operator, name="linear"):
             "a packed [gate | up] weight cannot be split",
         ),
         no_gradient(),
-        _eager_if(lambda call: any(map(is_in_words, call.weights))),
+        eager_if(lambda call: any(map(is_in_words, call.weights))),
     )
 
     def check(self) -> None:
@@ -152,7 +148,7 @@ class NormedLinear(Linear, name="normed_linear"):
     norm_bias: Tensor | None
     centred: bool
 
-    native_constraints = (*Linear.native_constraints, _eager_if(lambda call: call.centred))
+    native_constraints = (*Linear.native_constraints, eager_if(lambda call: call.centred))
 
     def check(self) -> None:
         super().check()
@@ -185,7 +181,7 @@ class Mlp(NormedLinear, name="mlp"):
     second_weights: tuple[PackedWeight, ...]
     second_biases: tuple[Tensor | None, ...]
 
-    native_constraints = (*Linear.native_constraints, _eager_if(lambda call: True))
+    native_constraints = (*Linear.native_constraints, EAGER_ONLY)
 
     def check(self) -> None:
         hidden = self.check_layer()

@@ -13,6 +13,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from paddle_fusion.core.kernel import Constraint, require
 from paddle_fusion.core.tensors import size_of
 from paddle_fusion.native import framework
 from paddle_fusion.ops.compute import Compute
@@ -55,6 +56,14 @@ def run_with_gradient(op: NativeOp, inputs: Inputs, options: Options, wanted: in
 def run_custom_op(op: NativeOp, inputs: Inputs, options: Options, wanted: int = 1) -> Sequence[Tensor]:
     """Through Paddle, which also records the gradient: for static graphs and CUDA."""
     return paddle._C_ops._run_custom_op(f"paddle_fusion_{op.forward.__name__}", *op.exported(inputs, options))
+
+
+def eager_if(needs_it: Callable[[Any], bool]) -> Constraint:
+    """For the calls that the kernels' module takes and no custom op does."""
+    return require(lambda call: call.is_eager() or not needs_it(call), "only eager calls have this kernel")
+
+
+EAGER_ONLY = eager_if(lambda call: True)
 
 
 def or_constant(

@@ -150,3 +150,12 @@ class RotaryEmbedding(paddle.nn.Layer):
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, base={self.base}, rope_type={self.rope_type}, interleaved={self.interleaved}"
+
+
+def position_axes(embedding: RotaryEmbedding) -> int:
+    return embedding._axes
+
+
+def tables_at(embedding: RotaryEmbedding, x: Tensor, positions: np.ndarray, length: int) -> Pair:
+    """[tokens, R] tables beside `x`, computed on the host for positions [axes, tokens]."""
+    return embedding._tables.on_host(x, embedding._spectrum.at(length), positions)

@@ -52,6 +52,8 @@ def target(exact: Array, naive: Array, dtype: str, computed_in: str, is_gradient
     The floor is one step of `dtype` and a few of the arithmetic's own precision. A gradient can be
     a difference of terms near 1 that cancel, so the second part does not shrink with it.
     """
+    if dtype not in EPSILON:  # indices
+        return Target(exact, dtype, 0.0)
 
     def largest(x: Array) -> float:
         return float(np.abs(x[np.isfinite(x)]).max(initial=0))

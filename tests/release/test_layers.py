@@ -15,6 +15,8 @@ LAYERS = [
     {"testing"},
     {"__init__"},
     {"integrations"},
+    {"models"},
+    {"engine"},
     {"fusion_ops"},
     {"nn"},
     {"rotary"},

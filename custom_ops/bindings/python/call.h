@@ -8,11 +8,17 @@
 
 #include "api/record.h"
 #include "api/weight.h"
+#include "bindings/python/launch.h"
 #include "bindings/python/signature.h"
 #include "bindings/python/strided.h"
-#include "cpu/runtime/run.h"
+
+namespace pf {
+struct Decoder;
+}
 
 namespace pf::python {
+
+inline constexpr char kDecoderName[] = "decoder";  // of the capsule that `bind_decoder` makes
 
 class Call final : public Context {
  public:
@@ -53,6 +59,17 @@ class Call final : public Context {
   WeightFormat next(As<WeightFormat>) { return static_cast<WeightFormat>(to_int32(options_.next())); }
   Compute next(As<Compute>) { return static_cast<Compute>(to_int32(options_.next())); }
   std::string_view next(As<std::string_view>) { return to_text(options_.next()); }
+  std::vector<float> next(As<std::vector<float>>) {
+    Items items(options_.next());
+    std::vector<float> values(items.size());
+    for (float& value : values) value = to_double(items.next());
+    return values;
+  }
+  const Decoder* next(As<const Decoder*>) {
+    PyObject* const capsule = options_.next();
+    require(PyCapsule_IsValid(capsule, kDecoderName), "an option is no bound decoder");
+    return static_cast<const Decoder*>(PyCapsule_GetPointer(capsule, kDecoderName));
+  }
 
   bool all_read() const { return inputs_.done() && options_.done(); }
   Owned take_outputs() { return std::move(outputs_); }
@@ -80,10 +97,7 @@ class Call final : public Context {
   void skip_output() override { append(Py_None); }
   bool wants_next_output() const override { return PyList_Size(outputs_.get()) < wanted_; }
   bool on_host() const override { return true; }
-  void launch(Job job) override {
-    const WithoutGil released;
-    cpu::run(job);
-  }
+  void launch(Job job) override { python::launch(job); }
 
  private:
   static int to_int32(PyObject* x) {
@@ -118,11 +132,16 @@ class Call final : public Context {
 
 using Runner = Owned (*)(Call&);
 
+template <class Record>
+Record read_whole(Call& call) {
+  Record record = read_record<Record>(call);
+  require(call.all_read(), "there are too many arguments");
+  return record;
+}
+
 template <class Operator>
 Owned run_operator(Call& call) {
-  const Operator op = read_record<Operator>(call);
-  require(call.all_read(), "there are too many arguments");
-  op.run(call);
+  read_whole<Operator>(call).run(call);
   return call.take_outputs();
 }
 

@@ -7,9 +7,12 @@
 #include "api/linear.h"
 #include "api/norm.h"
 #include "api/pack.h"
+#include "api/paged.h"
 #include "api/penalty.h"
 #include "api/rope.h"
+#include "api/sample.h"
 #include "api/softmax.h"
+#include "bindings/python/decoder.h"
 #include "bindings/python/dispatch.h"
 #include "bindings/python/settings.h"
 
@@ -54,10 +57,14 @@ OperatorEntry operators[] = {
     op<RopeAppend>("rope_append"),
     op<CachedAttention>("cached_attention"),
     op<AppendAttention>("append_attention"),
+    op<PagedWrite>("paged_write"),
+    op<PagedAttention>("paged_attention"),
     op<MaskedSoftmax>("masked_softmax"),
     op<MaskedSoftmaxInPlace>("masked_softmax_inplace"),
     op<RepetitionPenalty>("repetition_penalty"),
     op<RepetitionPenaltyInPlace>("repetition_penalty_inplace"),
+    op<Sample>("sample"),
+    op<DecoderStep>("decoder_step"),
     op<Linear>("linear"),
     op<Matmul>("matmul"),
     op<MatmulGrad>("matmul_grad"),
@@ -82,6 +89,7 @@ PyMethodDef function(const char* name) {
 PyMethodDef functions[] = {
     function<run_decided>("run_decided"),
     function<signature_of>("signature"),
+    function<bind_decoder>("bind_decoder"),
     function<weight_format>("weight_format"),
     function<unit_name<DType::kInt8>>("int8_unit"),
     function<unit_name<DType::kBFloat16>>("bfloat16_unit"),

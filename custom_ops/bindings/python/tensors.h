@@ -48,6 +48,7 @@ class Framework {
   }
 
   bool is_grad_enabled() const { return call(is_grad_enabled_).get() == Py_True; }
+  bool is_main_thread() const { return PyThread_get_thread_ident() == main_thread_; }
   bool stops_gradient(PyObject* x) const { return attribute(x, stop_gradient_).get() == Py_True; }
   bool is_dense_tensor(PyObject* x) const {
     return PyObject_TypeCheck(x, tensor_type_) && is_dense_.holds(x);
@@ -165,6 +166,7 @@ class Framework {
   PyObject *const shape_ = name("shape"), *const dtype_ = name("dtype"), *const strides_ = name("strides");
   PyObject *const place_ = name("_place_str"), *const stop_gradient_ = name("stop_gradient");
   const bool only_cpu_exists_ = to_bool(get("ONLY_CPU_EXISTS"));
+  const unsigned long main_thread_ = PyLong_AsUnsignedLong(get("MAIN_THREAD"));
   std::vector<KnownDType> known_dtypes_;
   int (*borrow_)(void*, dlpack::View*) = nullptr;
 };

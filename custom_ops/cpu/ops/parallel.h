@@ -1,6 +1,7 @@
 // Sharing work among threads. How a sum is ordered never depends on which thread ran what.
 #pragma once
 
+#include "cpu/runtime/interruption.h"
 #include "cpu/runtime/memory.h"
 #include "cpu/runtime/threads.h"
 #include "cpu/simd/rows.h"

@@ -6,6 +6,7 @@
 #include <optional>
 #include <thread>
 
+#include "cpu/runtime/interruption.h"
 #include "cpu/runtime/memory.h"
 
 namespace pf::cpu {
@@ -43,13 +44,16 @@ class Team {
  private:
   static void enter(void* self) {
     Team& team = *static_cast<Team*>(self);
+    const Interruption* const outer = Interruption::exchange_current(team.interruption_);
     try {
       team.work();
     } catch (...) {  // an exception may not leave a parallel region
       if (!team.failed_.exchange(true)) team.error_ = std::current_exception();
     }
+    Interruption::exchange_current(outer);
   }
 
+  const Interruption* const interruption_ = Interruption::current();
   std::atomic<int64_t> next_{0};
   std::atomic<bool> failed_{false};
   std::exception_ptr error_;
@@ -62,7 +66,10 @@ class PlainTeam final : public Team {
 
  private:
   void work() override {
-    for (int64_t i = claim(); i < tasks_; i = claim()) body_(context_, i);
+    for (int64_t i = claim(); i < tasks_; i = claim()) {
+      if (i > 0) stop_if_interrupted();
+      body_(context_, i);
+    }
   }
 
   void (*const body_)(const void*, int64_t);

@@ -18,7 +18,7 @@ PF_EXPORT int num_threads();
 void run_tasks(int64_t tasks, int threads, void (*body)(const void*, int64_t), const void* context);
 
 // As run_tasks, and gives the body `floats` of its thread's scratch. Either every task runs, or none does
-// and std::bad_alloc is thrown.
+// and std::bad_alloc is thrown: it is never interrupted.
 void run_tasks_with_scratch(int64_t tasks, int threads, int64_t floats,
                             void (*body)(const void*, int64_t, float*), const void* context);
 

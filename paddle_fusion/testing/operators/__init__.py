@@ -1,7 +1,33 @@
 """One module for each family of operators, with its `OPERATORS`, `CASES` and `BENCHMARKS`."""
 
 from ..spec import Operator
-from . import activation, attention, cache, cross_entropy, linear, norm, penalty, rope, softmax
+from . import (
+    activation,
+    attention,
+    cache,
+    cross_entropy,
+    decoder,
+    linear,
+    norm,
+    paged,
+    penalty,
+    rope,
+    sample,
+    softmax,
+)
 
-FAMILIES = (norm, activation, rope, attention, softmax, penalty, cross_entropy, linear, cache)
+FAMILIES = (
+    norm,
+    activation,
+    rope,
+    attention,
+    softmax,
+    penalty,
+    sample,
+    cross_entropy,
+    linear,
+    cache,
+    paged,
+    decoder,
+)
 OPERATORS: dict[str, Operator] = {entry.name: entry for family in FAMILIES for entry in family.OPERATORS}

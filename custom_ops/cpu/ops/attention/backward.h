@@ -28,6 +28,7 @@ class GradientWorker {
     load_rows(rows, count);
     const Span key_range = g_.key_range(rows);
     for (int64_t first = key_range.begin; first < key_range.end; first += kKeyBlock) {
+      stop_if_interrupted();
       const Span keys = Span{first, first + kKeyBlock}.within(key_range);
       bool visible = false;
       for (int64_t t = 0; t < count; ++t) visible |= differentiate_tile(t, keys);

@@ -2,49 +2,12 @@
 // Lanes are channels here, and threads split the keys; their shares merge by log-sum-exp.
 #pragma once
 
-#include "cpu/gemm/tile.h"
-#include "cpu/ops/attention/group.h"
+#include "cpu/ops/attention/decode_products.h"
 #include "cpu/simd/subnormals.h"
 
 namespace pf::cpu::PF_TARGET {
 
-constexpr int64_t kDecodeShare = 256;  // keys a task; fixed, so that the result ignores the thread count
-constexpr int64_t kDecodeBlock = 32;   // keys that stay in the first-level cache while every row reads them
-
 inline bool suits_decode(const Group& g) { return !g.args->dropout && (g.queries == 1 || g.rows() <= 8); }
-
-// A block of K or V as floats: where it lies if it can be read there in whole vectors, else widened.
-inline MatrixB key_block(const Group& g, const Heads& x, Span keys, float* scratch) {
-  const int64_t head_dim = g.args->head_dim;
-  if (x.base.dtype == DType::kFloat32 && head_dim % kLanes == 0 && keys.size() % kLanes == 0) {
-    return {static_cast<const float*>(g.key_row(x, keys.begin).data), x.token_stride};
-  }
-  const int64_t padded = round_up(head_dim, kLanes);
-  g.widen_keys(x, keys, scratch);
-  std::fill(scratch + keys.size() * padded, scratch + round_up(keys.size(), kLanes) * padded, 0.f);
-  return {scratch, padded};
-}
-
-// Asks for the `part`-th of `parts` shares of a block, so that it arrives during the arithmetic on another.
-inline void prefetch_keys(const Group& g, const Heads& x, Span keys, int64_t part, int64_t parts) {
-  const int64_t bytes = g.args->head_dim * size_of(x.base.dtype);
-  const int64_t step = ceil_div(kDecodeBlock, parts);
-  const int64_t begin = keys.begin + part * step, end = std::min(keys.end, begin + step);
-  for (int64_t key = begin; key < end; ++key) {
-    const char* row = static_cast<const char*>(g.key_row(x, key).data);
-    for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(row + byte, 0, 2);
-  }
-}
-
-// One query's products with kLanes keys.
-PF_INLINE Vec dot_each(const float* query, const float* k, int64_t stride, int64_t head_dim) {
-  Vec sums[kLanes] = {};
-  for (int64_t i = 0; i < head_dim; i += kLanes) {
-    const Vec channels = load(query + i);
-    PF_UNROLL for (int key = 0; key < kLanes; ++key) sums[key] += channels * load(k + key * stride + i);
-  }
-  return sum_each(sums);
-}
 
 inline void cap_and_mask(const Group& g, int64_t row, Span keys, float* scores) {
   const AttentionArgs& a = *g.args;
@@ -66,35 +29,54 @@ inline void cap_and_mask(const Group& g, int64_t row, Span keys, float* scores) 
 }
 
 // Leaves each row's values, weighted by exp(score - row_max), in weighted[row][padded head_dim].
-inline void attend_share(const Group& g, Span keys, float* weighted, SoftmaxState* states) {
+template <class T>
+void attend_rows_at(const Group& g, Span keys, const KeyRows<T>& key_rows, float* weighted,
+                    SoftmaxState* states) {
   const AttentionArgs& a = *g.args;
   const FlushSubnormals flush;
   const int64_t rows = g.rows(), padded = round_up(a.head_dim, kLanes);
-  const Scratch queries(rows * padded), scores(rows * kDecodeShare), widened(kDecodeBlock * padded);
+  for (int64_t key = 0; key < kDecodeBlock; ++key) prefetch_channels(key_rows.k()[key], padded);
+  const Scratch queries(rows * padded), scores(rows * kDecodeShare);
   for (int64_t row = 0; row < rows; ++row)
     widen(g.query_row(a.q, row), a.head_dim, queries + row * padded, a.scale);
 
-  for (int64_t first = keys.begin; first < keys.end; first += kDecodeBlock) {
-    const Span block = Span{first, first + kDecodeBlock}.within(keys);
-    const MatrixB k = key_block(g, a.k, block, widened);
-    for (int64_t row = 0; row < rows; ++row) {
-      prefetch_keys(g, a.v, block, row, rows);
-      for (int64_t i = 0; i < block.size(); i += kLanes) {
-        store(scores + row * kDecodeShare + (first - keys.begin) + i,
-              dot_each(queries + row * padded, k.data + i * k.stride, k.stride, padded));
-      }
-    }
-  }
+  score_keys(queries, rows, key_rows, padded, scores);
   for (int64_t row = 0; row < rows; ++row) {
     cap_and_mask(g, row, keys, scores + row * kDecodeShare);
     states[row] = exponentiate(scores + row * kDecodeShare, keys.size());
   }
-  for (int64_t first = keys.begin; first < keys.end; first += kDecodeBlock) {
-    const Span block = Span{first, first + kDecodeBlock}.within(keys);
-    const MatrixA p{scores + (first - keys.begin), kDecodeShare, 1};
-    const MatrixB v = key_block(g, a.v, block, widened);
-    multiply(p, v, {weighted, padded, /*accumulate=*/first > keys.begin}, rows, padded, block.size());
+  weigh_values(scores, rows, key_rows, padded, weighted);
+}
+
+template <class T>
+KeyRows<T> rows_in_place(Tag<Row<T>>, const Group& g, Span keys) {
+  return {*g.args, keys.size(), [&](const Heads& x, const T** to) {
+            for (int64_t key = keys.begin; key < keys.end;) {
+              const T* row = static_cast<const T*>(g.key_row(x, key).data);
+              const int64_t end = std::min(keys.end, key + g.run_from(key));
+              for (; key < end; ++key, row += x.token_stride) *to++ = row;
+            }
+          }};
+}
+
+// Heads that are no whole vectors are widened into `scratch`, which has room for K and V.
+inline KeyRows<float> widened_rows(const Group& g, Span keys, float* scratch) {
+  const int64_t padded = round_up(g.args->head_dim, kLanes);
+  return {*g.args, keys.size(), [&](const Heads& x, const float** to) {
+            g.widen_keys(x, keys, scratch);
+            for (int64_t key = keys.begin; key < keys.end; ++key, scratch += padded) *to++ = scratch;
+          }};
+}
+
+inline void attend_share(const Group& g, Span keys, float* weighted, SoftmaxState* states) {
+  const AttentionArgs& a = *g.args;
+  if (a.head_dim % kLanes == 0) {
+    return with_row_type(a.k.base.dtype, [&](auto type) {
+      attend_rows_at(g, keys, rows_in_place(type, g, keys), weighted, states);
+    });
   }
+  const Scratch widened(2 * keys.size() * round_up(a.head_dim, kLanes));
+  attend_rows_at(g, keys, widened_rows(g, keys, widened), weighted, states);
 }
 
 // One task: a group against some of its keys.

@@ -24,13 +24,22 @@ struct Group {
   const AttentionArgs* args;
   int64_t batch, kv_head, group_size;
   int64_t first_query, queries, first_key, keys;
+  Array pages;  // its row of the page table, if there is one
 
   int64_t rows() const { return queries * group_size; }
   int64_t head_of(int64_t row) const { return kv_head * group_size + row % group_size; }
   Array query_row(const Heads& x, int64_t row) const {
     return x.row(batch, first_query + row / group_size, head_of(row));
   }
-  Array key_row(const Heads& x, int64_t key) const { return x.row(batch, first_key + key, kv_head); }
+  Array key_row(const Heads& x, int64_t key) const {
+    if (!pages) return x.row(batch, first_key + key, kv_head);
+    const int64_t page_size = args->paging.page_size;
+    return x.row(pages.index_at(key / page_size), key % page_size, kv_head);
+  }
+  // The keys from `key` on that lie one stride apart.
+  int64_t run_from(int64_t key) const {
+    return pages ? args->paging.page_size - key % args->paging.page_size : keys - key;
+  }
   // The row's place in [batch, head, query].
   int64_t number_of(int64_t row) const {
     return (batch * args->heads + head_of(row)) * args->queries + first_query + row / group_size;
@@ -80,13 +89,12 @@ inline std::vector<Group> groups_of(const AttentionArgs& a) {
   groups.reserve(a.batch * a.kv_heads);
   for (int64_t i = 0; i < a.batch; ++i) {
     Span queries{0, a.queries}, keys{0, a.keys};
-    if (a.query_offsets) {
-      queries = {a.query_offsets.index_at(i), a.query_offsets.index_at(i + 1)};
-      keys = {a.key_offsets.index_at(i), a.key_offsets.index_at(i + 1)};
-    }
+    if (a.query_offsets) queries = {a.query_offsets.index_at(i), a.query_offsets.index_at(i + 1)};
+    if (a.key_offsets) keys = {a.key_offsets.index_at(i), a.key_offsets.index_at(i + 1)};
+    if (a.paging.lengths) keys = {0, a.paging.lengths.index_at(i)};
     for (int64_t head = 0; head < a.kv_heads; ++head) {
       groups.push_back({&a, a.query_offsets ? 0 : i, head, a.heads / a.kv_heads, queries.begin,
-                        queries.size(), keys.begin, keys.size()});
+                        queries.size(), keys.begin, keys.size(), a.paging.table + i * a.paging.table_stride});
     }
   }
   return groups;

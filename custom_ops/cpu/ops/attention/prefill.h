@@ -63,6 +63,7 @@ void attend_rows(const Group& g, Span rows, const Unit* unit) {
   const Span key_range = g.key_range(rows);
   for (int64_t first = key_range.begin; first < key_range.end; first += kKeyBlock) {
     const Span block = Span{first, first + kKeyBlock}.within(key_range);
+    stop_if_interrupted();
     qk.take_keys(block);
     pv.take_values(block);
     for (int64_t t = 0; t < count; ++t) {
@@ -110,6 +111,9 @@ inline Arithmetic arithmetic_for(const AttentionArgs& a) {
 
 // A task's queries and outputs take 512 KiB of cache, or less if threads would go idle.
 inline int64_t max_task_rows(const std::vector<Group>& groups, int threads) {
+  // Under a window, a task's first row sets where its blocks of keys start. A paged row's bits may not depend
+  // on its batch, so there the cut is fixed.
+  if (groups[0].pages) return 192;
   int64_t all_rows = 0;
   for (const Group& g : groups) all_rows += g.rows();
   const int64_t fitting = 65536 / round_up(groups[0].args->head_dim, kLanes);

@@ -1,0 +1,189 @@
+// One step of a decoder over a paged cache: from token ids to logits and sampled tokens.
+#pragma once
+
+#include <deque>
+
+#include "api/linear.h"
+#include "api/paged.h"
+#include "api/penalty.h"
+#include "api/sample.h"
+
+namespace pf {
+
+struct DecoderSpec {
+  int heads, kv_heads, head_dim;
+  float norm_eps, scale, softcap;
+  bool interleaved;
+  Compute compute;
+};
+
+// A product with all but its rows, and the RMSNorm before it, if it has one.
+struct BoundLinear {
+  std::vector<LinearPart> parts;
+  NormArgs norm{};
+  LinearArgs args{};
+
+  void read(Context& context, const Projection& projection, int64_t k, std::string_view activation) {
+    args = projection.read(context, {k}, activation, parts);
+  }
+  void read_norm(Context& context, const Tensor& weight, float eps) {
+    norm.weight = context.read("a norm's weight", weight, {args.k});
+    norm.eps = eps;
+    args.norm = &norm;
+  }
+  int64_t width() const { return args.out_stride; }
+
+  LinearArgs on(int64_t rows, Array x, Array out, Array residual = {}) const {
+    LinearArgs call = args;
+    call.m = rows;
+    call.x.base = x;
+    call.out = out;
+    call.residual = residual;
+    return call;
+  }
+};
+
+struct DecoderEnds {
+  Tensor embedding, norm;
+  Projection head;
+  DecoderSpec spec;
+};
+
+struct DecoderLayer {
+  Tensor attention_norm;
+  Projection qkv, out;
+  Tensor mlp_norm;
+  Projection gate_up, down;
+  InPlace k_pages, v_pages;
+  int64_t window;  // the keys seen before a query's own; negative for all
+};
+
+// A model and its cache, checked once: a step has no time to read hundreds of tensors. The binding keeps
+// them alive, and the object in one place.
+struct Decoder {
+  struct Layer {
+    BoundLinear qkv, out, gate_up, down;
+    Array k_pages, v_pages;
+    int64_t window;
+  };
+
+  DecoderSpec spec;
+  Array embedding;
+  int64_t embedding_rows, hidden;
+  BoundLinear head;
+  std::deque<Layer> layers;
+  Shape pages;
+
+  Decoder(Context& context, const DecoderEnds& ends) : spec(ends.spec) {
+    require(0 < std::min({spec.heads, spec.kv_heads, spec.head_dim}) && spec.head_dim <= kMaxHeadDim,
+            "there are ", spec.heads, " and ", spec.kv_heads, " heads of ", spec.head_dim);
+    const Shape& table = shape_of("embedding", ends.embedding, 2, 2);
+    require(!table.is_empty(), "embedding is empty");
+    embedding = context.read("embedding", ends.embedding, table);
+    embedding_rows = table[0];
+    hidden = table[1];
+    head.read(context, ends.head, hidden, "identity");
+    head.read_norm(context, ends.norm, spec.norm_eps);
+  }
+
+  int64_t width_of(int64_t heads) const { return heads * spec.head_dim; }
+  int64_t qkv_heads() const { return spec.heads + int64_t{2} * spec.kv_heads; }
+
+  void add(Context& context, const DecoderLayer& given) {
+    Layer& layer = layers.emplace_back();
+    layer.qkv.read(context, given.qkv, hidden, "identity");
+    layer.qkv.read_norm(context, given.attention_norm, spec.norm_eps);
+    layer.out.read(context, given.out, width_of(spec.heads), "identity");
+    layer.gate_up.read(context, given.gate_up, hidden, "swiglu");
+    layer.gate_up.read_norm(context, given.mlp_norm, spec.norm_eps);
+    layer.down.read(context, given.down, layer.gate_up.width(), "identity");
+    require(layer.qkv.width() == width_of(qkv_heads()) && layer.out.width() == hidden &&
+                layer.down.width() == hidden,
+            "a layer's widths do not go with the spec");
+
+    const Shape& own = shape_of("k_pages", given.k_pages, 4, 4);
+    if (layers.size() == 1) pages = {own[0], spec.kv_heads, own[2], spec.head_dim};
+    layer.k_pages = context.modify("k_pages", given.k_pages, pages);
+    layer.v_pages = context.modify("v_pages", given.v_pages, pages, {layer.k_pages.dtype});
+    layer.window = given.window < 0 ? kUnlimited : std::min(given.window, kUnlimited);
+  }
+};
+
+struct DecoderStepArgs {
+  const Decoder* decoder;
+  int64_t tokens;
+  DType dtype;            // of the activations
+  Array ids, embeddings;  // an id of -1 - i stands for row i of `embeddings`
+  Array cos, sin;         // [tokens, rotary_width]
+  int64_t rotary_width;
+  Array slots;
+  AttentionArgs attention;  // without its arrays and window
+  Array sampled;            // the tokens that get logits, as many as `sample` has rows
+  std::vector<PenaltyArgs> penalties;
+  SampleArgs sample;
+};
+
+// -> tokens [R], and the penalised logits [R, vocabulary], for the R tokens in `sampled`
+struct DecoderStep {
+  Tensor ids, embeddings, cos, sin, slots;
+  PagedRows rows;
+  Tensor sampled;  // optional: there is then no output
+  Sampling sampling;
+  std::vector<Tensor> histories;  // [R, any], one for each penalty; negative ids are padding
+  std::vector<float> penalties;
+  const Decoder* decoder;
+
+  void run(Context& context) const {
+    const DecoderSpec& spec = decoder->spec;
+    require(!decoder->layers.empty(), "the decoder has no layer");
+    DecoderStepArgs a{decoder, shape_of("ids", ids, 1, 1)[0]};
+    read_tables(context, a);
+    read_tokens(context, a);
+    a.slots = context.read("slots", slots, {a.tokens}, kIndices);
+    context.check_indices("slots", a.slots, a.tokens, decoder->pages[0] * decoder->pages[2]);
+    a.attention = rows.read(context, {a.tokens, spec.heads, spec.head_dim}, decoder->pages);
+    read_score_options(context, a.attention, {}, {-1, 0, spec.scale, spec.softcap, spec.compute});
+    if (sampled) read_sampling(context, a);
+    context.launch(&a);
+  }
+
+  // The activations take the tables' dtype.
+  void read_tables(Context& context, DecoderStepArgs& a) const {
+    a.rotary_width = shape_of("cos", cos, 2, 2)[1];
+    require(a.rotary_width % 2 == 0 && a.rotary_width <= decoder->spec.head_dim, "cos has shape ", cos.shape,
+            "; expected an even last axis of at most ", decoder->spec.head_dim);
+    a.cos = context.read("cos", cos, {a.tokens, a.rotary_width});
+    a.sin = context.read("sin", sin, {a.tokens, a.rotary_width});
+    a.dtype = a.cos.dtype;
+  }
+
+  void read_tokens(Context& context, DecoderStepArgs& a) const {
+    const int64_t given = embeddings ? shape_of("embeddings", embeddings, 2, 2)[0] : 0;
+    a.embeddings = context.read_optional("embeddings", embeddings, {given, decoder->hidden});
+    a.ids = context.read("ids", ids, {a.tokens}, kIndices);
+    for (int64_t i = 0; i < a.tokens; ++i) {
+      const int64_t id = a.ids.index_at(i);
+      require(-given <= id && id < decoder->embedding_rows, "ids holds ", id, "; expected values in [",
+              -given, ", ", decoder->embedding_rows, ")");
+    }
+  }
+
+  void read_sampling(Context& context, DecoderStepArgs& a) const {
+    const int64_t count = shape_of("sampled", sampled, 1, 1)[0], vocab_size = decoder->head.width();
+    a.sampled = context.read("sampled", sampled, {count}, kIndices);
+    context.check_indices("sampled", a.sampled, count, a.tokens);
+    a.sample = sampling.read(context, count, vocab_size);
+    a.sample.logits = context.output({count, vocab_size}, a.dtype);
+
+    require(histories.size() == penalties.size(), "there are ", histories.size(), " histories and ",
+            penalties.size(), " penalties");
+    for (size_t i = 0; i < penalties.size(); ++i) {
+      const int64_t length = shape_of("a history", histories[i], 2, 2)[1];
+      const Array history = context.read("a history", histories[i], {count, length}, kIndices);
+      context.check_indices("a history", history, count * length, vocab_size, true);
+      a.penalties.push_back({a.sample.logits, history, count, vocab_size, length, penalties[i]});
+    }
+  }
+};
+
+}  // namespace pf

@@ -1,0 +1,8 @@
+"""Batched generation. A model is a `DecoderSpec` and its weights; an `Engine` answers `Request`s with it."""
+
+from paddle_fusion.engine.engine import Engine
+from paddle_fusion.engine.request import Generation, Request
+from paddle_fusion.engine.spec import DecoderSpec
+from paddle_fusion.engine.weights import DecoderWeights, LayerWeights
+
+__all__ = ["DecoderSpec", "DecoderWeights", "Engine", "Generation", "LayerWeights", "Request"]

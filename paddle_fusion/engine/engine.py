@@ -1,0 +1,159 @@
+"""Continuous batching of requests on one model."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import paddle
+
+from paddle_fusion.core import checks
+from paddle_fusion.core.tensors import FLOAT_DTYPES, beside
+from paddle_fusion.engine.prompt import read_prompt
+from paddle_fusion.engine.request import Generation, Request
+from paddle_fusion.engine.row import Row
+from paddle_fusion.engine.scheduler import Scheduler
+from paddle_fusion.engine.spec import DecoderSpec
+from paddle_fusion.engine.step import Stepper
+from paddle_fusion.engine.weights import DecoderWeights, bind, compute_dtype_of
+from paddle_fusion.nn.paged_cache import PagedKVCache
+from paddle_fusion.rotary.embedding import RotaryEmbedding, position_axes
+
+
+class Engine:
+    """Answers up to `batch_size` requests at once, on the device that holds the weights.
+
+    A finished request leaves the batch and a waiting one enters. The cache has room for `cache_tokens` in
+    all, in pages of `page_size`, and requests wait for it. A step reads at most `chunk_size` tokens of
+    prompts. `dtype` is the activations'. Any thread may call any method.
+    """
+
+    def __init__(
+        self,
+        spec: DecoderSpec,
+        weights: DecoderWeights,
+        *,
+        batch_size: int = 32,
+        cache_tokens: int = 32768,
+        page_size: int = 64,
+        chunk_size: int = 512,
+        dtype: Any = "float32",
+    ) -> None:
+        sizes = {"batch_size": batch_size, "page_size": page_size, "chunk_size": chunk_size}
+        for name, size in sizes.items():
+            checks.integer(name, size, 1)
+        checks.integer("cache_tokens", cache_tokens, 2)
+        dtype = checks.dtype_spelt(dtype)
+        checks.choice("dtype", dtype, FLOAT_DTYPES)
+        self.spec, self.weights = spec, weights
+        self.max_length = min(spec.max_length, cache_tokens)
+        self._cache = PagedKVCache(
+            len(weights.layers),
+            spec.num_kv_heads,
+            spec.head_dim,
+            "bfloat16" if dtype == "float32" and compute_dtype_of(weights) else dtype,
+            num_pages=-(-cache_tokens // page_size),
+            page_size=page_size,
+            place=weights.embedding.place,
+        )
+        self._rotary = RotaryEmbedding(**spec.rope)
+        self._like = beside(weights.embedding, np.zeros(1, "float32")).astype(dtype)
+        self._scheduler = Scheduler(self._cache, batch_size, chunk_size)
+        self._lock = threading.Lock()
+        self._stepper = self._read_weights()
+
+    @property
+    def pages_in_use(self) -> int:
+        with self._lock:
+            self._scheduler.remove_finished()
+            return self._cache.num_pages - self._cache.free_pages
+
+    def generate(self, requests: Iterable[Request]) -> list[Generation]:
+        """The finished answers, in the order of the requests."""
+        answers = dict(self.stream(requests))
+        return [answers[index] for index in range(len(answers))]
+
+    def stream(self, requests: Iterable[Request]) -> Iterator[tuple[int, Generation]]:
+        """Yields (the request's index, its answer so far) whenever an answer has grown or finished.
+
+        It takes the next request only when the batch has room, so they may be made lazily. If it is closed or
+        raises, those of its requests that are unfinished are cancelled.
+        """
+        unsent: Iterator[tuple[int, Request]] | None = enumerate(requests)
+        live: dict[int, Generation] = {}
+        shown: dict[int, int] = {}
+        try:
+            while unsent or live:
+                while unsent and (not live or self._has_room()):
+                    if (entry := next(unsent, None)) is None:
+                        unsent = None
+                    else:
+                        live[entry[0]], shown[entry[0]] = self.submit(entry[1]), 0
+                if live:
+                    self.step()
+                for index, generation in list(live.items()):
+                    if generation.finish:
+                        del live[index], shown[index]
+                    elif len(generation.tokens) > shown[index]:
+                        shown[index] = len(generation.tokens)
+                    else:
+                        continue
+                    yield index, generation
+        finally:
+            for generation in live.values():
+                self.cancel(generation)
+
+    def submit(self, request: Request) -> Generation:
+        """Queues a request. Its answer grows as `step` is called."""
+        row = self._row_for(request)
+        self._add(row)
+        return row.generation
+
+    def step(self) -> list[Generation]:
+        """Runs the model once. Returns the answers that grew or failed."""
+        with self._lock:
+            self._scheduler.remove_finished()
+            counts = self._scheduler.next_step()
+            answered = self._stepper.run(counts) if counts else []
+            self._scheduler.remove_finished()
+        return [row.generation for row in answered]
+
+    def cancel(self, generation: Generation) -> None:
+        """Ends an unfinished answer. Its pages are free for the next step."""
+        generation.finish = generation.finish or "cancelled"
+
+    def logits(self, request: Request) -> np.ndarray:
+        """The float32 logits after each token of the prompt, [tokens, vocabulary], with no penalty."""
+        row = self._row_for(dataclasses.replace(request, max_new_tokens=1, repetition_penalty=1.0))
+        row.prompt_logits = []
+        self._add(row)
+        try:
+            while not row.generation.finish:
+                self.step()
+        finally:
+            self.cancel(row.generation)
+        return np.stack(row.prompt_logits)
+
+    def _row_for(self, request: Request) -> Row:
+        if not isinstance(request, Request):
+            raise TypeError(f"request is a {type(request).__name__}; expected a Request")
+        prompt = read_prompt(request, self.weights.embedding, position_axes(self._rotary), self.max_length)
+        return Row(request, prompt, self.weights.head.out_features, self.max_length)
+
+    def _add(self, row: Row) -> None:
+        with self._lock:
+            self._scheduler.remove_finished()
+            if not len(self._scheduler):  # a layer's weight may have been replaced since the last request
+                self._stepper = self._read_weights()
+            self._scheduler.add(row)
+
+    def _has_room(self) -> bool:
+        with self._lock:
+            return self._scheduler.has_room()
+
+    @paddle.no_grad()
+    def _read_weights(self) -> Stepper:
+        return Stepper(bind(self.spec, self.weights, self._cache), self._cache, self._rotary, self._like)

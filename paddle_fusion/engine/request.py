@@ -1,0 +1,67 @@
+"""What is asked of an engine, and its answer."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+
+import numpy as np
+from paddle import Tensor
+
+from paddle_fusion.core import checks
+from paddle_fusion.ops.sample import Filters, check_seed
+
+Integers = Sequence[int] | np.ndarray | Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One prompt, and how to continue it. By default it is greedy, and runs until the context is full.
+
+    Each `image_token` among the `ids` takes the next row of `embeddings`; with no `image_token`, every id
+    does. `position_ids` is [S], or [axes, S] for M-RoPE, and the answer goes on from the largest. Tokens
+    where `attention_mask` is 0 are padding, and are dropped. The sampling options are those of `sample`, and
+    the penalty covers the prompt and the answer.
+    """
+
+    ids: Integers
+    _: KW_ONLY
+    embeddings: Tensor | None = None
+    image_token: int | None = None
+    position_ids: Integers | Sequence[Sequence[int]] | None = None
+    attention_mask: Integers | None = None
+    max_new_tokens: int | None = None
+    stop_tokens: Collection[int] = ()
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    repetition_penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens is not None:
+            checks.integer("max_new_tokens", self.max_new_tokens, 1)
+        if not isinstance(self.stop_tokens, Collection):
+            raise TypeError(f"stop_tokens is {self.stop_tokens!r}; expected a list of ids")
+        for token in self.stop_tokens:
+            checks.integer("an entry of stop_tokens", token)
+        if self.image_token is not None:
+            checks.integer("image_token", self.image_token)
+        if self.embeddings is not None:
+            checks.tensor("embeddings", self.embeddings, ranks=(2,))
+        Filters(self.temperature, self.top_k, self.top_p, self.min_p).checked()
+        check_seed(self.seed)
+        checks.number("repetition_penalty", self.repetition_penalty, 0, exclusive=True)
+
+
+@dataclass(eq=False)
+class Generation:
+    """An answer so far. `tokens` includes the stop token.
+
+    `finish` is None, and then "stop", "length", "cancelled", or "error" with the reason in `error`.
+    """
+
+    tokens: list[int] = field(default_factory=list)
+    finish: str | None = None
+    error: str | None = None

@@ -1,0 +1,68 @@
+"""A request while an engine works on it: one row of the batch and of the cache."""
+
+from __future__ import annotations
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_fusion.engine.prompt import Prompt
+from paddle_fusion.engine.request import Generation, Request
+from paddle_fusion.ops.sample import NO_TOKEN, Filters, seeded_draw
+
+
+class Row:
+    """Its tokens are the prompt's and then the answer's, and are numbered together."""
+
+    def __init__(self, request: Request, prompt: Prompt, vocab_size: int, max_length: int) -> None:
+        self.generation = Generation()
+        self.prompt, self.prompt_length = prompt, len(prompt.ids)
+        self.max_length = min(max_length, self.prompt_length + (request.max_new_tokens or max_length))
+        self.filters = Filters(request.temperature, request.top_k, request.top_p, request.min_p).checked()
+        self.penalty = float(request.repetition_penalty)
+        self.seen = set(prompt.ids[prompt.ids < vocab_size].tolist()) if self.penalty != 1 else set()
+        self.prompt_logits: list[np.ndarray] | None = None  # a list asks for those of every token
+        self._stop_tokens = frozenset(request.stop_tokens)
+        self._next_position = int(prompt.positions.max()) + 1
+        self._seed = request.seed
+        if self._seed is None and self.filters.temperature > 0:
+            self._seed = paddle.randint(0, 2**31 - 1, [1], dtype="int64").item()
+
+    def __len__(self) -> int:
+        return self.prompt_length + len(self.generation.tokens)
+
+    def inputs(self, start: int, stop: int, first_embedding: int) -> tuple[list[int], Tensor | None]:
+        """The ids of these tokens, with -1 - i for a step's embedding i, and their own embeddings."""
+        answer = slice(max(start - self.prompt_length, 0), max(stop - self.prompt_length, 0))
+        if start >= self.prompt_length:
+            return self.generation.tokens[answer], None
+        ids, embedded, embeddings, _ = self.prompt
+        before, own = int(embedded[:start].sum()), embedded[start:stop]
+        marked = np.where(own, -first_embedding - own.cumsum(), ids[start:stop])
+        rows = embeddings[before : before + int(own.sum())] if embeddings is not None and own.any() else None
+        return marked.tolist() + self.generation.tokens[answer], rows
+
+    def positions(self, start: int, stop: int) -> list[list[int]]:
+        """[tokens][axes]"""
+        positions, offset = self.prompt.positions, self._next_position - self.prompt_length
+        answer = [[offset + i] * len(positions) for i in range(max(start, self.prompt_length), stop)]
+        return answer if start >= self.prompt_length else positions[:, start:stop].T.tolist() + answer
+
+    def draw(self) -> float:
+        return 0.0 if self._seed is None else seeded_draw(self._seed, len(self.generation.tokens))
+
+    def accept(self, token: int) -> None:
+        generation = self.generation
+        if generation.finish:  # it was cancelled during the step
+            return
+        if token == NO_TOKEN:
+            generation.error = f"the logits after token {len(self)} hold a NaN, or only -inf"
+            generation.finish = "error"
+            return
+        if self.penalty != 1:
+            self.seen.add(token)
+        generation.tokens.append(token)
+        if token in self._stop_tokens:
+            generation.finish = "stop"
+        elif len(self) >= self.max_length:
+            generation.finish = "length"

@@ -1,0 +1,83 @@
+"""What a decoder computes, as data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from paddle_fusion.core import checks
+from paddle_fusion.ops.attention_options import check_heads
+from paddle_fusion.rotary.config import field, read_config
+from paddle_fusion.rotary.embedding import RotaryEmbedding
+
+_LLAMA_LIKE = (None, "llama", "vllama3", "mistral", "qwen2")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderSpec:
+    """Each layer is x += out(attention(rms_norm(x))), then x += down(swiglu(gate_up(rms_norm(x)))).
+
+    `rope` holds the arguments of `RotaryEmbedding`. `windows` has, for each layer, the number of keys that a
+    query sees before its own, or None for all. `max_length` is the most tokens in a prompt and its answer.
+    """
+
+    hidden_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    max_length: int
+    rope: Mapping[str, Any]
+    norm_eps: float = 1e-6
+    scale: float | None = None
+    softcap: float | None = None
+    windows: Sequence[int | None] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("hidden_size", "num_heads", "num_kv_heads", "head_dim", "max_length"):
+            checks.integer(name, getattr(self, name), 1)
+        check_heads("the spec", self.num_heads, self.num_kv_heads)
+        checks.number("norm_eps", self.norm_eps, 0)
+        if self.scale is not None:
+            checks.number("scale", self.scale)
+        if self.softcap is not None:
+            checks.number("softcap", self.softcap, 0, exclusive=True)
+        for window in self.windows or ():
+            if window is not None:
+                checks.integer("an entry of windows", window)
+        if (rotated := RotaryEmbedding(**self.rope).dim) > self.head_dim:
+            raise ValueError(f"rope turns {rotated} channels; expected at most head_dim, {self.head_dim}")
+
+    @classmethod
+    def from_config(cls, config: Any) -> DecoderSpec:
+        """Reads the config, dict or object, of a Llama, Mistral or Qwen2 decoder."""
+        checks.choice("model_type", checks.lowered(field(config, "model_type")), _LLAMA_LIKE)
+        checks.choice("hidden_act", checks.lowered(field(config, "hidden_act")), (None, "silu", "swish"))
+        hidden, heads = field(config, "hidden_size"), field(config, "num_attention_heads")
+        checks.integer("hidden_size", hidden, 1)
+        checks.integer("num_attention_heads", heads, 1)
+        checks.integer("max_position_embeddings", field(config, "max_position_embeddings"), 1)
+        return cls(
+            hidden_size=hidden,
+            num_heads=heads,
+            num_kv_heads=field(config, "num_key_value_heads", default=heads),
+            head_dim=field(config, "head_dim", default=hidden // heads),
+            max_length=field(config, "max_position_embeddings"),
+            rope=read_config(config, None),
+            norm_eps=field(config, "rms_norm_eps", default=1e-6),
+            windows=_windows(config),
+        )
+
+
+def _windows(config: Any) -> tuple[int | None, ...] | None:
+    """A config's `sliding_window` counts the query's own key. Llama has none, and Qwen2 only when asked."""
+    kind, size = checks.lowered(field(config, "model_type")), field(config, "sliding_window")
+    if size is None or kind not in (None, "mistral", "qwen2"):
+        return None
+    if not field(config, "use_sliding_window", default=kind != "qwen2"):
+        return None
+    layers = range(field(config, "num_hidden_layers"))
+    if kinds := field(config, "layer_types"):
+        return tuple(size - 1 if kinds[layer] == "sliding_attention" else None for layer in layers)
+    first = field(config, "max_window_layers", default=28 if kind == "qwen2" else 0)
+    return tuple(size - 1 if layer >= first else None for layer in layers)

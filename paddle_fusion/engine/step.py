@@ -1,0 +1,108 @@
+"""Packs some rows' next tokens into one `DecoderStep`, and hands each row its result."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_fusion.core.tensors import beside
+from paddle_fusion.engine.row import Row
+from paddle_fusion.nn.paged_cache import PagedKVCache
+from paddle_fusion.ops.decoder import Decoder, DecoderStep
+from paddle_fusion.rotary.embedding import RotaryEmbedding, tables_at
+
+_HISTORY_STEP = 256  # histories are padded to a multiple, so that dispatch sees few shapes
+
+Span = tuple[Row, int, int]  # the row's tokens from one number up to another
+
+
+class Stepper:
+    """`like` has the activations' dtype and device."""
+
+    def __init__(self, decoder: Decoder, cache: PagedKVCache, rotary: RotaryEmbedding, like: Tensor) -> None:
+        self._decoder, self._cache, self._rotary, self._like = decoder, cache, rotary, like
+
+    def run(self, counts: dict[Row, int]) -> list[Row]:
+        """Returns the rows that got a token. If the step raises, it can be taken again."""
+        cache = self._cache
+        spans = [(row, cache.length(row), cache.length(row) + count) for row, count in counts.items()]
+        sampled = _sampled(spans)
+        with cache.append(counts) as batch:
+            inputs = *self._tokens(spans), *self._tables(spans), *batch, *self._sampling(sampled)
+            outputs = DecoderStep.run(*inputs, self._decoder)
+            if not sampled:
+                return []
+            tokens, logits = outputs
+            _keep_prompt_logits(sampled, logits)
+            last = dict(zip(sampled.values(), tokens.tolist(), strict=True))
+            answered = [row for row, _, stop in spans if stop == len(row)]
+            for row in answered:
+                row.accept(last[row])
+        return answered
+
+    def _placed(self, values: Any, dtype: str = "int64") -> Tensor:
+        return beside(self._like, np.asarray(values, dtype))
+
+    def _tokens(self, spans: list[Span]) -> tuple[Tensor, Tensor | None]:
+        ids: list[int] = []
+        embeddings: list[Tensor] = []
+        for row, start, stop in spans:
+            own_ids, own_embeddings = row.inputs(start, stop, sum(map(len, embeddings)))
+            ids += own_ids
+            if own_embeddings is not None:
+                embeddings.append(own_embeddings.astype(self._like.dtype))
+        return self._placed(ids), paddle.concat(embeddings) if embeddings else None
+
+    def _tables(self, spans: list[Span]) -> tuple[Tensor, Tensor]:
+        """Where frequencies depend on the length, each row's are those for its own."""
+        groups = [[span] for span in spans] if self._rotary.depends_on_length else [spans]
+        tables = []
+        for group in groups:
+            positions = np.array([axes for row, start, stop in group for axes in row.positions(start, stop)])
+            tables.append(tables_at(self._rotary, self._like, positions.T, len(group[0][0])))
+        if len(tables) == 1:
+            return tables[0]
+        return paddle.concat([cos for cos, _ in tables]), paddle.concat([sin for _, sin in tables])
+
+    def _sampling(self, sampled: dict[int, Row]) -> tuple[Any, ...]:
+        """The step's fields from `sampled` to `penalties`."""
+        if not sampled:
+            return None, None, None, (), ()
+        rows = list(sampled.values())
+        penalties = tuple({row.penalty for row in rows} - {1.0})
+        return (
+            self._placed(list(sampled)),
+            self._placed([row.filters for row in rows], "float32"),
+            self._placed([row.draw() for row in rows], "float32"),
+            tuple([self._history(rows, penalty) for penalty in penalties]),
+            penalties,
+        )
+
+    def _history(self, rows: list[Row], penalty: float) -> Tensor:
+        longest = max(len(row.seen) for row in rows if row.penalty == penalty)
+        history = np.full((len(rows), (longest // _HISTORY_STEP + 1) * _HISTORY_STEP), -1)
+        for ids, row in zip(history, rows, strict=True):
+            if row.penalty == penalty:
+                ids[: len(row.seen)] = list(row.seen)
+        return self._placed(history)
+
+
+def _sampled(spans: list[Span]) -> dict[int, Row]:
+    """The step's tokens that need logits, and whose they are."""
+    sampled, end = {}, 0
+    for row, start, stop in spans:
+        end += stop - start
+        if row.prompt_logits is not None:
+            sampled.update(dict.fromkeys(range(end - (stop - start), end), row))
+        elif stop == len(row):
+            sampled[end - 1] = row
+    return sampled
+
+
+def _keep_prompt_logits(sampled: dict[int, Row], logits: Tensor) -> None:
+    for index, row in enumerate(sampled.values()):
+        if row.prompt_logits is not None:
+            row.prompt_logits.append(logits[index].astype("float32").numpy())

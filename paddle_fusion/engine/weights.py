@@ -1,0 +1,110 @@
+"""A decoder's weights, and how they join a spec and a cache to make the operator's `Decoder`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from paddle import Tensor
+
+from paddle_fusion.core import checks
+from paddle_fusion.core.tensors import UNKNOWN
+from paddle_fusion.engine.spec import DecoderSpec
+from paddle_fusion.nn.linear import FusedLinear
+from paddle_fusion.nn.paged_cache import PagedKVCache
+from paddle_fusion.ops.decoder import Decoder, Layer, Options
+from paddle_fusion.ops.linear import Operands
+
+
+@dataclass(frozen=True)
+class LayerWeights:
+    """The norms are RMSNorm weights. `qkv` gives q, k and v side by side, and `gate_up` applies "swiglu"."""
+
+    attention_norm: Tensor
+    qkv: FusedLinear
+    out: FusedLinear
+    mlp_norm: Tensor
+    gate_up: FusedLinear
+    down: FusedLinear
+
+
+@dataclass(frozen=True)
+class DecoderWeights:
+    """`embedding` is [vocabulary, hidden], in any float dtype. `norm` comes before `head`."""
+
+    embedding: Tensor
+    layers: Sequence[LayerWeights]
+    norm: Tensor
+    head: FusedLinear
+
+    def __post_init__(self) -> None:
+        checks.tensor("embedding", self.embedding, ranks=(2,))
+        if not self.layers:
+            raise ValueError("layers is empty; expected at least one")
+
+
+def compute_dtype_of(weights: DecoderWeights) -> str | None:
+    """What attention and the cache may round to: what every layer's projection of q, k and v may."""
+    permitted = {getattr(layer.qkv, "compute_dtype", None) for layer in weights.layers}
+    return permitted.pop() if len(permitted) == 1 else None
+
+
+def bind(spec: DecoderSpec, weights: DecoderWeights, cache: PagedKVCache) -> Decoder:
+    hidden, attended = spec.hidden_size, spec.num_heads * spec.head_dim
+    projected = attended + 2 * spec.num_kv_heads * spec.head_dim
+    windows = spec.windows or [None] * len(weights.layers)
+    if len(windows) != len(weights.layers):
+        raise ValueError(f"windows has {len(windows)} entries; expected {len(weights.layers)}, one a layer")
+    checks.shape("embedding", weights.embedding, [UNKNOWN, hidden], "with the spec's hidden_size")
+
+    layers = []
+    for index, (layer, window) in enumerate(zip(weights.layers, windows, strict=True)):
+        name = f"layers[{index}]"
+        bound = Layer(
+            _norm(f"{name}.attention_norm", layer.attention_norm, hidden),
+            _operands(f"{name}.qkv", layer.qkv, hidden, projected),
+            _operands(f"{name}.out", layer.out, attended, hidden),
+            _norm(f"{name}.mlp_norm", layer.mlp_norm, hidden),
+            _operands(f"{name}.gate_up", layer.gate_up, hidden, None, "swiglu"),
+            _operands(f"{name}.down", layer.down, layer.gate_up.out_features, hidden),
+            cache.k_pages[index],
+            cache.v_pages[index],
+            None if window is None else min(int(window), spec.max_length),
+        )
+        layers.append(bound)
+
+    norm, head = _norm("norm", weights.norm, hidden), _operands("head", weights.head, hidden, None)
+    if weights.head.out_features > len(weights.embedding):
+        raise ValueError(
+            f"head gives {weights.head.out_features} logits; "
+            f"expected at most the {len(weights.embedding)} tokens that have an embedding"
+        )
+    options = Options(
+        int(spec.num_heads),
+        int(spec.num_kv_heads),
+        int(spec.head_dim),
+        float(spec.norm_eps),
+        float(spec.head_dim**-0.5 if spec.scale is None else spec.scale),
+        float(spec.softcap or 0),
+        bool(spec.rope.get("interleaved")),
+        compute_dtype_of(weights),
+    )
+    return Decoder(options, weights.embedding, layers, norm, head)
+
+
+def _norm(name: str, weight: Tensor, hidden: int) -> Tensor:
+    checks.tensor(name, weight)
+    checks.per_channel(name, weight, hidden)
+    return weight
+
+
+def _operands(
+    name: str, layer: FusedLinear, inputs: int, outputs: int | None, activation: str | None = None
+) -> Operands:
+    if not isinstance(layer, FusedLinear):
+        raise TypeError(f"{name} is a {type(layer).__name__}; expected a FusedLinear")
+    found = layer.in_features, layer.out_features, layer.activation
+    expected = inputs, outputs or layer.out_features, activation
+    if found != expected:
+        raise ValueError(f"{name} has (in_features, out_features, activation) {found}; expected {expected}")
+    return layer._operands()
