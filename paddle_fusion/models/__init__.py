@@ -1,0 +1,5 @@
+"""Model families, read from Hugging Face checkpoints into what the engine runs."""
+
+from paddle_fusion.models.smolvlm.model import SmolVLM
+
+__all__ = ["SmolVLM"]

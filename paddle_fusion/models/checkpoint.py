@@ -1,0 +1,111 @@
+"""Reads safetensors weights. Each tensor is mapped on its own, and its pages go when it does."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_fusion.core.device import get_env_device
+from paddle_fusion.models.folder import weight_files
+from paddle_fusion.nn import FusedLinear
+from paddle_fusion.nn.packed import dtypes_named
+
+# NumPy has no bfloat16, and Paddle reads uint16 as its bits.
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "uint16"}
+
+
+class _Entry(NamedTuple):
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Checkpoint:
+    """Every reader takes the shape that the config implies, and refuses another."""
+
+    def __init__(
+        self, folder: Path, weight_dtype: str | None = None, compute_dtype: str | None = None
+    ) -> None:
+        weight_dtype, self.compute_dtype = dtypes_named(weight_dtype, compute_dtype)
+        self.weight_dtype = weight_dtype or "bfloat16"
+        self._entries: dict[str, _Entry] = {}
+        for path in weight_files(folder):
+            self._entries |= _entries_of(path)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def stored(self, name: str, *shape: int) -> Tensor:
+        """A tensor in the checkpoint's own dtype. On the CPU it is read only where it is used."""
+        return _as_tensor(self._mapped(name, shape))
+
+    def float32(self, name: str, *shape: int) -> Tensor:
+        array = self._mapped(name, shape)
+        if array.dtype == "uint16":
+            array = (array.astype("uint32") << 16).view("float32")
+        return paddle.to_tensor(array.astype("float32"))
+
+    def layer_norm(self, name: str, width: int, eps: float) -> paddle.nn.LayerNorm:
+        norm = paddle.nn.LayerNorm(width, eps)
+        for key, parameter in norm.named_parameters():
+            parameter.set_value(self.float32(f"{name}.{key}", width))
+            parameter.stop_gradient = True
+        return norm
+
+    def linear(
+        self, widths: Mapping[str, int], *inputs: int, bias: bool = False, activation: str | None = None
+    ) -> FusedLinear:
+        """The layers named in `widths`, side by side. Each weight is stored as [width, *inputs]."""
+        weights = [
+            _as_tensor(self._mapped(f"{name}.weight", (width, *inputs)).reshape(width, -1)).T
+            for name, width in widths.items()
+        ]
+        return FusedLinear(
+            weights,
+            [self.float32(f"{name}.bias", width) if bias else None for name, width in widths.items()],
+            weight_dtype=self.weight_dtype,
+            activation=activation,
+            compute_dtype=self.compute_dtype,
+        )
+
+    def _mapped(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if name not in self:
+            raise ValueError(f"the checkpoint has no {name}; expected it, by config.json")
+        entry = self._entries[name]
+        if entry.shape != shape:
+            raise ValueError(f"{name} has shape {list(entry.shape)}; expected {list(shape)}, by config.json")
+        if entry.dtype not in _DTYPES:
+            raise ValueError(f"{name} is stored as {entry.dtype}; expected one of {', '.join(_DTYPES)}")
+        array = np.memmap(entry.path, _DTYPES[entry.dtype], "c", entry.offset, shape)
+        return np.require(array, requirements=["ALIGNED", "ENSUREARRAY"])  # the format allows any offset
+
+
+def _entries_of(path: Path) -> dict[str, _Entry]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "np") as validated:
+            names = validated.keys()
+    except (OSError, SafetensorError) as error:
+        raise ValueError(f"cannot read {path}: {error}") from error
+    with path.open("rb") as file:  # the header's length, the header, and then the tensors
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    return {
+        name: _Entry(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        for name, entry in header.items()
+        if name in names
+    }
+
+
+def _as_tensor(array: np.ndarray) -> Tensor:
+    if get_env_device() == "cpu":
+        return Tensor(array, place=paddle.CPUPlace(), zero_copy=True)
+    return paddle.to_tensor(array)

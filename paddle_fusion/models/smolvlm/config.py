@@ -1,0 +1,48 @@
+"""config.json, with Transformers' defaults filled in. What the model cannot obey is refused by name."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from paddle_fusion.models.folder import read_json
+from paddle_fusion.models.llama import decoder_config
+from paddle_fusion.models.settings import Config, completed
+
+_DEFAULTS = {"image_token_id": 128257, "scale_factor": 2, "tie_word_embeddings": False}
+_VISION_DEFAULTS = {
+    "hidden_size": 1152,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 16,
+    "image_size": 224,
+    "patch_size": 32,
+    "layer_norm_eps": 1e-6,
+}
+_VISION_SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("gelu_pytorch_tanh", "gelu_new"),  # two names of one function
+    "num_channels": (3,),
+}
+
+
+def read_config(folder: Path) -> Config:
+    if not (folder / "config.json").is_file():
+        raise ValueError(f"{folder} has no config.json; expected a SmolVLM in Hugging Face's format")
+    given = read_json(folder / "config.json")
+    if given.get("model_type") not in ("idefics3", "smolvlm"):
+        raise ValueError(f"{folder} is a {given.get('model_type', 'nameless')} model; expected a SmolVLM")
+    config = completed("config", given, _DEFAULTS, {"quantization_config": (None,)})
+    text = config["text_config"] = decoder_config("text_config", given.get("text_config"))
+    text["tie_word_embeddings"] = text["tie_word_embeddings"] or config["tie_word_embeddings"]
+    vision = completed("vision_config", given.get("vision_config"), _VISION_DEFAULTS, _VISION_SUPPORTED)
+    config["vision_config"] = vision
+
+    heads, hidden, merge = vision["num_attention_heads"], vision["hidden_size"], config["scale_factor"]
+    if hidden % heads:
+        raise ValueError(f"vision_config.num_attention_heads is {heads}; expected a divisor of {hidden}")
+    side = vision["image_size"] // vision["patch_size"]
+    if side < merge or side % merge:
+        raise ValueError(
+            f"config.scale_factor is {merge}; expected a divisor of {side}, a tile's patches a side"
+        )
+    return config

@@ -1,0 +1,62 @@
+"""The SigLIP tower and its connector: from a tile's pixels to its tokens for the decoder, in float32."""
+
+from __future__ import annotations
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_fusion.models.checkpoint import Checkpoint
+from paddle_fusion.models.settings import Config
+from paddle_fusion.ops.attention import attention
+
+_PREFIX = "model.vision_model"
+
+
+class _Layer:
+    def __init__(self, checkpoint: Checkpoint, name: str, config: Config) -> None:
+        hidden, wide, eps = config["hidden_size"], config["intermediate_size"], config["layer_norm_eps"]
+        self.heads, self.compute_dtype = config["num_attention_heads"], checkpoint.compute_dtype
+        self.attention_norm = checkpoint.layer_norm(f"{name}.layer_norm1", hidden, eps)
+        qkv = {f"{name}.self_attn.{part}_proj": hidden for part in "qkv"}
+        self.qkv = checkpoint.linear(qkv, hidden, bias=True)
+        self.out = checkpoint.linear({f"{name}.self_attn.out_proj": hidden}, hidden, bias=True)
+        self.mlp_norm = checkpoint.layer_norm(f"{name}.layer_norm2", hidden, eps)
+        self.up = checkpoint.linear({f"{name}.mlp.fc1": wide}, hidden, bias=True, activation="gelu_tanh")
+        self.down = checkpoint.linear({f"{name}.mlp.fc2": hidden}, wide, bias=True)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(x, norm=self.attention_norm).reshape([0, 0, 3, self.heads, -1])
+        attended = attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], compute_dtype=self.compute_dtype)
+        x = self.out(attended.flatten(2), residual=x)
+        return self.up(x, norm=self.mlp_norm, then=self.down, residual=x)
+
+
+class VisionTower:
+    def __init__(self, checkpoint: Checkpoint, config: Config) -> None:
+        vision = config["vision_config"]
+        hidden, patch = vision["hidden_size"], vision["patch_size"]
+        self.patch, self.side, self.merge = patch, vision["image_size"] // patch, config["scale_factor"]
+        connector = {"model.connector.modality_projection.proj": config["text_config"]["hidden_size"]}
+        self.connector = checkpoint.linear(connector, hidden * self.merge**2)
+        name = f"{_PREFIX}.embeddings"
+        self.embed = checkpoint.linear({f"{name}.patch_embedding": hidden}, 3, patch, patch, bias=True)
+        self.positions = checkpoint.float32(f"{name}.position_embedding.weight", self.side**2, hidden)[None]
+        self.layers = [
+            _Layer(checkpoint, f"{_PREFIX}.encoder.layers.{index}", vision)
+            for index in range(vision["num_hidden_layers"])
+        ]
+        self.norm = checkpoint.layer_norm(f"{_PREFIX}.post_layernorm", hidden, vision["layer_norm_eps"])
+
+    @paddle.no_grad()
+    def __call__(self, pixels: np.ndarray) -> Tensor:
+        """One square tile [3, height, width] -> [tokens, the decoder's width]."""
+        side, patch, merge = self.side, self.patch, self.merge
+        patches = pixels[:, : side * patch, : side * patch].reshape(3, side, patch, side, patch)
+        patches = patches.transpose(1, 3, 0, 2, 4).reshape(1, side * side, -1)
+        x = self.embed(paddle.to_tensor(patches, "float32"), self.positions)
+        for layer in self.layers:
+            x = layer(x)
+        # Each square of merge x merge patches becomes one token.
+        x = self.norm(x).reshape([side // merge, merge, side // merge, -1])
+        return self.connector(x.transpose([0, 2, 1, 3]).reshape([(side // merge) ** 2, -1]))
