@@ -126,7 +126,7 @@ class Engine:
         generation.finish = generation.finish or "cancelled"
 
     def logits(self, request: Request) -> np.ndarray:
-        """The float32 logits after each token of the prompt, [tokens, vocabulary], with no penalty."""
+        """The logits after each token of the prompt, [tokens, vocabulary], with no penalty."""
         row = self._row_for(dataclasses.replace(request, max_new_tokens=1, repetition_penalty=1.0))
         row.prompt_logits = []
         self._add(row)

@@ -38,7 +38,7 @@ class Scheduler:
     def next_step(self) -> dict[Row, int]:
         """Every row that is answering, and up to a chunk of prompt tokens in all.
 
-        A prompt is cut at multiples of the chunk size and nowhere else, so its bits do not depend on its batch.
+        A prompt is cut only at multiples of the chunk size, so that its bits do not depend on its batch.
         """
         self._admit()
         counts, budget = {}, self._chunk_size

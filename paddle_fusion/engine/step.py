@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_fusion.core.precision import widen
 from paddle_fusion.core.tensors import beside
 from paddle_fusion.engine.row import Row
 from paddle_fusion.nn.paged_cache import PagedKVCache
@@ -105,4 +106,4 @@ def _sampled(spans: list[Span]) -> dict[int, Row]:
 def _keep_prompt_logits(sampled: dict[int, Row], logits: Tensor) -> None:
     for index, row in enumerate(sampled.values()):
         if row.prompt_logits is not None:
-            row.prompt_logits.append(logits[index].astype("float32").numpy())
+            row.prompt_logits.append(widen(logits[index]).numpy())

@@ -92,7 +92,9 @@ class PagedAttention(Operator, name="paged_attention"):
             used = check_page_table(table.numpy(), lengths.numpy(), pages, page_size)
             table = beside(table, table.numpy()[:, :used])
         if is_empty(q) or is_empty(table) or is_empty(self.k_pages):
-            return connected_zeros(q.shape, q, self.k_pages, self.v_pages)
+            no_keys = connected_zeros([1, 0, *q.shape[1:]], q, self.k_pages, self.v_pages)
+            arguments = no_keys, no_keys, None, None, self.scores, 0.0, "bshd", False
+            return Attention.run(q.unsqueeze(0), *arguments).squeeze(0)
         table, lengths = table.astype("int64"), lengths.astype("int64")
         if cu_seqlens is None:
             return self._attend(q.unsqueeze(1), table, lengths).squeeze(1)

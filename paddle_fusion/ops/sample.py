@@ -90,8 +90,10 @@ def sample(
         operands = np.broadcast_to(filters, (count, 4)), np.broadcast_to(np.nan_to_num(draws), count)
         tokens = Sample.run(logits.detach(), *(beside(logits, x.copy()) for x in operands))
     else:
-        random = paddle.rand([size_of(logits, 0)], "float32") * beside(logits, unseeded.astype("float32"))
-        tokens = Sample.run(logits, beside(logits, filters), random + beside(logits, np.nan_to_num(draws)))
+        random = paddle.rand([size_of(logits, 0)], "float32")
+        by_row = beside(logits, filters) + paddle.zeros_like(random).unsqueeze(1)
+        random = random * beside(logits, unseeded.astype("float32"))
+        tokens = Sample.run(logits, by_row, random + beside(logits, np.nan_to_num(draws)))
     if values_are_cheap(tokens) and (bad := np.flatnonzero(tokens.numpy() == NO_TOKEN)).size:
         raise ValueError(f"logits holds a NaN, or only -inf, in row {bad[0]}; expected a token to choose")
     return tokens
@@ -123,7 +125,7 @@ class Sample(Operator, name="sample"):
     """A row's token is the first at which the cumulative probability of those kept exceeds its draw."""
 
     logits: Tensor
-    filters: Tensor  # [B, 4]; in a static graph, one row may serve all
+    filters: Tensor  # [B, 4]
     draws: Tensor
 
     native_constraints = (EAGER_ONLY,)
@@ -152,7 +154,7 @@ class Sample(Operator, name="sample"):
         )
         ranked = paddle.sort(logits, axis=1, descending=True)
         k = top_k.masked_fill(top_k < 1, 2.0**40).masked_fill(greedy, 1.0).astype("int64").clip(1, vocab_size)
-        least = paddle.take_along_axis(ranked, k - 1, 1)
+        least = paddle.take_along_axis(ranked, k - 1, 1, broadcast=False)
         weights = exponents.exp().masked_fill((logits < least) | (exponents < -87), 0.0)
         weights = _keep_top_p(weights, top_p.masked_fill(greedy, 1.0))
         weights = weights.masked_fill(weights < min_p, 0.0)
@@ -176,7 +178,7 @@ def _keep_top_p(weights: Tensor, top_p: Tensor) -> Tensor:
     limit = (top_p * cumulative[:, -1:]).astype("float32").astype(weights.dtype)  # as the kernel rounds it
     needed = (cumulative - ranked < limit) | (top_p >= 1) | (count_up(size_of(ranked, 1), ranked) < 1)
     count = needed.astype("int64").sum(1, keepdim=True)
-    least = paddle.take_along_axis(ranked, count - 1, 1)
+    least = paddle.take_along_axis(ranked, count - 1, 1, broadcast=False)
     tied = (weights >= least) & (weights <= least)  # Paddle's == takes close values for equal
     surplus = (weights >= least).astype("int64").sum(1, keepdim=True) - count
     return weights.masked_fill((weights < least) | (tied & (tied.astype("int64").cumsum(1) <= surplus)), 0.0)

@@ -20,6 +20,8 @@ FIRST_PART = {
     "mlp": "rms_norm",
     "cached_attention": "attention",
     "append_attention": "rope_append",
+    "paged_attention": "attention",
+    "decoder_step": "rms_norm",
 }
 
 

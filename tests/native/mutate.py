@@ -19,6 +19,7 @@ from paddle_fusion.backends import native as backend
 from paddle_fusion.native.loader import kernels
 from paddle_fusion.ops import native
 from tests.native import workload
+from tests.native.signatures import custom_ops
 
 HUGE = 2**40
 INTEGERS = [0, 1, 2, 3, -1, -2, 17, 2**30, 2**31 - 1, -(2**31), HUGE, 2**63 - 1, -(2**63)]
@@ -59,7 +60,7 @@ def module_entry(op, input_count):
     return call
 
 
-ENTRIES = {}
+ENTRIES, EXPORTED = {}, custom_ops()
 
 
 def valid_calls():
@@ -74,7 +75,8 @@ def valid_calls():
     def recording(run, op, inputs, options, wanted=1):
         name = op.forward.__name__
         custom_op = partial(paddle._C_ops._run_custom_op, f"paddle_fusion_{name}")
-        add(f"paddle_fusion_{name}", custom_op, op.exported(inputs, options))
+        if f"paddle_fusion_{name}" in EXPORTED:
+            add(f"paddle_fusion_{name}", custom_op, op.exported(inputs, options))
         add(name, module_entry(op, len(inputs)), inputs + options)
         return run(op, inputs, options, wanted)
 
@@ -133,6 +135,8 @@ def spoilt(x):
         return filled(
             [choose.choice([0, 1, 2, 8]) for _ in range(choose.randrange(5))], choose.choice(DTYPES)
         )
+    if not isinstance(x, int | float | str):  # a bound decoder
+        return choose.choice([None, 0])
     choices = {bool: [not x], float: FLOATS, str: WORDS}.get(type(x))
     return choose.choice(choices or [*INTEGERS, x % HUGE - 1, x % HUGE + 1])
 

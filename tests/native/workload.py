@@ -8,6 +8,7 @@ import paddle_fusion as pf
 from paddle_fusion.native import loader
 from paddle_fusion.testing.cases import CASES, DTYPES
 from paddle_fusion.testing.verify import call, inputs_of
+from tests.engine.tiny import tiny_engine, varied_requests
 
 LINEAR_SIZES = [(1, 8, 6), (3, 5, 34), (1, 257, 130), (4, 64, 64), (9, 1, 2), (13, 300, 198), (531, 17, 66)]
 
@@ -71,6 +72,12 @@ def caches(dtype):
             cache.attend_qkv(qkv, cos, sin, num_heads=4, interleaved=interleaved, window=(40, 0))
 
 
+def engines(dtype):
+    for mode in (None, "bfloat16", "int8"):
+        engine = tiny_engine(compute_dtype=mode, dtype=dtype, page_size=3, chunk_size=20, cache_tokens=150)
+        engine.generate(varied_requests(6))
+
+
 def losses(dtype):
     for rows, depth, words in ((3, 4, 5), (1, 17, 1), (37, 70, 301), (1100, 3, 2200)):
         hidden, weight = random(dtype, rows, depth, trains=True), random(dtype, depth, words, trains=True)
@@ -87,7 +94,7 @@ def dropouts(dtype):
 
 def run(dtype):
     paddle.seed(0)
-    for calls in (shared_cases, linears, matrix_units, caches, losses, dropouts):
+    for calls in (shared_cases, linears, matrix_units, caches, engines, losses, dropouts):
         calls(dtype)
 
 

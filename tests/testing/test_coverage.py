@@ -34,7 +34,7 @@ def test_a_prepared_call_can_be_repeated(case):
     def run():
         result = prepared.run()
         outputs = result if isinstance(result, tuple) else (result,)
-        return [to_array(y).tobytes() for y in (*outputs, *prepared.state())]
+        return [to_array(y).tobytes() for y in (*outputs, *prepared.state()) if y is not None]
 
     assert run() == run()
 

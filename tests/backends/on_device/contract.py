@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from paddle_fusion.testing import spec
-from paddle_fusion.testing.inputs import normal
+from paddle_fusion.testing.inputs import keep, normal
 from paddle_fusion.testing.operators.attention import attention
 
 ALL, HALF = ("float32", "bfloat16", "float16"), ("bfloat16", "float16")
@@ -87,14 +87,40 @@ def _cache_parts(case):
         yield attention("part", batch, tokens, length, heads, head_dim, q=q, k=held, v=held, **options)
 
 
+def _masked_attention(case, tokens, heads, head_dim):
+    options = {name: case.options[name] for name in ("scale", "softcap") if name in case.options}
+    q, held = (normal(1, tokens, count, head_dim, trainable=False) for count in heads)
+    q = q._replace(trainable=bool(case.trainable))
+    mask = keep(1, 1, tokens, tokens)
+    return attention("part", 1, tokens, tokens, heads, head_dim, q=q, k=held, v=held, mask=mask, **options)
+
+
+def _paged_parts(case):
+    arrays = case.arrays()
+    tokens, heads, head_dim = arrays["q"].shape
+    yield _masked_attention(case, tokens, (heads, arrays["k_pages"].shape[1]), head_dim)
+
+
+def _decoder_parts(case):
+    heads, x = case.options["heads"], normal(2, 8, trainable=False)
+    head_dim = case.arrays()["out"].shape[1] // heads[0]
+    table = normal(2, case.options.get("rotated", head_dim), trainable=False)
+    yield from (spec.case(operator, "part", x=x) for operator in ("matmul", "rms_norm", "swiglu"))
+    yield spec.case("rope", "part", cos=table, interleaved=case.options.get("interleaved"))
+    yield _masked_attention(case, 2, heads, head_dim)
+
+
 # No accelerator has one kernel for these, so each part finds its own.
 COMPOSED = dict.fromkeys(("linear", "normed_linear", "mlp"), _linear_parts)
 COMPOSED |= dict.fromkeys(("rope_append", "cached_attention", "append_attention"), _cache_parts)
+COMPOSED |= {"paged_attention": _paged_parts, "decoder_step": _decoder_parts}
 
 
 def serving_backends(device, case, dtype, gradients):
     """As `Verdict.backends`: more than one only where a case makes several calls."""
     if case.operator in COMPOSED:
+        if case.operator == "paged_attention" and case.tensors["k_pages"].dtype not in (None, dtype):
+            dtype = "float32"
         parts = COMPOSED[case.operator](case)
         return tuple(
             sorted({name for part in parts for name in serving_backends(device, part, dtype, gradients)})
