@@ -13,22 +13,29 @@ from typing import Any
 
 import torch
 import transformers
+from PIL import Image
 
-from examples.smolvlm import DEFAULT_IMAGE, DEFAULT_MODEL, DEFAULT_QUESTION, prompt
+from examples.smolvlm import DEFAULT_IMAGE, DEFAULT_MODEL, DEFAULT_QUESTION
+from paddle_fusion.models.folder import model_folder
 from tools import tiny_smolvlm
 
 OUTPUT = Path(__file__).parents[1] / "tests/examples/reference.json"
+GRANITE = "ibm-granite/granite-docling-258M"
 LOGITS_KEPT = 600  # the largest hundred, and the rest evenly spaced
 
 
 def record(folder: Path, image: Path, question: str, split: bool, penalty: float) -> dict[str, Any]:
     processor = transformers.AutoProcessor.from_pretrained(folder)
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    ids, tiles = prompt.encode(processor, prompt.read_image(image), question, split)
+    content = [{"type": "image"}, {"type": "text", "text": question}]
+    text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    inputs = processor(text=text, images=[Image.open(image)], do_image_splitting=split, return_tensors="np")
+    ids, tiles = inputs["input_ids"][0].tolist(), inputs["pixel_values"][0]
     output = model.generate(
         input_ids=torch.tensor([ids]),
         pixel_values=torch.tensor(tiles[None]),
         do_sample=False,
+        use_cache=True,
         max_new_tokens=24,
         repetition_penalty=penalty,
         return_dict_in_generate=True,
@@ -48,7 +55,7 @@ def record(folder: Path, image: Path, question: str, split: bool, penalty: float
 
 
 def main() -> None:
-    real, page = prompt.model_folder(DEFAULT_MODEL), Path(str(files("skimage") / "data/page.png"))
+    real, page = model_folder(DEFAULT_MODEL), Path(str(files("skimage") / "data/page.png"))
     with tempfile.TemporaryDirectory() as scratch:
         tiny = tiny_smolvlm.write(Path(scratch))
         records = {
@@ -57,6 +64,7 @@ def main() -> None:
             "tiny_split_penalised": record(tiny, DEFAULT_IMAGE, "Qu'est-ce, ça?", True, 1.5),
             "chelsea": record(real, DEFAULT_IMAGE, DEFAULT_QUESTION, False, 1.0),
             "page": record(real, page, "What is the title of this page?", False, 1.0),
+            "granite": record(model_folder(GRANITE), page, "Convert this page to docling.", False, 1.0),
         }
     lines = [f"{json.dumps(name)}: {json.dumps(content)}" for name, content in records.items()]
     OUTPUT.write_text("{\n" + ",\n".join(lines) + "\n}\n")

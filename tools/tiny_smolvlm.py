@@ -44,7 +44,10 @@ CONFIG: dict[str, Any] = {
         "layer_norm_eps": 1e-6,
     },
 }
-_TEMPLATE = "User:<image>{{ messages[0]['content'][1]['text'] }}<end_of_utterance>Assistant:"
+_TEMPLATE = (
+    "User:{% for part in messages[0]['content'] %}{{ part['text'] if part['type'] == 'text' else '<image>' }}"
+    "{% endfor %}<end_of_utterance>Assistant:"
+)
 
 
 def _shapes() -> dict[str, tuple[int, ...]]:

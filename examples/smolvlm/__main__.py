@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import argparse
-import logging
 import math
-import os
 import sys
 import time
 import warnings
-from collections.abc import Iterator
-from itertools import islice
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from examples.smolvlm import DEFAULT_IMAGE, DEFAULT_MODEL, DEFAULT_QUESTION
+
+INSTALL = '".[cpu,examples]"'
 
 
 class Parser(argparse.ArgumentParser):
@@ -62,72 +61,67 @@ def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def stream(tokens: Iterator[int], tokenizer: Any) -> list[float]:
-    """Prints the text as it comes. Returns the time at which each token came."""
-    ids, times, shown = [], [], 0
-    for token in tokens:
-        times.append(time.perf_counter())
-        ids.append(token)
-        # A character may span several tokens; until its last, it decodes as U+FFFD.
-        text = tokenizer.decode(ids, skip_special_tokens=True).lstrip().rstrip("\ufffd")
-        print(text[shown:], end="", flush=True)
-        shown = max(shown, len(text))
-    print(flush=True)
-    return times
-
-
-def answer(arguments: argparse.Namespace) -> None:
-    # The libraries take seconds to import, so each waits until what precedes it is known to be good.
-    from examples.smolvlm import prompt
-
-    image, folder = prompt.read_image(arguments.image), prompt.model_folder(arguments.model)
-    if not (folder / "config.json").is_file():
-        raise ValueError(f"{folder} has no config.json; expected a SmolVLM in Hugging Face's format")
-
-    from transformers import AutoConfig, AutoProcessor, GenerationConfig
-
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict()
-    if config["model_type"] not in ("idefics3", "smolvlm"):
-        raise ValueError(f"{arguments.model} is a {config['model_type']} model; expected a SmolVLM")
-    processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
-    ids, tiles = prompt.encode(processor, image, arguments.prompt, arguments.split_image)
-    stop = GenerationConfig.from_pretrained(folder).eos_token_id
-
+def answer(arguments: argparse.Namespace) -> int:
     import paddle_fusion as pf
-    from examples.smolvlm.checkpoint import Checkpoint
-    from examples.smolvlm.model import SmolVLM
+    from paddle_fusion.cli.generate.answers import cut_notice
+    from paddle_fusion.cli.generate.command import BLANK_NOTICE
+    from paddle_fusion.cli.generate.pages import pages_of
+    from paddle_fusion.cli.generate.text_stream import TextStream
+    from paddle_fusion.engine import Engine
+    from paddle_fusion.models import SmolVLM
+    from paddle_fusion.models.images import is_blank
 
-    if not os.environ.get("PADDLE_FUSION_NUM_THREADS"):
-        pf.set_num_threads(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
+    try:
+        with pages_of(str(arguments.image)) as pages:
+            image = next(iter(pages.values()))()
+    except ValueError as error:
+        raise ValueError(f"cannot read the image {arguments.image}: {error}") from error
+    if len(pages) > 1:
+        note(
+            f"warning: only the first of {len(pages)} pages is read; `paddle-fusion generate` reads them all"
+        )
+    if is_blank(image):
+        note(f"warning: {BLANK_NOTICE}")
+
     note(f"Loading {arguments.model} with {arguments.weights} weights")
-    model = SmolVLM(Checkpoint(folder, arguments.weights, arguments.compute), config)
+    model = SmolVLM(arguments.model, weight_dtype=arguments.weights, compute_dtype=arguments.compute)
+    engine = Engine(model.spec, model.weights, batch_size=1)
+    grid = model.processor.tiler.grid(image.size, arguments.split_image)
+    tiles, tokens = math.prod(grid) + 1, len(model.processor.ids(arguments.prompt, grid))
+    note(f"Reading {tiles} image tile(s) and {tokens} tokens on {pf.get_num_threads()} thread(s)")
 
-    note(f"Reading {len(tiles)} image tile(s) and {len(ids)} tokens on {pf.get_num_threads()} thread(s)")
-    tokens = model.generate(
-        ids, tiles, stop if isinstance(stop, list) else [stop], arguments.repetition_penalty
-    )
-    start = time.perf_counter()
+    text, times, start = TextStream(model.processor.chat, keep_markup=False), [], time.perf_counter()
     with pf.record_backends() as served:
-        times = stream(islice(tokens, arguments.max_new_tokens), processor.tokenizer)
+        request = model.request(
+            image,
+            arguments.prompt,
+            split=arguments.split_image,
+            max_new_tokens=arguments.max_new_tokens,
+            repetition_penalty=arguments.repetition_penalty,
+        )
+        for _, generation in engine.stream([request]):
+            times.append(time.perf_counter())
+            print(text.read(generation), end="\n" if generation.finish else "", flush=True)
+    if generation.finish == "error":
+        raise ValueError(generation.error)
+    if generation.finish == "length":
+        note(f"warning: {cut_notice(len(generation.tokens), arguments.max_new_tokens)}")
     rate = f", then {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s" if len(times) > 1 else ""
     note(f"First token after {times[0] - start:.2f} s{rate}")
     for backend in sorted({backend for _, backend in served}):
         note(f"Backend {backend} served " + ", ".join(sorted(name for name, by in served if by == backend)))
+    return 0
 
 
-def main() -> None:
-    arguments = parse_arguments()
-    # Paddle asks for ccache and turns on every library's log; Transformers misses PyTorch.
+def main() -> int:
+    arguments = parse_arguments()  # before Paddle, which takes seconds to import
     warnings.filterwarnings("ignore", "No ccache found")
-    logging.disable(logging.INFO)
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
-        answer(arguments)
-    except ModuleNotFoundError as error:
-        sys.exit(f'error: {error}; in the repository, run: pip install ".[cpu,examples]"')
-    except (OSError, ValueError) as error:
-        sys.exit(f"error: {' '.join(str(error).split())}")
+        from paddle_fusion.cli.generate import process
+    except ImportError as error:
+        sys.exit(f"error: {error}; in the repository, run: pip install {INSTALL}")
+    return process.run(partial(answer, arguments), INSTALL)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

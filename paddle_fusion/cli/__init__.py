@@ -1,13 +1,14 @@
-"""`python -m paddle_fusion info | check | bench`."""
+"""`python -m paddle_fusion info | check | bench | generate`."""
 
 from __future__ import annotations
 
 import argparse
 import json
+import sys
 from collections.abc import Sequence
 
 import paddle_fusion as pf
-from paddle_fusion.cli import bench, check, info
+from paddle_fusion.cli import bench, check, generate, info
 from paddle_fusion.testing.cases import BENCHMARKS, CASES, DTYPES, Case
 
 _COMMANDS = {"info": info, "check": check, "bench": bench}
@@ -36,11 +37,27 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--json", action="store_true", help="print the report as JSON")
     _add_selection(commands["check"], CASES, DTYPES)
     _add_selection(commands["bench"], BENCHMARKS, ["float32"])
+    subparsers.add_parser("generate", help=generate.__doc__)  # for the list: it has a parser of its own
     return parser
 
 
+def _generate(argv: Sequence[str]) -> int:
+    from paddle_fusion.cli.generate import options, process
+
+    def command() -> int:
+        from paddle_fusion.cli.generate.command import answer_all  # in here, a missing package is explained
+
+        return answer_all(parsed)
+
+    parsed = options.parse(argv)
+    return process.run(command)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    """Prints one report on stdout and progress on stderr. Returns 1 if a check failed or none ran."""
+    """Prints results on stdout and progress on stderr. Returns 1 if something failed, or if no check ran."""
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "generate":  # a subparser cannot take files and options in any order
+        return _generate(argv[1:])
     options = _parser().parse_args(argv)
     command = _COMMANDS[options.command]
     report = command.report(options)

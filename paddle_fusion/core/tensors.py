@@ -9,6 +9,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_fusion.native import framework
+
 TENSOR_TYPES = (Tensor, paddle.pir.Value)
 KERNEL_DTYPES = ("float32", "bfloat16", "float16")
 FLOAT_DTYPES = (*KERNEL_DTYPES, "float64")
@@ -47,7 +49,9 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 def beside(x: Tensor, array: np.ndarray) -> Tensor:
     """A copy of `array` on `x`'s device, in the array's dtype; uint16 holds bfloat16 bits."""
     if isinstance(x, Tensor) and paddle.in_dynamic_mode():
-        return Tensor(np.ascontiguousarray(array), x.place)  # several times quicker than to_tensor
+        array = np.ascontiguousarray(array)
+        on_cpu = framework.ONLY_CPU_EXISTS or x.place.is_cpu_place()
+        return framework.from_numpy(array) if on_cpu and array.size else Tensor(array, x.place)
     return paddle.assign(array)
 
 

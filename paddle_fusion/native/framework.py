@@ -46,6 +46,11 @@ def wrap(owner: Any, address: int, shape: list[int], dtype_number: int) -> Tenso
         "version": 3,
     }
     array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
-    tensor = empty_like(_ANY, DTYPES[dtype_number], CPU)  # Tensor's constructor takes three times as long
-    tensor.get_tensor().set(array, CPU, True)  # no copy
+    return from_numpy(array, share=True)
+
+
+def from_numpy(array: np.ndarray, share: bool = False) -> Tensor:
+    """A CPU tensor of a contiguous array that is not empty. Tensor's constructor takes ten times as long."""
+    tensor = empty_like(_ANY, _NEW.FLOAT32, CPU)
+    tensor.get_tensor().set(array, CPU, share)
     return tensor

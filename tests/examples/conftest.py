@@ -12,6 +12,7 @@ def reference():
 
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
+    pytest.importorskip("ml_dtypes", reason="needs the extra `test`")
     from tools import tiny_smolvlm
 
     return tiny_smolvlm.write(tmp_path_factory.mktemp("tiny"))

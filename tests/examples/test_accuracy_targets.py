@@ -2,8 +2,6 @@ from functools import cache
 
 import pytest
 
-pytest.importorskip("ml_dtypes", reason="needs the extra `examples`")
-pytest.importorskip("transformers", reason="needs the extra `examples`")
 pytest.importorskip("matplotlib", reason="needs the extra `bench`")
 pytest.importorskip("rapidfuzz", reason="needs the extra `bench`")
 
@@ -26,6 +24,6 @@ def test_perplexity_barely_rises(compute, rise):
 
 def test_int8_reads_a_page_within_four_characters_of_float32():
     page = pages.render("two columns")
-    exact, narrow = (error_rate([page.text], list(models.read([page], mode))) for mode in ("float32", "int8"))
+    exact, narrow = (error_rate([page.text], models.read([page], mode)) for mode in ("float32", "int8"))
     assert exact < 2
     assert narrow <= exact + 100 * 4 / len(page.text)  # the target in points is for all the pages together

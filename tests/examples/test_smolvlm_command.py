@@ -1,23 +1,31 @@
 import json
 import shutil
+import sys
+from subprocess import CompletedProcess
 
 import pytest
 
+from examples import smolvlm as defaults
 from examples.smolvlm import DEFAULT_IMAGE
-
-pytest.importorskip("ml_dtypes", reason="needs the extra `examples`")
-pytest.importorskip("transformers", reason="needs the extra `examples`")
+from examples.smolvlm.__main__ import main
+from paddle_fusion.cli.generate import SAMPLE_IMAGE, SAMPLE_QUESTION
+from paddle_fusion.models.smolvlm import DEFAULT_MODEL
 
 
 @pytest.fixture
-def smolvlm(run_python):
+def smolvlm(capsys, monkeypatch, set_threads):
     """Runs the command where PyTorch, and any other module named, cannot be imported."""
 
-    def run(*arguments, without=(), **options):
-        hide = f"import sys; sys.modules.update(dict.fromkeys({['torch', *without]}))"
-        script = f"{hide}; import runpy; runpy.run_module('examples.smolvlm', run_name='__main__')"
-        quiet = ("-W", "ignore:No ccache found")  # Paddle's own warning, on import
-        return run_python(*quiet, "-c", script, *arguments, PYTHONUTF8="1", **options)
+    def run(*arguments, without=()):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "argv", ["smolvlm", *map(str, arguments)])
+            for name in ("torch", "transformers", *without):
+                patch.setitem(sys.modules, name, None)
+            try:
+                status = main()
+            except SystemExit as stop:
+                status = stop.code
+        return CompletedProcess(arguments, status, *capsys.readouterr())
 
     return run
 
@@ -28,14 +36,26 @@ def assert_one_line_error(done, message):
     assert len(lines) == 1 and lines[0].startswith("error: ") and message in lines[0], done.stderr
 
 
-def test_every_flag(smolvlm, tiny_folder, reference):
+def test_its_defaults_are_those_of_the_package():
+    assert (defaults.DEFAULT_MODEL, defaults.DEFAULT_QUESTION) == (DEFAULT_MODEL, SAMPLE_QUESTION)
+    assert DEFAULT_IMAGE.read_bytes() == SAMPLE_IMAGE.read_bytes()
+
+
+def test_it_is_unsplit_and_drops_markup(smolvlm, tiny_folder, reference):
+    done = smolvlm("--model", tiny_folder)
+    assert done.stdout.startswith(reference["tiny"]["text"].rstrip("\ufffd"))
+    assert "1 image tile" in done.stderr and "cut at 128 token(s)" in done.stderr
+
+
+def test_every_flag(run_python, tiny_folder, reference):
     case = reference["tiny_split_penalised"]
-    done = smolvlm(
+    done = run_python(
+        *("-X", "utf8", "-m", "examples.smolvlm"),
         *(DEFAULT_IMAGE, "--split-image", case["question"], "--model", tiny_folder, "--weights", "Float32"),
         *("--repetition-penalty", case["penalty"], "--max-new-tokens", len(case["tokens"])),
     )
     assert done.stdout == case["text"].rstrip("\ufffd") + "\n"
-    for note in ("float32 weights", "5 image tile", "First token after", "tokens/s", "repetition_penalty_"):
+    for note in ("float32 weights", "5 image tile", "First token after", "tokens/s", " served "):
         assert note in done.stderr
 
 
@@ -61,12 +81,12 @@ def test_compute_alone_picks_the_weights(smolvlm, tiny_folder):
     ],
 )
 def test_bad_arguments(smolvlm, arguments, message):
-    assert_one_line_error(smolvlm(*arguments, check=False, HF_HUB_OFFLINE="1"), message)
+    assert_one_line_error(smolvlm(*arguments), message)
 
 
 def test_a_truncated_image(smolvlm, tmp_path):
     (tmp_path / "cut.png").write_bytes(DEFAULT_IMAGE.read_bytes()[:5000])
-    assert_one_line_error(smolvlm(tmp_path / "cut.png", check=False), "cannot read the image")
+    assert_one_line_error(smolvlm(tmp_path / "cut.png"), "cannot read the image")
 
 
 @pytest.mark.parametrize(
@@ -79,11 +99,11 @@ def test_a_truncated_image(smolvlm, tmp_path):
 def test_a_bad_model_folder(smolvlm, tiny_folder, tmp_path, file, content, message):
     folder = shutil.copytree(tiny_folder, tmp_path / "model")
     (folder / file).write_text(content)
-    assert_one_line_error(smolvlm("--model", folder, check=False), message)
+    assert_one_line_error(smolvlm("--model", folder), message)
 
 
 def test_says_what_to_install(smolvlm):
-    assert_one_line_error(smolvlm(without=["huggingface_hub"], check=False), '".[cpu,examples]"')
+    assert_one_line_error(smolvlm(without=["huggingface_hub"]), '".[cpu,examples]"')
 
 
 @pytest.mark.model

@@ -4,6 +4,7 @@ import json
 import shutil
 import tarfile
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,7 @@ from paddle_fusion.native import build
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cpu_only")]
 
 RECORDS = (build.KERNELS_RECORD, build.CUSTOM_OPS_RECORD)
+REFERENCE = Path(__file__).parents[1] / "examples/reference.json"
 
 
 def check(environment, *options, **variables):
@@ -29,6 +31,18 @@ def assert_native(report):
         result for result in report["results"] if result["case"] == "model" and not result["gradients"]
     ]
     assert {result["backend"] for result in typical} == {"cpu"}
+
+
+def assert_generates(environment, **variables):
+    """The command, on the wheel's own photograph, answers as Transformers does."""
+    from tools import tiny_smolvlm
+
+    case = json.loads(REFERENCE.read_text())["tiny"]
+    model = tiny_smolvlm.write(environment.folder / "tiny")
+    options = ("--model", model, "--max-new-tokens", "7", "--json")  # the eighth token is markup
+    answer = json.loads(environment.run("paddle-fusion", "generate", *options, **variables).stdout)
+    assert answer["input"].startswith(str(environment.folder.resolve())) and answer["tokens"] == 7
+    assert answer["text"] and case["text"].startswith(answer["text"])
 
 
 def test_the_wheel_holds_the_package_its_libraries_and_their_sources(wheel, repository):
@@ -62,6 +76,7 @@ def test_one_wheel_serves_each_paddle_with_no_compiler(environment, wheel, paddl
     assert_native(report)
     assert (report["versions"]["paddle"], said) == (paddle, [])
     assert (report["custom_ops_failure"] is None) == is_the_wheels_own
+    assert_generates(environment, CXX="absent++")
 
     # With a compiler, the custom ops are built once, and then serve without it.
     for compiler, notices in (({}, 0 if is_the_wheels_own else 1), ({"CXX": "absent++"}, 0)):

@@ -48,7 +48,7 @@ def in_each_mode(measure: Callable[[str], Any], inputs: bytes, options: argparse
 
 def read(sheets: list[pages.Page], mode: str) -> list[str]:
     print(f"Reading {len(sheets)} page(s) in {mode}", file=sys.stderr)
-    return list(models.read(sheets, mode))
+    return models.read(sheets, mode)
 
 
 def save(folder: Path, sheets: list[pages.Page], readings: dict[str, list[str]]) -> None:

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from itertools import islice
-from pathlib import Path
-
-from transformers import AutoConfig, AutoProcessor, GenerationConfig
+from collections.abc import Iterable
 
 import paddle_fusion as pf
-from examples.smolvlm import DEFAULT_MODEL, prompt
-from examples.smolvlm.checkpoint import Checkpoint
-from examples.smolvlm.model import SmolVLM
+from paddle_fusion.engine import Engine
+from paddle_fusion.models import SmolVLM
+from paddle_fusion.models.folder import model_folder
+from paddle_fusion.models.smolvlm import DEFAULT_MODEL
 from tools.accuracy.pages import Page
 from tools.benchmarks import generation, generators
 
@@ -24,30 +21,22 @@ ERROR_RATE_POINTS = 0.2
 PERPLEXITY_PERCENT = {"bfloat16": 0.2, "int8": 1.5}
 
 
-def checkpoint(folder: Path, compute: str) -> Checkpoint:
-    if compute == "float32":  # both models are published in bfloat16, so this loses nothing
-        return Checkpoint(folder, "bfloat16")
-    return Checkpoint(folder, compute, compute_dtype=compute)
+def weights_for(compute: str) -> str:
+    # Both models are published in bfloat16, so that loses nothing.
+    return "bfloat16" if compute == "float32" else compute
 
 
-def read(pages: Iterable[Page], compute: str) -> Iterator[str]:
+def read(pages: Iterable[Page], compute: str) -> list[str]:
     """granite-docling's reading of each page, with its markup."""
-    folder = prompt.model_folder(READER)
-    processor = AutoProcessor.from_pretrained(folder)
-    model = SmolVLM(checkpoint(folder, compute), AutoConfig.from_pretrained(folder).to_dict())
-    stop = GenerationConfig.from_pretrained(folder).eos_token_id
-    for page in pages:
-        ids, tiles = prompt.encode(processor, page.image, QUESTION, split=True)
-        tokens = model.generate(ids, tiles, stop if isinstance(stop, list) else [stop])
-        yield processor.tokenizer.decode(list(islice(tokens, MAX_NEW_TOKENS)))
-
-
-class _Predictor(generators.Fused):
-    def __init__(self, job: generators.Job, compute: str) -> None:
-        self.job, self.model = job, SmolVLM(checkpoint(job.folder, compute), job.config)
+    model = SmolVLM(READER, weight_dtype=weights_for(compute), compute_dtype=compute)
+    requests = [
+        model.request(page.image, QUESTION, split=True, max_new_tokens=MAX_NEW_TOKENS) for page in pages
+    ]
+    answers = Engine(model.spec, model.weights).generate(requests)
+    return [model.processor.chat.decode(answer.tokens) for answer in answers]
 
 
 def perplexity(compute: str, passages: int = 4) -> float:
     """SmolVLM-256M's, on passages of 512 tokens, as the generation benchmark measures it."""
-    job = generation.prepare(prompt.model_folder(DEFAULT_MODEL), pf.get_num_threads(), 0, passages)
-    return _Predictor(job, compute).predict_text()[0]
+    job = generation.prepare(model_folder(DEFAULT_MODEL), pf.get_num_threads(), 0, passages)
+    return generators.Fused(job, weights_for(compute), compute).predict_text()[0]

@@ -25,10 +25,14 @@ from statistics import median
 
 import numpy as np
 import paddle
-from transformers import AutoConfig, AutoProcessor
+from PIL import Image
 
 import paddle_fusion as pf
-from examples.smolvlm import DEFAULT_IMAGE, DEFAULT_MODEL, prompt
+from paddle_fusion.cli.generate import SAMPLE_IMAGE
+from paddle_fusion.models.folder import model_folder
+from paddle_fusion.models.smolvlm import DEFAULT_MODEL
+from paddle_fusion.models.smolvlm.config import read_config
+from paddle_fusion.models.smolvlm.processor import Processor
 from paddle_fusion.testing.timing import interleaved
 from tools import tiny_smolvlm
 from tools.benchmarks.generators import Job, Process
@@ -58,12 +62,14 @@ class Result:
 
 
 def prepare(folder: Path, threads: int, new_tokens: int, passages: int) -> Job:
-    config, processor = AutoConfig.from_pretrained(folder).to_dict(), AutoProcessor.from_pretrained(folder)
-    ids, tiles = prompt.encode(processor, prompt.read_image(DEFAULT_IMAGE), QUESTION)
+    config = read_config(folder)
+    processor = Processor(folder, config)
+    ids, tiles = processor(Image.open(SAMPLE_IMAGE), QUESTION, split=False)
+    pixels = np.stack([processor.tiler.pixels(tile) for tile in tiles])
     paragraphs = TEXT.read_text("utf-8").split("\n\n")
-    text = processor.tokenizer.encode("\n\n".join(" ".join(lines.split()) for lines in paragraphs))
+    text = processor.chat.tokenizer.encode("\n\n".join(" ".join(lines.split()) for lines in paragraphs)).ids
     cut = [text[start : start + 512] for start in range(0, 512 * passages, 512)]
-    return Job(folder, config, threads, ids, tiles, new_tokens, cut)
+    return Job(folder, config, threads, ids, pixels, new_tokens, cut)
 
 
 def bfloat16_bytes_per_token(job: Job) -> int:
@@ -164,7 +170,7 @@ def main() -> None:
         if quick:
             job = prepare(tiny_smolvlm.write(Path(scratch)), threads, new_tokens=8, passages=1)
         else:
-            job = prepare(prompt.model_folder(DEFAULT_MODEL), threads, new_tokens=64, passages=4)
+            job = prepare(model_folder(DEFAULT_MODEL), threads, new_tokens=64, passages=4)
         results, bandwidth = race(job, 1 if quick else 5)
     linear = {}
     for *sizes, target in ((1, 1536, 32000, 1.7), (1024, 768, 3072, 0.95)):

@@ -9,7 +9,6 @@ import sys
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from itertools import islice
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from types import SimpleNamespace
@@ -62,21 +61,32 @@ class Generator(ABC):
 
 
 class Fused(Generator):
-    def __init__(self, job: Job, weights: str) -> None:
+    def __init__(self, job: Job, weights: str, compute: str | None = None) -> None:
         import paddle_fusion as pf
-        from examples.smolvlm.checkpoint import Checkpoint
-        from examples.smolvlm.model import SmolVLM
+        from paddle_fusion.engine import Engine
+        from paddle_fusion.models import SmolVLM
 
         pf.set_num_threads(job.threads)
-        self.job, self.model = job, SmolVLM(Checkpoint(job.folder, weights), job.config)
+        self.job, self.model = job, SmolVLM(job.folder, weight_dtype=weights, compute_dtype=compute)
+        self.engine = Engine(self.model.spec, self.model.weights, batch_size=1)
 
     def timed_tokens(self) -> list[tuple[int, float]]:
-        tokens = islice(self.model.generate(self.job.ids, self.job.tiles), self.job.new_tokens)
-        return [(token, time.perf_counter()) for token in tokens]
+        import paddle
+
+        from paddle_fusion.engine import Request
+
+        request = Request(
+            self.job.ids,
+            embeddings=paddle.concat([self.model.tower(tile) for tile in self.job.tiles]),
+            image_token=self.model.processor.image_token,
+            max_new_tokens=self.job.new_tokens,
+        )
+        return [(answer.tokens[-1], time.perf_counter()) for _, answer in self.engine.stream([request])]
 
     def logits(self, ids: list[int]) -> np.ndarray:
-        decoder = self.model.decoder
-        return decoder.logits(decoder(decoder.embed(ids), decoder.new_caches())).numpy()[0]
+        from paddle_fusion.engine import Request
+
+        return self.engine.logits(Request(ids))
 
 
 class PyTorch(Generator):

@@ -48,7 +48,6 @@ class VisionTower:
         ]
         self.norm = checkpoint.layer_norm(f"{_PREFIX}.post_layernorm", hidden, vision["layer_norm_eps"])
 
-    @paddle.no_grad()
     def __call__(self, pixels: np.ndarray) -> Tensor:
         """One square tile [3, height, width] -> [tokens, the decoder's width]."""
         side, patch, merge = self.side, self.patch, self.merge

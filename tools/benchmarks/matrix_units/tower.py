@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-from transformers import AutoConfig, AutoProcessor
 
 import paddle_fusion as pf
-from examples.smolvlm import prompt
-from examples.smolvlm.checkpoint import Checkpoint
-from examples.smolvlm.model import Encoder
+from paddle_fusion.models.checkpoint import Checkpoint
+from paddle_fusion.models.folder import model_folder
+from paddle_fusion.models.smolvlm.config import read_config
+from paddle_fusion.models.smolvlm.tiles import Tiler
+from paddle_fusion.models.smolvlm.vision import VisionTower
 from tools.accuracy import models, pages
 from tools.benchmarks.matrix_units import peers
 from tools.benchmarks.matrix_units.comparison import COMPUTE_DTYPES
@@ -40,17 +41,16 @@ def target_rows(times: dict[int, dict[str, float]]) -> Iterator[list[str]]:
 
 
 def report(settings: Settings) -> None:
-    folder = prompt.model_folder(models.READER)
-    config = AutoConfig.from_pretrained(folder).to_dict()
+    folder = model_folder(models.READER)
+    config = read_config(folder)
     vision, merge = config["vision_config"], config["scale_factor"]
     vision["num_hidden_layers"] = settings.size(vision["num_hidden_layers"])
-    page = pages.render("two columns").image
-    tile = prompt.encode(AutoProcessor.from_pretrained(folder), page, models.QUESTION, split=True)[1][0]
-    ours = {}
-    for mode, dtype in COMPUTE_DTYPES.items():
-        ours[mode] = Local(
-            partial(Encoder(Checkpoint(folder, mode, compute_dtype=dtype), vision, merge), tile)
-        )
+    page, tiler = pages.render("two columns").image.convert("RGB"), Tiler(folder, vision["image_size"])
+    tile = tiler.pixels(tiler.tiles(page, tiler.grid(page.size, split=True))[0])
+    ours = {
+        mode: Local(partial(VisionTower(Checkpoint(folder, mode, dtype), config), tile))
+        for mode, dtype in COMPUTE_DTYPES.items()
+    }
 
     print(f"\ngranite-docling's vision tower, {vision['num_hidden_layers']} layer(s), on one tile.")
     print("The error is the norm of the difference from our float32's output, over that output's.")

@@ -1,4 +1,4 @@
-"""The work of examples.smolvlm.model.Encoder as a PyTorch module, for PyTorch and OpenVINO."""
+"""The work of SmolVLM's VisionTower as a PyTorch module, for PyTorch and OpenVINO."""
 
 from __future__ import annotations
 

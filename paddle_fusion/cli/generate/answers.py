@@ -1,0 +1,94 @@
+"""Prints answers in the order of their pages, whatever the order in which their tokens come."""
+
+from __future__ import annotations
+
+import json
+import time
+from dataclasses import dataclass
+
+from paddle_fusion.cli.generate.console import Console
+from paddle_fusion.cli.generate.pages import Page
+from paddle_fusion.cli.generate.text_stream import TextStream
+from paddle_fusion.engine import Generation, Request
+from paddle_fusion.models.chat import Chat
+
+
+@dataclass
+class _Answer:
+    page: Page
+    prompt_tokens: int
+    tiles: int
+    limit: int | None
+    stream: TextStream
+    unwritten: str = ""
+    tokens: int = 0
+    finish: str | None = None
+    error: str | None = None
+    first_token_s: float = 0.0
+    total_s: float = 0.0
+
+
+class Answers:
+    """Keeps an answer only until it is printed. Times are counted from when this was made."""
+
+    def __init__(self, chat: Chat, console: Console, as_json: bool) -> None:
+        self._chat, self._console, self._as_json = chat, console, as_json
+        self._waiting: dict[int, _Answer] = {}
+        self._turn = 0
+        self._start = time.perf_counter()
+
+    def expect(self, page: Page, request: Request, tiles: int) -> None:
+        """Announces the next request."""
+        answer = _Answer(page, len(request.ids), tiles, request.max_new_tokens, TextStream(self._chat))
+        self._waiting[self._turn + len(self._waiting)] = answer
+
+    def add(self, index: int, generation: Generation) -> None:
+        """Takes what the engine yields."""
+        answer, seconds = self._waiting[index], time.perf_counter() - self._start
+        answer.first_token_s, answer.total_s = answer.first_token_s or seconds, seconds
+        answer.tokens, answer.finish, answer.error = (
+            len(generation.tokens),
+            generation.finish,
+            generation.error,
+        )
+        answer.unwritten += answer.stream.read(generation)
+        if answer.finish:
+            self._console.pages_done += 1
+            self._console.refresh()
+        while current := self._waiting.get(self._turn):
+            if not self._as_json:
+                self._console.write(current.unwritten)
+                current.unwritten = ""
+            if not current.finish:
+                break
+            self._end(self._waiting.pop(self._turn))
+            self._turn += 1
+
+    def _end(self, answer: _Answer) -> None:
+        if not self._as_json:
+            self._console.write("\n")
+        elif answer.finish != "error":
+            self._console.write(json.dumps(_record(answer)) + "\n")
+        if answer.finish == "error":
+            self._console.error(f"{answer.page}: {answer.error}")
+        elif answer.finish == "length":
+            self._console.note(f"warning: {answer.page}: {cut_notice(answer.tokens, answer.limit)}")
+
+
+def cut_notice(tokens: int, limit: int | None) -> str:
+    cause = "the limit of --max-new-tokens" if tokens == limit else "the limit of the model's context"
+    return f"the answer was cut at {tokens} token(s), {cause}"
+
+
+def _record(answer: _Answer) -> dict[str, object]:
+    return {
+        "input": answer.page.input,
+        "page": answer.page.number,
+        "text": answer.unwritten,
+        "tokens": answer.tokens,
+        "finish": answer.finish,
+        "prompt_tokens": answer.prompt_tokens,
+        "tiles": answer.tiles,
+        "first_token_s": round(answer.first_token_s, 6),
+        "total_s": round(answer.total_s, 6),
+    }

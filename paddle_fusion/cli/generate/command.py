@@ -1,0 +1,95 @@
+"""From the files to the answers: each page is read and encoded only when the engine has room for it."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+
+from PIL import Image
+
+from paddle_fusion.cli.generate.answers import Answers
+from paddle_fusion.cli.generate.console import Console
+from paddle_fusion.cli.generate.pages import Page, pages_of
+from paddle_fusion.core.threads import get_num_threads
+from paddle_fusion.engine import Engine, Request
+from paddle_fusion.models import SmolVLM
+from paddle_fusion.models.images import is_blank
+
+BLANK_NOTICE = "the image is blank, so the answer is probably invented"
+_SAMPLING = ("max_new_tokens", "temperature", "top_p", "seed", "repetition_penalty")
+
+
+def answer_all(options: argparse.Namespace) -> int:
+    """Returns 1 if some file or page got no answer."""
+    with closing(Console(len(options.files))) as console, closing(_readable(options.files, console)) as pages:
+        if upcoming := next(pages, None):  # or else there is nothing to load the model for
+            model, engine = _load(options, console)
+            prompt = _default_prompt(model) if options.prompt is None else options.prompt
+            model.processor.ids(prompt)  # if it is too long for one tile, it is so for every page
+            sampling = {name: getattr(options, name) for name in _SAMPLING}
+            answers = Answers(model.processor.chat, console, options.json)
+
+            def requests() -> Iterator[Request]:
+                nonlocal upcoming
+                while upcoming:
+                    (page, image), upcoming, tiles_before = upcoming, None, console.tiles
+                    try:
+                        request = model.request(
+                            image, prompt, split=options.split_image, on_tile=console.on_tile, **sampling
+                        )
+                    except ValueError as error:
+                        _give_up(console, f"cannot answer {page}: {error}")
+                    else:
+                        answers.expect(page, request, console.tiles - tiles_before)
+                        del image  # so that decoding holds no pixels
+                        yield request
+                    upcoming = next(pages, None)
+
+            console.start()
+            for index, generation in engine.stream(requests()):
+                answers.add(index, generation)
+    return int(console.failed)
+
+
+def _load(options: argparse.Namespace, console: Console) -> tuple[SmolVLM, Engine]:
+    start = time.perf_counter()
+    model = SmolVLM(options.model, weight_dtype=options.weights, compute_dtype=options.compute)
+    engine = Engine(model.spec, model.weights, batch_size=options.batch_size)
+    console.note(
+        f"{options.model} is ready after {time.perf_counter() - start:.2f} s, "
+        f"with {options.weights} weights, on {get_num_threads()} thread(s)"
+    )
+    return model, engine
+
+
+def _default_prompt(model: SmolVLM) -> str:
+    writes_doctags = model.processor.chat.tokenizer.token_to_id("<doctag>") is not None
+    return "Convert this page to docling." if writes_doctags else "Describe this image."
+
+
+def _readable(files: Sequence[str], console: Console) -> Generator[tuple[Page, Image.Image], None, None]:
+    """The pages that can be read. The others are named on stderr."""
+    for name in files:
+        try:
+            with pages_of(name) as pages:
+                console.pages += len(pages) - 1
+                for page in list(pages):
+                    try:  # nothing here keeps the pixels
+                        yield page, _noticing_blank(page, pages.pop(page)(), console)
+                    except ValueError as error:
+                        _give_up(console, f"cannot read {page}: {error}")
+        except ValueError as error:
+            _give_up(console, f"cannot read {name}: {error}")
+
+
+def _noticing_blank(page: Page, image: Image.Image, console: Console) -> Image.Image:
+    if is_blank(image):
+        console.note(f"warning: {page}: {BLANK_NOTICE}")
+    return image
+
+
+def _give_up(console: Console, message: str) -> None:
+    console.pages_done += 1
+    console.error(message)

@@ -1,0 +1,90 @@
+"""The command's arguments. All that can be checked without the model is checked here."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Sequence
+from typing import NoReturn
+
+from paddle_fusion.cli import generate
+from paddle_fusion.models.chat import check_prompt
+from paddle_fusion.models.smolvlm import DEFAULT_MODEL
+
+_DTYPES = ("float32", "bfloat16", "int8")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}\n")
+
+
+def _parser() -> _Parser:
+    parser = _Parser(prog="paddle-fusion generate", description=generate.__doc__)
+    add = parser.add_argument
+    add("files", nargs="*", metavar="FILE", help="default: a photograph of a cat")
+    add(
+        "--prompt",
+        metavar="TEXT",
+        help="default: convert the page, or describe the image, as suits the model",
+    )
+    add("--model", default=DEFAULT_MODEL, metavar="NAME_OR_FOLDER", help="default: %(default)s")
+    add(
+        "--weights",
+        type=str.lower,
+        choices=_DTYPES,
+        help="int8 is lossy (default: as --compute, or bfloat16)",
+    )
+    add(
+        "--compute",
+        type=str.lower,
+        choices=_DTYPES,
+        default="float32",
+        help="what products may round their operands to; int8 is the quickest (default: %(default)s)",
+    )
+    add("--batch-size", type=int, default=8, metavar="N", help="pages decoded at once (default: %(default)s)")
+    add(
+        "--split-image",
+        action=argparse.BooleanOptionalAction,
+        help="also encode each image in tiles: finer, and slower (default: the model's own setting)",
+    )
+    add("--max-new-tokens", type=int, metavar="N", help="default: until the answer ends")
+    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+    add(
+        "--top-p",
+        type=float,
+        default=1.0,
+        metavar="P",
+        help="sample from the likeliest tokens that add up to P",
+    )
+    add("--seed", type=int, metavar="N", help="the seed of every request")
+    add("--repetition-penalty", type=float, default=1.0, metavar="P", help="above 1 discourages repeats")
+    add("--json", action="store_true", help="print one line of JSON for each answer")
+    return parser
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _parser()
+    options = parser.parse_intermixed_args(argv)
+    for name, is_valid, expected in (
+        ("batch_size", lambda n: n >= 1, "at least 1"),
+        ("max_new_tokens", lambda n: n >= 1, "at least 1"),
+        ("temperature", lambda t: 0 <= t < math.inf, "a number from 0 up"),
+        ("top_p", lambda p: 0 < p <= 1, "a number above 0, and at most 1"),
+        ("seed", lambda n: 0 <= n < 2**63, "a number from 0 to 2^63 - 1"),
+        ("repetition_penalty", lambda p: 0 < p < math.inf, "a number above 0"),
+    ):
+        if (value := getattr(options, name)) is not None and not is_valid(value):
+            parser.error(f"--{name.replace('_', '-')} is {value}; expected {expected}")
+    narrow = None if options.compute == "float32" else options.compute
+    options.weights = options.weights or narrow or "bfloat16"
+    if narrow not in (None, options.weights):
+        parser.error(f"--compute is {narrow} and --weights is {options.weights}; expected the same for both")
+    try:
+        check_prompt(options.prompt or "")
+    except ValueError as error:
+        parser.error(str(error))
+    if not options.files:
+        options.files, options.split_image = [str(generate.SAMPLE_IMAGE)], bool(options.split_image)
+        options.prompt = generate.SAMPLE_QUESTION if options.prompt is None else options.prompt
+    return options

@@ -1,0 +1,35 @@
+"""What a command that generates sets up in its process, and how it ends when it cannot go on."""
+
+from __future__ import annotations
+
+import io
+import logging
+import os
+import sys
+from collections.abc import Callable
+
+from paddle_fusion.core.threads import set_num_threads
+
+
+def run(command: Callable[[], int], install: str | None = None) -> int:
+    """The exit status of `command`, with no traceback. `install` is the remedy for a missing package."""
+    if not os.environ.get("PADDLE_FUSION_NUM_THREADS", "").strip():
+        set_num_threads(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack an answer's characters
+    logging.disable(logging.INFO)  # Paddle turns on every library's log
+    try:
+        return command()
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it again on exit
+        return 141
+    except ModuleNotFoundError as error:
+        message = f"{error}; run: pip install {install or str(error.name).partition('.')[0]}"
+    except (OSError, TypeError, ValueError) as error:
+        message = " ".join(str(error).split())
+    finally:
+        logging.disable(logging.NOTSET)
+    print(f"error: {message}", file=sys.stderr)
+    return 1
