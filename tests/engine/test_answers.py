@@ -35,7 +35,7 @@ def test_answers_are_the_float64_models(backend, sizes):
 
 
 @pytest.mark.parametrize(
-    ("mode", "tolerance"), zip(MODES, [1e-5, 0.05, 0.2, 0.05, 0.2], strict=True), ids=str
+    ("mode", "tolerance"), list(zip(MODES, [1e-5, 0.05, 0.2, 0.05, 0.2], strict=True)), ids=str
 )
 def test_logits_in_each_mode(backend, mode, tolerance):
     ids = np.arange(50)

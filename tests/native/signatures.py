@@ -11,7 +11,7 @@ from paddle.base.proto import framework_pb2
 
 import paddle_fusion  # noqa: F401  (registers the ops)
 
-PUBLIC_MODULES = ["", ".distributed", ".fusion_ops", ".integrations", ".nn", ".rotary"]
+PUBLIC_MODULES = ["", ".distributed", ".engine", ".fusion_ops", ".integrations", ".models", ".nn", ".rotary"]
 
 
 def custom_ops():

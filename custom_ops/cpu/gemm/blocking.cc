@@ -44,21 +44,20 @@ void multiply_strips(const MatrixA A, const float* strips, const MatrixC C, int6
 
 }  // namespace
 
-// An even split into long runs of whole strips, which stream best. A block's sums take at most 128 KiB.
+// An even split into long runs of panels, which stream best. A block's sums take at most 128 KiB.
 BlockShape gemv_block_shape(int64_t M, int64_t N, int threads) {
-  constexpr int64_t kStripColumns = 4 * kPanel;
-  const int64_t max_columns = std::clamp<int64_t>((32 << 10) / M, 4 * kStripColumns, 4096);
+  const int64_t max_columns = std::clamp<int64_t>((32 << 10) / M, 16 * kPanel, 4096);
   const int64_t runs = round_up(ceil_div(N, max_columns), threads);
-  return {M, round_up(ceil_div(N, runs), kStripColumns)};
+  // Whole strips suit the arithmetic, but a few rows wait only for the thread that reads most.
+  return {M, round_up(ceil_div(N, runs), (M <= 4 ? 2 : 4) * kPanel)};
 }
 
-// A block's rows of A, up to 384 KiB, stay in the second-level cache while B streams past them.
-BlockShape unit_block_shape(int64_t M, int64_t N, int64_t row_bytes, int threads) {
-  constexpr int64_t kMinRows = 96, kMaxRows = 192;
-  constexpr int64_t kRowStep = 48;  // whole tiles on every unit
-  const int64_t max_rows = std::clamp((384 << 10) / row_bytes, kMinRows, kMaxRows);
+BlockShape unit_block_shape(const Unit& unit, int64_t M, int64_t N, int64_t row_bytes, int threads) {
+  constexpr int64_t kMinRows = 96;
+  const RowBlocks& blocks = unit.row_blocks;
+  const int64_t max_rows = std::clamp(blocks.max_bytes / row_bytes, kMinRows, blocks.max_rows);
   if (M <= max_rows) return gemv_block_shape(M, N, threads);
-  const int64_t rows = round_up(ceil_div(M, ceil_div(M, max_rows)), kRowStep);
+  const int64_t rows = round_up(ceil_div(M, ceil_div(M, max_rows)), blocks.multiple);
   return {rows, gemv_block_shape(rows, N, 1).columns};
 }
 

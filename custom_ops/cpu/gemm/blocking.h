@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/gemm/format.h"
+#include "cpu/units/unit.h"
 
 namespace pf::cpu::PF_TARGET {
 
@@ -21,7 +22,7 @@ struct BlockShape {
 
 BlockShape gemv_block_shape(int64_t M, int64_t N, int threads);
 BlockShape gemm_block_shape(int64_t M, int64_t N, int threads);
-BlockShape unit_block_shape(int64_t M, int64_t N, int64_t row_bytes, int threads);
+BlockShape unit_block_shape(const Unit& unit, int64_t M, int64_t N, int64_t row_bytes, int threads);
 
 // Each computes one block of A B, for K > 0, into float32 rows that are padded to whole panels. Unless B is
 // transposed, its scales are left to `scale_columns`.

@@ -153,6 +153,7 @@ void NarrowRows::multiply(const Matrix& B, const Block& block, float* C, int64_t
   constexpr int kStrip = 4;  // panels, which the outliers then find in cache
   for (int64_t left = p.panels; left > 0; left -= kStrip) {
     p.panels = std::min<int64_t>(kStrip, left);
+    p.continues = left > kStrip;
     unit_.multiply(p);
     with_constant<kStrip>(p.panels, [&](auto panels) { add_outliers<panels.value>(outliers, p); });
     p.b += kStrip * p.panel_bytes;

@@ -33,6 +33,7 @@ class NarrowRows {
   // One block of A B, before B's column scales, into float32 rows that are padded to whole panels.
   void multiply(const Matrix& B, const Block& block, float* C, int64_t c_stride) const;
 
+  const Unit& unit() const { return unit_; }
   int64_t row_bytes() const { return stride_; }
 
  private:

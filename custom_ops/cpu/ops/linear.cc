@@ -126,7 +126,7 @@ void multiply(const LinearArgs& a, const NarrowRows* narrow_x, NarrowRows* narro
   if (n == 0) return;
   // The weight is streamed once, and 8 rows of arithmetic on it take about as long again.
   const int threads = threads_for(static_cast<double>(n) * a.k * (1 + a.m / 8.0));
-  BlockShape shape = narrow_x ? unit_block_shape(a.m, n, narrow_x->row_bytes(), threads)
+  BlockShape shape = narrow_x ? unit_block_shape(narrow_x->unit(), a.m, n, narrow_x->row_bytes(), threads)
                      : suits_gemv(a.m, a.parts[0].weight) ? gemv_block_shape(a.m, n, threads)
                                                           : gemm_block_shape(a.m, n, threads);
   if (narrow_out) shape.columns = round_up(shape.columns, kGroup);

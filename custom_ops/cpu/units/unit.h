@@ -36,12 +36,20 @@ struct Product {
   int64_t rows, panels;
   int64_t steps;            // a positive multiple of the unit's step_multiple
   bool accumulate = false;  // add to C instead of replacing it
+  bool continues = false;   // the next product takes the panels after these, so they are worth prefetching
+};
+
+// How a tall A is cut. A block stays in the second-level cache while B streams past it.
+struct RowBlocks {
+  int64_t multiple = 48;  // whole tiles
+  int64_t max_rows = 192, max_bytes = 384 << 10;
 };
 
 struct Unit {
   const char* name;
   int64_t step_multiple;  // at most 16
   void (*multiply)(const Product& product);
+  RowBlocks row_blocks = {};
 };
 
 extern const Unit kAvx2Int8, kAvxVnniInt8, kAvx512VnniInt8, kAmxInt8, kDotprodInt8, kI8mmInt8;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import logging
 import os
@@ -17,6 +18,7 @@ def run(command: Callable[[], int], install: str | None = None) -> int:
         set_num_threads(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack an answer's characters
+    gc.freeze()  # or every full collection walks Paddle's modules, which takes 0.3 s at exit alone
     logging.disable(logging.INFO)  # Paddle turns on every library's log
     try:
         return command()

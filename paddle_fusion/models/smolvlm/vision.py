@@ -6,6 +6,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_fusion.core.indices import take
+from paddle_fusion.core.tensors import beside
 from paddle_fusion.models.checkpoint import Checkpoint
 from paddle_fusion.models.settings import Config
 from paddle_fusion.ops.attention import attention
@@ -47,6 +49,9 @@ class VisionTower:
             for index in range(vision["num_hidden_layers"])
         ]
         self.norm = checkpoint.layer_norm(f"{_PREFIX}.post_layernorm", hidden, vision["layer_norm_eps"])
+        # Each square of merge x merge patches becomes one token.
+        squares = np.arange(self.side**2).reshape([self.side // self.merge, self.merge] * 2).swapaxes(1, 2)
+        self.by_square = beside(self.positions, squares.ravel())
 
     def __call__(self, pixels: np.ndarray) -> Tensor:
         """One square tile [3, height, width] -> [tokens, the decoder's width]."""
@@ -56,6 +61,5 @@ class VisionTower:
         x = self.embed(paddle.to_tensor(patches, "float32"), self.positions)
         for layer in self.layers:
             x = layer(x)
-        # Each square of merge x merge patches becomes one token.
-        x = self.norm(x).reshape([side // merge, merge, side // merge, -1])
-        return self.connector(x.transpose([0, 2, 1, 3]).reshape([(side // merge) ** 2, -1]))
+        x = take(self.norm(x)[0], self.by_square)  # far quicker than Paddle's copy of a transposed view
+        return self.connector(x.reshape([(side // merge) ** 2, -1]))

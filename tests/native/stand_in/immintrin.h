@@ -133,6 +133,10 @@ inline void _tile_loadd(int index, const void* from, int64_t stride) {
     std::memcpy(tile.data[row], static_cast<const char*>(from) + row * stride, tile.row_bytes);
 }
 
+inline void _tile_stream_loadd(int index, const void* from, int64_t stride) {
+  _tile_loadd(index, from, stride);
+}
+
 inline void _tile_stored(int index, void* to, int64_t stride) {
   const stand_in::Tile& tile = stand_in::tile(index);
   for (int row = 0; row < tile.rows; ++row)

@@ -1,1 +1,5 @@
 """Batched generation beside llama.cpp and a release: `python -m tools.benchmarks.page`."""
+
+MODEL = "ibm-granite/granite-docling-258M"
+PROMPT = "Convert this page to docling."
+FLASH_ATTENTION = ("on", "off")  # llama.cpp's modes

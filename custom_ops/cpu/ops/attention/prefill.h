@@ -28,7 +28,8 @@ template <class Values>
 void advance_softmax(const Values& values, float* scores, int64_t skipped, int64_t keys, int64_t width,
                      float* row_max, float* sums, float* factors) {
   for (int64_t lane = 0; lane < width; lane += kLanes) {
-    const Vec old_max = load(row_max + lane), new_max = column_max(scores + lane, keys, old_max);
+    const Vec old_max = load(row_max + lane), highest = column_max(scores + lane, keys, old_max);
+    const Vec new_max = highest - old_max > Values::kHeadroom ? highest : old_max;
     const Vec sum = values.exponentiate(scores, lane, skipped, keys, shift_for(new_max));
     const Vec factor = rescaling(old_max, new_max);
     store(row_max + lane, new_max);

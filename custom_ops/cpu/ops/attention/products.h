@@ -159,6 +159,8 @@ class Int8Scores {
 // out[channel][query] = factors * out + V^T P, where P = exp(scores - shift).
 class Float32Values {
  public:
+  static constexpr float kHeadroom = 0;  // how far a score may pass row_max before that is raised
+
   Float32Values(const Group& g, const Unit*)
       : g_(g), padded_(round_up(g.args->head_dim, kLanes)), v_(kKeyBlock * padded_) {}
 
@@ -191,6 +193,9 @@ class Float32Values {
 // A word is two keys. The product starts at the block's first key, with weights of 0 for those skipped.
 class BFloat16Values {
  public:
+  // Rescaling is a pass of its own here. Weights of up to e^5 round no worse, and make it rare.
+  static constexpr float kHeadroom = 5;
+
   BFloat16Values(const Group& g, const Unit* unit)
       : g_(g),
         unit_(*unit),

@@ -1,0 +1,51 @@
+"""granite-docling's real weights beside llama.cpp and a release.
+
+    python -m tools.benchmarks.page [--llama BIN --gguf MODEL --projector MMPROJ] [--release CHECKOUT]
+
+It needs Linux and the extras `examples` and `bench`. A peer that is not given is left out.
+
+Build llama.cpp with -DGGML_NATIVE=ON, and not with GCC 12 on a CPU with AMX: that drops the stores to its
+tile configuration. Its convert_hf_to_gguf.py makes MODEL (--outtype q8_0) and MMPROJ (--mmproj; try each
+type, and give the quickest). It runs with and without flash attention, and the better figure counts.
+CHECKOUT is a built one of commit 6ef1385.
+"""
+
+from __future__ import annotations
+
+import argparse
+import logging
+from importlib import import_module
+from pathlib import Path
+
+import paddle_fusion as pf
+from tools.benchmarks.tables import print_machine, print_units
+
+PARTS = ("commands", "decoding")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=PARTS, default=PARTS)
+    add("--llama", type=Path, metavar="BIN", help="the folder of llama-mtmd-cli and llama-batched-bench")
+    add("--gguf", type=Path, metavar="MODEL")
+    add("--projector", type=Path, metavar="MMPROJ")
+    add("--release", type=Path, metavar="CHECKOUT")
+    add("--threads", type=int, default=2, metavar="N")
+    add("--rounds", type=int, default=3, metavar="N")
+    add("--quick", action="store_true", help="a few tokens and one round, to prove that it runs")
+    options = parser.parse_args()
+    if options.llama and not (options.gguf and options.projector):
+        parser.error("--llama needs --gguf and --projector")
+    options.rounds = 1 if options.quick else options.rounds
+    logging.disable(logging.INFO)  # Paddle turns on every library's log
+    pf.set_num_threads(options.threads)
+
+    print_machine()
+    print_units()
+    for part in options.only:
+        import_module(f"{__package__}.{part}").report(options)
+
+
+if __name__ == "__main__":
+    main()
