@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from typing import TypeAlias
 
 import numpy as np
 from paddle import Tensor
@@ -11,7 +12,7 @@ from paddle import Tensor
 from paddle_fusion.core import checks
 from paddle_fusion.ops.sample import Filters, check_seed
 
-Integers = Sequence[int] | np.ndarray | Tensor
+Integers: TypeAlias = Sequence[int] | np.ndarray | Tensor
 
 
 @dataclass(frozen=True, eq=False)

@@ -91,7 +91,7 @@ class PagedKVCache:
                 self._pages.setdefault(row, []).append(heapq.heappop(self._free))
 
     @contextmanager
-    def append(self, counts: Mapping[Hashable, int]) -> Iterator[PagedBatch]:
+    def append(self, counts: Mapping[Any, int]) -> Iterator[PagedBatch]:
         """Makes room for `counts[row]` more tokens in each row; they come packed, in that order.
 
         Within the block, `attend` or `write` once for each layer. The lengths advance at its end; if it

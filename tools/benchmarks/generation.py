@@ -20,6 +20,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -82,13 +83,17 @@ def bfloat16_bytes_per_token(job: Job) -> int:
 
 
 def bandwidth_meter(size: int, threads: int, pool: ThreadPoolExecutor) -> Callable[[], float]:
-    """Measures bytes per second through `size` bytes: the best of NumPy and of our kernel on one matrix."""
+    """Measures bytes per second through `size` bytes: the best of NumPy and of our kernels on one matrix."""
     depth = 1024
-    matrix = np.ones((depth, size // (4 * depth)), "float32")
-    layer = pf.nn.FusedLinear(paddle.to_tensor(matrix), weight_dtype="float32")
-    x, shares = paddle.ones([1, depth]), np.array_split(matrix.ravel(), threads)
-    readers = {"numpy": lambda: list(pool.map(np.max, shares)), "kernel": lambda: layer(x)}
-    return lambda: matrix.nbytes / min(interleaved(readers, rounds=3, burst=0.1, rest=0.05).values())
+    x, readers = paddle.ones([1, depth]), {}
+    for dtype, element_bytes in (("float32", 4), ("bfloat16", 2), ("int8", 1)):
+        weight = paddle.ones([depth, size // (element_bytes * depth)], "bfloat16")
+        readers[dtype] = partial(
+            pf.nn.FusedLinear(weight, weight_dtype=dtype, compute_dtype=dtype).forward, x
+        )
+    shares = np.array_split(np.ones(size // 4, "float32"), threads)
+    readers["numpy"] = partial(lambda: list(pool.map(np.max, shares)))
+    return lambda: size / min(interleaved(readers, rounds=3, burst=0.1, rest=0.05).values())
 
 
 def race(job: Job, rounds: int) -> tuple[dict[str, Result], float]:

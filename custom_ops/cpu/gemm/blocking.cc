@@ -48,8 +48,7 @@ void multiply_strips(const MatrixA A, const float* strips, const MatrixC C, int6
 BlockShape gemv_block_shape(int64_t M, int64_t N, int threads) {
   const int64_t max_columns = std::clamp<int64_t>((32 << 10) / M, 16 * kPanel, 4096);
   const int64_t runs = round_up(ceil_div(N, max_columns), threads);
-  // Whole strips suit the arithmetic, but a few rows wait only for the thread that reads most.
-  return {M, round_up(ceil_div(N, runs), (M <= 4 ? 2 : 4) * kPanel)};
+  return {M, round_up(ceil_div(N, runs), 2 * kPanel)};
 }
 
 BlockShape unit_block_shape(const Unit& unit, int64_t M, int64_t N, int64_t row_bytes, int threads) {

@@ -117,10 +117,8 @@ def _plain(
     for i in range(len(qkv)):
         q, k, v = plain_rope_qkv(plain_rms_norm(x, norms[2 * i]) @ qkv[i], cos, sin, *heads)
         x = x + plain_attention(q, k, v, causal=True).flatten(2) @ out[i]
-        x = (
-            x
-            + paddle.incubate.nn.functional.swiglu(plain_rms_norm(x, norms[2 * i + 1]) @ gate_up[i]) @ down[i]
-        )
+        gate, up = (plain_rms_norm(x, norms[2 * i + 1]) @ gate_up[i]).chunk(2, axis=-1)
+        x = x + (F.silu(gate) * up) @ down[i]
     return plain_rms_norm(x[0], norms[-1]) @ head
 
 

@@ -121,7 +121,9 @@ def _write_formula(r: Round, k: Array, v: Array, counts: tuple[int, ...], page_s
 def _prepare_write(k: Tensor, v: Tensor, counts: tuple[int, ...], page_size: int) -> Prepared:
     """Each row already holds three tokens, so that their pages alternate."""
     dtype, pages = dtype_name(k), len(k) // page_size + 5 * len(counts)
-    cache = pf.nn.PagedKVCache(1, *k.shape[1:], dtype, num_pages=pages, page_size=page_size, place=k.place)
+    cache = pf.nn.PagedKVCache(
+        1, k.shape[1], k.shape[2], dtype, num_pages=pages, page_size=page_size, place=k.place
+    )
     with cache.append(dict.fromkeys(range(len(counts)), 3)):
         pass
     with cache.append(dict(enumerate(counts))) as batch:

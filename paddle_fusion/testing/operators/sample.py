@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -32,27 +33,28 @@ def kept_probabilities(logits: Array, temperature: float, top_k: int, top_p: flo
     return softmax(x)
 
 
-def _formula(r: Round, logits: Array, **options: Any) -> Result:
-    from paddle_fusion.ops.sample import seeded_draw
+def _draw(seed: int, step: int) -> float:
+    """The first 24 bits of a hash, as a fraction. Changing it would change every seeded answer."""
+    return int(hashlib.blake2b(f"{seed} {step}".encode(), digest_size=3).hexdigest(), 16) / 2**24
 
+
+def _formula(r: Round, logits: Array, **options: Any) -> Result:
     options = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "seed": 0, "step": 0} | options
     tokens = []
     for row, x in enumerate(logits):
         *filters, seed, step = (value[row] if np.ndim(value) else value for value in options.values())
-        tokens.append((kept_probabilities(x, *filters).cumsum() > seeded_draw(seed, step)).argmax())
+        tokens.append((kept_probabilities(x, *filters).cumsum() > _draw(seed, step)).argmax())
     return (np.array(tokens, "int64"),), lambda *_: {}
 
 
 def _plain(logits: Tensor, temperature: float, top_k: int, top_p: float, seed: int) -> Tensor:
     """With our draw in the place of `multinomial`'s, so that the tokens can be compared."""
-    from paddle_fusion.ops.sample import seeded_draw
-
     x = logits / temperature
     x = x.masked_fill(x < x.topk(top_k)[0][:, -1:], -1e30)
     rising = x.argsort(1)
     tail = (F.softmax(x.take_along_axis(rising, 1)).cumsum(1) <= 1 - top_p).astype("float32")
     x = x - 1e30 * paddle.zeros_like(x).put_along_axis(rising, tail, 1)
-    return (F.softmax(x).cumsum(1) <= seeded_draw(seed, 0)).astype("int64").sum(1)
+    return (F.softmax(x).cumsum(1) <= _draw(seed, 0)).astype("int64").sum(1)
 
 
 def _logits(rows: int, vocab_size: int) -> Input:

@@ -9,7 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -99,7 +99,7 @@ def llama(options: argparse.Namespace, page: Path, flash_attention: str) -> Read
     return Reading(run.seconds, first_token, rate, run.peak_mib, run.stdout)
 
 
-def contenders(options: argparse.Namespace, page: Path) -> dict[str, Callable[[], Reading]]:
+def contenders(options: argparse.Namespace, page: Path) -> Mapping[str, Callable[[], Reading]]:
     found = {OURS: partial(ours, options, page, "--compute", "int8")}
     if not options.quick:
         found["Ours, `--compute bfloat16`"] = partial(ours, options, page, "--compute", "bfloat16")
