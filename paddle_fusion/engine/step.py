@@ -104,6 +104,8 @@ def _sampled(spans: list[Span]) -> dict[int, Row]:
 
 
 def _keep_prompt_logits(sampled: dict[int, Row], logits: Tensor) -> None:
-    for index, row in enumerate(sampled.values()):
-        if row.prompt_logits is not None:
-            row.prompt_logits.append(widen(logits[index]).numpy())
+    if any(row.prompt_logits is not None for row in sampled.values()):
+        # All at once: `numpy` of one row would copy, and keep, the whole tensor.
+        for row, values in zip(sampled.values(), widen(logits).numpy(), strict=True):
+            if row.prompt_logits is not None:
+                row.prompt_logits.append(values)

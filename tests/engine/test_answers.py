@@ -9,9 +9,11 @@ import pytest
 import paddle_fusion as pf
 from paddle_fusion.engine import Engine, Request
 from paddle_fusion.native import loader
+from paddle_fusion.nn import FusedLinear
 from paddle_fusion.ops.decoder import DecoderStep
 from tests.engine import tiny
 from tests.engine.tiny import exact_answer, tensor, tiny_engine, varied_requests
+from tools.benchmarks.memory import peak_rise_mib
 
 MODES = [
     {},
@@ -180,3 +182,15 @@ def test_casting_a_weight_midway_frees_nothing_that_a_step_reads(native):
     while engine.step():
         pass
     assert generation.tokens == exact_answer(request)
+
+
+def test_a_prompts_logits_take_memory_in_proportion():
+    tokens, vocabulary = 200, 10_000  # 8 MB
+    embedding, head = (
+        paddle.ones([vocabulary, tiny.HIDDEN]),
+        FusedLinear(paddle.ones([tiny.HIDDEN, vocabulary])),
+    )
+    engine = Engine(
+        tiny.tiny_spec(), dataclasses.replace(tiny.tiny_weights(), embedding=embedding, head=head)
+    )
+    assert peak_rise_mib(lambda: engine.logits(Request([1] * tokens))) < 100
