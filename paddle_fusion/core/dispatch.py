@@ -6,7 +6,7 @@ import dataclasses
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from operator import attrgetter
@@ -204,14 +204,23 @@ def forget_decisions() -> None:
         operator._decisions.clear()
 
 
+def current_scope() -> Scope:
+    return _scope.get(_process_scope)
+
+
 @contextmanager
-def _scoped(backend: str | None = None, observers: tuple[Observer, ...] = ()) -> Iterator[None]:
-    forced, present = _scope.get(_process_scope)
-    token = _scope.set((backend or forced, observers + present))
+def in_scope(scope: Scope) -> Iterator[None]:
+    """Carries what `use_backend` and `record_backends` set in one thread over to another."""
+    token = _scope.set(scope)
     try:
         yield
     finally:
         _scope.reset(token)
+
+
+def _scoped(backend: str | None = None, observers: tuple[Observer, ...] = ()) -> AbstractContextManager[None]:
+    forced, present = current_scope()
+    return in_scope((backend or forced, observers + present))
 
 
 @contextmanager

@@ -1,10 +1,11 @@
-"""The rules from which a model family's mapping for `patch` is made, and its report."""
+"""The rules that describe a layer which `patch` does not recognise by itself, and its report."""
 
-from paddle_fusion.integrations.decoder import DecoderAttention
-from paddle_fusion.integrations.layers import MLP, GatedMLP, RMSNorm
+from paddle_fusion.integrations.attention import DecoderAttention, VisionAttention
+from paddle_fusion.integrations.block import DecoderBlock
+from paddle_fusion.integrations.masks import Decoder
+from paddle_fusion.integrations.mlp import MLP, GatedMLP
+from paddle_fusion.integrations.norms import RMSNorm
 from paddle_fusion.integrations.report import Report
-from paddle_fusion.integrations.stack import Decoder, DecoderBlock
-from paddle_fusion.integrations.vision import VisionAttention
 
 __all__ = [
     "MLP",

@@ -1,156 +1,75 @@
-"""Rules for `generate`, and for LM heads that are no Linear."""
+"""The rule for `generate` in PaddleX and PaddleFormers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextvars import ContextVar
+import inspect
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
+import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from paddle_fusion.core.tensors import needs_gradient
-from paddle_fusion.integrations.decoder import decline_if_parallel
-from paddle_fusion.integrations.overrides import override_of
-from paddle_fusion.integrations.plan import Declined, Plan
-from paddle_fusion.integrations.scope import FINAL_NORM, GENERATION, setting
-from paddle_fusion.nn.packed import PackedParameter
+from paddle_fusion.integrations.overrides import shallow_copy
+from paddle_fusion.integrations.plan import Plan, decline_if_parallel
 from paddle_fusion.nn.penalty import RepetitionPenalty
-from paddle_fusion.ops.linear import linear
-from paddle_fusion.ops.weight import row_major
 
-# Carries a repetition penalty past the methods that would drop it.
-_penalty: ContextVar[float | None] = ContextVar("penalty", default=None)
-
-
-def _taking_penalty(owner: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    penalty = kwargs.pop("repetition_penalty", None)
-    with setting(_penalty, _penalty.get() if penalty is None else penalty):
-        return original(*args, **kwargs)
-
-
-class Predictor:
-    """For a predictor whose `process` would warn about a repetition penalty and ignore it."""
-
-    wraps = True
-
-    def plan(self, predictor: Any, plan: Plan) -> str:
-        plan.replace(predictor, process=_taking_penalty)
-        return "repetition_penalty reaches the model"
+_SEARCHES = ("greedy_search", "sample", "beam_search", "group_beam_search")
 
 
 @dataclass(frozen=True)
 class Generation:
-    """For a model with `generate`. `final_norm` is the path of the norm before its LM head.
+    """`notes(model)` lists the model's traps."""
 
-    `notes(model)` lists the model's traps.
-    """
-
-    final_norm: str = "model.norm"
-    notes: Callable[[Layer], list[str]] | None = None
-    wraps = True
+    notes: Callable[[Layer], list[str]]
 
     def plan(self, model: Layer, plan: Plan) -> str:
         decline_if_parallel(model)
-        plan.replace(model, generate=self.generate, get_logits_processor=self.get_logits_processor)
-        plan.notes += self.notes(model) if self.notes else []
+        searches = {name: _search for name in _SEARCHES if hasattr(model, name)}
+        plan.replace(model, generate=_generate, get_logits_processor=_get_logits_processor, **searches)
+        plan.notes += self.notes(model)
         return "last-position logits and repetition_penalty in generate"
 
-    def generate(self, model: Layer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # A loss needs every position.
-        with_loss = any(x.get("labels") is not None for x in (kwargs, *args) if hasattr(x, "keys"))
-        norm = None if with_loss else reduce(getattr, self.final_norm.split("."), model)
-        with GENERATION.scope(), setting(FINAL_NORM, norm):
-            return _taking_penalty(model, original, *args, **kwargs)
 
-    @staticmethod
-    def get_logits_processor(model: Layer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        configured, asked = kwargs.pop("repetition_penalty", None), _penalty.get()
-        penalty = configured if asked is None else asked
-        processors = original(*args, **kwargs)
-        if penalty is not None and penalty != 1:
-            processors.append(RepetitionPenalty(penalty))
-        return processors
+def _generate(model: Layer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """PaddleX's `generate(inputs, ...)` may drop a keyword, and pass on only the entries of `inputs`."""
+    inputs = args[0] if args else kwargs.get("inputs")
+    if isinstance(inputs, Mapping) and kwargs.get("repetition_penalty") is not None:
+        kwargs.pop("inputs", None)
+        args = ({**inputs, "repetition_penalty": kwargs["repetition_penalty"]}, *args[1:])
+    return original(*args, **kwargs)
 
 
-class _NarrowCopy:
-    """A packed copy of a weight that has to stay, since an embedding may share it.
-
-    Paddle does not record a `set_value` or an optimiser's step, so the copy is also remade whenever the
-    weight's first row or first column has changed.
-    """
-
-    def __init__(
-        self, weight: Tensor, transposed: bool, weight_dtype: str, compute_dtype: str | None
-    ) -> None:
-        self.transposed, self.weight_dtype, self.compute_dtype = transposed, weight_dtype, compute_dtype
-        self._remake(weight)
-
-    def _remake(self, weight: Tensor) -> None:
-        wide = weight.detach()
-        self._packed = PackedParameter(
-            wide.t() if self.transposed else wide, self.weight_dtype, self.compute_dtype
-        )
-        self._sample = self._sampled(weight)
-
-    @staticmethod
-    def _sampled(weight: Tensor) -> tuple[Any, ...]:
-        edges = (x.contiguous().numpy().tobytes() for x in (weight.detach()[0], weight.detach()[:, 0]))
-        return weight.inplace_version, str(weight.place), *edges
-
-    def of(self, weight: Tensor) -> PackedParameter:
-        return GENERATION.once(self, weight, lambda: self._refreshed(weight))
-
-    def _refreshed(self, weight: Tensor) -> PackedParameter:
-        if self._sampled(weight) != self._sample:
-            self._remake(weight)
-        return self._packed
+def _get_logits_processor(model: Layer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    penalty = kwargs.pop("repetition_penalty", None)
+    processors = original(*args, **kwargs)
+    if penalty is not None and penalty != 1:
+        processors.append(RepetitionPenalty(penalty))
+    return processors
 
 
-@dataclass(frozen=True)
-class Head:
-    """For x @ weight + bias, with the weight as [vocabulary, hidden] if the layer's `transpose_y` says so.
+def _search(model: Layer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The library's own loop, on a copy of the model that shares its layers and is this call's alone."""
+    call = inspect.signature(original).bind(*args, **kwargs)
+    processors, mask = call.arguments["logits_processors"], kwargs.get("attention_mask")
+    if processors and mask is not None and mask.ndim == 2:
+        call.arguments["logits_processors"] = partial(_process, list(processors._processors.values()), mask)
+    if kwargs.get("labels") is None:  # a loss needs every position
+        model, head = shallow_copy(model), shallow_copy(model.lm_head)
+        model._sub_layers["lm_head"] = head
+        head.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, -1:], *inputs[1:]))
+    return original.__func__(model, *call.args, **call.kwargs)
 
-    `transposed` is for a layer without that attribute.
-    """
 
-    transposed: bool = False
-
-    def plan(self, layer: Layer, plan: Plan) -> str:
-        decline_if_parallel(layer)
-        transposed = getattr(layer, "transpose_y", self.transposed)
-        earlier = override_of(layer)
-        copy = earlier.function.args[0] if earlier else None  # type: ignore[attr-defined]
-        kept = copy and (copy.weight_dtype, copy.compute_dtype)
-        if plan.weight_dtype and (plan.weight_dtype, plan.compute_dtype) != kept:
-            copy = _NarrowCopy(layer.weight, transposed, plan.weight_dtype, plan.compute_dtype)
-        if transposed and copy is None:
-            raise Declined(
-                "Paddle's matmul reads a [vocabulary, hidden] weight in place; ours needs a weight_dtype"
-            )
-        plan.replace(layer, forward=partial(self.forward, copy, transposed))
-        return f"fused linear, on a {copy.weight_dtype} copy of the weight" if copy else "fused linear"
-
-    @staticmethod
-    def forward(
-        copy: _NarrowCopy | None,
-        transposed: bool,
-        layer: Layer,
-        original: Any,
-        /,
-        hidden_states: Tensor,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        weight, bias = layer.weight, layer._parameters.get("bias")
-        narrow = copy is not None and not needs_gradient(weight)
-        defers_to_loss = getattr(getattr(layer, "config", None), "use_fused_head_and_loss_fn", False)
-        if defers_to_loss or (transposed and not narrow):
-            return original(hidden_states, *args, **kwargs)
-        if copy is not None and narrow:
-            operands = copy.of(weight).operands(bias, False)
-        else:
-            operands = (row_major(weight),), (bias,)
-        return linear(hidden_states, operands)
+def _process(processors: list[Any], mask: Tensor, ids: Tensor, logits: Tensor, **options: Any) -> Tensor:
+    """Applies each processor. The penalty does not count the prompt's padding."""
+    length = min(mask.shape[1], ids.shape[1])
+    prompt = ids[:, :length].masked_fill(mask[:, :length].astype("float32") <= 0, -1)
+    history = paddle.concat([prompt, ids[:, length:]], axis=1)
+    for processor in processors:
+        taken = inspect.signature(processor.__call__).parameters.keys() & options.keys()
+        seen = history if isinstance(processor, RepetitionPenalty) else ids
+        logits = processor(seen, logits, **{name: options[name] for name in taken})
+    return logits

@@ -1,68 +1,67 @@
-"""PaddleX's document models: PaddleOCR-VL, PP-DocBee, PP-DocBee2, PP-Chart2Table and Qwen2."""
+"""What is particular to PaddleX: its pipelines and predictors, its LM heads, and PP-Chart2Table's tower."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
-import paddle
-from paddle import Tensor
+from paddle.base import core
 from paddle.nn import Layer
 
-from paddle_fusion.integrations import tables
-from paddle_fusion.integrations.decoder import DecoderAttention
-from paddle_fusion.integrations.generation import Generation, Head, Predictor
-from paddle_fusion.integrations.layers import MLP, Activation, GatedMLP, LayerNorm, RMSNorm
-from paddle_fusion.integrations.overrides import Arguments
-from paddle_fusion.integrations.plan import Declined, Plan, Rule
-from paddle_fusion.integrations.stack import Decoder, DecoderBlock
-from paddle_fusion.integrations.vision import PatchEmbedding, RelativeAttention, Tower, VisionAttention
+from paddle_fusion.core.dispatch import current_scope, in_scope
+from paddle_fusion.core.threads import get_num_threads
+from paddle_fusion.integrations.generation import Generation
+from paddle_fusion.integrations.linears import Head
+from paddle_fusion.integrations.overrides import shallow_copy
+from paddle_fusion.integrations.plan import Plan, Rule
+from paddle_fusion.integrations.recognition import AnyAttention, AnyOf
+from paddle_fusion.integrations.vision import ChannelNorm, RelativeAttention
+
+ATTENTION = AnyAttention()
+_CALLER = "paddle_fusion_caller"  # the option in which a pipeline's caller reaches its predictor
 
 
-class _ErnieAttention(DecoderAttention):
-    def groups(self, layer: Layer) -> int:
-        return 1 if layer.is_gqa else layer.num_heads
+class _Pipeline:
+    """It runs its predictor in a worker thread, after a layout model that resets Paddle's thread count."""
 
-    def dropout(self, layer: Layer) -> float:
-        return layer.config.attention_probs_dropout_prob
+    def plan(self, pipeline: Any, plan: Plan) -> str:
+        plan.replace(pipeline, predict=self.predict)
+        return "the backend and thread count reach the model"
 
-    def needs_stock(self, call: Arguments) -> bool:
-        return super().needs_stock(call) or call.get("attn_mask_start_row_indices") is not None
-
-
-class _Qwen2VLAttention(DecoderAttention):
-    def read_tables(self, layer: Layer, source: Any, qkv: Tensor) -> tables.Tables:
-        return tables.by_section(layer, layer.rotary_emb(qkv, source))
-
-
-class _Qwen2Attention(DecoderAttention):
-    def plan(self, layer: Layer, plan: Plan) -> str:
-        if layer.config.use_flash_attention:
-            raise Declined("use_flash_attention makes its model drop the mask; switch that off")
-        return super().plan(layer, plan)
-
-    def read_tables(self, layer: Layer, source: Any, qkv: Tensor) -> tables.Tables:
-        ids = paddle.arange(qkv.shape[1])[None] if source is None else source
-        rows = layer.rotary_emb(qkv, seq_len=int(ids.max()) + 1)
-        cos, sin = (paddle.nn.functional.embedding(ids, x[0, :, 0]) for x in rows)
-        return cos, sin
-
-    def result(self, call: Arguments, output: Tensor, pair: Any) -> Any:
-        return output if pair is None else (output, pair)
-
-
-class _ImageLayerNorm(LayerNorm):
     @staticmethod
-    def forward(layer: Layer, original: Any, /, x: Tensor) -> Tensor:  # type: ignore[override]
-        if layer.data_format != "channels_first":
-            return LayerNorm.forward(layer, original, x)
-        return LayerNorm.forward(layer, original, x.transpose([0, 2, 3, 1])).transpose([0, 3, 1, 2])
+    def predict(pipeline: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        options = {
+            _CALLER: (current_scope(), get_num_threads()),
+            **(kwargs.pop("vlm_extra_args", None) or {}),
+        }
+        yield from original(*args, **kwargs, vlm_extra_args=options)
 
 
-def _ocr_notes(model: Layer) -> list[str]:
-    return ["As in the stock model, several images in one prompt attend to each other."]
+class _Predictor:
+    """Its `process` would warn about a repetition penalty and ignore it."""
+
+    def plan(self, predictor: Any, plan: Plan) -> str:
+        plan.replace(predictor, process=self.process)
+        return "repetition_penalty reaches the model"
+
+    @staticmethod
+    def process(predictor: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        scope, threads = kwargs.pop(_CALLER, None) or (current_scope(), get_num_threads())
+        core.set_num_threads(threads)
+        if (penalty := kwargs.pop("repetition_penalty", None)) is not None:
+            predictor = shallow_copy(predictor)
+            predictor.infer = SimpleNamespace(
+                generate=partial(predictor.infer.generate, repetition_penalty=penalty)
+            )
+        with in_scope(scope):
+            return original.__func__(predictor, *args, **kwargs)
 
 
-def _cache_notes(model: Layer) -> list[str]:
+def _notes(model: Layer) -> list[str]:
+    if "PaddleOCRVL" in type(model).__name__:
+        return ["As in the stock model, several images in one prompt attend to each other."]
     if getattr(model.generation_config, "use_cache", False):
         return []
     return [
@@ -71,74 +70,18 @@ def _cache_notes(model: Layer) -> list[str]:
     ]
 
 
-_QWEN_VL_ATTENTION = _Qwen2VLAttention("position_ids", cache_layout="bhsd")
-_QWEN_VISION_ATTENTION = VisionAttention("rotary_pos_emb", tables.from_angles)
-
-_FAMILIES: dict[str, dict[str, Rule]] = {
-    "predictor": {"DocVLMLocalPredictor": Predictor()},
-    "modeling.paddleocr_vl._paddleocr_vl": {
-        "PaddleOCRVLForConditionalGeneration": Generation(notes=_ocr_notes)
-    },
-    "modeling.paddleocr_vl._projector": {"GELUActivation": Activation()},
-    "modeling.paddleocr_vl._siglip": {
-        "SiglipVisionEmbeddings": PatchEmbedding("patch_embedding"),
-        "SiglipAttention": VisionAttention(),
-        "SiglipMLP": MLP("fc1", "activation_fn", "fc2"),
-    },
-    "modeling.paddleocr_vl._ernie": {
-        "Ernie4_5Model": Decoder("_prepare_4d_causal_attention_mask_with_cache_position"),
-        "Ernie4_5DecoderLayer": DecoderBlock(),
-        "Ernie4_5Attention": _ErnieAttention(tables=tables.by_section),
-        "Ernie4_5MLP": GatedMLP(activation=None),
-        "RMSNorm": RMSNorm(),
-        "LayerNorm": LayerNorm(),
-    },
-    "modeling.qwen2_vl": {
-        "Qwen2VLForConditionalGeneration": Generation(notes=_cache_notes),
-        "Qwen2VisionTransformerPretrainedModel": Tower(),
-        "PatchEmbed": PatchEmbedding("proj"),
-        "VisionAttention": _QWEN_VISION_ATTENTION,
-        "VisionMlp": MLP("fc1", "act", "fc2"),
-        "Qwen2VLModel": Decoder(),
-        "Qwen2VLDecoderLayer": DecoderBlock(in_tuple=True),
-        "Qwen2VLAttention": _QWEN_VL_ATTENTION,
-        "Qwen2MLP": GatedMLP(),
-        "Qwen2RMSNorm": RMSNorm(),
-        "Qwen2LMHead": Head(),
-    },
-    "modeling.qwen2_5_vl": {
-        "Qwen2_5_VLForConditionalGeneration": Generation(notes=_cache_notes),
-        "Qwen2_5_VisionTransformerPretrainedModel": Tower(),
-        "Qwen2_5_VisionPatchEmbed": PatchEmbedding("proj"),
-        "Qwen2_5_VLVisionAttention": _QWEN_VISION_ATTENTION,
-        "Qwen2_5_VLMLP": GatedMLP(),
-        "Qwen2_5_VLModel": Decoder(),
-        "Qwen2_5_VLDecoderLayer": DecoderBlock(in_tuple=True),
-        "Qwen2_5_VLAttention": _QWEN_VL_ATTENTION,
-        "Qwen2MLP": GatedMLP(),
-        "Qwen2RMSNorm": RMSNorm(),
-        "Qwen2LMHead": Head(),
-    },
-    "modeling.qwen2": {
-        "Qwen2ForCausalLM": Generation("qwen2.norm", _cache_notes),
-        "Qwen2Model": Decoder(),
-        "Qwen2DecoderLayer": DecoderBlock(),
-        "Qwen2Attention": _Qwen2Attention("position_ids"),
-        "Qwen2MLP": GatedMLP(merged="gate_up_fused_proj"),
-        "Qwen2RMSNorm": RMSNorm(),
-        "Qwen2LMHead": Head(),
-    },
-    "modeling.GOT_ocr_2_0": {
-        "PPChart2TableInference": Generation("model.language_model.norm", _cache_notes),
-        "GotOcr2VisionAttention": RelativeAttention(),
-        "GotOcr2LayerNorm": _ImageLayerNorm(),
-        "GotOcr2MLPBlock": MLP("lin1", "act", "lin2"),
-        "Qwen2LMHead": Head(),
-    },
+_RULES: dict[str, Rule] = {
+    "_BasePaddleOCRVLPipeline": _Pipeline(),
+    "_PaddleOCRVLPipeline": _Pipeline(),
+    "DocVLMLocalPredictor": _Predictor(),
+    "Qwen2LMHead": Head(),
+    "GotOcr2VisionAttention": AnyOf([RelativeAttention()]),
 }
 
-RULES = {
-    f"paddlex.inference.models.doc_vlm.{module}.{name}": rule
-    for module, rules in _FAMILIES.items()
-    for name, rule in rules.items()
-}
+
+def rule_for(x: Any, class_name: str) -> Rule | None:
+    if class_name == "GenerationMixin" and "lm_head" in x._sub_layers:
+        return Generation(_notes)
+    if class_name == "GotOcr2LayerNorm" and x.data_format == "channels_first":
+        return AnyOf([ChannelNorm("weight", x._epsilon, True)])
+    return _RULES.get(class_name)

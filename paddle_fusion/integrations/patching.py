@@ -9,16 +9,21 @@ from paddle import nn
 
 from paddle_fusion.core.device import get_env_device
 from paddle_fusion.core.threads import get_num_threads
-from paddle_fusion.integrations.discovery import Rulebook, contents, walk
-from paddle_fusion.integrations.layers import rule_for_basic
-from paddle_fusion.integrations.plan import Declined, Plan, Rule, undo
+from paddle_fusion.integrations.discovery import contents, is_from_library, rule_for, walk
+from paddle_fusion.integrations.form import Declined
+from paddle_fusion.integrations.linears import Linear
+from paddle_fusion.integrations.mlp import FusedMLP
+from paddle_fusion.integrations.plan import Plan, Rule, undo
+from paddle_fusion.integrations.proof import isolated
+from paddle_fusion.integrations.recognition import recognise_part
 from paddle_fusion.integrations.report import Report
-from paddle_fusion.native import loader
+from paddle_fusion.integrations.twin import is_projection
 from paddle_fusion.nn.model_linears import tied_weights
 from paddle_fusion.nn.packed import dtypes_named
 from paddle_fusion.ops.compute import arithmetic_for
 
 _CONTAINERS = (nn.LayerList, nn.LayerDict, nn.Sequential)
+_ROUTERS = ("gate", "router")  # rounding their weights would send tokens to other experts
 
 
 def patch(
@@ -34,19 +39,20 @@ def patch(
     `model` is a layer, or a PaddleX or PaddleOCR predictor or pipeline. `weight_dtype` ("bfloat16",
     "float16" or the lossy "int8") narrows and freezes the linear layers' weights; None keeps them.
     `compute_dtype` ("bfloat16" or "int8") also lets the linears and attention run on a CPU's matrix unit.
-    `rules` maps further layer classes to rules from `paddle_fusion.integrations`. An error leaves the
-    model as it was.
+    A layer is replaced only by a form that has matched its own forward. `rules` maps layer classes that are
+    not recognised to rules from `paddle_fusion.integrations`. An error leaves the model as it was.
     """
     found = contents(model)
     tied = set().union(*(tied_weights(x) for x in found.values() if isinstance(x, nn.Layer)))
     plan = Plan(*dtypes_named(weight_dtype, compute_dtype), tied)
-    rulebook, report = Rulebook(_checked(rules)), Report(type(model).__name__)
-    seen: set[int] = set()
-    for path, x in found.items():
-        if isinstance(x, nn.Layer):
-            _plan_model(list(walk(path, x, None, seen)), rulebook, plan, report)
-        elif rule := rulebook.rule_for(x):
-            _plan(path, x, rule, plan, report)
+    rules, report = _checked(rules), Report(type(model).__name__)
+    seen: set[nn.Layer] = set()
+    with isolated():
+        for path, x in found.items():
+            if isinstance(x, nn.Layer):
+                _plan_model(list(walk(path, x, None, seen)), rules, plan, report)
+            elif rule := rule_for(x, rules):
+                _plan(path, x, rule, plan, report)
     if report and get_env_device() == "cpu" and get_num_threads() == 1:
         plan.notes.append("One thread does the work; paddle_fusion.set_num_threads(n) uses more cores.")
     if report and plan.compute_dtype:
@@ -54,8 +60,7 @@ def patch(
         plan.notes.append(
             f"compute_dtype is {plan.compute_dtype}: linears use {linears}; attention uses {attention}."
         )
-    plan.carry_out()
-    loader.release_free_memory()
+    plan.carry_out(_owners(found))
     report.notes = list(dict.fromkeys(plan.notes))
     if verbose:
         print(report)
@@ -63,10 +68,12 @@ def patch(
 
 
 def unpatch(model: Any) -> None:
-    """Undoes `patch`. Weights that were narrowed come back in their first dtype, with rounded values."""
-    for x in contents(model).values():
-        for owner in x.sublayers(include_self=True) if isinstance(x, nn.Layer) else [x]:
-            undo(owner)
+    """Undoes `patch`, wholly or not at all. Weights that were narrowed keep their rounded values."""
+    undo(_owners(contents(model)))
+
+
+def _owners(found: dict[str, Any]) -> list[Any]:
+    return [y for x in found.values() for y in (x.sublayers(True) if isinstance(x, nn.Layer) else [x])]
 
 
 def _checked(rules: Any) -> Mapping[type, Rule]:
@@ -80,30 +87,42 @@ def _checked(rules: Any) -> Mapping[type, Rule]:
 
 
 def _plan_model(
-    layers: list[tuple[str, nn.Layer, Any]], rulebook: Rulebook, plan: Plan, report: Report
+    layers: list[tuple[str, nn.Layer, Any]], given: Mapping[type, Rule], plan: Plan, report: Report
 ) -> None:
-    rules = [rulebook.rule_for(layer) for _, layer, _ in layers]
-    if layers and not any(rules):
+    rules = {layer: rule_for(layer, given) for _, layer, _ in layers}
+    if layers and not any(rules.values()):
         path, model, _ = layers[0]
         report.left[path] = f"{type(model).__name__} holds no layer that is recognised"
         return
-    understood: set[int] = set()  # layers whose plain Linears, norms and activations are ours to move
-    for (path, layer, parent), rule in zip(layers, rules, strict=True):
-        contained = id(parent) in understood
-        if rule or rulebook.knows_module_of(layer) or (contained and isinstance(layer, _CONTAINERS)):
-            understood.add(id(layer))
-        if id(layer) in plan.absorbed:
-            continue
-        rule = rule or plan.claimed.get(id(layer)) or (rule_for_basic(layer) if contained else None)
-        if rule:
+    understood = set()  # layers whose Linears, norms and activations are ours to move
+    for path, layer, parent in layers:
+        name, inside = path.rpartition(".")[2], parent in understood
+        passes_on = inside and (isinstance(layer, _CONTAINERS) or is_projection(layer))
+        if rules[layer] or passes_on or is_from_library(layer):
+            understood.add(layer)
+        if not rules[layer] and inside:
+            rules[layer] = recognise_part(layer)
+        if isinstance(layer, nn.Linear) and (inside or name == "lm_head") and type(layer) not in given:
+            rules[layer] = None if name in _ROUTERS and not rules.get(parent) else Linear()
+
+    for path, layer, _ in reversed(layers):  # a block's form is made of its parts' forms
+        rule = rules[layer]
+        if rule and not isinstance(rule, Linear):
             _plan(path, layer, rule, plan, report)
-        elif layer.parameters() and not isinstance(layer, _CONTAINERS):
-            name = type(layer).__name__
-            if id(layer) not in understood and not type(layer).__module__.startswith("paddle.nn."):
-                report.left[path] = f"{name} is not recognised"
-            elif not layer._sub_layers or id(layer) not in understood:
-                why = "has no fused form" if contained else "is in a layer that is not recognised"
-                report.left[path] = f"{name} {why}"
+    for path, layer, parent in layers:
+        kind = type(layer).__name__
+        if isinstance(rules[layer], Linear):
+            form = plan.proofs[parent].probes[0][1] if parent in plan.proofs else None
+            merged = isinstance(form, FusedMLP) and form.activation == "swiglu" and len(form.weights) == 2
+            _plan(path, layer, Linear(merged and layer is getattr(parent, form.weights[0])), plan, report)
+        elif not rules[layer] and layer.parameters() and not isinstance(layer, _CONTAINERS):
+            if layer not in understood and not type(layer).__module__.startswith("paddle.nn."):
+                report.left[path] = f"{kind} is not recognised"
+            elif not layer._sub_layers or layer not in understood:
+                why = "has no fused form" if parent in understood else "is in a layer that is not recognised"
+                report.left[path] = f"{kind} {why}"
+    for entries in (report.replaced, report.left):
+        entries.update({path: entries.pop(path) for path, _, _ in layers if path in entries})
 
 
 def _plan(path: str, x: Any, rule: Rule, plan: Plan, report: Report) -> None:

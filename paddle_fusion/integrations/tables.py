@@ -6,21 +6,49 @@ attention layer and the argument from which that layer gets its tables.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
+from paddle_fusion.integrations.form import Declined
+
 Tables = tuple[Tensor, Tensor]
 TableReader = Callable[[Layer, Any], Tables]
 
 
+def head_dim_of(layer: Layer) -> int:
+    for holder in (layer, getattr(layer, "config", None)):
+        if size := getattr(holder, "head_dim", None) or getattr(holder, "head_size", None):
+            return size
+    heads = getattr(layer, "num_heads", None) or getattr(layer, "num_attention_heads", None)
+    if not heads:
+        raise Declined("it has no head_dim or num_heads")
+    return [x for x in layer.parameters() if x.ndim == 2][-1].shape[0] // heads
+
+
+def kind_of(source: Any, length: int) -> Hashable:
+    """Whether it is a pair, its rank and its width, if it has an entry for each of `length` tokens."""
+    x = source[0] if isinstance(source, tuple | list) else source
+    if not hasattr(x, "shape"):
+        return type(x)
+    *outer, width = x.shape
+    if not x.is_floating_point():
+        return x.ndim, width == length
+    return x is source, x.ndim, width, outer[-1:] == [length], x.ndim == 4 and outer[0]
+
+
+def unchanged(layer: Layer, tables: Sequence[Tensor]) -> Tables:
+    """Tables that are narrower than a head turn only its first channels."""
+    return tables[0], tables[1]
+
+
 def as_given(layer: Layer, tables: Sequence[Tensor]) -> Tables:
     """(cos, sin) with an entry for each channel of a head, or for each of its halves."""
-    cos, sin = (paddle.concat([x, x], axis=-1) if 2 * x.shape[-1] == layer.head_dim else x for x in tables)
-    return cos, sin
+    halves = 2 * tables[0].shape[-1] == head_dim_of(layer)
+    return unchanged(layer, [paddle.concat([x, x], axis=-1) if halves else x for x in tables])
 
 
 def from_angles(layer: Layer, angles: Tensor) -> Tables:
@@ -29,16 +57,15 @@ def from_angles(layer: Layer, angles: Tensor) -> Tables:
 
 def for_adjacent_pairs(layer: Layer, tables: Sequence[Tensor]) -> Tables:
     """Half-split tables, for a layer that pairs channel 2i with 2i + 1."""
-    cos, sin = (paddle.stack([x[..., : x.shape[-1] // 2]] * 2, axis=-1).flatten(-2) for x in tables)
+    half = head_dim_of(layer) // 2
+    cos, sin = (paddle.stack([x[..., :half]] * 2, axis=-1).flatten(-2) for x in tables)
     return cos, sin
 
 
 def by_section(layer: Layer, tables: Sequence[Tensor]) -> Tables:
     """M-RoPE: [3, B, S, D] to [B, S, D], each run of channels from its own axis of position."""
-    rope = getattr(layer, "rope_scaling", None) or layer.config.rope_parameters
-    sections = list(rope["mrope_section"]) * 2
-    cos, sin = (
-        paddle.concat([run[i % 3] for i, run in enumerate(x.split(sections, axis=-1))], axis=-1)
-        for x in tables
-    )
-    return cos, sin
+    config = getattr(layer, "config", None)
+    rope = getattr(layer, "rope_scaling", None) or getattr(config, "rope_parameters", None)
+    sections = getattr(layer, "mrope_section", None) or (rope or config.rope_scaling)["mrope_section"]
+    runs = paddle.stack(list(tables), axis=1).split(list(sections) * 2, axis=-1)
+    return unchanged(layer, paddle.concat([run[i % 3] for i, run in enumerate(runs)], axis=-1).unbind())

@@ -1,94 +1,42 @@
-"""Rules for vision towers."""
+"""The forms of layers that only vision towers have."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from paddle_fusion.integrations import tables as rotary
-from paddle_fusion.integrations.attending import attend, split_heads
-from paddle_fusion.integrations.decoder import decline_if_parallel
-from paddle_fusion.integrations.layers import present
-from paddle_fusion.integrations.masks import AttentionMask
-from paddle_fusion.integrations.overrides import Arguments, named
-from paddle_fusion.integrations.plan import Plan
-from paddle_fusion.integrations.scope import FORWARD, in_forward_scope
-from paddle_fusion.nn.model_linears import FusedView
+from paddle_fusion.integrations.form import Call, Form, Signature
+from paddle_fusion.integrations.linears import shape_of
+from paddle_fusion.integrations.norms import FusedNorm
+from paddle_fusion.integrations.probes import Probe, Rows
 from paddle_fusion.ops.attention import attention
-from paddle_fusion.ops.linear import linear
+from paddle_fusion.ops.linear import linear, normalised
+from paddle_fusion.ops.merged_qkv import split_merged
 from paddle_fusion.ops.weight import row_major
 
 
 @dataclass(frozen=True)
-class VisionAttention:
-    """For bidirectional self-attention over `hidden_states`, in a layer with `num_heads` and `head_dim`.
-
-    It has `q_proj`, `k_proj`, `v_proj` and `out_proj`, or `qkv` and `proj`. Input [B, S, width] comes with
-    an optional additive `attention_mask`, and the result is (output, weights). Input [tokens, width] is
-    cut up by `cu_seqlens`, and the result is the output alone. `tables(layer, argument)` gives (cos, sin)
-    from the argument named `positions`, if that is passed.
-    """
-
-    positions: str = "rope_emb"
-    tables: rotary.TableReader = rotary.as_given
-
-    def plan(self, layer: Layer, plan: Plan) -> str:
-        decline_if_parallel(layer)
-        *names, last = present(layer, ("qkv", "proj"), ("q_proj", "k_proj", "v_proj", "out_proj"))
-        plan.replace(layer, forward=partial(self.forward, FusedView(layer, *names), FusedView(layer, last)))
-        return "merged QKV, RoPE, attention"
-
-    def forward(
-        self, project: FusedView, output: FusedView, layer: Layer, original: Any, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        call = named(layer, args, kwargs)
-        if call.get("output_attentions"):
-            return original(*args, **kwargs)
-        if (x := call["hidden_states"]).ndim == 2:
-            return output(
-                self._attend(layer, call, project, x[None], AttentionMask(offsets=call["cu_seqlens"]))
-            )[0]
-        return output(self._attend(layer, call, project, x, self.sight(layer, call, x))), None
-
-    def _attend(
-        self, layer: Layer, call: Arguments, project: FusedView, x: Tensor, mask: AttentionMask
-    ) -> Tensor:
-        source = call.get(self.positions)
-        tables = (
-            None if source is None else FORWARD.once(self.tables, source, lambda: self.tables(layer, source))
-        )
-        q, k, v = split_heads(project(x), tables, layer.num_heads, layer.num_heads)
-        dropout = self.dropout(layer) if layer.training else 0.0
-        return attend(q, k, v, mask, getattr(layer, "scale", None), dropout, project.compute_dtype())
-
-    def dropout(self, layer: Layer) -> float:
-        return getattr(layer, "dropout", 0.0)
-
-    def sight(self, layer: Layer, call: Arguments, x: Tensor) -> AttentionMask:
-        return AttentionMask(call.get("attention_mask"))
-
-
-class RelativeAttention:
+class RelativeAttention(Form):
     """For attention over [B, H, W, width] whose scores get a term for the key's row and one for its column.
 
     Those terms are products of q with one-hot rows and columns. Appended to q and k as further
     channels, they need no [tokens, tokens] bias.
     """
 
-    def plan(self, layer: Layer, plan: Plan) -> str:
-        plan.replace(layer, forward=self.forward)
-        return "attention with relative positions"
+    description = "attention with relative positions"
+    weights = ("qkv", "proj", "rel_pos_h", "rel_pos_w")
 
-    @staticmethod
-    def forward(layer: Layer, original: Any, hidden_states: Tensor) -> Tensor:
-        batch, height, width, _ = hidden_states.shape
+    def probes(self, layer: Layer, signature: Signature) -> Iterable[Probe]:
+        return [Rows((2, 3, 4), shape_of(layer, "qkv")[0], (1, 0.5, 2))]
+
+    def run(self, layer: Layer, call: Call) -> Tensor:
+        batch, height, width, _ = call.x.shape
         heads = layer.num_attention_heads
-        q, k, v = split_heads(layer.qkv(hidden_states.flatten(1, 2)), None, heads, heads)
+        q, k, v = split_merged(layer.qkv(call.x.flatten(1, 2)), heads, heads, 1)
         size = q.shape[-1]
         if layer.use_rel_pos:
             rows = layer.get_rel_pos(height, height, layer.rel_pos_h) / layer.scale  # [H, H, D]
@@ -109,38 +57,32 @@ class RelativeAttention:
         return layer.proj(out.reshape([batch, height, width, -1]))
 
 
-class Tower:
-    """For the stack of a vision tower's layers."""
+@dataclass(frozen=True)
+class ChannelNorm(FusedNorm):
+    """Over axis 1 of [B, channels, H, W]."""
 
-    wraps = True
+    def probes(self, layer: Layer, signature: Signature) -> Iterable[Probe]:
+        return [Rows((2, self.width(layer), 3), 7, (1, 0.5, 2), resizable=False)]
 
-    def plan(self, layer: Layer, plan: Plan) -> str:
-        plan.replace(layer, forward=in_forward_scope)
-        return "rotary tables once per pass"
-
-
-class _Convolution:
-    def plan(self, layer: Layer, plan: Plan) -> str:
-        plan.replace(layer, forward=self.forward)
-        return "fused linear over whole patches"
-
-    @staticmethod
-    def forward(layer: Layer, original: Any, x: Tensor) -> Tensor:
-        width, *patch = layer.weight.shape
-        if x.shape[1:] != patch:
-            return original(x)
-        weight = layer.weight.flatten(1).t().contiguous()
-        y = linear(x.flatten(1), ((row_major(weight),), (layer.bias,)))
-        return y.reshape([x.shape[0], width, *[1] * (len(patch) - 1)])
+    def run(self, layer: Layer, call: Call) -> Tensor:
+        return normalised(call.x.transpose([0, 2, 3, 1]), self.operands(layer)).transpose([0, 3, 1, 2])
 
 
 @dataclass(frozen=True)
-class PatchEmbedding:
-    """For a layer that gives its unpadded `convolution` one patch at a time, which makes that a linear."""
+class PatchConvolution(Form):
+    """A convolution that is given one whole patch at a time, which makes it a linear."""
 
-    convolution: str
+    description = "fused linear over whole patches"
+    weights = ("weight", "bias")
 
-    def plan(self, layer: Layer, plan: Plan) -> str:
-        present(layer, (self.convolution,))
-        plan.claimed[id(getattr(layer, self.convolution))] = _Convolution()
-        return ""
+    def probes(self, layer: Layer, signature: Signature) -> Iterable[Probe]:
+        *outer, width = layer.weight.shape[1:]
+        return [Rows((3, *outer), width, (1,), resizable=False)]
+
+    def kind(self, layer: Layer, call: Call) -> Hashable:
+        return call.x.shape[1:] == layer.weight.shape[1:]
+
+    def run(self, layer: Layer, call: Call) -> Tensor:
+        weight = layer.weight.flatten(1).t().contiguous()
+        y = linear(call.x.flatten(1), ((row_major(weight),), (layer.bias,)))
+        return y.reshape([*y.shape, *[1] * (call.x.ndim - 2)])

@@ -17,11 +17,12 @@ from paddle_fusion.nn.model_linears import activation_named, is_packed, why_not_
 from paddle_fusion.nn.norm import is_customised, joinable
 from paddle_fusion.nn.packed import (
     PackedLayer,
-    PackedParameter,
     as_parameter,
     dtypes_named,
+    frozen_parameter,
     joined,
 )
+from paddle_fusion.nn.watched import PackedCopy
 from paddle_fusion.ops.linear import Operands, linear, mlp
 
 
@@ -66,9 +67,10 @@ class FusedLinear(PackedLayer):
                 self._parameters[weight_name] = _shared(weight)
                 self._parameters[bias_name] = None if bias is None else _shared(bias)
             else:
-                self._packed[weight_name] = PackedParameter(
+                packed = PackedCopy(
                     weight, self.weight_dtype, self.compute_dtype, gated and len(weights) == 1
                 )
+                self._packed[weight_name] = frozen_parameter(weight, packed)
                 self._parameters[weight_name] = None
                 self._parameters[bias_name] = None if bias is None else as_parameter(bias.clone(), False)
         if self._packed:

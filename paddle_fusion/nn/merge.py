@@ -121,5 +121,4 @@ def _merge(model: Model, names: tuple[str, ...]) -> Model:
 
 
 def _input_width(layer: paddle.nn.Linear) -> int:
-    weight = layer._parameters["weight"]
-    return (layer._packed["weight"] if weight is None else weight).shape[0]
+    return layer._parameters["weight"].shape[0]

@@ -8,20 +8,19 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
+from paddle_fusion.core.tensors import untraced
 from paddle_fusion.native import loader
+from paddle_fusion.nn import watched
 from paddle_fusion.nn.norm import is_customised, joinable
-from paddle_fusion.nn.packed import (
-    PackedLayer,
-    PackedParameter,
-    dtypes_named,
-    joined,
-)
+from paddle_fusion.nn.packed import PackedLayer, dtypes_named, joined
+from paddle_fusion.nn.watched import PackedCopy
 from paddle_fusion.ops import linear as ops
 from paddle_fusion.ops.activation import ACTIVATIONS
 
@@ -29,7 +28,7 @@ _Linear = paddle.nn.Linear
 
 
 class PackedLinear(PackedLayer, paddle.nn.Linear):
-    """What `pack_linear` turns a Linear into. Reading `weight` unpacks a copy, which is slow."""
+    """What `pack_linear` turns a Linear into. Reading `weight` unpacks it, which is slow."""
 
     def forward(self, input: Tensor) -> Tensor:
         return ops.linear(input, self.operands("weight", "bias"))
@@ -38,7 +37,7 @@ class PackedLinear(PackedLayer, paddle.nn.Linear):
         if (weight := self._packed.get("weight")) is None:
             return super().extra_repr()
         k, n = weight.shape
-        return f"in_features={k}, out_features={n}, weight_dtype={weight.weight_dtype}"
+        return f"in_features={k}, out_features={n}, weight_dtype={weight.packed.weight_dtype}"
 
 
 def why_not_plain(layer: Any) -> str | None:
@@ -48,19 +47,21 @@ def why_not_plain(layer: Any) -> str | None:
     return "it has hooks or a forward of its own" if is_customised(layer) else None
 
 
-def tied_weights(model: paddle.nn.Layer) -> set[int]:
-    """The `id` of each parameter that several layers of `model` share. Packing one would untie it."""
+def tied_weights(model: paddle.nn.Layer) -> set[Tensor]:
+    """The parameters that several layers of `model` share. A packed copy cannot replace one."""
     layers = model.sublayers(include_self=True)
-    owners = Counter(id(x) for layer in layers for x in layer._parameters.values() if x is not None)
-    return {key for key, count in owners.items() if count > 1}
+    owners = Counter(x for layer in layers for x in layer._parameters.values() if x is not None)
+    return {parameter for parameter, count in owners.items() if count > 1}
+
+
+@untraced
+def packed_weight(layer: Any) -> PackedCopy | None:
+    weight = vars(layer).get("_packed", {}).get("weight")
+    return None if weight is None else weight.packed
 
 
 def is_packed(layer: Any) -> bool:
-    return isinstance(layer, PackedLinear) and bool(layer._packed)
-
-
-def compute_dtype_of(layer: Any) -> str | None:
-    return layer._packed["weight"].compute_dtype if is_packed(layer) else None
+    return packed_weight(layer) is not None
 
 
 def pack_linear(
@@ -73,67 +74,73 @@ def pack_linear(
     """Packs `linear`'s weight in place and lets go of the wide one; None only moves it to our kernel.
 
     The layer stays callable, and `state_dict` and `set_state_dict`, on it or any parent, keep their
-    keys, order, shapes and dtypes. The weight leaves `parameters()`; the bias stays an ordinary
-    parameter. Unless the weight was frozen beforehand, a call in training mode with gradients enabled
-    is an error. Pass `gated` for a [gate | up] weight. An error leaves the layer as it was. Callers skip
-    `tied_weights`.
+    keys, order, shapes and dtypes. The weight stays the same object, and writes to it take effect. Unless
+    it is frozen, a call in training mode with gradients enabled is an error. Pass `gated` for a [gate | up]
+    weight. An error leaves the layer as it was. Callers skip `tied_weights`.
     """
-    install_packed(linear, packed_copy(linear, weight_dtype, compute_dtype, gated=gated))
+    pack_linears([linear], weight_dtype, compute_dtype, gated=gated)
 
 
 def pack_linears(
-    linears: Sequence[paddle.nn.Linear], weight_dtype: str | None, compute_dtype: str | None = None
+    linears: Sequence[paddle.nn.Linear],
+    weight_dtype: str | None,
+    compute_dtype: str | None = None,
+    *,
+    gated: bool = False,
 ) -> None:
     """`pack_linear` on all of them or, after an error, on none."""
-    copies = [packed_copy(linear, weight_dtype, compute_dtype) for linear in linears]
+    for linear in linears:
+        if reason := why_not_plain(linear):
+            raise TypeError(f"linear cannot be packed: {reason}")
+    copies = [packed_copy(linear, weight_dtype, compute_dtype, gated=gated) for linear in linears]
     for linear, copy in zip(linears, copies, strict=True):
         install_packed(linear, copy)
-    loader.release_free_memory()
+    drop_wide_weights([linear for linear, copy in zip(linears, copies, strict=True) if copy])
 
 
 def packed_copy(
     linear: paddle.nn.Linear, weight_dtype: str | None, compute_dtype: str | None, *, gated: bool = False
-) -> PackedParameter | None:
-    """The half of `pack_linear` that can fail, and changes nothing. None if the weight stays as it is."""
-    weight_dtype, compute_dtype = dtypes_named(weight_dtype, compute_dtype)
-    _check_plain(linear)
-    previous = linear._packed["weight"] if is_packed(linear) else None
-    if weight_dtype is None or (
-        previous and (previous.weight_dtype, previous.compute_dtype) == (weight_dtype, compute_dtype)
-    ):
+) -> PackedCopy | None:
+    """The step of `pack_linear` that can fail, and changes nothing. None if the weight stays as it is."""
+    dtypes, previous = dtypes_named(weight_dtype, compute_dtype), packed_weight(linear)
+    if dtypes[0] is None or (previous and (previous.weight_dtype, previous.compute_dtype) == dtypes):
         return None
-    copy = PackedParameter(linear.weight, weight_dtype, compute_dtype, gated)
-    if previous is not None:
-        copy.trainable = previous.trainable
-    return copy
+    return PackedCopy(linear.weight, dtypes[0], dtypes[1], gated)
 
 
-def install_packed(linear: paddle.nn.Linear, copy: PackedParameter | None) -> None:
-    """The other half."""
-    if type(linear) is _Linear:
-        object.__setattr__(linear, "__class__", PackedLinear)
-        linear._packed = {}
+def install_packed(linear: paddle.nn.Linear, copy: PackedCopy | None) -> None:
+    """The next step, which changes only classes and attributes. A subclass of Linear keeps its forward."""
+    if not isinstance(linear, PackedLayer):
+        vars(linear)["_packed"] = {}
+        object.__setattr__(linear, "__class__", _packed_class(type(linear)))
     if copy is not None:
-        linear._packed = {"weight": copy}
-        linear._parameters["weight"] = None
+        watched.watch(linear._parameters["weight"], copy)
+        vars(linear)["_packed"] = {"weight": linear._parameters["weight"]}
 
 
-def _check_plain(linear: Any) -> None:
-    if reason := why_not_plain(linear):
-        raise TypeError(f"linear cannot be packed: {reason}")
+def drop_wide_weights(linears: Sequence[paddle.nn.Linear]) -> None:
+    """The last step. A weight that something else refers to keeps its memory, with the rounded values."""
+    for linear in linears:
+        linear.settle("weight")
+        watched.round_to_copy(linear._packed["weight"])
+    if linears:
+        loader.release_free_memory()
+
+
+@cache
+def _packed_class(cls: type) -> type:
+    return PackedLinear if cls is _Linear else type(cls.__name__, (PackedLayer, cls), {})
 
 
 def restore_linear(linear: paddle.nn.Layer) -> None:
-    """Undoes `pack_linear`, with a new Parameter that holds the values as packing rounded them."""
-    if is_packed(linear):
-        packed = linear._packed["weight"]
-        weight = packed.parameter()
-        weight.trainable = packed.trainable
-        linear._parameters["weight"] = weight
-        linear._packed = {}
-    if type(linear) is PackedLinear:
-        del linear._packed
-        object.__setattr__(linear, "__class__", _Linear)
+    """Undoes `pack_linear`. The weight holds its values as packing rounded them."""
+    for weight in linear._packed.values():
+        watched.unwatch(weight)
+    vars(linear)["_packed"] = {}
+    packed_layer, *original = type(linear).__bases__
+    if packed_layer is PackedLayer:  # a merged projection stays merged
+        del vars(linear)["_packed"]
+        object.__setattr__(linear, "__class__", *original)
 
 
 def activation_named(activation: Any) -> str | None:
@@ -164,20 +171,21 @@ class FusedView:
             raise ValueError(f"names is {names}; expected sublayers among {', '.join(self._layers)}")
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None = None, norm: paddle.nn.Layer | None = None
+        self, x: Tensor, residual: Tensor | None = None, norm: paddle.nn.Layer | ops.Norm | None = None
     ) -> Tensor:
         """`norm` is applied to `x` first."""
-        operands = self.operands()
-        joined_norm = None if norm is None or operands is None else joinable(norm, x)
-        if norm is not None and joined_norm is None:
-            x = norm(x)
-        if operands is None:
-            return ops.epilogue([self._layers[name](x) for name in self._names], self._activation, residual)
-        return ops.linear(x, operands, residual, self._activation, joined_norm)
+        if isinstance(norm, paddle.nn.Layer):
+            joined_norm = joinable(norm, x)
+            x, norm = (norm(x), None) if joined_norm is None else (x, joined_norm)
+        if (operands := self.operands()) is not None:
+            return ops.linear(x, operands, residual, self._activation, norm)
+        x = ops.normalised(x, norm)
+        return ops.epilogue([self._layers[name](x) for name in self._names], self._activation, residual)
 
     def compute_dtype(self) -> str | None:
         """That of the first sublayer. The attention after a projection computes as the projection does."""
-        return compute_dtype_of(self._layers[self._names[0]])
+        packed = packed_weight(self._layers[self._names[0]])
+        return packed.compute_dtype if packed else None
 
     def operands(self) -> ops.Operands | None:
         """What `ops.linear` needs to stand in for the sublayers, or None if it cannot."""

@@ -70,6 +70,13 @@ def mlp(
     return Mlp.run(x, *first, residual, activation, *(norm or (None, 0.0, None, False)), *second)
 
 
+def normalised(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    weight, eps, bias, centred = norm
+    return layer_norm(x, weight, bias, eps) if centred else rms_norm(x, weight, eps)
+
+
 class Matmul(Operator, name="matmul"):
     """x @ weight + bias, differentiable."""
 
@@ -170,9 +177,7 @@ class NormedLinear(Linear, name="normed_linear"):
 
     def compose(self) -> Tensor:
         x, *rest = Linear.arguments(self)
-        if self.centred:
-            return Linear.run(layer_norm(x, self.norm_weight, self.norm_bias, self.eps), *rest)
-        return Linear.run(rms_norm(x, self.norm_weight, self.eps), *rest)
+        return Linear.run(normalised(x, (self.norm_weight, self.eps, self.norm_bias, self.centred)), *rest)
 
 
 class Mlp(NormedLinear, name="mlp"):

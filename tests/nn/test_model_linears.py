@@ -1,5 +1,4 @@
 import copy
-import gc
 import weakref
 
 import numpy as np
@@ -57,16 +56,18 @@ def test_checkpoints_pass_through_packing(weight_dtype, tmp_path):
     assert_close(mlp.gate.weight, kept)
 
 
-def test_packing_frees_the_wide_weight():
-    linear = paddle.nn.Linear(8, 8)
+def test_a_packed_weight_holds_values_only_while_it_is_held():
+    linear, x = paddle.nn.Linear(8, 8), paddle.ones([1, 8])
+    linear.eval()
     weight = weakref.ref(linear.weight)
     pack_linear(linear, "bfloat16")
-    gc.disable()
-    try:
-        entry = weakref.ref(linear.state_dict()["weight"])
-        assert weight() is None and entry() is None
-    finally:
-        gc.enable()
+    assert linear.parameters()[0] is weight() and weight().numel() == 64
+    assert not weight()._is_initialized()
+    held = linear.state_dict()
+    assert_close(linear(x), wide(paddle.matmul(x, held["weight"])))
+    del held
+    linear(x)
+    assert not weight()._is_initialized()
 
 
 def test_writing_a_packed_weight_takes_effect():
@@ -106,7 +107,7 @@ def test_finds_tied_weights():
     mlp = Mlp()
     assert not tied_weights(mlp)
     mlp.up.weight = mlp.gate.weight
-    assert tied_weights(mlp) == {id(mlp.gate.weight)}
+    assert tied_weights(mlp) == {mlp.gate.weight}
 
 
 def test_a_view_follows_whatever_happens_to_its_layers():

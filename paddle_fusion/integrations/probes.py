@@ -1,0 +1,161 @@
+"""Inputs that expose a difference between a layer's forward and a fused form of it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_fusion.core.tensors import beside
+
+_POOL = 2**20 + 7
+_LONG = 2**19  # elements in a long probe's keys, which are some 8,000 in a small layer
+
+
+@cache
+def _pool() -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(_POOL, "float32")
+
+
+def noise(seed: int, *shape: int) -> np.ndarray:
+    """Normal values that depend on the arguments alone."""
+    start = seed * 4099 % (_POOL // 4)
+    return np.resize(_pool()[start : start + math.prod(shape)], shape)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """An input of [*shape, width], with rows of each of `sizes`: small show an eps, and large a clamp."""
+
+    shape: tuple[int, ...]
+    width: int
+    sizes: tuple[float, ...] = (1, 1e-3, 3, 30, 1e5)
+    resizable: bool = field(default=True, kw_only=True)
+    settings: dict[tuple[str, ...], Any] = field(default_factory=dict, kw_only=True)  # changed for the call
+    optional: bool = field(default=False, kw_only=True)  # a difference leaves only such calls to the layer
+
+    def __str__(self) -> str:
+        return f"an input of {[*self.shape, self.width]}"
+
+    def arguments(self, form: Any, like: Tensor) -> dict[str, Any]:
+        sizes = np.resize(np.float32(self.sizes), [*self.shape, 1])
+        return {"x": beside(like, (noise(1, *self.shape, self.width) + 0.25) * sizes)}
+
+    def variations(self, form: Any) -> list[Probe]:
+        """What `form` must match too, once it has matched this."""
+        return [replace(self, shape=(1, length)) for length in (1, 70) if len(self.shape) == 2]
+
+    def path(self) -> Hashable:
+        """Of the probes that match one form and agree in this, only the first is varied."""
+        return len(self.shape), *self.settings
+
+    def shortest(self) -> Probe:
+        shape = (1, 1, 1, 3)[4 - len(self.shape) :] if self.resizable else self.shape
+        return replace(self, shape=shape, sizes=(1,))
+
+
+Probe = Rows
+
+
+class GrowingCache:
+    """A cache object as Transformers has them, of [B, heads, S, D]."""
+
+    def __init__(self) -> None:
+        self.pair: tuple[Tensor, ...] = ()
+
+    def update(self, k: Tensor, v: Tensor, layer_idx: int, cache_kwargs: Any = None) -> tuple[Tensor, ...]:
+        held = self.pair
+        self.pair = (paddle.concat([held[0], k], 2), paddle.concat([held[1], v], 2)) if held else (k, v)
+        return self.pair
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokens(Rows):
+    """A call of attention on `shape` = (batch, length) or (length,), after `held` earlier tokens."""
+
+    takes_past: bool
+    tables: tuple[str, int, int] | None  # "pair", "angles" or "ids"; the rank; the width
+    mask: str | None  # "dense", "padding", or a count of FlashMask's indices for each key
+    packed: bool
+    held: int = 0
+    new_cache: Callable[[], Any] | None = None  # else the past is a pair
+    use_cache: bool = True
+
+    def __str__(self) -> str:
+        past = f" after {self.held}" * bool(self.held)
+        return f"{self.shape[-1]} token(s){past}, with {'a' if self.mask else 'no'} mask"
+
+    def arguments(self, form: Any, like: Tensor) -> dict[str, Any]:
+        tensor, attention = partial(beside, like), form.attention
+        batch, length = (1, *self.shape)[-2:]
+        keys = self.held + length
+        ids = (np.arange(3 * batch * length).reshape(3, batch, length) ** 2 + 2) % min(keys, 13)
+        given = super().arguments(form, like) | self._mask(tensor, batch, length, keys)
+        given |= {"position_ids": tensor(ids[0]), "cache_position": tensor(np.arange(self.held, keys))}
+        given |= {
+            "use_cache": self.use_cache,
+            "token_type_ids": tensor(ids[1] % 2),
+            attention.rule.positions: None,
+        }
+        if self.packed:
+            given["cu_seqlens"] = tensor(np.unique(np.int32([0, min(2, length), length])))
+        if self.tables:
+            kind, rank, width = self.tables
+            cos, sin = (
+                (noise(seed, *(3, batch, length, width)[-rank:]) * 0.7 for seed in (2, 3))
+                if width
+                else (0, 0)
+            )
+            source = {"pair": (cos, sin), "angles": cos, "ids": ids if rank == 3 else ids[0]}[kind]
+            given[attention.rule.positions] = paddle.utils.map_structure(tensor, source)
+        past = self.new_cache() if self.new_cache else None
+        if self.held:
+            pair = [noise(seed, batch, attention.kv_heads, self.held, attention.head_dim) for seed in (4, 5)]
+            pair[1][:, :, 0] *= self.held  # the oldest token counts, however many follow it
+            if past is None:
+                past = [
+                    tensor(x if attention.rule.cache_layout == "bhsd" else x.swapaxes(1, 2)) for x in pair
+                ]
+            else:
+                past.update(*map(tensor, pair), 0)
+        return given | {"past_key_value": past}
+
+    def path(self) -> Hashable:
+        return self.mask, self.takes_past and (self.tables, self.packed, len(self.shape))
+
+    def _mask(self, tensor: Any, batch: int, length: int, keys: int) -> dict[str, Tensor]:
+        if self.mask is None:
+            return {}
+        if self.mask.isdecimal():  # two documents
+            later = np.arange(length) >= 2
+            ends, starts = np.where(later, length, min(2, length)), later * 2
+            columns = {"1": [ends], "2": [ends, starts], "4": [ends, ends * 0 + length, starts * 0, starts]}
+            indices = np.tile(np.stack(columns[self.mask], -1), [batch, 1, 1, 1])
+            return {"attn_mask_startend_row_indices": tensor(indices.astype("int32"))}
+        # A bias, with holes that spare the first key. It is not causal, so it shows whether the layer is.
+        bias = noise(6, batch, 1, length if self.mask == "dense" else 1, keys)
+        hidden = (bias < -0.7) & (np.arange(keys) > 0)
+        return {"attention_mask": tensor(np.where(hidden, np.finfo("float32").min, bias))}
+
+    def variations(self, form: Any) -> list[Probe]:
+        attention = form.attention
+        longest = _LONG // (attention.heads * attention.head_dim)
+        one, long = (*(1, 1)[-len(self.shape) :],), (1, min(300, max(20, longest // 16)))[-len(self.shape) :]
+        probes = [replace(self, shape=one, sizes=(1e3,)), replace(self, shape=long, use_cache=False)]
+        if self.mask == "dense":
+            probes.append(replace(self, mask="padding"))
+        for new_cache in attention.rule.caches if self.takes_past and self.mask in (None, "dense") else ():
+            after = partial(replace, self, new_cache=new_cache)
+            # With no mask, some layers align their causal one with the first key, where ours takes the last.
+            for shape, use_cache in product((one, self.shape), (True, False)):
+                probes.append(after(shape=shape, held=4, use_cache=use_cache, optional=not self.mask))
+            probes.append(after(shape=one, held=longest))
+            probes += [after(use_cache=x) for x in (True, False) if new_cache]
+        return list(probes)

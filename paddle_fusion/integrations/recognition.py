@@ -1,0 +1,98 @@
+"""The rule that a layer resembles, whoever wrote it. Resemblance only chooses what proof then tries."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from paddle_fusion.integrations import tables
+from paddle_fusion.integrations.attention import PROJECTIONS, DecoderAttention
+from paddle_fusion.integrations.block import DecoderBlock
+from paddle_fusion.integrations.form import Declined, Form
+from paddle_fusion.integrations.masks import Decoder
+from paddle_fusion.integrations.mlp import activation_forms, mlp_forms
+from paddle_fusion.integrations.norms import norm_forms
+from paddle_fusion.integrations.plan import Plan, Rule
+from paddle_fusion.integrations.vision import PatchConvolution
+
+_POSITIONS = ("position_embeddings", "rope_emb", "rotary_pos_emb", "rotary_emb", "rope", "cos_sin")
+_MASK_MAKERS = (
+    "_prepare_decoder_attention_mask",
+    "_update_causal_mask",
+    "_prepare_4d_causal_attention_mask_with_cache_position",
+)
+# Each reader of tables, and whether it is for adjacent pairs.
+_READERS = [(x, False) for x in (tables.as_given, tables.unchanged, tables.by_section, tables.from_angles)]
+_READERS += [(tables.for_adjacent_pairs, True), (tables.unchanged, True)]
+
+
+@dataclass(frozen=True)
+class AnyOf:
+    forms: Sequence[Form]
+
+    def plan(self, layer: nn.Layer, plan: Plan) -> str:
+        return plan.fuse(layer, self.forms)
+
+
+class _OwnTables(DecoderAttention):
+    """The layer's `rotary_emb(x, position_ids)` gives its tables."""
+
+    def read_tables(self, layer: nn.Layer, source: Any, qkv: Tensor) -> tables.Tables:
+        return self.tables(layer, layer.rotary_emb(qkv, source))
+
+
+class _OwnRows(DecoderAttention):
+    """Its `rotary_emb(x, seq_len=)` gives a row for each position up to that length."""
+
+    def read_tables(self, layer: nn.Layer, source: Any, qkv: Tensor) -> tables.Tables:
+        rows = layer.rotary_emb(qkv, seq_len=int(source.max()) + 1)
+        return self.tables(layer, [paddle.nn.functional.embedding(source, x.flatten(0, -2)) for x in rows])
+
+
+@dataclass(frozen=True)
+class AnyAttention:
+    base: type[DecoderAttention] = DecoderAttention
+
+    def plan(self, layer: nn.Layer, plan: Plan) -> str:
+        taken = inspect.signature(type(layer).forward).parameters
+        positions, bases = next((x for x in _POSITIONS if x in taken), _POSITIONS[0]), [self.base]
+        if positions not in taken and "rotary_emb" in layer._sub_layers:
+            positions, bases = "position_ids", [_OwnTables, _OwnRows]
+        rules = [
+            base(positions, *x, layout) for base in bases for x in _READERS for layout in ("bhsd", "bshd")
+        ]
+        cached = ", in-place KV cache" * any("past" in name or "cache" in name for name in taken)
+        return plan.fuse(layer, [form for rule in rules for form in rule.forms(layer)]) + cached
+
+
+def is_attention(layer: nn.Layer) -> bool:
+    return any(layer._sub_layers.keys() >= set(names) for names in PROJECTIONS)
+
+
+def recognise(layer: nn.Layer, attention: AnyAttention) -> Rule | None:
+    """Paddle's own layers are taken up only inside one that is recognised: see `recognise_part`."""
+    if type(layer).__module__.startswith("paddle.nn."):
+        return None
+    if is_attention(layer):
+        return attention
+    if any(map(is_attention, layer.children())) and sum(bool(norm_forms(x)) for x in layer.children()) > 1:
+        return DecoderBlock()
+    if "layers" in layer._sub_layers and (name := next((x for x in _MASK_MAKERS if hasattr(layer, x)), None)):
+        return Decoder(name)
+    try:
+        forms = norm_forms(layer) or mlp_forms(layer)
+    except Declined:
+        return None
+    return AnyOf(forms) if forms else None
+
+
+def recognise_part(layer: nn.Layer) -> Rule | None:
+    forms = norm_forms(layer) if type(layer) is nn.LayerNorm else activation_forms(layer)
+    if type(layer) in (nn.Conv2D, nn.Conv3D) and list(layer._stride) == list(layer._kernel_size) != [1, 1]:
+        forms = [PatchConvolution()]
+    return AnyOf(forms) if forms else None

@@ -1,0 +1,57 @@
+"""The forward of a patched layer: a proved form where it applies, and the layer's own everywhere else."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from paddle.nn import Layer
+
+from paddle_fusion.core.tensors import TENSOR_TYPES
+from paddle_fusion.integrations.form import Signature
+from paddle_fusion.integrations.overrides import Override
+from paddle_fusion.integrations.proof import Proof, same_setting
+from paddle_fusion.integrations.twin import absorbed, follow
+
+
+class FusedForward:
+    def __init__(self, layer: Layer, proof: Proof) -> None:
+        self.proof, self.form = proof, proof.probes[0][1]
+        self.signature = Signature(layer, self.form.arguments)
+        parts = dict(absorbed(layer))
+        self._parts = [(parts[path[:-1]], path[-1], part) for path, part in parts.items() if path]
+        names = defaultdict(list)
+        for *path, name in proof.reads:
+            if name not in self.form.follows:
+                names[tuple(path)].append(name)
+        holders = [(follow(layer, path), read) for path, read in names.items()]
+        self._settings = [(x, read, list(map(vars(x).get, read))) for x, read in holders]
+
+    def __call__(self, layer: Layer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        call = self.signature.bind(args, kwargs)
+        if call is not None and isinstance(call.x, TENSOR_TYPES) and self.still_holds(layer):
+            form, call.layout = self.proof.cases.get(self.form.kind(layer, call), (None, None))
+            if form is not None and form.accepts(layer, call):
+                return form.run(layer, call)
+        return original(*args, **kwargs)
+
+    def still_holds(self, layer: Layer) -> bool:
+        """Whether the layer is as it was proved, and no hook waits on a part that the form would skip."""
+        if layer.training and not self.proof.trains:
+            return False
+        for parent, name, part in self._parts:
+            if parent._sub_layers.get(name) is not part or part.training > layer.training or is_hooked(part):
+                return False
+        for holder, names, values in self._settings:
+            now = list(map(vars(holder).get, names))
+            if not (all(map(operator.is_, now, values)) or all(map(same_setting, now, values))):
+                return False
+        return True
+
+
+def is_hooked(layer: Layer) -> bool:
+    forward = vars(layer).get("forward")
+    foreign = forward is not None and not isinstance(forward, Override)
+    return bool(foreign or layer._forward_pre_hooks or layer._forward_post_hooks)
