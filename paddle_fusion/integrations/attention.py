@@ -29,7 +29,8 @@ _INPUTS = ("q_proj", "k_proj", "v_proj"), ("qkv_proj",), ("qkv",), ("wq", "wk", 
 _OUTPUTS = "o_proj", "out_proj", "proj", "wo", "dense"
 PROJECTIONS = [(*inputs, output) for inputs in _INPUTS for output in _OUTPUTS]
 # Probes set all of these, so a layer that makes more of one than the form does is found out.
-_ARGUMENTS = "attention_mask past_key_value use_cache cu_seqlens position_ids cache_position token_type_ids"
+_ARGUMENTS: tuple[str, ...] = ("attention_mask", "past_key_value", "use_cache", "cu_seqlens", ROW_INDICES)
+_ARGUMENTS += ("position_ids", "cache_position", "token_type_ids", "batch_size")
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,8 @@ class DecoderAttention:
 
     def extend(self, layer: Layer, call: Call, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """All keys and values, given the new ones, where the cache is not in place."""
-        if _is_object(cache := call.get("past_key_value")):
+        cache: Any = call.get("past_key_value")
+        if _is_object(cache):
             position = call.get("cache_position")  # where a cache of fixed size puts them
             extras = [{"cache_position": position}] * (position is not None and _takes_extras(cache))
             return cache.update(k, v, layer.layer_idx, *extras)
@@ -156,7 +158,7 @@ class FusedAttention(Form):
 
     @property
     def arguments(self) -> tuple[str, ...]:  # type: ignore[override]
-        return (*_ARGUMENTS.split(), "output_attentions", ROW_INDICES, self.rule.positions)
+        return (*_ARGUMENTS, "output_attentions", self.rule.positions)
 
     def probes(self, layer: Layer, signature: Signature) -> Iterable[Probe]:
         takes, size, width = signature.takes, self.head_dim, shape_of(layer, self.weights[0])[0]
@@ -205,8 +207,12 @@ class FusedAttention(Form):
         qkv = project(x if x.ndim == 3 else x[None], norm=call.norm)
         source, past, call.causal = call.get(rule.positions), rule.past(layer, call), self.causal
         cos, sin = (None, None) if source is None else rule.read_tables(layer, source, qkv)
-        split = {"num_heads": self.heads, "groups": self.groups, "interleaved": rule.interleaved}
-        scores = {"scale": self.scale, "compute_dtype": project.compute_dtype()}
+        split: dict[str, Any] = {
+            "num_heads": self.heads,
+            "groups": self.groups,
+            "interleaved": rule.interleaved,
+        }
+        scores: dict[str, Any] = {"scale": self.scale, "compute_dtype": project.compute_dtype()}
         if rule.caches_in_place(layer, call) and not self.packed and not needs_gradient(qkv, *past or ()):
             cache = cache_after(past, layout, qkv, self.kv_heads, self.head_dim)
             visible = rule.sight(layer, call, qkv, cache.length + qkv.shape[1], False)

@@ -68,7 +68,7 @@ class DecoderBlock:
         for name, part in parts.items():
             if part not in plan.proofs:
                 raise Declined(f"its {name} is not fused")
-        proved = {name: plan.proofs[part].probes for name, part in parts.items()}
+        proved: dict[str, Any] = {name: plan.proofs[part].probes for name, part in parts.items()}
         forms: list[Form] = []
         for names in permutations(parts) if len(parts) == 4 else ():
             first, attention, second, mlp = (proved[name][0][1] for name in names)

@@ -17,7 +17,7 @@ _SPELLINGS = {
     "attention_mask": ("attn_mask", "mask"),
     "past_key_value": ("past_key_values", "layer_past", "past", "kv_cache", "cache"),
 }
-_OFTEN_IN_KWARGS = ("use_cache", "output_attentions", "position_ids", "cache_position")
+_OFTEN_IN_KWARGS = ("use_cache", "output_attentions", "position_ids", "cache_position", "batch_size")
 
 Layout = tuple[str | None, ...] | None  # of a result: "output", "cache" or None for each entry; or a tensor
 

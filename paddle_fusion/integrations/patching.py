@@ -14,7 +14,7 @@ from paddle_fusion.integrations.form import Declined
 from paddle_fusion.integrations.linears import Linear
 from paddle_fusion.integrations.mlp import FusedMLP
 from paddle_fusion.integrations.plan import Plan, Rule, undo
-from paddle_fusion.integrations.proof import isolated
+from paddle_fusion.integrations.proof import isolated, reads_weights
 from paddle_fusion.integrations.recognition import recognise_part
 from paddle_fusion.integrations.report import Report
 from paddle_fusion.integrations.twin import is_projection
@@ -110,9 +110,14 @@ def _plan_model(
         if rule and not isinstance(rule, Linear):
             _plan(path, layer, rule, plan, report)
     for path, layer, parent in layers:
-        kind = type(layer).__name__
+        kind, proof = type(layer).__name__, plan.proofs.get(layer)
+        unfused_parent = parent is not None and parent not in plan.proofs
+        if proof and proof.drops_weights and unfused_parent and reads_weights(parent, layer, proof):
+            plan.methods = [method for method in plan.methods if method[0] is not layer]
+            report.left[path] = f"{kind}: its parent uses the attention weights"
+            del report.replaced[path]
         if isinstance(rules[layer], Linear):
-            form = plan.proofs[parent].probes[0][1] if parent in plan.proofs else None
+            form: Any = plan.proofs[parent].probes[0][1] if parent in plan.proofs else None
             merged = isinstance(form, FusedMLP) and form.activation == "swiglu" and len(form.weights) == 2
             _plan(path, layer, Linear(merged and layer is getattr(parent, form.weights[0])), plan, report)
         elif not rules[layer] and layer.parameters() and not isinstance(layer, _CONTAINERS):

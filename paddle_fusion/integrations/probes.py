@@ -45,7 +45,7 @@ class Rows:
         return f"an input of {[*self.shape, self.width]}"
 
     def arguments(self, form: Any, like: Tensor) -> dict[str, Any]:
-        sizes = np.resize(np.float32(self.sizes), [*self.shape, 1])
+        sizes = np.resize(np.array(self.sizes, "float32"), [*self.shape, 1])
         return {"x": beside(like, (noise(1, *self.shape, self.width) + 0.25) * sizes)}
 
     def variations(self, form: Any) -> list[Probe]:
@@ -58,7 +58,7 @@ class Rows:
 
     def shortest(self) -> Probe:
         shape = (1, 1, 1, 3)[4 - len(self.shape) :] if self.resizable else self.shape
-        return replace(self, shape=shape, sizes=(1,))
+        return replace(self, shape=shape, sizes=(1,), optional=False)
 
 
 Probe = Rows
@@ -87,6 +87,7 @@ class Tokens(Rows):
     held: int = 0
     new_cache: Callable[[], Any] | None = None  # else the past is a pair
     use_cache: bool = True
+    optional: bool = True  # its tables and its mask are guesses at what the layer takes
 
     def __str__(self) -> str:
         past = f" after {self.held}" * bool(self.held)
@@ -104,8 +105,9 @@ class Tokens(Rows):
             "token_type_ids": tensor(ids[1] % 2),
             attention.rule.positions: None,
         }
+        given["batch_size"] = batch
         if self.packed:
-            given["cu_seqlens"] = tensor(np.unique(np.int32([0, min(2, length), length])))
+            given["cu_seqlens"] = tensor(np.unique(np.array([0, min(2, length), length], "int32")))
         if self.tables:
             kind, rank, width = self.tables
             cos, sin = (
@@ -148,11 +150,12 @@ class Tokens(Rows):
         attention = form.attention
         longest = _LONG // (attention.heads * attention.head_dim)
         one, long = (*(1, 1)[-len(self.shape) :],), (1, min(300, max(20, longest // 16)))[-len(self.shape) :]
-        probes = [replace(self, shape=one, sizes=(1e3,)), replace(self, shape=long, use_cache=False)]
+        varied = partial(replace, self, optional=False)
+        probes = [varied(shape=one, sizes=(1e3,)), varied(shape=long, use_cache=False)]
         if self.mask == "dense":
-            probes.append(replace(self, mask="padding"))
+            probes.append(varied(mask="padding"))
         for new_cache in attention.rule.caches if self.takes_past and self.mask in (None, "dense") else ():
-            after = partial(replace, self, new_cache=new_cache)
+            after = partial(varied, new_cache=new_cache)
             # With no mask, some layers align their causal one with the first key, where ours takes the last.
             for shape, use_cache in product((one, self.shape), (True, False)):
                 probes.append(after(shape=shape, held=4, use_cache=use_cache, optional=not self.mask))

@@ -7,7 +7,7 @@ import random
 import re
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -36,20 +36,22 @@ class Proof:
     cases: dict[Hashable, tuple[Form, Layout]] = field(default_factory=dict)  # by the kind of call
     probes: list[tuple[Probe, Form]] = field(default_factory=list)
     trains: bool = True
+    drops_weights: bool = False
     reads: set[Path] = field(default_factory=set)  # the settings that the layer's forward depends on
 
 
 @contextmanager
 def isolated() -> Iterator[None]:
     """Probes run with no forced backend, recorder or AMP, and leave every random state as it was."""
-    states = paddle.get_rng_state(), paddle.get_rng_state("cpu"), np.random.get_state(), random.getstate()
+    cpu = paddle.base.core.default_cpu_generator()
+    states = paddle.get_rng_state(), cpu.get_state(), np.random.get_state(), random.getstate()
     try:
         with in_scope((None, ())), paddle.amp.auto_cast(False), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
         paddle.set_rng_state(states[0])
-        paddle.set_rng_state(states[1], "cpu")
+        cpu.set_state(states[1])
         np.random.set_state(states[2])
         random.setstate(states[3])
 
@@ -98,6 +100,7 @@ class Trial:
         self.signature = Signature(twin.layer, forms[0].arguments)
         self.like = next(_tensors([*twin.layer.parameters(), *twin.layer.buffers(), paddle.empty([1])]))
         self.tolerance = tolerance if self.like.place.is_cpu_place() else _NARROW
+        self.may_drop_weights = getattr(forms[0], "attention", None) is forms[0]
         self.failure = ""
         self._kind: Hashable = None  # of the last probe
         self._excused: set[Hashable] = set()
@@ -105,9 +108,11 @@ class Trial:
     def search(self, layer: Layer) -> Proof:
         proof = self.proof
         for probe in self.forms[0].probes(layer, self.signature):
-            if form := self.match(self.forms, probe):
+            if isinstance(form := self.match(self.forms, probe), Form):
                 self.forms.sort(key=lambda x: x is not form)
                 proof.probes.append((probe, form))
+            elif form is False and not probe.optional:
+                raise Declined(self.failure)
         if not proof.probes:
             raise Declined(self.failure)
         paths = {(form, probe.path()): probe for probe, form in reversed(proof.probes)}
@@ -119,7 +124,9 @@ class Trial:
             raise Declined(f"its forward keeps state in {'.'.join(path)}")
         for path, small in _limits(layer, proof):
             for (form, _), probe in paths.items():
-                self.require(form, replace(probe, settings={path: small}), f"with a small {path[-1]}, ")
+                self.require(
+                    form, replace(probe, settings={path: small}, optional=False), f"with a small {path[-1]}, "
+                )
         return proof
 
     def require(self, form: Form, probe: Probe, condition: str = "") -> None:
@@ -139,7 +146,7 @@ class Trial:
         with self.twin.changed(settings, training), paddle.set_grad_enabled(training):
             try:
                 self.twin.reads.clear()
-                self._kind, layout, expected = self._observe(forms[0], probe, training, None)
+                self._kind, layout, expected = self.observe(forms[0], probe, training, None)
             except Exception as error:
                 self.failure = self.failure or f"its forward refuses {probe}: {error!r:.120}"
                 return None
@@ -147,7 +154,7 @@ class Trial:
                 self.proof.reads |= self.twin.reads - settings.keys()
             for form in forms:
                 try:
-                    found = self._observe(form, probe, training, [layout])[2]
+                    found = self.observe(form, probe, training, [layout])[2]
                 except Exception:
                     continue
                 if len(found) == len(expected) and all(map(self._close, found, expected)):
@@ -157,7 +164,7 @@ class Trial:
             self.failure = f"it differs from the fused form on {probe}"
         return False
 
-    def _observe(
+    def observe(
         self, form: Form, probe: Probe, training: bool, fused: list[Layout] | None
     ) -> tuple[Hashable, Layout, list[np.ndarray]]:
         """Every tensor in the result and, since a forward may write to them, in the arguments."""
@@ -170,10 +177,11 @@ class Trial:
         if fused is None:
             kind = form.kind(layer, call)
             result = type(layer).forward(layer, x, **keywords)
-            layout = _layout(result, getattr(form, "attention", None) is form)
-            result = (
-                result if layout is None else [entry and y for entry, y in zip(layout, result, strict=True)]
-            )
+            layout = _layout(result)
+            if layout and self.may_drop_weights and len(layout) > 1 and isinstance(result[1], Tensor):
+                # Eager attention may give its weights unasked. The fused gives None, as in Transformers.
+                self.proof.drops_weights = True
+                result, layout = (result[0], None, *result[2:]), (layout[0], None, *layout[2:])
         else:
             kind, (layout,) = None, fused
             call.layout = layout
@@ -193,14 +201,25 @@ class Trial:
         return bool(((np.abs(found - expected) <= bound) | ~np.isfinite(bound)).all())
 
 
-def _layout(result: Any, may_drop_weights: bool) -> Layout:
-    """Eager attention may give its weights unasked. Fused attention gives None, as in Transformers."""
+def reads_weights(parent: Layer, attention: Layer, proof: Proof) -> bool:
+    """Whether `parent` makes use of the weights that its attention gives unasked."""
+    (probe, form), name = proof.probes[0], next(k for k, x in parent.named_children() if x is attention)
+    results = []
+    with suppress(Exception), Twin(parent, seeded=True) as twin:
+        trial = Trial(twin, [form], _SEEDED)
+        trial.may_drop_weights = False
+        for _ in range(2):
+            results.append([x.tobytes() for x in trial.observe(form, probe, False, None)[2]])
+            getattr(twin.layer, name).register_forward_post_hook(lambda _, x, y: (y[0], None, *y[2:]))
+    return results[:1] != results[1:]
+
+
+def _layout(result: Any) -> Layout:
     if isinstance(result, Tensor):
         return None
     if type(result) is not tuple:
         raise TypeError(f"it returns a {type(result).__name__}")
-    dropped = [y is None or (may_drop_weights and isinstance(y, Tensor) and y.ndim == 4) for y in result[1:]]
-    return ("output", *(None if gone else "cache" for gone in dropped))
+    return ("output", *(None if y is None else "cache" for y in result[1:]))
 
 
 def _tensors(x: Any) -> Iterator[Tensor]:

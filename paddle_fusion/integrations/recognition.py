@@ -80,7 +80,8 @@ def recognise(layer: nn.Layer, attention: AnyAttention) -> Rule | None:
         return None
     if is_attention(layer):
         return attention
-    if any(map(is_attention, layer.children())) and sum(bool(norm_forms(x)) for x in layer.children()) > 1:
+    attentions = [x for x in layer.children() if is_attention(x) and not x.parameters(False)]
+    if attentions and sum(bool(norm_forms(x)) for x in layer.children()) > 1:
         return DecoderBlock()
     if "layers" in layer._sub_layers and (name := next((x for x in _MASK_MAKERS if hasattr(layer, x)), None)):
         return Decoder(name)

@@ -9,7 +9,7 @@ from typing import Any
 
 from paddle.nn import Layer
 
-from paddle_fusion.core.tensors import TENSOR_TYPES
+from paddle_fusion.core.tensors import TENSOR_TYPES, untraced
 from paddle_fusion.integrations.form import Signature
 from paddle_fusion.integrations.overrides import Override
 from paddle_fusion.integrations.proof import Proof, same_setting
@@ -30,12 +30,16 @@ class FusedForward:
         self._settings = [(x, read, list(map(vars(x).get, read))) for x, read in holders]
 
     def __call__(self, layer: Layer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        form, call = self._form_for(layer, args, kwargs)
+        return original(*args, **kwargs) if form is None else form.run(layer, call)
+
+    @untraced
+    def _form_for(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         call = self.signature.bind(args, kwargs)
-        if call is not None and isinstance(call.x, TENSOR_TYPES) and self.still_holds(layer):
-            form, call.layout = self.proof.cases.get(self.form.kind(layer, call), (None, None))
-            if form is not None and form.accepts(layer, call):
-                return form.run(layer, call)
-        return original(*args, **kwargs)
+        if call is None or not isinstance(call.x, TENSOR_TYPES) or not self.still_holds(layer):
+            return None, None
+        form, call.layout = self.proof.cases.get(self.form.kind(layer, call), (None, None))
+        return form if form is not None and form.accepts(layer, call) else None, call
 
     def still_holds(self, layer: Layer) -> bool:
         """Whether the layer is as it was proved, and no hook waits on a part that the form would skip."""

@@ -33,7 +33,7 @@ def kind_of(source: Any, length: int) -> Hashable:
     """Whether it is a pair, its rank and its width, if it has an entry for each of `length` tokens."""
     x = source[0] if isinstance(source, tuple | list) else source
     if not hasattr(x, "shape"):
-        return type(x)
+        return type(x).__name__
     *outer, width = x.shape
     if not x.is_floating_point():
         return x.ndim, width == length
@@ -64,7 +64,7 @@ def for_adjacent_pairs(layer: Layer, tables: Sequence[Tensor]) -> Tables:
 
 def by_section(layer: Layer, tables: Sequence[Tensor]) -> Tables:
     """M-RoPE: [3, B, S, D] to [B, S, D], each run of channels from its own axis of position."""
-    config = getattr(layer, "config", None)
+    config: Any = getattr(layer, "config", None)
     rope = getattr(layer, "rope_scaling", None) or getattr(config, "rope_parameters", None)
     sections = getattr(layer, "mrope_section", None) or (rope or config.rope_scaling)["mrope_section"]
     runs = paddle.stack(list(tables), axis=1).split(list(sections) * 2, axis=-1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, reduce
@@ -104,7 +105,7 @@ class Twin:
         twin = self._with_settings(layer, self._watched.get(layer))
         self._copies.append(twin)
         vars(twin).pop("forward", None)
-        vars(twin).update(training=False, _forward_pre_hooks={}, _forward_post_hooks={})
+        vars(twin).update(training=False, _forward_pre_hooks=OrderedDict(), _forward_post_hooks=OrderedDict())
         for name, parameter in layer._parameters.items():
             if parameter is not None and not (name == "weight" and is_packed(layer)):
                 twin._parameters[name] = self._parameter(parameter)
@@ -125,10 +126,9 @@ class Twin:
     def _with_settings(self, x: Any, path: Path | None, depth: int = 2) -> Any:
         """A copy of a layer or a config, and of the configs in it. With a `path`, it records their use."""
         twin = shallow_copy(x, None if path is None else self._recording(x, path))
+        vars(twin).update({k: v for k, v in PORTABLE.items() if k in vars(x) or not isinstance(x, nn.Layer)})
         for name, value in vars(x).items():
-            if name in PORTABLE and value is not None:
-                vars(twin)[name] = PORTABLE[name]
-            elif isinstance(value, str) and value == "flashmask":
+            if isinstance(value, str) and value == "flashmask":
                 vars(twin)[name] = "paddle_fusion"
             elif isinstance(value, MethodType) and value.__self__ is x:
                 vars(twin)[name] = MethodType(value.__func__, twin)

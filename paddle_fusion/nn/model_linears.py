@@ -112,7 +112,7 @@ def install_packed(linear: paddle.nn.Linear, copy: PackedCopy | None) -> None:
     """The next step, which changes only classes and attributes. A subclass of Linear keeps its forward."""
     if not isinstance(linear, PackedLayer):
         vars(linear)["_packed"] = {}
-        object.__setattr__(linear, "__class__", _packed_class(type(linear)))
+        object.__setattr__(linear, "__class__", _packed_class(linear.__class__))
     if copy is not None:
         watched.watch(linear._parameters["weight"], copy)
         vars(linear)["_packed"] = {"weight": linear._parameters["weight"]}

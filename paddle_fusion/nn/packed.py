@@ -70,16 +70,16 @@ class PackedLayer(paddle.nn.Layer):
     _packed: dict[str, WatchedParameter]
 
     def operands(self, weight_name: str, bias_name: str) -> Operands:
-        parameters, packed = self._parameters, PackedLayer._copy_for_a_call(self, weight_name)
-        if packed is None:
-            return (row_major(parameters[weight_name]),), (parameters.get(bias_name),)
-        return operands_of(packed, parameters.get(bias_name))
+        weight, bias = PackedLayer._for_a_call(self, weight_name, bias_name)
+        return (
+            operands_of(weight, bias) if isinstance(weight, PackedCopy) else ((row_major(weight),), (bias,))
+        )
 
-    @untraced
-    def _copy_for_a_call(self, name: str) -> PackedCopy | None:
-        weights = self.__dict__.get("_packed", ())
+    @untraced  # a static graph would take in every parameter that traced code sees
+    def _for_a_call(self, name: str, bias_name: str) -> tuple[Tensor | PackedCopy, Tensor | None]:
+        weights, bias = self.__dict__.get("_packed", ()), self._parameters.get(bias_name)
         if name not in weights:
-            return None
+            return self._parameters[name], bias
         if weights[name]._is_initialized() and paddle.in_dynamic_mode():
             self.settle(name)
         packed = weights[name].packed
@@ -87,7 +87,7 @@ class PackedLayer(paddle.nn.Layer):
             if self.training:
                 raise watched.untrainable(packed)
             packed.missed_gradient = True
-        return packed
+        return packed, bias
 
     def settle(self, name: str) -> None:
         """Takes in what was written to a weight, and frees its values unless something else refers to it."""

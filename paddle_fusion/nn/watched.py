@@ -168,7 +168,7 @@ def unwatch(parameter: Tensor) -> None:
     if isinstance(parameter, WatchedParameter):
         fill(parameter)
         object.__setattr__(parameter, "__class__", EagerParamBase)
-        del vars(parameter)["packed"]
+        del parameter.packed
 
 
 def values_of(x: Tensor) -> Tensor:

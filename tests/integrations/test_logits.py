@@ -212,6 +212,19 @@ def test_the_repetition_penalty_reaches_generate(family):
     np.testing.assert_array_equal(generate(model, inputs, max_new_tokens=12)[0], plain)
 
 
+@pytest.mark.parametrize("family", [tiny.qwen2, tiny.formers_llama])
+@pytest.mark.parametrize("strategy", [{}, {"decode_strategy": "beam_search", "num_beams": 2}], ids=str)
+def test_the_penalty_does_not_count_padding(family, strategy):
+    model = patched(build(family))
+
+    def first_token(ids, mask):
+        inputs = {"input_ids": paddle.to_tensor([ids]), "attention_mask": paddle.to_tensor([mask])}
+        return generate(model, inputs, max_new_tokens=1, repetition_penalty=50.0, **strategy)[0].item()
+
+    token = first_token([3, 4], [1, 1])
+    assert first_token([token, 3, 4], [0, 1, 1]) == token
+
+
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 @pytest.mark.parametrize("weight_dtype", ["bfloat16", "float16"])
 def test_16_bit_weights_equal_stock_on_weights_that_they_hold_exactly(family, weight_dtype):

@@ -1,5 +1,8 @@
 """`patch` on a family defined here, which needs neither library."""
 
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
 import numpy as np
 import paddle
 import pytest
@@ -8,7 +11,7 @@ from paddle import nn
 import paddle_fusion as pf
 from paddle_fusion import integrations
 from paddle_fusion.integrations import overrides
-from paddle_fusion.integrations.masks import mask_of_row_indices
+from paddle_fusion.integrations.masks import Sight, mask_of_row_indices
 from paddle_fusion.native import loader
 from tests.integrations.tiny import assert_close, patched
 
@@ -105,11 +108,12 @@ def structure(model):
     return [(type(x), sorted(vars(x)), list(map(id, x.parameters()))) for x in model.sublayers(True)]
 
 
+@pytest.mark.parametrize("rules", [RULES, None], ids=["rules", "recognised"])
 @pytest.mark.parametrize("training", [False, True])
-def test_a_mapping_is_all_that_a_family_needs(block, backend, training):
+def test_a_family_is_patched_and_restored(block, backend, training, rules):
     block.training = training
     expected, before = outputs(block), structure(block)
-    report = pf.patch(block, rules=RULES)
+    report = pf.patch(block, rules=rules)
     assert not report.left
     with pf.record_backends() as served:
         assert_close(outputs(block), expected, 1e-5)
@@ -153,15 +157,16 @@ def test_the_report_is_printed_unless_asked_not_to(block, capsys):
 def test_a_layer_that_a_rule_declines_is_listed_and_still_right(block):
     block.mlp.act_fn = nn.Tanh()
     expected = outputs(block)
-    assert "Tanh, not SiLU" in pf.patch(block, rules=RULES).left["mlp"]
+    assert "differs from the fused form" in pf.patch(block, rules=RULES).left["mlp"]
     assert_close(outputs(block), expected, 1e-5)
 
 
-def test_a_model_with_nothing_to_patch_says_so(block):
+def test_a_model_with_nothing_to_patch_says_so():
+    block = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
     before = structure(block)
     report = pf.patch(block, "bfloat16")
     assert not report
-    assert "Block: nothing to patch" in str(report)
+    assert "Sequential: nothing to patch" in str(report)
     assert structure(block) == before
 
 
@@ -178,6 +183,72 @@ def test_an_interruption_leaves_the_model_as_it_was(block, monkeypatch):
         patched(block, "int8", rules=RULES)
     assert structure(block) == before
     np.testing.assert_array_equal(outputs(block), expected)
+
+
+@pytest.mark.parametrize("stop", range(0, 12, 3))
+def test_an_interrupted_unpatch_leaves_the_model_patched(block, monkeypatch, stop):
+    expected, before, remove_all = outputs(patched(block, "int8")), structure(block), overrides.remove_all
+
+    def interrupted(owner):
+        if owner is block.sublayers()[stop]:
+            raise KeyboardInterrupt
+        remove_all(owner)
+
+    monkeypatch.setattr(overrides, "remove_all", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        pf.unpatch(block)
+    assert structure(block) == before
+    np.testing.assert_array_equal(outputs(block), expected)
+
+
+def test_an_optimiser_outlasts_narrowing(block):
+    parameters = block.parameters()
+    optimiser = paddle.optimizer.SGD(0.1, parameters=parameters)
+    outputs(patched(block, "bfloat16"))
+    assert all(x is y for x, y in zip(block.parameters(), parameters, strict=True))
+    pf.unpatch(block)
+    before = [x.numpy() for x in block.parameters()]
+    block(paddle.randn([1, 3, WIDTH]), paddle.randn([2, 3, HEAD]).unbind()).square().sum().backward()
+    optimiser.step()
+    assert all((x.numpy() != y).any() for x, y in zip(block.parameters(), before, strict=True))
+
+
+def test_weights_may_be_frozen_after_narrowing(block):
+    patched(block, "bfloat16").train()
+    for name, parameter in block.named_parameters():
+        parameter.stop_gradient = "norm" not in name
+    block(paddle.randn([1, 3, WIDTH]), paddle.randn([2, 3, HEAD]).unbind()).sum().backward()
+    assert [x.grad is None for x in block.parameters()] == [x.stop_gradient for x in block.parameters()]
+
+
+def test_threads_continue_from_one_past(block):
+    tokens, tables = paddle.randn([9, 1, 1, WIDTH]).unbind(), paddle.randn([2, 1, HEAD]).unbind()
+
+    @paddle.no_grad()
+    def step(token, past):
+        return block(token, tables, past, use_cache=True)
+
+    def two_steps(token, past):
+        return step(token, step(token, past)[1])[0].numpy()
+
+    expected = [two_steps(token, step(tokens[0], None)[1]) for token in tokens]
+    patched(block)
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(30):
+            found = pool.map(two_steps, tokens, [step(tokens[0], None)[1]] * 9)
+            assert_close(np.stack(list(found)), np.stack(expected))
+
+
+def test_an_override_of_sight_is_proved_too(block):
+    @dataclass(frozen=True)
+    class Seeing(integrations.DecoderAttention):
+        causal: bool = True
+
+        def sight(self, layer, call, qkv, keys, packable):
+            return Sight(causal=self.causal)
+
+    assert "self_attn" in pf.patch(block, rules={Attention: Seeing()}).replaced
+    assert "self_attn" in pf.patch(block, rules={Attention: Seeing(causal=False)}).left
 
 
 def test_bad_arguments(block):

@@ -108,13 +108,19 @@ def test_a_users_own_attention_function_is_kept(registry):
     assert_close(logits(model, inputs), expected)
 
 
-def test_a_family_without_a_mapping_gets_the_shared_layers():
+def test_a_family_that_was_never_mapped_is_recognised():
     model = build(lambda: tiny.formers("phi3", "Phi3ForCausalLM", "Phi3Config", **tiny.TEXT))
     inputs = prompts(tiny.formers_llama)
     expected = logits(model, inputs)
     report = pf.patch(model)
-    assert report.replaced["model.layers.0.mlp"].startswith("gate, up")
-    assert "not recognised" in report.left["model.layers.0.self_attn"]
+    assert {"model.layers.0.mlp", "model.layers.0.self_attn"} <= report.replaced.keys()
+    assert_close(logits(model, inputs), expected)
+
+
+def test_a_change_of_attention_function_after_patching_is_obeyed():
+    model, inputs = patched(build(tiny.formers_llama)), prompts(tiny.formers_llama)
+    expected = logits(model, inputs)
+    model.config._attn_implementation = "sdpa"  # the model now gives no mask, and means a causal one
     assert_close(logits(model, inputs), expected)
 
 

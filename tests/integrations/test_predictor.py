@@ -2,10 +2,12 @@
 
 import io
 import json
+import threading
 import warnings
 
 import numpy as np
 import pytest
+from paddle.base import core
 
 import paddle_fusion as pf
 from tests.integrations import tiny
@@ -114,9 +116,21 @@ def test_the_model_inside_is_found_patched_and_restored(load, folder):
         assert read(repetition_penalty=5.0) == stock
 
 
-def test_the_predictor_runs_on_the_fused_operators(folder):
-    held, read = predictor(folder)
+@pytest.mark.parametrize("load", [predictor, pipeline, paddleocr])
+def test_the_callers_backend_reaches_the_model(load, folder):
+    held, read = load(folder)
     pf.patch(held, "bfloat16")
-    with pf.record_backends() as served:
+    with pf.use_backend("paddle"), pf.record_backends() as served:
         assert read()
     assert {"attention", "layer_norm", "rms_norm"} <= {operator for operator, _ in served}
+    assert {backend for _, backend in served} == {"paddle"}
+
+
+def test_the_thread_count_outlasts_a_reset(folder, set_threads, monkeypatch):
+    held, read = pipeline(folder)
+    pf.patch(held)
+    set_threads(2)
+    counts = []
+    monkeypatch.setattr(core, "set_num_threads", lambda n: counts.append((n, threading.current_thread())))
+    read()
+    assert [n for n, thread in counts if thread is not threading.main_thread()] == [2]

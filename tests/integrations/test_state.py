@@ -10,6 +10,7 @@ import pytest
 import paddle_fusion as pf
 from tests.integrations import tiny
 from tests.integrations.tiny import assert_close, build, generate, logits, patched, prompts
+from tests.nn.test_writes import WRITES, N
 
 pytestmark = pytest.mark.integration
 
@@ -155,7 +156,7 @@ def test_a_subclass_with_its_own_forward_is_left_alone_and_listed(name):
     object.__setattr__(layer, "__class__", Negated)
     _, expected = generate(model, inputs)
     report = pf.patch(model)
-    assert report.left[f"model.layers.0.{name}"] == "Negated is not recognised"
+    assert report.left[f"model.layers.0.{name}"].startswith("Negated: ")
     assert f"model.layers.1.{name}" in report.replaced
     assert_close(generate(model, inputs)[1], expected)
 
@@ -191,13 +192,30 @@ def test_the_report_points_out_a_cache_that_is_off(family):
 @pytest.mark.parametrize(
     ("family", "library"), [(tiny.qwen2, "paddlex"), (tiny.formers_llama, "paddleformers")]
 )
-def test_another_version_of_a_library_is_refused(family, library, monkeypatch):
-    model = build(family)
-    before = structure(model)
+def test_another_version_of_a_library_is_proved_and_patched(family, library, monkeypatch):
+    expected = pf.patch(build(family))
     monkeypatch.setattr(f"{library}.__version__", "9.0.1")
-    with pytest.raises(ValueError, match=f"{library} 9.0.1; expected"):
-        pf.patch(model)
-    assert structure(model) == before
+    assert pf.patch(build(family)) == expected
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_a_write_to_a_tied_embedding_reaches_the_heads_narrow_copy(write):
+    model = build(tiny.qwen2, tie_word_embeddings=True, vocab_size=N, hidden_size=N)
+    weight = model.qwen2.embed_tokens.weight
+    weight.set_value(paddle.ones([N, N]))
+    weight.stop_gradient = True
+    assert "bfloat16 copy" in pf.patch(model, "bfloat16").replaced["lm_head"]
+    assert model.lm_head(paddle.ones([1, N])).tolist() == [[N] * N]
+    write(weight)
+    assert model.lm_head(paddle.ones([1, N])).tolist() == [[2 * N] * N]
+
+
+def test_each_layer_keeps_its_own_rotary_tables():
+    model, inputs = build(tiny.qwen2), prompts(tiny.qwen2)
+    attention = model.qwen2.layers[1].self_attn
+    attention.rotary_emb = type(attention.rotary_emb)(attention.head_dim, base=100)
+    expected = logits(model, inputs)
+    assert_close(logits(patched(model), inputs), expected)
 
 
 @pytest.mark.parametrize(("family", "other"), [("qwen2", "paddleformers"), ("formers_llama", "paddlex")])

@@ -77,19 +77,38 @@ def test_merged_models_train(steps):
 
 
 @pytest.mark.parametrize("weight_dtype", [None, "bfloat16"])
-def test_lora_layers_are_left_alone_and_train(weight_dtype):
+@pytest.mark.parametrize(
+    "steps", ["wrap freeze patch", "wrap patch freeze", "patch wrap freeze", "patch wrap patch freeze"]
+)
+def test_lora_trains_and_merges_in_any_order(weight_dtype, steps):
     from paddleformers.peft import LoRAConfig, LoRAModel
 
-    model, inputs = build(tiny.formers_llama), prompts(tiny.formers_llama)
-    model = LoRAModel(model, LoRAConfig(target_modules=[".*q_proj", ".*down_proj"], r=4))
-    model.mark_only_lora_as_trainable()
-    for name, parameter in model.named_parameters():
-        values = paddle.full_like(parameter, 0.05) if "lora_B" in name else parameter
-        parameter.set_value(values.astype("bfloat16").astype("float32"))
-    expected = gradients(model, inputs)
-    report = pf.patch(model, weight_dtype)
-    assert sum("LoRALinear" in reason for reason in report.left.values()) == 4
-    assert_same_gradients(gradients(model, inputs), expected)
+    def prepared(steps):
+        model, reports = build(tiny.formers_llama), []
+        for parameter in model.parameters():
+            parameter.set_value(parameter.astype("bfloat16").astype("float32"))
+        for step in steps.split():
+            if step == "wrap":
+                model = LoRAModel(model, LoRAConfig(target_modules=[".*q_proj", ".*down_proj"], r=4))
+            elif step == "freeze":
+                model.mark_only_lora_as_trainable()
+            else:
+                reports.append(pf.patch(model, weight_dtype))
+        for name, parameter in model.named_parameters():
+            if "lora" in name:
+                parameter.set_value(
+                    np.random.default_rng(0).normal(0, 0.1, parameter.shape).astype("float32")
+                )
+        return model, reports
+
+    (stock, _), (model, reports) = prepared("wrap freeze"), prepared(steps)
+    inputs = prompts(tiny.formers_llama)
+    assert_same_gradients(gradients(model, inputs), gradients(stock, inputs))
+    if weight_dtype and "patch" in steps.partition("wrap")[2]:
+        assert sum("LoRA, bfloat16" in text for text in reports[-1].replaced.values()) == 4
+    for change in (lambda x: x.eval(), lambda x: x.merge(), pf.unpatch):
+        change(stock), change(model)
+        assert_close(tiny.logits(model, inputs), tiny.logits(stock, inputs), 0.02 if weight_dtype else 1e-4)
 
 
 def freeze_all_but(model, part):
