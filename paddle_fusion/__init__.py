@@ -26,7 +26,7 @@ from paddle_fusion.fusion_ops import (
     fusion_rope,
     rms_norm_fused,
 )
-from paddle_fusion.integrations.patching import patch, unpatch
+from paddle_fusion.integrations.patching import load, patch, unpatch
 from paddle_fusion.native.custom_ops import register as _register_custom_ops
 from paddle_fusion.native.loader import apply_isa_variable as _apply_isa_variable
 from paddle_fusion.nn.merge import merge_gate_up, merge_qkv
@@ -68,6 +68,7 @@ __all__ = [
     "get_num_threads",
     "layer_norm",
     "linear_cross_entropy",
+    "load",
     "masked_softmax",
     "masked_softmax_",
     "merge_gate_up",

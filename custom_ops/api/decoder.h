@@ -13,7 +13,8 @@ namespace pf {
 struct DecoderSpec {
   int heads, kv_heads, head_dim;
   float norm_eps, scale, softcap;
-  bool interleaved;
+  bool interleaved, grouped_qkv;
+  int64_t padding_id;  // embedded as zeros; negative for none
   Compute compute;
 };
 
@@ -77,6 +78,7 @@ struct Decoder {
   Decoder(Context& context, const DecoderEnds& ends) : spec(ends.spec) {
     require(0 < std::min({spec.heads, spec.kv_heads, spec.head_dim}) && spec.head_dim <= kMaxHeadDim,
             "there are ", spec.heads, " and ", spec.kv_heads, " heads of ", spec.head_dim);
+    require(spec.heads % spec.kv_heads == 0, "the key heads do not divide the query heads");
     const Shape& table = shape_of("embedding", ends.embedding, 2, 2);
     require(!table.is_empty(), "embedding is empty");
     embedding = context.read("embedding", ends.embedding, table);

@@ -22,7 +22,8 @@ class Request:
     Each `image_token` among the `ids` takes the next row of `embeddings`; with no `image_token`, every id
     does. `position_ids` is [S], or [axes, S] for M-RoPE, and the answer goes on from the largest. Tokens
     where `attention_mask` is 0 are padding, and are dropped. The sampling options are those of `sample`, and
-    the penalty covers the prompt and the answer.
+    the penalty covers the prompt and the answer. So does `no_repeat_ngram_size`: no run of that many tokens
+    comes twice. `with_scores` asks for the answer's `scores`.
     """
 
     ids: Integers
@@ -39,6 +40,8 @@ class Request:
     min_p: float = 0.0
     seed: int | None = None
     repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    with_scores: bool = False
 
     def __post_init__(self) -> None:
         if self.max_new_tokens is not None:
@@ -54,6 +57,8 @@ class Request:
         Filters(self.temperature, self.top_k, self.top_p, self.min_p).checked()
         check_seed(self.seed)
         checks.number("repetition_penalty", self.repetition_penalty, 0, exclusive=True)
+        checks.integer("no_repeat_ngram_size", self.no_repeat_ngram_size)
+        checks.flag("with_scores", self.with_scores)
 
 
 @dataclass(eq=False)
@@ -61,8 +66,11 @@ class Generation:
     """An answer so far. `tokens` includes the stop token.
 
     `finish` is None, and then "stop", "length", "cancelled", or "error" with the reason in `error`.
+    A token's score is its penalised logit if it was chosen greedily, and else its log probability before
+    the temperature and the filters.
     """
 
     tokens: list[int] = field(default_factory=list)
     finish: str | None = None
     error: str | None = None
+    scores: list[float] = field(default_factory=list)

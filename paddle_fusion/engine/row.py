@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_fusion.engine.ngrams import NGrams
 from paddle_fusion.engine.prompt import Prompt
 from paddle_fusion.engine.request import Generation, Request
 from paddle_fusion.ops.sample import NO_TOKEN, Filters, seeded_draw
@@ -22,6 +23,8 @@ class Row:
         self.penalty = float(request.repetition_penalty)
         self.seen = set(prompt.ids[prompt.ids < vocab_size].tolist()) if self.penalty != 1 else set()
         self.prompt_logits: list[np.ndarray] | None = None  # a list asks for those of every token
+        self.with_scores = request.with_scores
+        self.ngrams = NGrams(request.no_repeat_ngram_size, prompt.ids.tolist())
         self._stop_tokens = frozenset(request.stop_tokens)
         self._next_position = int(prompt.positions.max()) + 1
         self._seed = request.seed
@@ -51,7 +54,7 @@ class Row:
     def draw(self) -> float:
         return 0.0 if self._seed is None else seeded_draw(self._seed, len(self.generation.tokens))
 
-    def accept(self, token: int) -> None:
+    def accept(self, token: int, score: float) -> None:
         generation = self.generation
         if generation.finish:  # it was cancelled during the step
             return
@@ -61,6 +64,9 @@ class Row:
             return
         if self.penalty != 1:
             self.seen.add(token)
+        self.ngrams.add(token)
+        if self.with_scores:
+            generation.scores.append(score)
         generation.tokens.append(token)
         if token in self._stop_tokens:
             generation.finish = "stop"

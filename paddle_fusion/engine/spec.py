@@ -20,6 +20,8 @@ class DecoderSpec:
 
     `rope` holds the arguments of `RotaryEmbedding`. `windows` has, for each layer, the number of keys that a
     query sees before its own, or None for all. `max_length` is the most tokens in a prompt and its answer.
+    With `grouped_qkv` the projection gives [q | k | v] for each key head in turn. The token `padding_id` is
+    embedded as zeros, as in Paddle's `Embedding`.
     """
 
     hidden_size: int
@@ -32,6 +34,8 @@ class DecoderSpec:
     scale: float | None = None
     softcap: float | None = None
     windows: Sequence[int | None] | None = None
+    grouped_qkv: bool = False
+    padding_id: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("hidden_size", "num_heads", "num_kv_heads", "head_dim", "max_length"):
@@ -42,6 +46,9 @@ class DecoderSpec:
             checks.number("scale", self.scale)
         if self.softcap is not None:
             checks.number("softcap", self.softcap, 0, exclusive=True)
+        checks.flag("grouped_qkv", self.grouped_qkv)
+        if self.padding_id is not None:
+            checks.integer("padding_id", self.padding_id)
         for window in self.windows or ():
             if window is not None:
                 checks.integer("an entry of windows", window)

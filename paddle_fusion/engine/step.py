@@ -13,6 +13,7 @@ from paddle_fusion.core.tensors import beside
 from paddle_fusion.engine.row import Row
 from paddle_fusion.nn.paged_cache import PagedKVCache
 from paddle_fusion.ops.decoder import Decoder, DecoderStep
+from paddle_fusion.ops.sample import Sample
 from paddle_fusion.rotary.embedding import RotaryEmbedding, tables_at
 
 _HISTORY_STEP = 256  # histories are padded to a multiple, so that dispatch sees few shapes
@@ -32,16 +33,23 @@ class Stepper:
         spans = [(row, cache.length(row), cache.length(row) + count) for row, count in counts.items()]
         sampled = _sampled(spans)
         with cache.append(counts) as batch:
-            inputs = *self._tokens(spans), *self._tables(spans), *batch, *self._sampling(sampled)
-            outputs = DecoderStep.run(*inputs, self._decoder)
+            sampling = self._sampling(sampled)
+            outputs = DecoderStep.run(
+                *self._tokens(spans), *self._tables(spans), *batch, *sampling, self._decoder
+            )
             if not sampled:
                 return []
             tokens, logits = outputs
             _keep_prompt_logits(sampled, logits)
-            last = dict(zip(sampled.values(), tokens.tolist(), strict=True))
+            rows = list(sampled.values())
+            if any(row.ngrams.banned() for row in rows):
+                logits = self._without_banned(rows, logits)
+                tokens = Sample.run(logits, *sampling[1:3])
+            chosen = zip(tokens.tolist(), _scores(rows, tokens, logits), strict=True)
+            last = dict(zip(rows, chosen, strict=True))
             answered = [row for row, _, stop in spans if stop == len(row)]
             for row in answered:
-                row.accept(last[row])
+                row.accept(*last[row])
         return answered
 
     def _placed(self, values: Any, dtype: str = "int64") -> Tensor:
@@ -89,6 +97,22 @@ class Stepper:
             if row.penalty == penalty:
                 ids[: len(row.seen)] = list(row.seen)
         return self._placed(history)
+
+    def _without_banned(self, rows: list[Row], logits: Tensor) -> Tensor:
+        banned = np.zeros(logits.shape, bool)
+        for own, row in zip(banned, rows, strict=True):
+            own[[token for token in row.ngrams.banned() if 0 <= token < len(own)]] = True
+        return logits.masked_fill(self._placed(banned, "bool"), -np.inf)
+
+
+def _scores(rows: list[Row], tokens: Tensor, logits: Tensor) -> list[float]:
+    if not any(row.with_scores for row in rows):
+        return [0.0] * len(rows)
+    logits, drawn = widen(logits), [row.filters.temperature > 0 for row in rows]
+    scores = paddle.index_sample(logits, tokens.clip(min=0).unsqueeze(1)).numpy()[:, 0]
+    if any(drawn):
+        scores -= np.where(drawn, paddle.logsumexp(logits, axis=1).numpy(), 0)
+    return scores.tolist()
 
 
 def _sampled(spans: list[Span]) -> dict[int, Row]:

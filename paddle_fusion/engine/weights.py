@@ -17,15 +17,35 @@ from paddle_fusion.ops.linear import Operands
 
 
 @dataclass(frozen=True)
+class BorrowedLinear:
+    """Stands for a `FusedLinear` where the operands belong to another model's layers."""
+
+    operands: Operands
+    activation: str | None = None
+    compute_dtype: str | None = None
+
+    @property
+    def in_features(self) -> int:
+        return self.operands[0][0].in_features
+
+    @property
+    def out_features(self) -> int:
+        return sum(weight.out_features for weight in self.operands[0]) // (2 if self.activation else 1)
+
+
+Projection = FusedLinear | BorrowedLinear
+
+
+@dataclass(frozen=True)
 class LayerWeights:
     """The norms are RMSNorm weights. `qkv` gives q, k and v side by side, and `gate_up` applies "swiglu"."""
 
     attention_norm: Tensor
-    qkv: FusedLinear
-    out: FusedLinear
+    qkv: Projection
+    out: Projection
     mlp_norm: Tensor
-    gate_up: FusedLinear
-    down: FusedLinear
+    gate_up: Projection
+    down: Projection
 
 
 @dataclass(frozen=True)
@@ -35,7 +55,7 @@ class DecoderWeights:
     embedding: Tensor
     layers: Sequence[LayerWeights]
     norm: Tensor
-    head: FusedLinear
+    head: Projection
 
     def __post_init__(self) -> None:
         checks.tensor("embedding", self.embedding, ranks=(2,))
@@ -87,6 +107,8 @@ def bind(spec: DecoderSpec, weights: DecoderWeights, cache: PagedKVCache) -> Dec
         float(spec.head_dim**-0.5 if spec.scale is None else spec.scale),
         float(spec.softcap or 0),
         bool(spec.rope.get("interleaved")),
+        bool(spec.grouped_qkv),
+        -1 if spec.padding_id is None else int(spec.padding_id),
         compute_dtype_of(weights),
     )
     return Decoder(options, weights.embedding, layers, norm, head)
@@ -99,12 +121,12 @@ def _norm(name: str, weight: Tensor, hidden: int) -> Tensor:
 
 
 def _operands(
-    name: str, layer: FusedLinear, inputs: int, outputs: int | None, activation: str | None = None
+    name: str, layer: Projection, inputs: int, outputs: int | None, activation: str | None = None
 ) -> Operands:
-    if not isinstance(layer, FusedLinear):
+    if not isinstance(layer, Projection):
         raise TypeError(f"{name} is a {type(layer).__name__}; expected a FusedLinear")
     found = layer.in_features, layer.out_features, layer.activation
     expected = inputs, outputs or layer.out_features, activation
     if found != expected:
         raise ValueError(f"{name} has (in_features, out_features, activation) {found}; expected {expected}")
-    return layer._operands()
+    return layer.operands if isinstance(layer, BorrowedLinear) else layer._operands()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import permutations
 from typing import Any
 
+import paddle
 from paddle.nn import Layer
 
 from paddle_fusion.core.tensors import needs_gradient
@@ -30,7 +31,7 @@ class FusedBlock(Form):
 
     description = "norms and residual adds inside the linears"
     made_of_parts = True
-    trains = False  # the block's own forward, which may recompute, calls the fused parts
+    has_gradient = False  # the block's own forward, which may recompute, calls the fused parts
 
     @property
     def arguments(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -46,7 +47,8 @@ class FusedBlock(Form):
     def accepts(self, layer: Layer, call: Call) -> bool:
         first_norm, attention = (layer._sub_layers[name] for name in self.weights[:2])
         plain = self.norms[0].operands(first_norm)[0].dtype == call.x.dtype and not needs_gradient(call.x)
-        return plain and self.attention.accepts(attention, call)
+        trained = layer.training and paddle.is_grad_enabled()  # PaddleX predicts in training mode
+        return plain and not trained and self.attention.accepts(attention, call)
 
     def run(self, layer: Layer, call: Call) -> Any:
         first_norm, attention, second_norm, mlp = (layer._sub_layers[name] for name in self.weights)

@@ -24,13 +24,13 @@ def _package(cls: type) -> str:
     return cls.__module__.partition(".")[0]
 
 
-def _is_holder(x: Any) -> bool:
+def is_holder(x: Any) -> bool:
     return hasattr(x, "__dict__") and any(_package(cls) in _HOLDER_PACKAGES for cls in type(x).__mro__)
 
 
 def contents(root: Any) -> dict[str, Any]:
     """By path, the outermost layers in `root`, and the pipelines and predictors on the way to them."""
-    if not isinstance(root, Layer) and not _is_holder(root):
+    if not isinstance(root, Layer) and not is_holder(root):
         raise TypeError(
             f"model is of type {type(root).__name__}; expected a paddle.nn.Layer, "
             "or a predictor or pipeline of PaddleX or PaddleOCR"
@@ -44,7 +44,7 @@ def contents(root: Any) -> dict[str, Any]:
             continue
         for name, member in _members(x):
             if id(member) not in seen and (
-                isinstance(member, Layer | list | tuple | dict) or _is_holder(member)
+                isinstance(member, Layer | list | tuple | dict) or is_holder(member)
             ):
                 seen.add(id(member))
                 queue.append((join(path, name), member))

@@ -49,7 +49,7 @@ class Form:
     weights: tuple[str, ...]  # the parameters, and the sublayers with parameters, that it accounts for
     arguments: tuple[str, ...] = ()  # those after the input that it accounts for
     follows: tuple[str, ...] = ()  # settings that it reads at every call
-    trains = True
+    has_gradient = True
     made_of_parts = False
 
     def run(self, layer: Layer, call: Call) -> Any:

@@ -93,7 +93,7 @@ class FusedHead(Form):
         if isinstance(weight, watched.WatchedParameter) and not needs_gradient(weight):
             watched.follow_writes(weight)
             return operands_of(weight.packed, bias)
-        return (row_major(weight.t() if self.transposed else weight),), (bias,)
+        return (row_major(weight.T if self.transposed else weight),), (bias,)
 
     def accepts(self, layer: nn.Layer, call: Call) -> bool:
         return not (self.transposed and needs_gradient(layer.weight))
@@ -108,9 +108,12 @@ class Head:
 
     transposed: bool = False  # for a layer with no `transpose_y`
 
+    def form(self, layer: nn.Layer) -> FusedHead:
+        return FusedHead(bool(getattr(layer, "transpose_y", self.transposed)))
+
     def plan(self, layer: nn.Layer, plan: Plan) -> str:
         decline_if_parallel(layer)
-        weight, transposed = layer.weight, bool(getattr(layer, "transpose_y", self.transposed))
+        weight, transposed = layer.weight, self.form(layer).transposed
         packed = vars(weight).get("packed")
         if transposed and not (packed or plan.weight_dtype):
             raise Declined(

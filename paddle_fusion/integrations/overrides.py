@@ -1,12 +1,14 @@
-"""Methods replaced on one instance. All that undoing them takes is kept in the instance itself."""
+"""Methods and values replaced on one instance. All that undoing them takes is kept in the instance itself."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_BEFORE = "_before_patch"
 
 
 class Override:
@@ -30,7 +32,13 @@ def install(owner: Any, name: str, function: Callable[..., Any]) -> None:
     vars(owner)[name] = Override(owner, name, function)
 
 
+def assign(owner: Any, name: str, value: Any) -> None:
+    vars(owner)[_BEFORE] = {name: vars(owner)[name], **vars(owner).get(_BEFORE, {})}
+    vars(owner)[name] = value
+
+
 def remove_all(owner: Any) -> None:
+    vars(owner).update(vars(owner).pop(_BEFORE, {}))
     for name, method in list(vars(owner).items()):
         if isinstance(method, Override) and method.owner is owner:
             del vars(owner)[name]
@@ -43,4 +51,26 @@ def shallow_copy(x: T, cls: type | None = None) -> T:
     cls = cls or type(x)
     other = cls.__new__(cls)  # type: ignore[call-overload]
     vars(other).update({k: copy.copy(v) if isinstance(v, dict | list) else v for k, v in vars(x).items()})
+    return other
+
+
+def with_replaced(root: T, replacements: Mapping[str, Any]) -> T:
+    """A shallow copy of `root` with other sublayers at these paths, and copies of the layers above them."""
+    other: Any = shallow_copy(root)
+    inner = defaultdict(dict[str, Any])
+    for path, layer in replacements.items():
+        name, _, rest = path.partition(".")
+        if rest:
+            inner[name][rest] = layer
+        else:
+            other._sub_layers[name] = layer
+    for name, own in inner.items():
+        other._sub_layers[name] = with_replaced(other._sub_layers[name], own)
+    return other
+
+
+def with_forward(layer: T, forward: Callable[..., Any]) -> T:
+    """A shallow copy of `layer` that runs `forward`, and no hook."""
+    other = shallow_copy(layer)
+    vars(other).update(forward=forward, _forward_pre_hooks=OrderedDict(), _forward_post_hooks=OrderedDict())
     return other

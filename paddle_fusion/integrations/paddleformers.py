@@ -15,7 +15,7 @@ from paddleformers.transformers.cache_utils import DynamicCache, DynamicLayer
 from paddle_fusion.core.layouts import relayout
 from paddle_fusion.integrations.attention import DecoderAttention
 from paddle_fusion.integrations.form import Call, Declined, Form
-from paddle_fusion.integrations.generation import Generation
+from paddle_fusion.integrations.generation.rule import Generate
 from paddle_fusion.integrations.linears import Head
 from paddle_fusion.integrations.masks import ROW_INDICES, AttentionMask, attend, mask_of, mask_of_row_indices
 from paddle_fusion.integrations.plan import Rule
@@ -106,7 +106,7 @@ class _Attention(DecoderAttention):
 ATTENTION = AnyAttention(_Attention)
 
 
-def _notes(model: Layer) -> list[str]:
+def _traps(model: Layer) -> list[str]:
     name = type(model).__name__
     note = f"{name}.generate drops its KV cache, so every new token reads the whole prompt again."
     if name == "Ernie4_5ForCausalLM":
@@ -116,5 +116,5 @@ def _notes(model: Layer) -> list[str]:
 
 def rule_for(x: Any, class_name: str) -> Rule | None:
     if class_name == "GenerationMixin" and "lm_head" in x._sub_layers:
-        return Generation(_notes)
+        return Generate(_traps, Head(transposed=True))
     return Head(transposed=True) if class_name == "LMHead" else None

@@ -1,15 +1,18 @@
-"""`patch` and `unpatch`."""
+"""`patch`, `unpatch` and `load`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, TypeVar
 
 from paddle import nn
 
 from paddle_fusion.core.device import get_env_device
 from paddle_fusion.core.threads import get_num_threads
-from paddle_fusion.integrations.discovery import contents, is_from_library, rule_for, walk
+from paddle_fusion.integrations.discovery import contents, is_from_library, is_holder, rule_for, walk
 from paddle_fusion.integrations.form import Declined
 from paddle_fusion.integrations.linears import Linear
 from paddle_fusion.integrations.mlp import FusedMLP
@@ -21,6 +24,8 @@ from paddle_fusion.integrations.twin import is_projection
 from paddle_fusion.nn.model_linears import tied_weights
 from paddle_fusion.nn.packed import dtypes_named
 from paddle_fusion.ops.compute import arithmetic_for
+
+T = TypeVar("T")
 
 _CONTAINERS = (nn.LayerList, nn.LayerDict, nn.Sequential)
 _ROUTERS = ("gate", "router")  # rounding their weights would send tokens to other experts
@@ -70,6 +75,33 @@ def patch(
 def unpatch(model: Any) -> None:
     """Undoes `patch`, wholly or not at all. Weights that were narrowed keep their rounded values."""
     undo(_owners(contents(model)))
+
+
+def load(
+    create: Callable[..., T],
+    /,
+    *args: Any,
+    weight_dtype: str | None = None,
+    compute_dtype: str | None = None,
+    verbose: bool = True,
+    **kwargs: Any,
+) -> T:
+    """Returns `create(*args, **kwargs)`, a PaddleX or PaddleOCR pipeline or predictor, patched.
+
+    PaddleOCR-VL's checkpoint goes straight into packed weights, one tensor at a time, which takes far less
+    time and memory than loading it and then calling `patch`.
+    """
+    if not callable(create) or isinstance(create, nn.Layer) or is_holder(create):
+        raise TypeError(
+            f"create is of type {type(create).__name__}; expected a class or a function, such as "
+            "paddleocr.PaddleOCRVL or paddlex.create_pipeline (`patch` takes what is loaded already)"
+        )
+    dtypes = dtypes_named(weight_dtype, compute_dtype)
+    loading = import_module(f"{__package__}.paddlex.loading") if find_spec("paddlex") else None
+    with loading.packed_on_loading(*dtypes) if loading else nullcontext():
+        loaded = create(*args, **kwargs)
+    patch(loaded, *dtypes, verbose=verbose)
+    return loaded
 
 
 def _owners(found: dict[str, Any]) -> list[Any]:

@@ -34,6 +34,7 @@ class Plan:
         self.prover = Prover()
         self.proofs: dict[Layer, Proof] = {}
         self.methods: list[tuple[Any, str, Callable[..., Any]]] = []
+        self.attributes: list[tuple[Any, str, Any]] = []
         self.copies: list[tuple[Tensor, watched.PackedCopy]] = []  # of parameters that keep their values
         self._linears: list[tuple[Layer, watched.PackedCopy | None]] = []
 
@@ -46,8 +47,7 @@ class Plan:
         proof = self.prover.prove(layer, forms)
         self.replace(layer, forward=FusedForward(layer, proof))
         self.proofs[layer] = proof
-        form = proof.probes[0][1]
-        return form.description + ", outside training" * (form.trains and not proof.trains)
+        return proof.probes[0][1].description + ", outside training" * (not proof.trains)
 
     def replace(self, owner: Any, **functions: Callable[..., Any]) -> None:
         """Each named method will call its `function(owner, original method, ...)`."""
@@ -56,6 +56,9 @@ class Plan:
             if not isinstance(vars(owner)[name], overrides.Override) and not merged:
                 raise Declined(f"it has a {name} of its own")
         self.methods += [(owner, name, function) for name, function in functions.items()]
+
+    def fused(self) -> dict[Layer, FusedForward]:
+        return {owner: function for owner, _, function in self.methods if isinstance(function, FusedForward)}
 
     def pack(self, linear: Layer, narrow: bool, gated: bool = False) -> None:
         dtypes = (self.weight_dtype, self.compute_dtype) if narrow else (None, None)
@@ -67,14 +70,21 @@ class Plan:
             for owner in owners:
                 overrides.remove_all(owner)
             for linear, copy in self._linears:
-                if not isinstance(linear, PackedLayer):
-                    vars(linear)[_MOVED_BY_PATCH] = True
-                install_packed(linear, copy)
+                move_linear(linear, copy)
             for entry in self.copies:
                 watched.watch(*entry)
             for method in self.methods:
                 overrides.install(*method)
+            for attribute in self.attributes:
+                overrides.assign(*attribute)
         drop_wide_weights([linear for linear, copy in self._linears if copy])
+
+
+def move_linear(linear: Layer, copy: watched.PackedCopy | None) -> None:
+    """To our kernel, until `undo`."""
+    if not isinstance(linear, PackedLayer):
+        vars(linear)[_MOVED_BY_PATCH] = True
+    install_packed(linear, copy)
 
 
 def undo(owners: Sequence[Any]) -> None:

@@ -154,11 +154,13 @@ class Tokens(Rows):
         probes = [varied(shape=one, sizes=(1e3,)), varied(shape=long, use_cache=False)]
         if self.mask == "dense":
             probes.append(varied(mask="padding"))
-        for new_cache in attention.rule.caches if self.takes_past and self.mask in (None, "dense") else ():
+        for new_cache in attention.rule.caches if self.takes_past else ():
             after = partial(varied, new_cache=new_cache)
+            probes += [after(use_cache=x) for x in (True, False) if new_cache]
+            if self.mask not in (None, "dense"):  # row indices do not go with a past
+                continue
             # With no mask, some layers align their causal one with the first key, where ours takes the last.
             for shape, use_cache in product((one, self.shape), (True, False)):
                 probes.append(after(shape=shape, held=4, use_cache=use_cache, optional=not self.mask))
             probes.append(after(shape=one, held=longest))
-            probes += [after(use_cache=x) for x in (True, False) if new_cache]
         return list(probes)

@@ -119,7 +119,7 @@ class Trial:
         for (form, _), probe in paths.items():
             for variation in probe.variations(form):
                 self.require(form, variation)
-            proof.trains = proof.trains and form.trains and bool(self.match([form], probe, training=True))
+            proof.trains = proof.trains and bool(self.match([form], probe, training=True))
         for path in self.twin.writes:
             raise Declined(f"its forward keeps state in {'.'.join(path)}")
         for path, small in _limits(layer, proof):
@@ -143,10 +143,11 @@ class Trial:
             settings |= {
                 (*path, "layer_idx"): 0 for path, x in absorbed(self.twin.layer) if "layer_idx" in vars(x)
             }
-        with self.twin.changed(settings, training), paddle.set_grad_enabled(training):
+        backward = training and forms[0].has_gradient
+        with self.twin.changed(settings, training), paddle.set_grad_enabled(backward):
             try:
                 self.twin.reads.clear()
-                self._kind, layout, expected = self.observe(forms[0], probe, training, None)
+                self._kind, layout, expected = self.observe(forms[0], probe, backward, None)
             except Exception as error:
                 self.failure = self.failure or f"its forward refuses {probe}: {error!r:.120}"
                 return None
@@ -154,7 +155,7 @@ class Trial:
                 self.proof.reads |= self.twin.reads - settings.keys()
             for form in forms:
                 try:
-                    found = self.observe(form, probe, training, [layout])[2]
+                    found = self.observe(form, probe, backward, [layout])[2]
                 except Exception:
                     continue
                 if len(found) == len(expected) and all(map(self._close, found, expected)):
@@ -165,12 +166,12 @@ class Trial:
         return False
 
     def observe(
-        self, form: Form, probe: Probe, training: bool, fused: list[Layout] | None
+        self, form: Form, probe: Probe, backward: bool, fused: list[Layout] | None
     ) -> tuple[Hashable, Layout, list[np.ndarray]]:
         """Every tensor in the result and, since a forward may write to them, in the arguments."""
         layer, arguments = self.twin.layer, probe.arguments(form, self.like)
         x, keywords = arguments["x"], self.signature.spell(arguments)
-        x.stop_gradient = not training
+        x.stop_gradient = not backward
         call: Any = self.signature.bind((x,), keywords)
         if call is None:
             raise TypeError(f"it needs {', '.join(self.signature.required - self.signature.known)}")
@@ -187,7 +188,7 @@ class Trial:
             call.layout = layout
             result = form.run(layer, call)
         seen = [result, x, call.get("past_key_value")]
-        if training:
+        if backward:
             output = next(_tensors(result))
             output.backward(beside(x, noise(7, *output.shape)))
             seen.append(x.grad.flatten())

@@ -30,11 +30,11 @@ class FusedForward:
         self._settings = [(x, read, list(map(vars(x).get, read))) for x, read in holders]
 
     def __call__(self, layer: Layer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        form, call = self._form_for(layer, args, kwargs)
+        form, call = self.form_for(layer, args, kwargs)
         return original(*args, **kwargs) if form is None else form.run(layer, call)
 
     @untraced
-    def _form_for(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    def form_for(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         call = self.signature.bind(args, kwargs)
         if call is None or not isinstance(call.x, TENSOR_TYPES) or not self.still_holds(layer):
             return None, None
@@ -53,6 +53,11 @@ class FusedForward:
             if not (all(map(operator.is_, now, values)) or all(map(same_setting, now, values))):
                 return False
         return True
+
+
+def fused_forward(layer: Layer) -> FusedForward | None:
+    function = getattr(vars(layer).get("forward"), "function", None)
+    return function if isinstance(function, FusedForward) else None
 
 
 def is_hooked(layer: Layer) -> bool:

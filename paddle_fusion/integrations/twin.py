@@ -132,7 +132,7 @@ class Twin:
                 vars(twin)[name] = "paddle_fusion"
             elif isinstance(value, MethodType) and value.__self__ is x:
                 vars(twin)[name] = MethodType(value.__func__, twin)
-            elif depth and name not in _OF_EVERY_LAYER and _is_config(value):
+            elif depth and name not in _OF_EVERY_LAYER and is_config(value):
                 vars(twin)[name] = self._with_settings(
                     value, None if path is None else (*path, name), depth - 1
                 )
@@ -157,5 +157,5 @@ class Twin:
         return type(base.__name__, (base,), {"__getattribute__": read, "__setattr__": write})
 
 
-def _is_config(x: Any) -> bool:
+def is_config(x: Any) -> bool:
     return type(x).__name__.lower().endswith(("config", "cfg", "namespace", "args", "options", "settings"))

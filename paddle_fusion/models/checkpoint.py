@@ -44,13 +44,10 @@ class Checkpoint:
 
     def stored(self, name: str, *shape: int) -> Tensor:
         """A tensor in the checkpoint's own dtype. On the CPU it is read only where it is used."""
-        return _as_tensor(self._mapped(name, shape))
+        return as_tensor(self.mapped(name, shape))
 
     def float32(self, name: str, *shape: int) -> Tensor:
-        array = self._mapped(name, shape)
-        if array.dtype == "uint16":
-            array = (array.astype("uint32") << 16).view("float32")
-        return paddle.to_tensor(array.astype("float32"))
+        return as_tensor(widened(self.mapped(name, shape)))
 
     def layer_norm(self, name: str, width: int, eps: float) -> paddle.nn.LayerNorm:
         norm = paddle.nn.LayerNorm(width, eps)
@@ -64,7 +61,7 @@ class Checkpoint:
     ) -> FusedLinear:
         """The layers named in `widths`, side by side. Each weight is stored as [width, *inputs]."""
         weights = [
-            _as_tensor(self._mapped(f"{name}.weight", (width, *inputs)).reshape(width, -1)).T
+            as_tensor(self.mapped(f"{name}.weight", (width, *inputs)).reshape(width, -1)).T
             for name, width in widths.items()
         ]
         return FusedLinear(
@@ -75,7 +72,7 @@ class Checkpoint:
             compute_dtype=self.compute_dtype,
         )
 
-    def _mapped(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    def mapped(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         if name not in self:
             raise ValueError(f"the checkpoint has no {name}; expected it, by config.json")
         entry = self._entries[name]
@@ -105,7 +102,14 @@ def _entries_of(path: Path) -> dict[str, _Entry]:
     }
 
 
-def _as_tensor(array: np.ndarray) -> Tensor:
+def widened(array: np.ndarray) -> np.ndarray:
+    """A float32 copy."""
+    if array.dtype == "uint16":
+        return np.left_shift(array, 16, dtype="uint32").view("float32")
+    return array.astype("float32")
+
+
+def as_tensor(array: np.ndarray) -> Tensor:
     if get_env_device() == "cpu":
         return Tensor(array, place=paddle.CPUPlace(), zero_copy=True)
     return paddle.to_tensor(array)

@@ -125,13 +125,13 @@ class PackedLayer(paddle.nn.Layer):
 
     def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
         # A parent's state_dict and set_state_dict both collect their tensors through this method.
-        entries: dict[str, Tensor | None]
-        if paddle.in_dynamic_mode():
-            entries = {name: getattr(self, name) for name in self._packed}
-        else:  # jit.save, whose program reads the packed form
+        entries: dict[str, Tensor | None] = {name: getattr(self, name) for name in self._packed}
+        if (
+            not paddle.in_dynamic_mode()
+        ):  # jit.save, which keeps the packed form alone, as the program reads it
             parts = [part for weight in self._packed.values() for part in weight.packed.exported_parts()]
             stored = [x for part in parts for x in (part.data, part.scales)]
-            entries = dict.fromkeys(self._packed) | {f"packed_{index}": x for index, x in enumerate(stored)}
+            entries |= {f"packed_{index}": x for index, x in enumerate(stored)}
         plain = object.__new__(paddle.nn.Layer)
         plain.__dict__.update(self.__dict__, _parameters={**self._parameters, **entries})
         return plain._state_dict_impl(*args, **kwargs)

@@ -35,6 +35,8 @@ class Options(NamedTuple):
     scale: float
     softcap: float  # 0 for none
     interleaved: bool
+    grouped_qkv: bool
+    padding_id: int  # -1 for none
     compute_dtype: str | None
 
 
@@ -142,6 +144,8 @@ class DecoderStep(Operator, name="decoder_step"):
     def _embed(self) -> Tensor:
         ids, dtype = self.ids, self.cos.dtype
         x = take(self.decoder.embedding, ids.clip(min=0)).astype(dtype)
+        if (padding_id := self.decoder.options.padding_id) >= 0:
+            x = x * (ids != padding_id).astype(dtype).unsqueeze(1)
         if self.embeddings is None:
             return x
         rows = paddle.where(ids < 0, len(ids) - 1 - ids, count_up(len(ids), ids))
@@ -159,6 +163,7 @@ class DecoderStep(Operator, name="decoder_step"):
             self.sin,
             num_heads=o.num_heads,
             num_kv_heads=o.num_kv_heads,
+            groups=o.num_kv_heads if o.grouped_qkv else 1,
             interleaved=o.interleaved,
         )
         q, k, v = (part.squeeze(0) for part in heads)

@@ -134,6 +134,7 @@ def test_the_report_points_out_a_cache_that_generate_drops(family):
 
 def test_the_cache_that_the_report_advises_for_ernie_changes_no_logit():
     model, inputs = build(tiny.formers_ernie), prompts(tiny.formers_ernie)
+    model.register_forward_pre_hook(lambda *_: None)  # which keeps it off the engine
     assert "past_key_values=DynamicCache()" in str(pf.patch(model))
     ids, steps = generate(model, inputs)
     whole = paddle.concat([inputs["input_ids"], paddle.to_tensor(ids[:, :-1])], axis=1)

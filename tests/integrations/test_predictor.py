@@ -1,57 +1,31 @@
 """`patch` on what users hold: a predictor or a pipeline, loaded from a folder of tiny weights."""
 
-import io
 import json
+import shutil
 import threading
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
+import paddle
 import pytest
 from paddle.base import core
 
 import paddle_fusion as pf
 from tests.integrations import tiny
+from tools.benchmarks.ocr_page.folder import NAME, write_folder
+from tools.benchmarks.ocr_page.reader import Layout
 
 pytestmark = pytest.mark.integration
 
-NAME = "PaddleOCR-VL-0.9B"
 PAGE = np.random.default_rng(0).integers(0, 256, [56, 84, 3], "uint8")
 OPTIONS = {"max_new_tokens": 12, "min_pixels": 28 * 28, "max_pixels": 28 * 28 * 8}
 
 
-def write_tokenizer(folder):
-    import sentencepiece
-
-    rng, model = np.random.default_rng(0), io.BytesIO()
-    words = ["".join(rng.choice(list("abcdefghijOCR:"), 4)) for _ in range(500)]
-    symbols = ["<|IMAGE_END|>", "<|UNUSED|>", "<|IMAGE_PLACEHOLDER|>", "<|video_pad|>", "<|IMAGE_START|>"]
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(words),
-        model_writer=model,
-        model_type="bpe",
-        vocab_size=tiny.TEXT["vocab_size"],
-        user_defined_symbols=symbols,  # ids 3 to 7
-        minloglevel=2,
-    )
-    (folder / "tokenizer.model").write_bytes(model.getvalue())
-    (folder / "tokenizer_config.json").write_text("{}")
-    template = "<|IMAGE_START|><|IMAGE_PLACEHOLDER|><|IMAGE_END|>{{ messages[0].content[1].text }}"
-    (folder / "chat_template.jinja").write_text(template)
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    from safetensors.numpy import save_file
-
-    folder, model = tmp_path_factory.mktemp("model"), tiny.build(tiny.ocr_vl)
-    transposed = model.get_transpose_weight_keys()
-    weights = {name: x.numpy() for name, x in model.get_hf_state_dict().items()}
-    weights = {name: np.ascontiguousarray(x.T if name in transposed else x) for name, x in weights.items()}
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(tiny.OCR_VL))
-    (folder / "preprocessor_config.json").write_text("{}")
-    (folder / "inference.yml").write_text(f"Global:\n  model_name: {NAME}\n")
-    write_tokenizer(folder)
+    folder = tmp_path_factory.mktemp("model")
+    write_folder(folder, tiny.build(tiny.ocr_vl), tiny.OCR_VL)
     return str(folder)
 
 
@@ -134,3 +108,167 @@ def test_the_thread_count_outlasts_a_reset(folder, set_threads, monkeypatch):
     monkeypatch.setattr(core, "set_num_threads", lambda n: counts.append((n, threading.current_thread())))
     read()
     assert [n for n, thread in counts if thread is not threading.main_thread()] == [2]
+
+
+CROPS = [
+    {"image": np.random.default_rng(i).integers(0, 256, [28 * (1 + i % 3), 28 * (1 + i % 4), 3], "uint8")}
+    | {"query": "OCR:" + "abc" * (i % 2)}
+    for i in range(7)
+]
+
+
+def texts(held, crops=CROPS, **options):
+    return [x["result"] for x in held.predict(crops, **OPTIONS | options)]
+
+
+@pytest.mark.parametrize("skip_special_tokens", [True, False])
+@pytest.mark.parametrize("max_pixels", [28 * 28 * 8, 28 * 28 * 200], ids=["packed", "alone"])
+def test_crops_are_read_together_and_as_in_stock(folder, backend, skip_special_tokens, max_pixels):
+    held, _ = predictor(folder)
+    options = {
+        "skip_special_tokens": skip_special_tokens,
+        "min_pixels": max_pixels // 2,
+        "max_pixels": max_pixels,
+    }
+    first = held.infer.generate(
+        held.processor.preprocess(CROPS[:1], max_pixels // 2, max_pixels), max_new_tokens=3
+    )
+    held.infer.generation_config.eos_token_id = held.infer.config.eos_token_id = first[0][0, -1].item()
+    stock = list(held.predict(CROPS, **OPTIONS | options))
+    pf.patch(held)
+    with tiny.engine_steps() as steps:
+        found = list(held.predict(CROPS, **OPTIONS | options))
+    assert [(type(x), list(x), x["query"], x["result"]) for x in found] == [
+        (type(x), list(x), x["query"], x["result"]) for x in stock
+    ]
+    assert all(x["image"] is y["image"] for x, y in zip(found, stock, strict=True))
+    assert 0 < len(steps) <= OPTIONS["max_new_tokens"] + 3
+
+
+def test_any_batch_size_gives_the_same_text_and_unpatch_restores_it(folder):
+    held, _ = predictor(folder)
+    pf.patch(held, compute_dtype="int8")
+    expected, counts = texts(held), []
+    for size in (1, 3, 100):
+        with tiny.engine_steps() as steps:
+            assert texts(held, batch_size=size) == expected
+        counts.append(len(steps))
+    assert counts[0] > counts[1] > counts[2]
+    assert held.process(CROPS, **OPTIONS)["result"] == expected
+    pf.unpatch(held)
+    assert held.batch_sampler.batch_size == 1
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_the_sampling_options_are_obeyed(folder, hooked):
+    held, _ = predictor(folder)
+    pf.patch(held)
+    if hooked:
+        held.infer.register_forward_pre_hook(lambda *_: None)
+    greedy, draws = texts(held), []
+    for seed in (0, 0, 1):
+        paddle.seed(seed)
+        draws.append(texts(held, temperature=3.0))
+    assert greedy != draws[0] == draws[1] != draws[2]
+    assert texts(held, temperature=3.0, top_p=1e-6) == texts(held, temperature=0, top_p=0.5) == greedy
+    for name, value in {"temperature": -1, "top_p": 2, "repetition_penalty": 0}.items():
+        with pytest.raises(ValueError, match=name):
+            texts(held, **{name: value})
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"image": np.zeros([28, 9000, 3], "uint8")},
+        {"image": "no such file.png"},
+        {"query": "<|IMAGE_PLACEHOLDER|>"},
+    ],
+    ids=["thin", "missing", "placeholder"],
+)
+def test_a_bad_crop_fails_as_in_stock(folder, bad):
+    held, _ = predictor(folder)
+
+    def outcome():
+        found = []
+        with pytest.raises(Exception, match=r"\w") as error:
+            for result in held.predict([*CROPS[:3], CROPS[3] | bad, *CROPS[4:]], **OPTIONS):
+                found.append(result["result"])
+        return found, error.type, str(error.value), texts(held)
+
+    stock = outcome()
+    pf.patch(held)
+    assert outcome() == stock and len(stock[0]) == 3
+
+
+def test_queued_pages_share_the_engine(folder):
+    held, _ = paddleocr(folder)
+    layout = held.paddlex_pipeline._pipeline.layout_det_model = Layout(3)
+    layout.batch_sampler = SimpleNamespace(batch_size=1)
+    pages = [layout.page, layout.page[::-1].copy(), 255 - layout.page]
+
+    def read():
+        results = held.predict(pages, use_layout_detection=True, merge_layout_blocks=False, **OPTIONS)
+        return [[(x.bbox, x.content) for x in page["parsing_res_list"]] for page in results]
+
+    stock = read()
+    pf.patch(held)
+    with tiny.engine_steps() as steps:
+        assert read() == stock
+    assert len(steps) == OPTIONS["max_new_tokens"] and len(stock[2]) == 3
+
+
+def test_a_pipeline_on_several_devices_has_an_engine_on_each(folder):
+    from paddlex.inference.pipelines._parallel import MultiDeviceSimpleInferenceExecutor
+
+    (held, _), (second, _) = pipeline(folder), pipeline(folder)
+    held._pipelines, held._multi_device_inference = [held._pipeline, second._pipeline], True
+    held._executor = MultiDeviceSimpleInferenceExecutor(held._pipelines, held._create_batch_sampler(3))
+
+    def read():
+        pages = held.predict([x["image"] for x in CROPS[:6]], **OPTIONS)
+        return [page["parsing_res_list"][0].content for page in pages]
+
+    stock = read()
+    assert sum("on the engine" in text for text in pf.patch(held).replaced.values()) == 2
+    with tiny.engine_steps() as steps:
+        assert read() == stock
+    assert len(steps) == 2 * OPTIONS["max_new_tokens"]
+
+
+@pytest.mark.parametrize("load", [predictor, paddleocr])
+@pytest.mark.parametrize("dtypes", [{}, {"weight_dtype": "bfloat16"}, {"compute_dtype": "INT8"}], ids=str)
+def test_loading_into_packed_weights_gives_the_patched_model(folder, load, dtypes, monkeypatch):
+    from paddlex.inference.models.common.transformers.transformers import model_utils
+
+    def weights(held):
+        model = held if load is predictor else held.paddlex_pipeline.vl_rec_model
+        return {name: x.numpy().tobytes() for name, x in model.infer.state_dict().items()}
+
+    (expected, read), readers = load(folder), []
+    pf.patch(expected, **dtypes)
+
+    def create(folder):
+        held, read = load(folder)
+        readers.append(read)
+        return held
+
+    with monkeypatch.context() as context:
+        context.delattr(model_utils, "load_state_dict")
+        found = pf.load(create, folder, **dtypes)
+    assert readers[0]() == read() and weights(found) == weights(expected)
+    for held in (found, expected):
+        pf.unpatch(held)
+    assert readers[0]() == read() and weights(found) == weights(expected)
+
+
+def test_loading_names_what_is_wrong_and_leaves_paddlex_as_it_was(folder, tmp_path):
+    from paddlex import create_model
+
+    broken = shutil.copytree(folder, tmp_path / "broken")
+    (broken / "config.json").write_text(json.dumps(tiny.OCR_VL | {"intermediate_size": 80}))
+    with pytest.raises(ValueError, match=r"gate_proj.weight has shape \[96, 64\]"):
+        pf.load(create_model, NAME, model_dir=str(broken), device="cpu", weight_dtype="int8")
+    held, _ = predictor(folder)
+    assert type(held.infer.lm_head) is paddle.nn.Linear
+    with pytest.raises(TypeError, match="`patch` takes"):
+        pf.load(held)

@@ -1,13 +1,16 @@
 """The libraries' real classes at toy sizes, with inputs for them."""
 
 import sys
+from contextlib import contextmanager
 from importlib import import_module
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import paddle
 
 import paddle_fusion as pf
+from paddle_fusion.engine.step import Stepper
 
 IMAGE, VISION_START = 5, 7
 TEXT = {
@@ -217,6 +220,16 @@ def generate(model, inputs, **options):
     )
     hook.remove()
     return ids[0].numpy(), np.stack(steps)
+
+
+@contextmanager
+def engine_steps():
+    """A list with an entry for each step of an engine, in any thread."""
+    steps, run = [], Stepper.run
+    with mock.patch.object(
+        Stepper, "run", lambda self, counts: steps.append(len(counts)) or run(self, counts)
+    ):
+        yield steps
 
 
 def patched(model, weight_dtype=None, **options):

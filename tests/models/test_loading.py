@@ -126,7 +126,7 @@ def test_only_a_model_that_is_not_whole_in_the_cache_is_downloaded(
     (repository / "refs/main").write_text(commit)
     if missing:
         (snapshot / missing).unlink()
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(
         huggingface_hub, "snapshot_download", lambda name, **_: downloads.append(name) or snapshot
     )

@@ -78,15 +78,13 @@ def modeling(name: str) -> Any:
     return import_module(f"paddlex.inference.models.doc_vlm.modeling.{name}")
 
 
-def construct(family: Family, text_layers: int, shrink: int, vision_layers: int) -> Layer:
-    """`vision_layers` applies to PaddleOCR-VL alone."""
+def text_config(family: Family, text_layers: int, shrink: int) -> dict[str, Any]:
     _, hidden, heads, ffn, vocabulary = family.text
-    hidden, vision, vision_ffn = (size // shrink for size in (hidden, *family.vision))
     head = 128 // shrink
     sections = [head // 8, 3 * head // 16, 3 * head // 16]
-    text = {
+    return {
         "num_hidden_layers": text_layers,
-        "hidden_size": hidden,
+        "hidden_size": hidden // shrink,
         "num_attention_heads": heads,
         "num_key_value_heads": 2,
         "intermediate_size": ffn // shrink,
@@ -99,14 +97,25 @@ def construct(family: Family, text_layers: int, shrink: int, vision_layers: int)
         "rope_scaling": {"type": "default", "rope_type": "default", "mrope_section": sections},
         "dtype": "float32",
     }
+
+
+def ocr_vl_config(shrink: int, text_layers: int, vision_layers: int) -> dict[str, Any]:
+    hidden, ffn = (size // shrink for size in OCR_VL.vision)
+    tower = {"hidden_size": hidden, "intermediate_size": ffn, "num_attention_heads": max(16 // shrink, 1)}
+    tower |= {"num_hidden_layers": vision_layers, "image_size": 384}
+    return text_config(OCR_VL, text_layers, shrink) | {"head_dim": 128 // shrink, "vision_config": tower}
+
+
+def construct(family: Family, text_layers: int, shrink: int, vision_layers: int) -> Layer:
+    """`vision_layers` applies to PaddleOCR-VL alone."""
+    if family == OCR_VL:
+        settings = ocr_vl_config(shrink, text_layers, vision_layers)
+        config = modeling("paddleocr_vl._config").PaddleOCRVLConfig(**settings)
+        return modeling("paddleocr_vl").PaddleOCRVLForConditionalGeneration(config)
+    text = text_config(family, text_layers, shrink)
+    hidden, vision, vision_ffn = (size // shrink for size in (family.text[1], *family.vision))
     tower: dict[str, Any] = {"hidden_size": vision, "intermediate_size": vision_ffn}
     vision_heads = max(16 // shrink, 1)
-    if family == OCR_VL:
-        tower |= {"num_hidden_layers": vision_layers, "num_attention_heads": vision_heads, "image_size": 384}
-        config = modeling("paddleocr_vl._config").PaddleOCRVLConfig(
-            **text, head_dim=head, vision_config=tower
-        )
-        return modeling("paddleocr_vl").PaddleOCRVLForConditionalGeneration(config)
     if family == DOCBEE:
         module = modeling("qwen2_vl")
         tower = {"depth": 1, "embed_dim": vision, "num_heads": vision_heads, "hidden_size": hidden}

@@ -97,6 +97,8 @@ PyMethodDef functions[] = {
     function<use_openmp>("use_openmp"),
     function<num_threads>("num_threads"),
     function<set_num_threads>("set_num_threads"),
+    function<start_census>("start_census"),
+    function<end_census>("end_census"),
     function<isa>("isa"),
     function<cap_isa>("cap_isa"),
     function<list_names<cpu::known_isas>>("known_isas"),

@@ -48,7 +48,8 @@ void multiply_strips(const MatrixA A, const float* strips, const MatrixC C, int6
 BlockShape gemv_block_shape(int64_t M, int64_t N, int threads) {
   const int64_t max_columns = std::clamp<int64_t>((32 << 10) / M, 16 * kPanel, 4096);
   const int64_t runs = round_up(ceil_div(N, max_columns), threads);
-  return {M, round_up(ceil_div(N, runs), 2 * kPanel)};
+  const int64_t columns = round_up(ceil_div(N, runs), 2 * kPanel);
+  return {M, ceil_div(N, columns) < threads && columns > 2 * kPanel ? columns - 2 * kPanel : columns};
 }
 
 BlockShape unit_block_shape(const Unit& unit, int64_t M, int64_t N, int64_t row_bytes, int threads) {
@@ -57,7 +58,9 @@ BlockShape unit_block_shape(const Unit& unit, int64_t M, int64_t N, int64_t row_
   const int64_t max_rows = std::clamp(blocks.max_bytes / row_bytes, kMinRows, blocks.max_rows);
   if (M <= max_rows) return gemv_block_shape(M, N, threads);
   const int64_t rows = round_up(ceil_div(M, ceil_div(M, max_rows)), blocks.multiple);
-  return {rows, gemv_block_shape(rows, N, 1).columns};
+  const int64_t wanted_runs = threads == 1 ? 1 : ceil_div(4 * threads, ceil_div(M, rows));
+  const int64_t columns = gemv_block_shape(rows, N, 1).columns;
+  return {rows, std::min(columns, round_up(ceil_div(N, wanted_runs), 4 * kPanel))};
 }
 
 // The largest blocks that still leave each thread several. Rows are cut first, and then columns.

@@ -46,6 +46,7 @@ class Step {
       for (int64_t token = begin; token < end; ++token) {
         const int64_t id = a_.ids.index_at(token);
         widen(id < 0 ? a_.embeddings + (-1 - id) * hidden : decoder_.embedding + id * hidden, hidden, wide);
+        if (id >= 0 && id == spec_.padding_id) std::fill_n(wide + 0, hidden, 0.f);
         narrow(wide, hidden, x_.row(token));
       }
     });
@@ -77,22 +78,31 @@ class Step {
   }
 
  private:
-  // The heads of q and k lie side by side, so they are one stream.
-  void rotate() const {
-    RopeArgs rope{};
-    rope.stream_count = rope.batch = 1;
-    rope.tokens = a_.tokens;
-    rope.head_dim = spec_.head_dim;
-    rope.interleaved = spec_.interleaved;
-    RopeStream& s = rope.streams[0];
-    s.source = qkv_.heads(0, spec_.head_dim);
-    s.target = rotated_.heads(0, spec_.head_dim);
-    s.groups = 1;
-    s.heads = spec_.heads + spec_.kv_heads;
+  // qkv_ has `groups()` runs of [q | k | v]. rotated_ gets all of q, and then all of k.
+  int64_t groups() const { return spec_.grouped_qkv ? spec_.kv_heads : 1; }
+  int64_t group_stride() const { return decoder_.width_of(decoder_.qkv_heads() / groups()); }
+
+  RopeStream rotation_of(int64_t first_head, int64_t heads) const {
+    RopeStream s{};
+    s.source = qkv_.heads(first_head / groups(), spec_.head_dim);
+    s.target = rotated_.heads(first_head, spec_.head_dim);
+    s.groups = groups();
+    s.heads = heads / groups();
+    s.source_group_stride = group_stride();
+    s.target_group_stride = decoder_.width_of(s.heads);
     s.cos = a_.cos;
     s.sin = a_.sin;
     s.width = s.table_row_stride = a_.rotary_width;
     s.table_rows = a_.tokens;
+    return s;
+  }
+
+  void rotate() const {
+    RopeArgs rope{{rotation_of(0, spec_.heads), rotation_of(spec_.heads, spec_.kv_heads)}, 2};
+    rope.batch = 1;
+    rope.tokens = a_.tokens;
+    rope.head_dim = spec_.head_dim;
+    rope.interleaved = spec_.interleaved;
     rope_rotate(rope);
   }
 
@@ -104,9 +114,10 @@ class Step {
     attention.v.base = layer.v_pages;
     attention.out = attended_.heads(0, head_dim);
     attention.left = layer.window;
-    paged_write({rotated_.heads(spec_.heads, head_dim), qkv_.heads(spec_.heads + spec_.kv_heads, head_dim),
-                 attention.k, attention.v, a_.slots, a_.tokens, spec_.kv_heads, head_dim,
-                 attention.paging.page_size});
+    Heads v = qkv_.heads((spec_.heads + spec_.kv_heads) / groups(), head_dim);
+    if (spec_.grouped_qkv) v.head_stride = group_stride();
+    paged_write({rotated_.heads(spec_.heads, head_dim), v, attention.k, attention.v, a_.slots, a_.tokens,
+                 spec_.kv_heads, head_dim, attention.paging.page_size});
     attention_forward(attention);
   }
 

@@ -130,6 +130,9 @@ void multiply(const LinearArgs& a, const NarrowRows* narrow_x, NarrowRows* narro
                      : suits_gemv(a.m, a.parts[0].weight) ? gemv_block_shape(a.m, n, threads)
                                                           : gemm_block_shape(a.m, n, threads);
   if (narrow_out) shape.columns = round_up(shape.columns, kGroup);
+  // With too few columns for every thread, rows are cut too. A unit starts a block at a multiple of 16.
+  const int64_t wanted_row_blocks = ceil_div(threads, ceil_div(n, shape.columns));
+  shape.rows = std::min(shape.rows, round_up(ceil_div(a.m, wanted_row_blocks), kPanel));
   const std::vector<Task> tasks = make_tasks(a, output_parts(a), n, shape);
   parallel_for(tasks.size(), threads, [&](int64_t i) { run_task(a, narrow_x, narrow_out, tasks[i]); });
 }

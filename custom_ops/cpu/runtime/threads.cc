@@ -6,6 +6,7 @@
 #include <optional>
 #include <thread>
 
+#include "cpu/runtime/census.h"
 #include "cpu/runtime/interruption.h"
 #include "cpu/runtime/memory.h"
 
@@ -23,7 +24,10 @@ class Team {
 
   // Calls work() on every thread, the caller included, and rethrows the first exception.
   void run(int threads) {
-    if (threads > 1 && tasks_ > 1) {
+    if (census_threads() > 0) {
+      const CountedRegion region(threads > 1 ? tasks_ : 1);
+      enter(this);
+    } else if (threads > 1 && tasks_ > 1) {
       // The team always has its full size: resizing it would stop and start threads.
       omp_parallel(enter, this, num_threads(), 0);
     } else {
@@ -118,6 +122,7 @@ void use_openmp(void (*parallel)(void (*)(void*), void*, unsigned, unsigned), in
 void set_num_threads(int threads) { chosen_threads = threads; }
 
 int num_threads() {
+  if (const int imagined = census_threads()) return imagined;
   if (!omp_parallel) return 1;
   const int chosen = chosen_threads;
   return chosen > 0 ? chosen : omp_max_threads();

@@ -114,12 +114,12 @@ inline Arithmetic arithmetic_for(const AttentionArgs& a) {
 inline int64_t max_task_rows(const std::vector<Group>& groups, int threads) {
   // Under a window, a task's first row sets where its blocks of keys start. A paged row's bits may not depend
   // on its batch, so there the cut is fixed.
-  if (groups[0].pages) return 192;
+  if (groups[0].pages && groups[0].args->left < kUnlimited) return 192;
   int64_t all_rows = 0;
   for (const Group& g : groups) all_rows += g.rows();
   const int64_t fitting = 65536 / round_up(groups[0].args->head_dim, kLanes);
   const int64_t balanced = threads == 1 ? all_rows : std::max<int64_t>(64, all_rows / (6 * threads));
-  return std::min<int64_t>({fitting, 1024, balanced});
+  return std::min<int64_t>({fitting, groups[0].pages ? 192 : 1024, balanced});
 }
 
 inline void prefill(const std::vector<Group>& groups) {

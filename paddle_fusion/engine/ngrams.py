@@ -1,0 +1,26 @@
+"""The runs of tokens that a sequence holds, so that none comes twice."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Collection, Iterable
+
+
+class NGrams:
+    """A `size` of 0 bans nothing."""
+
+    def __init__(self, size: int, tokens: Iterable[int]) -> None:
+        self._size = size
+        self._last: deque[int] = deque(maxlen=max(size - 1, 0))
+        self._followers: dict[tuple[int, ...], set[int]] = {}
+        for token in tokens if size else ():
+            self.add(token)
+
+    def add(self, token: int) -> None:
+        if len(self._last) == self._size - 1:
+            self._followers.setdefault(tuple(self._last), set()).add(token)
+        self._last.append(token)
+
+    def banned(self) -> Collection[int]:
+        """The tokens that may not come next."""
+        return self._followers.get(tuple(self._last), ())

@@ -1,0 +1,1 @@
+"""`generate` of PaddleX's and PaddleFormers' models, on the engine."""

@@ -1,0 +1,150 @@
+"""A patched model's decoder as a `DecoderSpec` and weights, which stay the model's own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from paddle.nn import Layer
+
+from paddle_fusion.core.tensors import dtype_name
+from paddle_fusion.engine import DecoderSpec, DecoderWeights, Engine, LayerWeights
+from paddle_fusion.engine.weights import BorrowedLinear
+from paddle_fusion.integrations.block import FusedBlock
+from paddle_fusion.integrations.form import Declined
+from paddle_fusion.integrations.generation.rehearsal import MAX_TOKENS, Rehearsal
+from paddle_fusion.integrations.generation.stack import stack_path, sublayer
+from paddle_fusion.integrations.linears import FusedHead
+from paddle_fusion.integrations.norms import FusedNorm
+from paddle_fusion.integrations.serving import FusedForward, fused_forward, is_hooked
+from paddle_fusion.nn.model_linears import FusedView, why_not_plain
+from paddle_fusion.nn.watched import values_of
+from paddle_fusion.ops.weight import ROW_MAJOR, pack
+from paddle_fusion.rotary.config import read_config
+
+
+@dataclass(frozen=True)
+class ModelDecoder:
+    """It is read anew for each call, so it is never stale."""
+
+    model: Layer
+    path: str  # of the stack
+    spec: DecoderSpec
+    blocks: list[FusedBlock]
+    norm: FusedNorm
+    head: FusedHead | None  # None for a Linear
+
+    @classmethod
+    def read(
+        cls,
+        model: Layer,
+        head: FusedHead | None,
+        use_cache: bool = True,
+        fused: Callable[[Layer], FusedForward | None] = fused_forward,
+    ) -> ModelDecoder:
+        """Raises `Declined` if the engine would not give the model's own answer."""
+        path = stack_path(model)
+        stack = sublayer(model, path)
+        _require_plain_layers(model, path, head)
+        *blocks, norm = (_fused_part(path, *part, fused) for part in _parts(stack))
+        if not isinstance(norm.form, FusedNorm) or not all(isinstance(x.form, FusedBlock) for x in blocks):
+            raise Declined(f"{path} is not pre-norm blocks and then a norm")
+        try:
+            rope = read_config(stack.config, None)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise Declined(f"its rotary settings cannot be read: {error}") from error
+        rehearsal = Rehearsal(model, path, blocks, rope)
+        forms, windows = zip(*rehearsal.run(use_cache), strict=True)
+        settings = [_settings_of(form, norm.form) for form in forms]
+        if settings.count(settings[0]) != len(settings):
+            raise Declined("its blocks differ from each other")
+        spec = DecoderSpec(
+            hidden_size=rehearsal.table.shape[1],
+            max_length=rehearsal.max_length,
+            rope=rope | {"interleaved": settings[0].pop("interleaved")},
+            windows=windows,
+            padding_id=rehearsal.padding_id,
+            **settings[0],
+        )
+        return cls(model, path, spec, list(forms), norm.form, head)
+
+    def engine(self, batch_size: int, cache_tokens: int = MAX_TOKENS) -> Engine:
+        stack = sublayer(self.model, self.path)
+        table = values_of(stack.embed_tokens._parameters["weight"])
+        layers = [_layer_weights(*block) for block in zip(stack.layers, self.blocks, strict=True)]
+        head = self._head()
+        if head.out_features > len(table):
+            raise Declined("its head has more tokens than its embedding")
+        weights = DecoderWeights(table, layers, self.norm.operands(stack.norm)[0], head)
+        return Engine(self.spec, weights, batch_size=batch_size, cache_tokens=cache_tokens, dtype=table.dtype)
+
+    def _head(self) -> BorrowedLinear:
+        if self.head is None:
+            return _borrowed(FusedView(self.model, "lm_head"))
+        (weight, *_), biases = operands = self.head.operands(self.model.lm_head)
+        if self.head.transposed and weight.format == ROW_MAJOR:  # packing is the quickest way to turn it
+            operands = (pack(weight.data, dtype_name(weight.data)),), biases
+        return BorrowedLinear(operands)
+
+
+def _parts(stack: Layer) -> list[tuple[str, Layer]]:
+    return [
+        *((f"layers.{name}", block) for name, block in stack.layers.named_children()),
+        ("norm", stack.norm),
+    ]
+
+
+def _fused_part(path: str, name: str, layer: Layer, fused: Callable[[Layer], Any]) -> FusedForward:
+    if (forward := fused(layer)) is None or not forward.still_holds(layer):
+        raise Declined(f"{path}.{name} is not fused")
+    return forward
+
+
+def _require_plain_layers(model: Layer, path: str, head: FusedHead | None) -> None:
+    """The engine would skip their hooks and adapters."""
+    for name, layer in model.named_sublayers(include_self=True):
+        inside = name == "lm_head" or f"{name}.".startswith(f"{path}.")
+        if (inside or not name or path.startswith(f"{name}.")) and is_hooked(layer):
+            raise Declined(f"{name or 'the model'} has a hook or a forward of its own")
+        if inside and any("lora" in key for key in (*layer._parameters, type(layer).__name__.lower())):
+            raise Declined(f"{name} has a LoRA adapter")
+    if head is None and (reason := why_not_plain(model.lm_head)):
+        raise Declined(f"lm_head is not fused: {reason}")
+
+
+def _settings_of(block: FusedBlock, last_norm: FusedNorm) -> dict[str, Any]:
+    attention, norms = block.attention, (*block.norms, last_norm)
+    if any(norm.centred or norm.eps != last_norm.eps for norm in norms):
+        raise Declined("its norms are not RMSNorms with one eps")
+    if block.mlp.activation != "swiglu" or attention.groups not in (1, attention.kv_heads):
+        raise Declined("its blocks are of a kind that the engine lacks")
+    return {
+        "num_heads": attention.heads,
+        "num_kv_heads": attention.kv_heads,
+        "head_dim": attention.head_dim,
+        "norm_eps": last_norm.eps,
+        "scale": attention.scale,
+        "grouped_qkv": attention.groups > 1,
+        "interleaved": attention.rule.interleaved,
+    }
+
+
+def _layer_weights(block: Layer, form: FusedBlock) -> LayerWeights:
+    first_norm, attention, second_norm, mlp = (block._sub_layers[name] for name in form.weights)
+    *projections, output = form.attention.weights
+    gate_up, down = form.mlp.views(mlp)
+    return LayerWeights(
+        form.norms[0].operands(first_norm)[0],
+        _borrowed(FusedView(attention, *projections)),
+        _borrowed(FusedView(attention, output)),
+        form.norms[1].operands(second_norm)[0],
+        _borrowed(gate_up, form.mlp.activation),
+        _borrowed(down),
+    )
+
+
+def _borrowed(view: FusedView, activation: str | None = None) -> BorrowedLinear:
+    if (operands := view.operands()) is None:
+        raise Declined("one of its projections is not a plain Linear")
+    return BorrowedLinear(operands, activation, view.compute_dtype())

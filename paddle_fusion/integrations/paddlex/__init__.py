@@ -1,0 +1,44 @@
+"""What is particular to PaddleX: its pipelines and predictors, its LM heads, and its vision towers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from paddle.nn import Layer
+
+from paddle_fusion.integrations.generation.rule import Generate
+from paddle_fusion.integrations.linears import Head
+from paddle_fusion.integrations.paddlex.crops import packed_prompts
+from paddle_fusion.integrations.paddlex.predictor import Pipeline, Predictor
+from paddle_fusion.integrations.plan import Rule
+from paddle_fusion.integrations.recognition import AnyAttention, AnyOf
+from paddle_fusion.integrations.vision import ChannelNorm, RelativeAttention
+
+ATTENTION = AnyAttention()
+
+
+def _traps(model: Layer) -> list[str]:
+    if "PaddleOCRVL" in type(model).__name__ or getattr(model.generation_config, "use_cache", False):
+        return []
+    return [
+        f"{type(model).__name__}'s KV cache is off, so every new token reads the whole prompt again; "
+        "set generation_config.use_cache = True on that model."
+    ]
+
+
+_RULES: dict[str, Rule] = {
+    "_BasePaddleOCRVLPipeline": Pipeline(),
+    "_PaddleOCRVLPipeline": Pipeline(),
+    "DocVLMLocalPredictor": Predictor(),
+    "PaddleOCRVLForConditionalGeneration": Generate(_traps, Head(), packed_prompts),
+    "Qwen2LMHead": Head(),
+    "GotOcr2VisionAttention": AnyOf([RelativeAttention()]),
+}
+
+
+def rule_for(x: Any, class_name: str) -> Rule | None:
+    if class_name == "GenerationMixin" and "lm_head" in x._sub_layers:
+        return Generate(_traps, Head())
+    if class_name == "GotOcr2LayerNorm" and x.data_format == "channels_first":
+        return AnyOf([ChannelNorm("weight", x._epsilon, True)])
+    return _RULES.get(class_name)

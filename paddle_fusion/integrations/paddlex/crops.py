@@ -1,0 +1,124 @@
+"""PaddleOCR-VL's prompts. Its forward takes one row, and its tower lets all of a call's images mix.
+
+Small crops are laid end to end as one row, and go through a tower in which each attends only to itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.nn import Layer
+
+from paddle_fusion.core.device import get_env_device
+from paddle_fusion.core.tensors import beside
+from paddle_fusion.core.threads import get_num_threads
+from paddle_fusion.integrations.block import FusedBlock
+from paddle_fusion.integrations.form import Declined
+from paddle_fusion.integrations.generation.stack import Prompt, is_padded_on_the_left, prompts_of, sublayer
+from paddle_fusion.integrations.overrides import with_forward, with_replaced
+from paddle_fusion.integrations.serving import FusedForward, fused_forward, is_hooked
+
+Inputs = Mapping[str, Any]
+
+_BLOCKS = "visual.vision_model.encoder.layers"
+_JOINED = {"input_ids": 1, "attention_mask": 1, "pixel_values": 0, "image_grid_thw": 0}  # along these axes
+
+
+def patches_in_a_pack() -> int:
+    """Enough rows that reading the weights, and starting each kernel, no longer show."""
+    return max(512, 128 * get_num_threads()) if get_env_device() == "cpu" else 8192
+
+
+def packed_prompts(model: Layer, path: str, batches: Iterable[Inputs]) -> Iterator[Prompt]:
+    packing, limit = _with_packing_tower(model), patches_in_a_pack()
+    pack: list[Inputs] = []
+    for row in (row for inputs in batches for row in _rows(model.config, inputs)):
+        joins = packing is not None and _is_one_crop(model.config, row) and _patches([row]) <= limit // 2
+        if pack and not (joins and _patches([*pack, row]) <= limit):
+            yield from _prompts_of_pack(packing, path, pack)
+            pack = []
+        if joins:
+            pack.append(row)
+        else:
+            yield from prompts_of(model, path, row)
+    if pack:
+        yield from _prompts_of_pack(packing, path, pack)
+
+
+def _patches(rows: Iterable[Inputs]) -> int:
+    return sum(len(row["pixel_values"]) for row in rows)
+
+
+def _rows(config: Any, inputs: Inputs) -> Iterator[Inputs]:
+    """Each row of a batch, with the images that its tokens stand for."""
+    ids, mask, grids = inputs["input_ids"], inputs["attention_mask"], inputs.get("image_grid_thw")
+    if len(ids) == 1:
+        yield inputs
+        return
+    image_ends = np.cumsum([0, *([] if grids is None else grids.numpy().prod(1))])
+    tokens = (ids.numpy() == config.image_token_id).sum(1)
+    row_ends = np.cumsum([0, *tokens]) * config.vision_config.spatial_merge_size**2
+    if row_ends[-1] != image_ends[-1] or not np.isin(row_ends, image_ends).all():
+        raise ValueError(
+            f"input_ids has rows of {tokens.tolist()} image tokens; expected those of whole images, "
+            f"which have {np.diff(image_ends).tolist()} patches"
+        )
+    if mask.ndim != 2 or not is_padded_on_the_left(mask.numpy() != 0):
+        raise ValueError("attention_mask is not padding on the left; expected that, for a batch")
+    images = np.searchsorted(image_ends, row_ends).tolist()
+    for i, (start, stop) in enumerate(zip(row_ends.tolist(), row_ends[1:].tolist(), strict=False)):
+        row = {**inputs, "input_ids": ids[i : i + 1], "attention_mask": mask[i : i + 1]}
+        row["pixel_values"] = inputs["pixel_values"][start:stop] if stop > start else None
+        row["image_grid_thw"] = grids[images[i] : images[i + 1]] if stop > start else None  # type: ignore[index]
+        yield row
+
+
+def _is_one_crop(config: Any, row: Inputs) -> bool:
+    """Whether the row's image and positions are its own, whatever comes before and after it."""
+    tensors = {name for name, x in row.items() if isinstance(x, paddle.Tensor)}
+    tensors.discard("position_ids")  # the tokenizer gives them, and the model makes its own
+    if tensors != _JOINED.keys() or len(row["image_grid_thw"]) != 1 or row["attention_mask"].ndim != 2:
+        return False
+    ids = row["input_ids"].numpy()[0]
+    starts, image = (np.flatnonzero(ids == x) for x in (config.vision_start_token_id, config.image_token_id))
+    tokens = _patches([row]) // config.vision_config.spatial_merge_size**2
+    is_whole = len(starts) == 1 and np.array_equal(image, starts[0] + 1 + np.arange(tokens))
+    return is_whole and is_padded_on_the_left(row["attention_mask"].numpy() != 0)
+
+
+def _prompts_of_pack(packing: Layer, path: str, rows: list[Inputs]) -> Iterator[Prompt]:
+    masks = [row["attention_mask"].numpy()[0] != 0 for row in rows]
+    joined = {name: paddle.concat([row[name] for row in rows], axis) for name, axis in _JOINED.items()}
+    # Padding is unmasked, so that the one row is plain. It only shifts the positions, which are moved back.
+    joined["attention_mask"] = beside(joined["input_ids"], np.ones(joined["input_ids"].shape, "int64"))
+    ((embeddings, positions, _),) = prompts_of(packing, path, {**rows[0], **joined})
+    start = 0
+    for kept in masks:
+        own = slice(start, start := start + len(kept))
+        first = positions[:, own][:, kept].min()
+        yield Prompt(embeddings[own], (positions[:, own] - first) * kept, kept)  # type: ignore[index]
+
+
+def _with_packing_tower(model: Layer) -> Layer | None:
+    """None unless every block of the tower is fused."""
+    blocks = {}
+    for name, block in sublayer(model, _BLOCKS).named_children():
+        fused = fused_forward(block)
+        if not (fused and isinstance(fused.form, FusedBlock) and fused.still_holds(block)) or is_hooked(
+            block
+        ):
+            return None
+        blocks[f"{_BLOCKS}.{name}"] = with_forward(block, partial(_run_packed, block, fused))
+    return with_replaced(model, blocks)
+
+
+def _run_packed(block: Layer, fused: FusedForward, /, *args: Any, **kwargs: Any) -> Any:
+    form, call = fused.form_for(block, args, kwargs)
+    if form is None or call.get("cu_seqlens") is None:
+        raise Declined("its tower calls its blocks in a way that is not fused")
+    return replace(form, attention=replace(form.attention, packed=True)).run(block, call)

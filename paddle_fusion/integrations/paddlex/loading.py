@@ -1,0 +1,97 @@
+"""Builds PaddleOCR-VL from its checkpoint one tensor at a time, and never holds a wide copy of a linear."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import nn
+from paddlex.inference.models.common.transformers.generation import GenerationConfig
+from paddlex.inference.models.common.transformers.transformers.model_utils import no_init_weights
+from paddlex.inference.models.doc_vlm.modeling import PaddleOCRVLForConditionalGeneration
+
+from paddle_fusion.integrations.plan import move_linear
+from paddle_fusion.models.checkpoint import Checkpoint, as_tensor, widened
+from paddle_fusion.models.folder import weight_files
+from paddle_fusion.native import loader
+from paddle_fusion.nn.model_linears import tied_weights
+from paddle_fusion.nn.watched import PackedCopy
+
+_LOCK = threading.RLock()
+_POOLING = re.compile(r"(.*head\.attention\.)([qkv])_proj\.(\w+)")  # stored as one in_proj
+
+
+@contextmanager
+def packed_on_loading(weight_dtype: str | None, compute_dtype: str | None) -> Iterator[None]:
+    """Within the block, and in this thread, PaddleX's predictors load PaddleOCR-VL this way."""
+    cls, thread = PaddleOCRVLForConditionalGeneration, threading.current_thread()
+
+    def from_pretrained(folder: Any, *args: Any, **options: Any) -> nn.Layer:
+        as_predictors_do = not args and options == {"dtype": "float32", "convert_from_hf": True}
+        if (
+            as_predictors_do
+            and threading.current_thread() is thread
+            and weight_files(Path(folder))[0].is_file()
+        ):
+            return _model(Path(folder), weight_dtype, compute_dtype)
+        return original(folder, *args, **options)
+
+    with _LOCK:
+        original, own = cls.from_pretrained, vars(cls).get("from_pretrained")
+        cls.from_pretrained = staticmethod(from_pretrained)
+        try:
+            yield
+        finally:
+            del cls.from_pretrained
+            if own:
+                cls.from_pretrained = own
+
+
+def _model(folder: Path, weight_dtype: str | None, compute_dtype: str | None) -> nn.Layer:
+    checkpoint, cls = Checkpoint(folder), PaddleOCRVLForConditionalGeneration
+    config = cls.config_class.from_pretrained(str(folder))
+    config.dtype = "float32"
+    with paddle.LazyGuard(), no_init_weights():
+        model = cls(config)
+    with suppress(Exception):  # as in PaddleX, where the file is optional
+        model.generation_config = GenerationConfig.from_pretrained(str(folder))
+
+    tied = tied_weights(model)
+    for path, layer in model.named_sublayers():
+        for name, parameter in layer.named_parameters(include_sublayers=False):
+            is_matrix = isinstance(layer, nn.Linear) and name == "weight"
+            shape = parameter.shape[::-1] if is_matrix else parameter.shape
+            stored = _stored(checkpoint, config, f"{path}.{name}", shape)
+            parameter._init_func = None
+            if is_matrix and weight_dtype and parameter not in tied and "head.attention" not in path:
+                gated = path.endswith("up_gate_proj")
+                move_linear(layer, PackedCopy(as_tensor(stored).T, weight_dtype, compute_dtype, gated))
+            else:
+                wide = as_tensor(widened(stored))
+                (wide.T if is_matrix else wide).contiguous()._share_underline_tensor_to(parameter)
+    loader.release_free_memory()
+    return model
+
+
+def _stored(checkpoint: Checkpoint, config: Any, key: str, shape: list[int]) -> np.ndarray:
+    """In the checkpoint's dtype, with the outputs along the first axis."""
+    rows, *rest = shape
+    if pooling := _POOLING.fullmatch(key):
+        prefix, part, kind = pooling.groups()
+        return np.split(checkpoint.mapped(f"{prefix}in_proj_{kind}", (3 * rows, *rest)), 3)["qkv".index(part)]
+    if "up_gate_proj" in key:
+        merged, parts = "up_gate_proj", {"gate_proj": rows // 2, "up_proj": rows // 2}
+    elif "qkv_proj" in key:
+        kv = config.num_key_value_heads * config.head_dim
+        merged, parts = "qkv_proj", {"q_proj": rows - 2 * kv, "k_proj": kv, "v_proj": kv}
+    else:
+        return checkpoint.mapped(key, tuple(shape))
+    return np.concatenate(
+        [checkpoint.mapped(key.replace(merged, name), (n, *rest)) for name, n in parts.items()]
+    )

@@ -1,0 +1,251 @@
+"""A patched model's `generate` runs on the engine, and returns what the library's own loop does."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_fusion as pf
+from tests.integrations import tiny
+from tests.integrations.test_logits import BATCH, CASES, VARIANTS, name_of
+from tests.integrations.tiny import build, patched, prompts
+
+pytestmark = pytest.mark.integration
+
+
+def run(model, inputs, **options):
+    """The ids, the scores, and the engine's steps."""
+    options.setdefault("max_new_tokens", 6)
+    with tiny.engine_steps() as steps:
+        if type(model).__name__ == "PPChart2TableInference":
+            ids, scores = model.generate(inputs, **options)
+        elif type(model).__module__.startswith("paddlex") and hasattr(model, "model"):
+            limit = options.pop("max_new_tokens")
+            ids, scores = model.generate(inputs | options, max_new_tokens=limit)
+        else:
+            ids, scores = model.generate(**inputs, **options)
+    return ids, scores, len(steps)
+
+
+def assert_same(found, expected):
+    for x, y in zip(found[:2], expected[:2], strict=True):
+        assert (x.shape, x.dtype) == (y.shape, y.dtype)
+        np.testing.assert_allclose(x.numpy(), y.numpy(), rtol=1e-4, atol=1e-4)
+
+
+def assert_same_when_patched(model, inputs, on_engine=True, **options):
+    expected = run(model, inputs, **copy.deepcopy(options))
+    found = run(patched(model), inputs, **options)
+    assert_same(found, expected)
+    assert found[2] == (found[0].shape[1] if on_engine else 0)
+    return found[0].numpy()
+
+
+@pytest.mark.parametrize(("family", "rows"), CASES, ids=name_of)
+def test_every_family(family, rows, backend):
+    assert_same_when_patched(build(family), prompts(family, rows))
+
+
+@pytest.mark.parametrize(("family", "options"), VARIANTS)
+def test_other_configurations(family, options):
+    on_engine = not options.keys() & {"hidden_act", "sliding_window"}
+    assert_same_when_patched(build(family, **options), prompts(family), on_engine)
+
+
+@pytest.mark.parametrize("family", [tiny.qwen2, tiny.formers_qwen2])
+@pytest.mark.parametrize("trunc_input", [True, False])
+def test_rows_that_end_early_are_padded(family, trunc_input):
+    model, inputs = build(family), prompts(family, BATCH)
+    options = {"eos_token_id": [run(model, inputs)[0][0, 2].item()], "pad_token_id": 99}
+    expected = run(model, inputs, **options, trunc_input=trunc_input)
+    assert expected[0][0, -1] == 99
+    assert_same(run(patched(model), inputs, **options, trunc_input=trunc_input), expected)
+
+
+def test_a_batch_of_paddleocr_vl_is_each_row_alone():
+    model, inputs = build(tiny.ocr_vl), prompts(tiny.ocr_vl, (*BATCH, ((2, 4),), ((4, 4),)))
+    tiny.never_stop(model)
+    ends, alone = np.cumsum([0, *inputs["image_grid_thw"].numpy().prod(1)]).tolist(), []
+    for row, (first, last) in enumerate([(0, 1), (1, 3), (3, 4), (4, 5), (5, 6)]):
+        own = {name: inputs[name][row : row + 1] for name in ("input_ids", "attention_mask")}
+        own["pixel_values"] = inputs["pixel_values"][ends[first] : ends[last]]
+        alone.append(run(model, own | {"image_grid_thw": inputs["image_grid_thw"][first:last]}))
+    with pf.record_backends() as served:
+        found = run(patched(model), inputs)
+    assert_same(found, [paddle.concat([x[i] for x in alone]) for i in (0, 1)])
+    assert found[2] == 6 and "attention_varlen" in {name for name, _ in served}
+
+
+@pytest.mark.parametrize("family", [tiny.qwen2, tiny.formers_llama])
+def test_sampling(family):
+    model, inputs = build(family), prompts(family, BATCH)
+    options = {"decode_strategy": "sampling", "temperature": 2.0}
+    greedy = assert_same_when_patched(model, inputs, **options, top_k=1)
+    draws = []
+    for seed in (0, 0, 1):
+        paddle.seed(seed)
+        draws.append(run(model, inputs, **options, num_return_sequences=2)[0].tolist())
+    assert draws[0] == draws[1] != draws[2] and draws[0][0] != draws[0][1] != greedy[0].tolist()
+
+
+@pytest.mark.parametrize("family", [tiny.chart2table, tiny.formers_llama])
+@pytest.mark.parametrize("size", [1, 2])
+def test_no_repeated_ngram(family, size):
+    model, inputs = build(family), prompts(family)
+    tiny.never_stop(model)
+    free = run(model, inputs, max_new_tokens=40)[0].tolist()
+    assert (
+        assert_same_when_patched(model, inputs, max_new_tokens=40, no_repeat_ngram_size=size).tolist() != free
+    )
+
+
+@pytest.mark.parametrize("family", [tiny.ocr_vl, tiny.formers_llama])
+def test_the_penalty_is_that_of_the_layer_path(family):
+    model, inputs = patched(build(family)), prompts(family)
+    expected, _ = tiny.generate(model, inputs, max_new_tokens=12, repetition_penalty=5.0)
+    ids, _, steps = run(model, inputs, max_new_tokens=12, repetition_penalty=5.0)
+    assert steps and ids.tolist() == expected.tolist()
+
+
+def test_a_generated_padding_token_is_embedded_as_zeros(backend):
+    model, inputs = build(tiny.formers_llama), prompts(tiny.formers_llama)
+    free = run(model, inputs)[0].tolist()
+    model.model.embed_tokens._padding_idx = free[0][0]
+    assert assert_same_when_patched(model, inputs).tolist() != free
+
+
+def test_a_streamer_gets_each_column():
+    class Streamer(list):
+        def put(self, tokens):
+            self.append(tokens.tolist())
+
+        def end(self):
+            self.append("end")
+
+    model, inputs, stock, ours = (
+        build(tiny.formers_llama),
+        prompts(tiny.formers_llama, BATCH),
+        Streamer(),
+        Streamer(),
+    )
+    eos = run(model, inputs)[0][0, 2].item()
+    run(model, inputs, streamer=stock, eos_token_id=eos)
+    assert run(patched(model), inputs, streamer=ours, eos_token_id=eos)[2] and ours == stock
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"decode_strategy": "beam_search", "num_beams": 2}, {"min_new_tokens": 3}, {"forced_eos_token_id": 9}],
+    ids=str,
+)
+def test_options_that_the_engine_lacks_take_the_layer_path(options):
+    assert_same_when_patched(build(tiny.qwen2), prompts(tiny.qwen2), False, **options)
+
+
+@pytest.mark.parametrize("hidden", [slice(1, 2), slice(-2, None)], ids=["hole", "right"])
+def test_other_padding_takes_the_layer_path(hidden):
+    inputs = prompts(tiny.formers_llama)
+    inputs["attention_mask"][:, hidden] = 0
+    assert_same_when_patched(build(tiny.formers_llama), inputs, False)
+
+
+@pytest.mark.parametrize(
+    "path", ["", "model", "model.embed_tokens", "model.layers.1.mlp.down_proj", "lm_head"]
+)
+def test_a_hook_fires_for_every_token_and_the_report_says_so(path):
+    model, inputs, calls = build(tiny.formers_llama), prompts(tiny.formers_llama), []
+    assert "on the engine" in pf.patch(model).replaced[""]
+    hook = dict(model.named_sublayers(include_self=True))[path].register_forward_pre_hook(
+        lambda *_: calls.append(1)
+    )
+    assert run(model, inputs)[2] == 0 and len(calls) == 6
+    assert f"layer path: {path or 'the model'} has a hook" in str(pf.patch(model))
+    hook.remove()
+
+
+def scaled(layer, forward_of):
+    base = type(layer)
+    layer.__class__ = type(base.__name__, (base,), {"forward": forward_of(base.forward)})
+
+
+def capped_logits(model):
+    def forward_of(stock):
+        def forward(self, input_ids=None, attention_mask=None, position_ids=None, **options):
+            out = stock(self, input_ids, attention_mask=attention_mask, position_ids=position_ids, **options)
+            return type(out)(logits=paddle.tanh(out.logits / 30) * 30, past_key_values=out.past_key_values)
+
+        return forward
+
+    scaled(model, forward_of)
+
+
+def scaled_embedding(model):
+    scaled(model.model.embed_tokens, lambda stock: lambda self, ids: stock(self, ids) * 3)
+
+
+def other_frequencies(model):
+    model.model.rotary_emb.inv_freq[-1] *= 1.1
+
+
+def bidirectional(model):
+    model.model._prepare_decoder_attention_mask = lambda *a, **k: paddle.zeros([1, 1, 1, 1])
+
+
+@pytest.mark.parametrize("deviate", [capped_logits, scaled_embedding, other_frequencies, bidirectional])
+@pytest.mark.parametrize("after_patching", [False, True])
+def test_a_model_that_deviates_between_its_blocks_keeps_its_answer(deviate, after_patching):
+    stock, model, inputs = build(tiny.formers_llama), build(tiny.formers_llama), prompts(tiny.formers_llama)
+    deviate(stock)
+    deviate(patched(model) if after_patching else model)
+    assert after_patching or "generate takes the layer path" in str(pf.patch(model))
+    found = run(model, inputs)
+    assert_same(found, run(stock, inputs))
+    assert found[2] == 0
+
+
+def test_a_window_that_no_probe_reaches_is_read_from_the_mask():
+    options = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
+    family, inputs = tiny.formers_qwen2, prompts(tiny.formers_qwen2, (((10, 12),), ((2, 2),)))
+    assert inputs["input_ids"].shape[1] == 39
+    right = assert_same_when_patched(build(family, **options), inputs, use_cache=False)
+    assert_same_when_patched(build(family, **options), inputs, max_new_tokens=2)
+    # The library's cache and mask then fall out of step. Its answer is kept, and the report warns of it.
+    assert assert_same_when_patched(build(family, **options), inputs, False).tolist() != right.tolist()
+    assert "Past 41 tokens" in str(pf.patch(build(family, **options)))
+
+
+@pytest.mark.parametrize("family", [tiny.docbee2, tiny.formers_qwen2])
+@pytest.mark.parametrize("dtypes", [{}, {"weight_dtype": "int8"}, {"compute_dtype": "bfloat16"}], ids=str)
+def test_written_weights_and_copies_are_followed(family, dtypes):
+    model, inputs = patched(build(family), **dtypes), prompts(family)
+    before, twin = run(model, inputs), copy.deepcopy(model)
+    for name, parameter in model.named_parameters():
+        if name.endswith(("layers.0.mlp.down_proj.weight", "embed_tokens.weight")):
+            parameter.set_value(parameter.numpy()[::-1].copy())
+    ids, _, steps = run(model, inputs)
+    assert steps and ids.tolist() != before[0].tolist()
+    assert ids[0, 0] == tiny.logits(model, inputs)[0, -1].argmax()
+    assert_same(run(twin, inputs), before)
+
+
+def test_lora_takes_the_layer_path():
+    peft = import_module("paddleformers.peft")
+    wrapped = peft.LoRAModel(build(tiny.formers_llama), peft.LoRAConfig(target_modules=[".*o_proj"], r=2))
+    wrapped.eval()
+    assert "generate takes the layer path: model.layers.0.self_attn.o_proj has a LoRA" in str(
+        pf.patch(wrapped)
+    )
+    assert run(wrapped, prompts(tiny.formers_llama))[2] == 0
+
+
+def test_two_threads_share_a_model():
+    model = patched(build(tiny.ocr_vl))
+    inputs = [prompts(tiny.ocr_vl, ((grid,),)) for grid in [(2, 2), (4, 6), (6, 2), (8, 4)] * 2]
+    expected = [run(model, x) for x in inputs]
+    with ThreadPoolExecutor(2) as pool:
+        answers = pool.map(lambda x: model.generate(x, max_new_tokens=6), inputs)
+        for found, wanted in zip(answers, expected, strict=True):
+            assert_same(found, wanted)

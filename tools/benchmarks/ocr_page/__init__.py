@@ -1,0 +1,1 @@
+"""A whole PaddleOCR-VL page. Run `python -m tools.benchmarks.ocr_page --help`."""

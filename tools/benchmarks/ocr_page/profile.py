@@ -1,0 +1,91 @@
+"""Where a page's time goes, and how finely its work is cut."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from paddle_fusion.engine.step import Stepper
+from paddle_fusion.integrations.paddlex import crops
+from paddle_fusion.native.loader import kernels
+from tools.benchmarks.ocr_page import reader
+
+PHASES = ("vision", "prefill", "decode")
+CORES = 32
+
+
+@contextmanager
+def _around_phases(around: Callable[[str], Any]) -> Iterator[None]:
+    """Vision is all from pixels to a prompt's embeddings. A step with any prompt token is prefill."""
+    prompts_of, run = crops.prompts_of, Stepper.run
+
+    def vision(*arguments: Any) -> Any:
+        with around("vision"):
+            return prompts_of(*arguments)
+
+    def step(stepper: Stepper, counts: dict[Any, int]) -> Any:
+        with around("prefill" if max(counts.values()) > 1 else "decode"):
+            return run(stepper, counts)
+
+    with patch.object(crops, "prompts_of", vision), patch.object(Stepper, "run", step):
+        yield
+
+
+def split(pipeline: Any, new_tokens: int) -> dict[str, float]:
+    """Seconds in each phase, in our kernels, and in all. Tracing slows only what is outside the kernels."""
+    seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def timed(phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        seconds[phase] += time.perf_counter() - start
+
+    entered: list[float] = []
+
+    def trace(frame: Any, event: str, function: Any) -> None:
+        if event.startswith("c_") and str(function.__module__).endswith("native._kernels"):
+            if event == "c_call":
+                entered.append(time.perf_counter())
+            elif (start := entered.pop()) and not entered:
+                seconds["kernels"] += time.perf_counter() - start
+
+    threading.setprofile(trace)
+    sys.setprofile(trace)
+    try:
+        with _around_phases(timed):
+            seconds["all"] = reader.read(pipeline, reader.CROPS, new_tokens)[1]
+    finally:
+        threading.setprofile(None)
+        sys.setprofile(None)
+    return dict(seconds)
+
+
+def census(pipeline: Any, new_tokens: int) -> tuple[dict[str, Counter[int]], dict[str, float]]:
+    """On one thread, cut for `CORES`: each phase's seconds in regions of each number of tasks, and in all."""
+    regions: dict[str, Counter[int]] = defaultdict(Counter)
+    seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def counted(phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        kernels.start_census(CORES)
+        yield
+        regions[phase].update(dict(kernels.end_census()))
+        seconds[phase] += time.perf_counter() - start
+
+    with _around_phases(counted):
+        seconds["all"] = reader.read(pipeline, reader.CROPS, new_tokens)[1]
+    return dict(regions), dict(seconds)
+
+
+def measure(folder: str, dtypes: dict[str, str], threads: int, new_tokens: int, tasks: bool) -> Any:
+    pipeline, _ = reader.load(folder, "load", dtypes, threads)
+    reader.read(pipeline, 1, 2)
+    return split(pipeline, new_tokens), census(pipeline, new_tokens) if tasks else None

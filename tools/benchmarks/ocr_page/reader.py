@@ -1,0 +1,80 @@
+"""Loads the pipeline, reads the page, and prints what that took as JSON.
+
+It runs as a script under any checkout, and imports only what every release has.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+CROPS, NEW_TOKENS = 20, 75
+
+
+class Layout:
+    """Gives the boxes of two columns of paragraphs, of 144 to 300 image tokens each, in a mixed order."""
+
+    batch_sampler = SimpleNamespace(batch_size=8)
+
+    def __init__(self, crops: int) -> None:
+        heights = np.linspace(130, 310, crops + 2)[1:-1] if crops < CROPS else np.linspace(130, 310, crops)
+        self.boxes, bottoms = [], [40, 40]
+        for index, height in enumerate(np.random.default_rng(0).permutation(heights).astype(int).tolist()):
+            left, top = 40 + 800 * (index % 2), bottoms[index % 2]
+            bottoms[index % 2] += height + 20
+            corners = [left, top, left + 750, top + height]
+            self.boxes.append({"cls_id": 0, "label": "text", "score": 1.0, "coordinate": corners})
+        self.page = np.random.default_rng(1).integers(0, 256, [max(bottoms), 1654, 3], "uint8")
+
+    def __call__(self, images: list[Any], **_: Any) -> Iterator[dict[str, Any]]:
+        return (
+            {"input_path": None, "page_index": None, "boxes": list(map(dict, self.boxes))} for _ in images
+        )
+
+
+def load(folder: str, how: str, dtypes: dict[str, str], threads: int) -> tuple[Any, float]:
+    """The pipeline, and the seconds from after the imports until it is ready."""
+    from paddleocr import PaddleOCRVL
+    from paddlex.inference.models.doc_vlm import modeling  # noqa: F401
+
+    import paddle_fusion as pf
+
+    pf.set_num_threads(threads)
+    parts = {"use_layout_detection": False, "use_doc_orientation_classify": False, "use_doc_unwarping": False}
+    create = partial(PaddleOCRVL, pipeline_version="v1", vl_rec_model_dir=folder, device="cpu", **parts)
+    start = time.perf_counter()
+    pipeline = pf.load(create, **dtypes, verbose=False) if how == "load" else create()
+    if how == "patch":
+        pf.patch(pipeline, **dtypes, verbose=False)
+    return pipeline, time.perf_counter() - start
+
+
+def read(pipeline: Any, crops: int, new_tokens: int, **options: Any) -> tuple[list[str], float]:
+    """The crops' texts, and the seconds."""
+    layout = pipeline.paddlex_pipeline._pipeline.layout_det_model = Layout(crops)
+    options |= {"use_layout_detection": True, "merge_layout_blocks": False, "max_new_tokens": new_tokens}
+    start = time.perf_counter()
+    (page,) = pipeline.predict(layout.page, **options)
+    return [block.content for block in page["parsing_res_list"]], time.perf_counter() - start
+
+
+def main(folder: str, how: str, dtypes: dict[str, str], threads: int, crops: int, new_tokens: int) -> None:
+    pipeline, ready = load(folder, how, dtypes, threads)
+    read(pipeline, 1, 2, min_pixels=56 * 56, max_pixels=112 * 112)
+    # Stock's worker thread would have one thread for its matmuls, so its best is with no queues.
+    texts, seconds = read(pipeline, crops, new_tokens, use_queues=how != "stock")
+    peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
+    print(json.dumps({"ready": ready, "page": seconds * CROPS / crops, "peak": peak, "texts": texts}))
+
+
+if __name__ == "__main__":
+    main(*json.loads(sys.argv[1]))
