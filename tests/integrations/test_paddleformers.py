@@ -126,7 +126,7 @@ def test_a_change_of_attention_function_after_patching_is_obeyed():
 
 @pytest.mark.parametrize("family", tiny.FORMERS)
 def test_the_report_points_out_a_cache_that_generate_drops(family):
-    model, lengths = build(family), []
+    model, lengths = build(family), []  # the hook keeps it off the engine
     model.lm_head.register_forward_post_hook(lambda layer, x, y: lengths.append(y.shape[1]))
     model.generate(**prompts(family), max_new_tokens=2, use_cache=True)
     assert ("drops its KV cache" in str(pf.patch(model))) == (lengths[1] > 1)

@@ -185,6 +185,7 @@ def test_the_report_leaves_nothing_of_a_known_family_unrecognised(family):
 def test_the_report_points_out_a_cache_that_is_off(family):
     assert "KV cache is off" not in str(pf.patch(build(family)))
     model = family()
+    model.register_forward_pre_hook(lambda *_: None)  # the engine would keep a cache all the same
     assert "KV cache is off" in str(pf.patch(model))
     assert not model.generation_config.use_cache
 

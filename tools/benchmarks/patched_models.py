@@ -74,6 +74,16 @@ class CropResult:
         return self.first_token + self.decoding
 
 
+class Clock(list[float]):
+    """A streamer that notes when each token comes."""
+
+    def put(self, tokens: Tensor) -> None:
+        self.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
 def modeling(name: str) -> Any:
     return import_module(f"paddlex.inference.models.doc_vlm.modeling.{name}")
 
@@ -226,16 +236,13 @@ def read_crop(job: Job, new_tokens: int, weight_dtype: str | None) -> CropResult
     model.generate(inputs_of(OCR_VL, WARM_UP), max_new_tokens=2)
 
     inputs, results = inputs_of(OCR_VL, CROP), []
-    steps: list[float] = []
-    model.register_forward_post_hook(lambda *_: steps.append(time.perf_counter()))
     for _ in range(job.rounds):
-        steps.clear()
+        clock = Clock()
         start = time.perf_counter()
-        model.generate(inputs, max_new_tokens=new_tokens)
-        end = time.perf_counter()
-        if len(steps) != new_tokens:
-            raise RuntimeError(f"generate ran the model {len(steps)} times; expected {new_tokens}")
-        results.append(CropResult(steps[0] - start, end - steps[0], patching, mib_before, mib_after))
+        model.generate(inputs | {"streamer": clock}, max_new_tokens=new_tokens)
+        if len(clock) != new_tokens:
+            raise RuntimeError(f"generate gave {len(clock)} tokens; expected {new_tokens}")
+        results.append(CropResult(clock[0] - start, clock[-1] - clock[0], patching, mib_before, mib_after))
     return min(results, key=lambda result: result.total)
 
 

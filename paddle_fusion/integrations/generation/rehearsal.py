@@ -74,9 +74,8 @@ class Rehearsal:
         mask = beside(ids, (np.arange(_LENGTH)[None] >= _PADDING).astype("int64"))
         search = partial(type(model).greedy_search, model, ids, None, _LENGTH + 2, 0, None)
         inputs = {"attention_mask": mask, "use_cache": use_cache}
-        if hasattr(
-            model, "rope_deltas_var"
-        ):  # PaddleX's PaddleOCR-VL cannot go on from a prompt with no grid
+        if type(model).__module__.startswith("paddlex") and hasattr(model, "rope_deltas_var"):
+            # This PaddleOCR-VL cannot go on from a prompt with no grid.
             inputs["image_grid_thw"] = beside(ids, np.zeros([0, 3], "int64"))
         try:
             with in_scope((None, ())), paddle.no_grad():
@@ -175,7 +174,7 @@ class Rehearsal:
         elif self._length == _LENGTH or (window is not None and self.observed[index].window is None):
             raise Declined("its mask is not causal, with at most a window")
         elif window != self.observed[index].window:
-            # Once its cache has dropped a key, PaddleFormers lays the mask's first columns over the last keys.
+            # Once it has dropped a key, PaddleFormers lays the mask's first columns over the last keys.
             self.max_length = min(self.max_length, (self.observed[index].window or 0) + 2)
         return rule.result(call, self._hand_on(index, x), pair)
 

@@ -10,6 +10,7 @@ from paddle_fusion.integrations.generation.rule import Generate
 from paddle_fusion.integrations.linears import Head
 from paddle_fusion.integrations.paddlex.crops import packed_prompts
 from paddle_fusion.integrations.paddlex.predictor import Pipeline, Predictor
+from paddle_fusion.integrations.paddlex.tower_ends import PositionTable, Projector
 from paddle_fusion.integrations.plan import Rule
 from paddle_fusion.integrations.recognition import AnyAttention, AnyOf
 from paddle_fusion.integrations.vision import ChannelNorm, RelativeAttention
@@ -31,6 +32,8 @@ _RULES: dict[str, Rule] = {
     "_PaddleOCRVLPipeline": Pipeline(),
     "DocVLMLocalPredictor": Predictor(),
     "PaddleOCRVLForConditionalGeneration": Generate(_traps, Head(), packed_prompts),
+    "SiglipVisionEmbeddings": PositionTable(),
+    "Projector": Projector(),
     "Qwen2LMHead": Head(),
     "GotOcr2VisionAttention": AnyOf([RelativeAttention()]),
 }

@@ -69,9 +69,6 @@ def report_race(folder: str, other: Path | None, rounds: int, new_tokens: int) -
     print_table(
         ["Contender", "A page, s", "Times stock's speed", "Times the other's", "Ready, s", "Peak, GiB"], rows
     )
-    if other:
-        same = sum(a == b for a, b in zip(runs[WIDE][0]["texts"], runs[OTHER][0]["texts"], strict=True))
-        print(f"\nWith {WIDE}, {same} of {reader.CROPS} crops have the other checkout's text.")
 
 
 def report_profile(folder: str, new_tokens: int) -> None:

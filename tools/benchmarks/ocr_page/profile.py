@@ -60,7 +60,7 @@ def split(pipeline: Any, new_tokens: int) -> dict[str, float]:
     sys.setprofile(trace)
     try:
         with _around_phases(timed):
-            seconds["all"] = reader.read(pipeline, reader.CROPS, new_tokens)[1]
+            seconds["all"] = reader.read(pipeline, reader.CROPS, new_tokens)
     finally:
         threading.setprofile(None)
         sys.setprofile(None)
@@ -81,7 +81,7 @@ def census(pipeline: Any, new_tokens: int) -> tuple[dict[str, Counter[int]], dic
         seconds[phase] += time.perf_counter() - start
 
     with _around_phases(counted):
-        seconds["all"] = reader.read(pipeline, reader.CROPS, new_tokens)[1]
+        seconds["all"] = reader.read(pipeline, reader.CROPS, new_tokens)
     return dict(regions), dict(seconds)
 
 

@@ -58,22 +58,25 @@ def load(folder: str, how: str, dtypes: dict[str, str], threads: int) -> tuple[A
     return pipeline, time.perf_counter() - start
 
 
-def read(pipeline: Any, crops: int, new_tokens: int, **options: Any) -> tuple[list[str], float]:
-    """The crops' texts, and the seconds."""
+def read(pipeline: Any, crops: int, new_tokens: int, **options: Any) -> float:
+    """The seconds that a page takes."""
     layout = pipeline.paddlex_pipeline._pipeline.layout_det_model = Layout(crops)
     options |= {"use_layout_detection": True, "merge_layout_blocks": False, "max_new_tokens": new_tokens}
     start = time.perf_counter()
     (page,) = pipeline.predict(layout.page, **options)
-    return [block.content for block in page["parsing_res_list"]], time.perf_counter() - start
+    seconds = time.perf_counter() - start
+    if (found := sum(bool(block.content) for block in page["parsing_res_list"])) != crops:
+        raise RuntimeError(f"{found} crops have a text; expected {crops}")
+    return seconds
 
 
 def main(folder: str, how: str, dtypes: dict[str, str], threads: int, crops: int, new_tokens: int) -> None:
     pipeline, ready = load(folder, how, dtypes, threads)
     read(pipeline, 1, 2, min_pixels=56 * 56, max_pixels=112 * 112)
     # Stock's worker thread would have one thread for its matmuls, so its best is with no queues.
-    texts, seconds = read(pipeline, crops, new_tokens, use_queues=how != "stock")
+    seconds = read(pipeline, crops, new_tokens, use_queues=how != "stock")
     peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
-    print(json.dumps({"ready": ready, "page": seconds * CROPS / crops, "peak": peak, "texts": texts}))
+    print(json.dumps({"ready": ready, "page": seconds * CROPS / crops, "peak": peak}))
 
 
 if __name__ == "__main__":
