@@ -33,6 +33,7 @@ from paddle_fusion.nn.merge import merge_gate_up, merge_qkv
 from paddle_fusion.ops.activation import bias_act, geglu, swiglu
 from paddle_fusion.ops.attention import attention, attention_varlen
 from paddle_fusion.ops.cross_entropy import linear_cross_entropy
+from paddle_fusion.ops.moe import moe_route
 from paddle_fusion.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from paddle_fusion.ops.paged import paged_attention
 from paddle_fusion.ops.penalty import repetition_penalty, repetition_penalty_
@@ -73,6 +74,7 @@ __all__ = [
     "masked_softmax_",
     "merge_gate_up",
     "merge_qkv",
+    "moe_route",
     "nn",
     "paged_attention",
     "patch",

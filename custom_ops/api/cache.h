@@ -15,7 +15,8 @@ struct RopeAppend {
   int heads, groups;
   bool interleaved;
 
-  Tensor run(Context& context, Context::Role role = Context::Role::kOutput) const {
+  Tensor run(Context& context, const HeadNorms& norms = {},
+             Context::Role role = Context::Role::kOutput) const {
     const Shape& cache = shape_of("keys", keys, 4, 4);
     const MergedHeads counts(heads, cache[1], groups);
     const int64_t batch = cache[0], tokens = shape_of("qkv", qkv, 3, 3)[1], head_dim = cache[3];
@@ -32,9 +33,11 @@ struct RopeAppend {
     new_values.base = new_values.row(0, start, 0);
 
     Rotation rotation(context, layout, all_heads, tables.positions, interleaved, false);
-    const RopeStream stream = tables.cos ? rotation.read_tables(tables.cos, tables.sin) : RopeStream{};
+    RopeStream for_q = tables.cos ? rotation.read_tables(tables.cos, tables.sin) : RopeStream{},
+               for_k = for_q;
+    norms.add_to(context, for_q, for_k, head_dim);
     const Tensor q = context.empty({batch, tokens, heads, head_dim}, source.dtype, role);
-    counts.add_streams(rotation, layout.view(source, all_heads), {stream, stream, {}},
+    counts.add_streams(rotation, layout.view(source, all_heads), {for_q, for_k, {}},
                        {layout.view(q.array, q.shape), new_keys, new_values});
     rotation.launch();
     return q;
@@ -74,14 +77,14 @@ struct AppendAttention {
   Tensor mask;
   ScoreOptions scores;
 
-  void run(Context& context) const {
+  void run(Context& context, const HeadNorms& norms = {}) const {
     const Shape &qkv = shape_of("qkv", append.qkv, 3, 3), &cache = shape_of("keys", append.keys, 4, 4);
     require(0 <= append.start && append.start <= cache[2] && append.heads > 0, "start is ", append.start,
             " and heads ", append.heads, "; expected a place in a cache of ", cache[2], ", and some heads");
     // The mask is read before the cache is written, since it may be a view of it.
     AttentionArgs a = describe_cached(context, {cache[0], qkv[1], append.heads, cache[3]}, cache,
                                       append.start + qkv[1], mask, scores);
-    a.q.base = append.run(context, Context::Role::kTemporary).array;
+    a.q.base = append.run(context, norms, Context::Role::kTemporary).array;
     a.k.base = append.keys.array;
     a.v.base = append.values.array;
     a.out.base = context.output({a.batch, a.queries, a.heads * a.head_dim}, a.q.base.dtype);

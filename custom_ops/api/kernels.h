@@ -15,6 +15,8 @@
   X(softmax_forward, SoftmaxArgs)            \
   X(penalize_repeats, PenaltyArgs)           \
   X(sample_tokens, SampleArgs)               \
+  X(route_tokens, RouteArgs)                 \
+  X(mix_experts, ExpertsArgs)                \
   X(decoder_step, DecoderStepArgs)           \
   X(linear_forward, LinearArgs)              \
   X(pack_weight, PackArgs)                   \

@@ -43,7 +43,8 @@ inline void split_gate_and_up(std::vector<LinearPart>& parts) {
     if (up.weight.scales) up.weight.scales += up.n;
     parts.push_back(up);
   }
-  require(parts.size() == 2 && parts[0].n == parts[1].n, "swiglu takes a gate and an up part of one width");
+  require(parts.size() == 2 && parts[0].n == parts[1].n,
+          "a gated layer takes a gate and an up part of one width");
 }
 
 // Weights that read one input, side by side.
@@ -51,7 +52,7 @@ struct Projection {
   std::vector<PackedWeight> weights;
   std::vector<Tensor> biases;  // one for each weight, which may be absent
 
-  // All but x, out and residual. The result points into `parts`. "swiglu" halves the width.
+  // All but x, out and residual. The result points into `parts`. "swiglu" and "geglu" halve the width.
   LinearArgs read(Context& context, const Shape& x, std::string_view activation,
                   std::vector<LinearPart>& parts) const {
     require(!weights.empty() && biases.size() == weights.size(), "there are ", weights.size(),
@@ -63,8 +64,8 @@ struct Projection {
       parts.push_back({weight.read(context), context.read_optional("bias", biases[i], {weight.n}), weight.n});
     }
     LinearArgs a{};
-    a.gated = activation == "swiglu";
-    a.activation = a.gated ? Activation::kSilu : activation_named(activation);
+    a.gated = activation == "swiglu" || activation == "geglu";
+    a.activation = activation_named(!a.gated ? activation : activation == "swiglu" ? "silu" : "gelu_tanh");
     if (a.gated) split_gate_and_up(parts);
     a.parts = parts.data();
     a.part_count = parts.size();
@@ -73,6 +74,28 @@ struct Projection {
     a.k = a.x.stride = x.last();
     a.may_round_x = true;
     return a;
+  }
+};
+
+// A product with all but its rows.
+struct BoundLinear {
+  std::vector<LinearPart> parts;
+  LinearArgs args{};
+
+  void read(Context& context, const Projection& projection, int64_t k, std::string_view activation) {
+    args = projection.read(context, {k}, activation, parts);
+  }
+  explicit operator bool() const { return !parts.empty(); }
+  int64_t width() const { return args.out_stride; }
+
+  LinearArgs on(int64_t rows, Array x, Array out, Array residual = {}, const NormArgs* norm = nullptr) const {
+    LinearArgs call = args;
+    call.m = rows;
+    call.x.base = x;
+    call.out = out;
+    call.residual = residual;
+    call.norm = norm;
+    return call;
   }
 };
 
@@ -86,6 +109,7 @@ struct Linear {
   std::string_view activation;
   float norm_eps;
   bool centred;
+  float weight_offset;
 
   void run(Context& context) const {
     const Shape& shape = shape_of("x", x, 1);
@@ -98,6 +122,7 @@ struct Linear {
     norm.bias = context.read_optional("norm_bias", norm_bias, {a.k});
     norm.eps = norm_eps;
     norm.centred = centred;
+    norm.weight_offset = weight_offset;
     if (norm_weight) a.norm = &norm;
 
     if (!second.weights.empty()) {

@@ -67,8 +67,8 @@ struct MergedRope {
 
   MergedHeads counts() const { return {heads, kv_heads, groups}; }
 
-  void rotate(Context& context, const Shape& qkv_shape, Array qkv, const Array (&parts)[3],
-              bool transposed) const {
+  void rotate(Context& context, const Shape& qkv_shape, Array qkv, const Array (&parts)[3], bool transposed,
+              const HeadNorms& norms = {}) const {
     require(options.layout != "bhsd", "layout is 'bhsd'; expected 'bshd' or 'sbhd'");
     require(bool(key_cos) == bool(key_sin), "k has one table of its own; expected both or neither");
     const Layout layout(options.layout);
@@ -79,8 +79,9 @@ struct MergedRope {
     const Shape all_heads{qkv_shape[0], qkv_shape[1], merged.total(), qkv_shape[2] / merged.total()};
 
     Rotation rotation(context, layout, all_heads, tables.positions, options.interleaved, transposed);
-    const RopeStream for_q = rotation.read_tables(tables.cos, tables.sin);
-    const RopeStream for_k = key_cos ? rotation.read_tables(key_cos, key_sin) : for_q;
+    RopeStream for_q = rotation.read_tables(tables.cos, tables.sin);
+    RopeStream for_k = key_cos ? rotation.read_tables(key_cos, key_sin) : for_q;
+    norms.add_to(context, for_q, for_k, all_heads[3]);
     merged.add_streams(rotation, layout.view(qkv, all_heads), {for_q, for_k, {}}, separate);
     rotation.launch();
   }
@@ -91,12 +92,12 @@ struct RopeQkv {
   Tensor qkv;
   MergedRope rope;
 
-  void run(Context& context) const {
+  void run(Context& context, const HeadNorms& norms = {}) const {
     const Array source = context.read("qkv", qkv, qkv.shape);
     Array parts[3];
     for (int part = 0; part < 3; ++part)
       parts[part] = context.output(rope.counts().shape_of_part(qkv.shape, part), source.dtype);
-    rope.rotate(context, qkv.shape, source, parts, false);
+    rope.rotate(context, qkv.shape, source, parts, false, norms);
   }
 };
 

@@ -5,6 +5,12 @@
 
 namespace pf {
 
+// x / sqrt(mean(x^2) + eps) * (weight + weight_offset), over each head
+struct HeadNorm {
+  Array weight;
+  float eps, weight_offset;
+};
+
 // One tensor's heads, rotated from source to target. Heads come in `groups` runs of `heads`, as a
 // merged projection interleaves them.
 struct RopeStream {
@@ -13,6 +19,7 @@ struct RopeStream {
   Array cos, sin;  // [batch or 1, table_rows, width]
   int64_t table_batch_stride, table_row_stride, table_rows;
   int64_t width;  // channels rotated; the rest, or all if this is 0, are copied
+  HeadNorm norm;  // applied first, if it has a weight
 };
 
 struct RopeArgs {
@@ -27,6 +34,28 @@ struct RopeArgs {
 
 struct RopeTables {
   Tensor cos, sin, positions;  // positions is optional
+};
+
+struct HeadNorms {
+  Tensor q, k;  // [head_dim], each optional
+  float eps, weight_offset;
+
+  HeadNorm read(Context& context, const char* name, const Tensor& weight, int64_t head_dim) const {
+    return {context.read_optional(name, weight, {head_dim}), eps, weight_offset};
+  }
+  void add_to(Context& context, RopeStream& for_q, RopeStream& for_k, int64_t head_dim) const {
+    for_q.norm = read(context, "q_norm", q, head_dim);
+    for_k.norm = read(context, "k_norm", k, head_dim);
+  }
+};
+
+// An operator on a merged projection, with q and k normalised. The exported ones have no room for that.
+template <class Operator>
+struct WithHeadNorms {
+  Operator plain;
+  HeadNorms norms;
+
+  void run(Context& context) const { plain.run(context, norms); }
 };
 
 // Assembles RopeArgs.

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -29,6 +32,7 @@ from paddle_fusion.ops.attention_options import ScoreOptions, check_heads
 _DTYPES = (*FLOAT_DTYPES, *INDEX_DTYPES, "bool")
 # Paddle's CPU build cannot select from or concatenate these, forward or backward.
 _CARRIERS = {"bfloat16": "float32", "float16": "float32", "bool": "int32"}
+_NO_KEY = -1e30  # the log-sum-exp of a row that sees none: finite, so that two of them subtract
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class _Ring:
         return _Ring(group, dist.get_world_size(group), dist.get_rank(group))
 
     def all_gather(self, x: Tensor) -> list[Tensor]:
+        if self.size == 1:
+            return [x]
         parts: list[Tensor] = []
         dist.all_gather(parts, x.contiguous(), group=self.group)
         return parts
@@ -63,6 +69,8 @@ class _Ring:
 
     def pass_on(self, x: Tensor) -> Tensor:
         """Sends `x` to the next rank and returns the previous one's. Calls block: odd ranks listen first."""
+        if self.size == 1:
+            return x
         members = range(self.size) if self.group is None else self.group.ranks
         previous, following = members[self.rank - 1], members[(self.rank + 1) % self.size]
         received = paddle.empty_like(x)
@@ -150,30 +158,57 @@ def context_parallel_attention(
     causal: bool = False,
     scale: float | None = None,
     group: Group | None = None,
+    padding_mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
 ) -> Tensor:
     """`attention` over a whole sequence, given and returning this rank's shard, as [B, S / ranks, H, D].
 
     Key/value blocks travel round a ring, so a rank holds its own and one other's, in backward too.
     Every rank of `group` must make the call, and run its backward.
+
+    `padding_mask` is this rank's shard, [B, S / ranks], and is 0 or False for keys that are hidden.
+    `cu_seqlens` has the offsets of the full sequences that each row packs, as `shard_sequence` was given.
+    Each then attends only to itself, and rows past the last offset give zeros.
     """
     ring = _Ring.of(group)
-    if ring.size == 1:
+    if ring.size == 1 and padding_mask is None and cu_seqlens is None:
         return attention(q, k, v, causal=causal, scale=scale)
     checks.tensor("q", q, ranks=(4,))
     for name, x in (("k", k), ("v", v)):
         checks.tensor(name, x, (dtype_name(q),), (4,))
     ScoreOptions(causal, scale).check()
-    options = [_DTYPES.index(dtype_name(q)), int(causal), int(needs_gradient(q, k, v))]
-    what = "[the shapes of q, k and v, dtype, causal, need of a gradient]"
+    mask_shape, offsets = [-1, -1], -1
+    if padding_mask is not None:
+        checks.tensor("padding_mask", padding_mask, _DTYPES, (2,))
+        mask_shape = list(padding_mask.shape)
+    if cu_seqlens is not None:
+        checks.tensor("cu_seqlens", cu_seqlens, INDEX_DTYPES, (1,))
+        offsets = zlib.crc32(cu_seqlens.numpy().astype(np.int64).tobytes())
+    options = [_DTYPES.index(dtype_name(q)), int(causal), int(needs_gradient(q, k, v)), *mask_shape, offsets]
+    what = "[the shapes of q, k and v, dtype, causal, need of a gradient, padding_mask's shape, offsets]"
     ring.check_agreement(q, what, [*q.shape, *k.shape, *v.shape, *options])
-    checks.shape("k", k, [q.shape[0], q.shape[1] if causal else UNKNOWN, UNKNOWN, q.shape[3]], "to go with q")
+    aligned = causal or cu_seqlens is not None
+    checks.shape(
+        "k", k, [q.shape[0], q.shape[1] if aligned else UNKNOWN, UNKNOWN, q.shape[3]], "to go with q"
+    )
     checks.shape("v", v, k.shape, "the shape of k")
     check_heads("k", q.shape[2], k.shape[2])
-    if causal:
+    if padding_mask is not None:
+        checks.shape("padding_mask", padding_mask, k.shape[:2], "with an entry for each key of this rank")
+    sequences = [(slice(0, q.shape[1]), slice(0, k.shape[1]))]
+    if cu_seqlens is not None:
+        ends = (
+            (zigzag.read_lengths(cu_seqlens, q.shape[1] * ring.size, ring.size) // ring.size)
+            .cumsum()
+            .tolist()
+        )
+        sequences = [(slice(*span), slice(*span)) for span in pairwise([0, *ends]) if span[0] < span[1]]
+    elif causal:
         zigzag.check_divisible("q, over all ranks,", np.array([q.shape[1] * ring.size]), ring.size)
     if is_empty(q) or is_empty(k):
         return attention(q, k, v)
-    return _RingAttention.apply(_Plan(ring, bool(causal), scale), q, k, v)
+    kept = None if padding_mask is None else [x != 0 for x in ring.all_gather(padding_mask.astype("float32"))]
+    return _RingAttention.apply(_Plan(ring, bool(causal), scale, sequences, kept), q, k, v)
 
 
 @dataclass(frozen=True)
@@ -181,20 +216,29 @@ class _Plan:
     ring: _Ring
     causal: bool
     scale: float | None
+    sequences: list[tuple[slice, slice]]  # each one's queries and keys, on any rank
+    kept: list[Tensor] | None  # each rank's padding mask
 
-    def spans(self, step: int, length: int) -> tuple[slice, slice]:
+    def spans(self, step: int) -> Iterator[tuple[slice, slice]]:
         """The queries and keys that meet at this step, when the keys are those of rank - step."""
-        whole = slice(None)
-        if not self.causal or step == 0:
-            return whole, whole
-        if step <= self.ring.rank:  # a lower rank's early chunk precedes both of ours; its late one follows
-            return whole, slice(length // 2)
-        return slice(length // 2, None), whole  # both of a higher rank's chunks lie between ours
+        for rows, keys in self.sequences:
+            middle = (rows.start + rows.stop) // 2
+            if not self.causal or step == 0:
+                yield rows, keys
+            elif (
+                step <= self.ring.rank
+            ):  # a lower rank's early chunk precedes both of ours; its late one follows
+                yield rows, slice(keys.start, middle)
+            else:  # both of a higher rank's chunks lie between ours
+                yield slice(middle, rows.stop), keys
 
-    def attend(self, step: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def attend(self, step: int, keys: slice, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """One block's output and log-sum-exp, the latter as [B, S, H, 1]."""
-        output, lse = attention(q, k, v, causal=self.causal and step == 0, scale=self.scale, return_lse=True)
-        return output, lse.transpose([0, 2, 1]).unsqueeze(3)
+        mask = self.kept and self.kept[self.ring.rank - step][:, None, None, keys]
+        output, lse = attention(
+            q, k, v, mask, causal=self.causal and step == 0, scale=self.scale, return_lse=True
+        )
+        return output, lse.clip(min=_NO_KEY).transpose([0, 2, 1]).unsqueeze(3)
 
 
 class _RingAttention(paddle.autograd.PyLayer):
@@ -204,17 +248,16 @@ class _RingAttention(paddle.autograd.PyLayer):
     @without_amp
     def forward(ctx: Any, plan: _Plan, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         queries, block = widen(q), paddle.stack([k, v])
-        output, lse = plan.attend(0, queries, widen(k), widen(v))
-        lse = lse.contiguous()
-        for step in range(1, plan.ring.size):
-            block = plan.ring.pass_on(block)
-            rows, keys = plan.spans(step, q.shape[1])
-            part, part_lse = plan.attend(step, queries[:, rows], *widen(block[:, :, keys]).unbind())
-            merged = paddle.logaddexp(lse[:, rows], part_lse)
-            output[:, rows] = (
-                output[:, rows] * (lse[:, rows] - merged).exp() + part * (part_lse - merged).exp()
-            )
-            lse[:, rows] = merged
+        output = paddle.zeros_like(queries)
+        lse = paddle.full_like(queries[..., :1], _NO_KEY)
+        for step in range(plan.ring.size):
+            block = plan.ring.pass_on(block) if step else block
+            for rows, keys in plan.spans(step):
+                part, part_lse = plan.attend(step, keys, queries[:, rows], *widen(block[:, :, keys]).unbind())
+                if step:
+                    merged = paddle.logaddexp(lse[:, rows], part_lse)
+                    part = output[:, rows] * (lse[:, rows] - merged).exp() + part * (part_lse - merged).exp()
+                output[:, rows], lse[:, rows] = part, merged if step else part_lse
         ctx.plan, ctx.wanted = plan, [not x.stop_gradient for x in (q, k, v)]
         ctx.save_for_backward(q, k, v, output, lse)
         return narrow(output, q).clone()  # a copy, which the caller may overwrite
@@ -229,17 +272,17 @@ class _RingAttention(paddle.autograd.PyLayer):
         q_grad, block_grad = paddle.zeros_like(queries), paddle.zeros_like(block, dtype=queries.dtype)
         for step in range(plan.ring.size):
             block = plan.ring.pass_on(block) if step else block
-            rows, keys = plan.spans(step, q.shape[1])
-            inputs = [x.detach() for x in (queries[:, rows], *widen(block[:, :, keys]).unbind())]
-            for x in inputs:
-                x.stop_gradient = False
-            with paddle.set_grad_enabled(True):
-                part, part_lse = plan.attend(step, *inputs)
-            part_grad = output_grad[:, rows] * (part_lse - lse[:, rows]).exp()
-            lse_grad = (part_grad * (part - output[:, rows])).sum(3, keepdim=True)
-            gradients = paddle.grad([part, part_lse], inputs, [part_grad, lse_grad])
-            q_grad[:, rows] += gradients[0]
-            block_grad[:, :, keys] += paddle.stack(gradients[1:])
+            for rows, keys in plan.spans(step):
+                inputs = [x.detach() for x in (queries[:, rows], *widen(block[:, :, keys]).unbind())]
+                for x in inputs:
+                    x.stop_gradient = False
+                with paddle.set_grad_enabled(True):
+                    part, part_lse = plan.attend(step, keys, *inputs)
+                part_grad = output_grad[:, rows] * (part_lse - lse[:, rows]).exp()
+                lse_grad = (part_grad * (part - output[:, rows])).sum(3, keepdim=True)
+                gradients = paddle.grad([part, part_lse], inputs, [part_grad, lse_grad])
+                q_grad[:, rows] += gradients[0]
+                block_grad[:, :, keys] += paddle.stack(gradients[1:])
             block_grad = plan.ring.pass_on(block_grad)  # follows its block; the last pass takes it home
         totals = (q_grad, *block_grad.unbind())
         return tuple(narrow(x, q) if wanted else None for x, wanted in zip(totals, ctx.wanted, strict=True))

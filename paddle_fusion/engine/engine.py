@@ -59,7 +59,7 @@ class Engine:
             page_size=page_size,
             place=weights.embedding.place,
         )
-        self._rotary = RotaryEmbedding(**spec.rope)
+        self._rotaries = [RotaryEmbedding(**rope) for rope in (spec.rope, spec.window_rope) if rope]
         self._like = beside(weights.embedding, np.zeros(1, "float32")).astype(dtype)
         self._scheduler = Scheduler(self._cache, batch_size, chunk_size)
         self._lock = threading.Lock()
@@ -140,7 +140,9 @@ class Engine:
     def _row_for(self, request: Request) -> Row:
         if not isinstance(request, Request):
             raise TypeError(f"request is a {type(request).__name__}; expected a Request")
-        prompt = read_prompt(request, self.weights.embedding, position_axes(self._rotary), self.max_length)
+        prompt = read_prompt(
+            request, self.weights.embedding, position_axes(self._rotaries[0]), self.max_length
+        )
         return Row(request, prompt, self.weights.head.out_features, self.max_length)
 
     def _add(self, row: Row) -> None:
@@ -156,4 +158,4 @@ class Engine:
 
     @paddle.no_grad()
     def _read_weights(self) -> Stepper:
-        return Stepper(bind(self.spec, self.weights, self._cache), self._cache, self._rotary, self._like)
+        return Stepper(bind(self.spec, self.weights, self._cache), self._cache, self._rotaries, self._like)

@@ -16,8 +16,9 @@ from paddle_fusion.engine.request import Request
 class Prompt(NamedTuple):
     ids: np.ndarray  # [S]
     embedded: np.ndarray  # [S], bool: the tokens that take the next row of `embeddings`
-    embeddings: Tensor | None
+    embeddings: Tensor | None  # [n, planes, hidden]
     positions: np.ndarray  # [axes, S]
+    types: np.ndarray  # [S]
 
 
 def read_prompt(request: Request, embedding: Tensor, axes: int, max_length: int) -> Prompt:
@@ -37,7 +38,13 @@ def read_prompt(request: Request, embedding: Tensor, axes: int, max_length: int)
         shapes = [len(ids)], [1, len(ids)], [axes, len(ids)]
         positions = _integers("position_ids", request.position_ids, *shapes)[..., kept]
         check_values("position_ids", positions.ravel(), 2**31)
-    return Prompt(ids[kept], embedded[kept], embeddings, np.broadcast_to(positions, (axes, length)))
+    types = np.zeros_like(ids)
+    if request.token_types is not None:
+        types = _integers("token_types", request.token_types, [len(ids)], kinds="iub")
+        check_values("token_types", types, 2)
+    return Prompt(
+        ids[kept], embedded[kept], embeddings, np.broadcast_to(positions, (axes, length)), types[kept]
+    )
 
 
 def _embedded(
@@ -53,13 +60,18 @@ def _embedded(
             raise ValueError(f"ids holds {embedded.sum()} image token(s); expected embeddings for them")
         return embedded, None
     why = "one row for each " + ("id" if request.image_token is None else "image token")
-    checks.shape("embeddings", embeddings, [int(embedded.sum()), table.shape[1]], why)
+    checks.shape(
+        "embeddings", embeddings, [int(embedded.sum()), *embeddings.shape[1:-1], table.shape[1]], why
+    )
+    if embeddings.shape[1] == 0:
+        raise ValueError(f"embeddings has shape {list(embeddings.shape)}; expected at least one plane")
     if not embeddings.place._equals(table.place):
         raise ValueError(f"embeddings is on {embeddings.place}; expected {table.place}, as the model is")
     if not embedded.any():
         return embedded, None
     # A copy, so that the caller may reuse its tensor while the request waits.
-    return embedded, take(embeddings.detach(), beside(embeddings, np.flatnonzero(kept[embedded])))
+    planes = embeddings.detach().reshape([len(embeddings), -1, table.shape[1]])
+    return embedded, take(planes, beside(embeddings, np.flatnonzero(kept[embedded])))
 
 
 def _integers(name: str, x: Any, *shapes: list[int], kinds: str = "iu") -> np.ndarray:

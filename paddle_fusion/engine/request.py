@@ -20,10 +20,12 @@ class Request:
     """One prompt, and how to continue it. By default it is greedy, and runs until the context is full.
 
     Each `image_token` among the `ids` takes the next row of `embeddings`; with no `image_token`, every id
-    does. `position_ids` is [S], or [axes, S] for M-RoPE, and the answer goes on from the largest. Tokens
+    does. If they are [n, 1 + d, hidden], the last d planes are added to their tokens after the first d
+    layers. `position_ids` is [S], or [axes, S] for M-RoPE, and the answer goes on from the largest. Tokens
     where `attention_mask` is 0 are padding, and are dropped. The sampling options are those of `sample`, and
     the penalty covers the prompt and the answer. So does `no_repeat_ngram_size`: no run of that many tokens
-    comes twice. `with_scores` asks for the answer's `scores`.
+    comes twice. `token_types` is 1 for the tokens that go to a layer's `image_moe`. `with_scores` asks for
+    the answer's `scores`.
     """
 
     ids: Integers
@@ -32,6 +34,7 @@ class Request:
     image_token: int | None = None
     position_ids: Integers | Sequence[Sequence[int]] | None = None
     attention_mask: Integers | None = None
+    token_types: Integers | None = None
     max_new_tokens: int | None = None
     stop_tokens: Collection[int] = ()
     temperature: float = 0.0
@@ -53,7 +56,7 @@ class Request:
         if self.image_token is not None:
             checks.integer("image_token", self.image_token)
         if self.embeddings is not None:
-            checks.tensor("embeddings", self.embeddings, ranks=(2,))
+            checks.tensor("embeddings", self.embeddings, ranks=(2, 3))
         Filters(self.temperature, self.top_k, self.top_p, self.min_p).checked()
         check_seed(self.seed)
         checks.number("repetition_penalty", self.repetition_penalty, 0, exclusive=True)

@@ -39,7 +39,7 @@ class Row:
         answer = slice(max(start - self.prompt_length, 0), max(stop - self.prompt_length, 0))
         if start >= self.prompt_length:
             return self.generation.tokens[answer], None
-        ids, embedded, embeddings, _ = self.prompt
+        ids, embedded, embeddings, *_ = self.prompt
         before, own = int(embedded[:start].sum()), embedded[start:stop]
         marked = np.where(own, -first_embedding - own.cumsum(), ids[start:stop])
         rows = embeddings[before : before + int(own.sum())] if embeddings is not None and own.any() else None
@@ -50,6 +50,10 @@ class Row:
         positions, offset = self.prompt.positions, self._next_position - self.prompt_length
         answer = [[offset + i] * len(positions) for i in range(max(start, self.prompt_length), stop)]
         return answer if start >= self.prompt_length else positions[:, start:stop].T.tolist() + answer
+
+    def types(self, start: int, stop: int) -> list[int]:
+        own = self.prompt.types[start:stop].tolist()
+        return own + [0] * (stop - start - len(own))
 
     def draw(self) -> float:
         return 0.0 if self._seed is None else seeded_draw(self._seed, len(self.generation.tokens))

@@ -16,12 +16,15 @@ _LLAMA_LIKE = (None, "llama", "vllama3", "mistral", "qwen2")
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderSpec:
-    """Each layer is x += out(attention(rms_norm(x))), then x += down(swiglu(gate_up(rms_norm(x)))).
+    """Each layer is x += out(attention(rms_norm(x))), then x += mlp(rms_norm(x)), and as its weights add.
 
     `rope` holds the arguments of `RotaryEmbedding`. `windows` has, for each layer, the number of keys that a
     query sees before its own, or None for all. `max_length` is the most tokens in a prompt and its answer.
     With `grouped_qkv` the projection gives [q | k | v] for each key head in turn. The token `padding_id` is
     embedded as zeros, as in Paddle's `Embedding`.
+
+    For Gemma: every norm multiplies by weight + `weight_offset`; ids are embedded times `embedding_scale`;
+    `logit_softcap` caps the logits; and layers with a window rotate by `window_rope`, if there is one.
     """
 
     hidden_size: int
@@ -36,24 +39,33 @@ class DecoderSpec:
     windows: Sequence[int | None] | None = None
     grouped_qkv: bool = False
     padding_id: int | None = None
+    weight_offset: float = 0.0
+    embedding_scale: float = 1.0
+    logit_softcap: float | None = None
+    window_rope: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name in ("hidden_size", "num_heads", "num_kv_heads", "head_dim", "max_length"):
             checks.integer(name, getattr(self, name), 1)
         check_heads("the spec", self.num_heads, self.num_kv_heads)
         checks.number("norm_eps", self.norm_eps, 0)
-        if self.scale is not None:
-            checks.number("scale", self.scale)
-        if self.softcap is not None:
-            checks.number("softcap", self.softcap, 0, exclusive=True)
+        for name in ("scale", "weight_offset", "embedding_scale"):
+            if name != "scale" or self.scale is not None:
+                checks.number(name, getattr(self, name))
+        for name in ("softcap", "logit_softcap"):
+            if getattr(self, name) is not None:
+                checks.number(name, getattr(self, name), 0, exclusive=True)
         checks.flag("grouped_qkv", self.grouped_qkv)
         if self.padding_id is not None:
             checks.integer("padding_id", self.padding_id)
         for window in self.windows or ():
             if window is not None:
                 checks.integer("an entry of windows", window)
-        if (rotated := RotaryEmbedding(**self.rope).dim) > self.head_dim:
-            raise ValueError(f"rope turns {rotated} channels; expected at most head_dim, {self.head_dim}")
+        for rope in (self.rope, self.window_rope or self.rope):
+            if (rotated := RotaryEmbedding(**rope).dim) > self.head_dim:
+                raise ValueError(f"rope turns {rotated} channels; expected at most head_dim, {self.head_dim}")
+            if bool(rope.get("interleaved")) != bool(self.rope.get("interleaved")):
+                raise ValueError("window_rope pairs other channels than rope; expected one `interleaved`")
 
     @classmethod
     def from_config(cls, config: Any) -> DecoderSpec:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,13 @@ Span = tuple[Row, int, int]  # the row's tokens from one number up to another
 
 
 class Stepper:
-    """`like` has the activations' dtype and device."""
+    """`like` has the activations' dtype and device. A second of `rotaries` is for layers with a window."""
 
-    def __init__(self, decoder: Decoder, cache: PagedKVCache, rotary: RotaryEmbedding, like: Tensor) -> None:
-        self._decoder, self._cache, self._rotary, self._like = decoder, cache, rotary, like
+    def __init__(
+        self, decoder: Decoder, cache: PagedKVCache, rotaries: Sequence[RotaryEmbedding], like: Tensor
+    ) -> None:
+        self._decoder, self._cache, self._rotaries, self._like = decoder, cache, rotaries, like
+        self._reads_types = any(len(layer.mixtures) > 1 for layer in decoder.layers)
 
     def run(self, counts: dict[Row, int]) -> list[Row]:
         """Returns the rows that got a token. If the step raises, it can be taken again."""
@@ -34,8 +38,9 @@ class Stepper:
         sampled = _sampled(spans)
         with cache.append(counts) as batch:
             sampling = self._sampling(sampled)
+            tables = [table for rotary in self._rotaries for table in self._tables(rotary, spans)]
             outputs = DecoderStep.run(
-                *self._tokens(spans), *self._tables(spans), *batch, *sampling, self._decoder
+                *self._tokens(spans), *[*tables, None, None][:4], *batch, *sampling, self._decoder
             )
             if not sampled:
                 return []
@@ -55,7 +60,7 @@ class Stepper:
     def _placed(self, values: Any, dtype: str = "int64") -> Tensor:
         return beside(self._like, np.asarray(values, dtype))
 
-    def _tokens(self, spans: list[Span]) -> tuple[Tensor, Tensor | None]:
+    def _tokens(self, spans: list[Span]) -> tuple[Tensor, Tensor | None, Tensor | None]:
         ids: list[int] = []
         embeddings: list[Tensor] = []
         for row, start, stop in spans:
@@ -63,15 +68,16 @@ class Stepper:
             ids += own_ids
             if own_embeddings is not None:
                 embeddings.append(own_embeddings.astype(self._like.dtype))
-        return self._placed(ids), paddle.concat(embeddings) if embeddings else None
+        types = [kind for row, *span in spans for kind in row.types(*span)] if self._reads_types else None
+        return self._placed(ids), _joined(embeddings), types and self._placed(types)
 
-    def _tables(self, spans: list[Span]) -> tuple[Tensor, Tensor]:
+    def _tables(self, rotary: RotaryEmbedding, spans: list[Span]) -> tuple[Tensor, Tensor]:
         """Where frequencies depend on the length, each row's are those for its own."""
-        groups = [[span] for span in spans] if self._rotary.depends_on_length else [spans]
+        groups = [[span] for span in spans] if rotary.depends_on_length else [spans]
         tables = []
         for group in groups:
             positions = np.array([axes for row, start, stop in group for axes in row.positions(start, stop)])
-            tables.append(tables_at(self._rotary, self._like, positions.T, len(group[0][0])))
+            tables.append(tables_at(rotary, self._like, positions.T, len(group[0][0])))
         if len(tables) == 1:
             return tables[0]
         return paddle.concat([cos for cos, _ in tables]), paddle.concat([sin for _, sin in tables])
@@ -103,6 +109,17 @@ class Stepper:
         for own, row in zip(banned, rows, strict=True):
             own[[token for token in row.ngrams.banned() if 0 <= token < len(own)]] = True
         return logits.masked_fill(self._placed(banned, "bool"), -np.inf)
+
+
+def _joined(embeddings: list[Tensor]) -> Tensor | None:
+    """With zeros for the planes that some lack."""
+    if not embeddings:
+        return None
+    planes = max(x.shape[1] for x in embeddings)
+    fillers = [[paddle.zeros_like(x[:, :1]) for _ in range(planes - x.shape[1])] for x in embeddings]
+    return paddle.concat(
+        [paddle.concat([x, *zeros], 1) if zeros else x for x, zeros in zip(embeddings, fillers, strict=True)]
+    )
 
 
 def _scores(rows: list[Row], tokens: Tensor, logits: Tensor) -> list[float]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, ClassVar
 
@@ -18,19 +18,22 @@ from paddle_fusion.integrations import tables as rotary
 from paddle_fusion.integrations.form import Call, Declined, Form, Signature
 from paddle_fusion.integrations.linears import present, shape_of
 from paddle_fusion.integrations.masks import ROW_INDICES, AttentionMask, attend, mask_of, sees_nothing
+from paddle_fusion.integrations.norms import FusedNorm
 from paddle_fusion.integrations.past import cache_after, pair_of
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.probes import GrowingCache, Probe, Tokens
 from paddle_fusion.nn.model_linears import FusedView
+from paddle_fusion.ops.head_norms import HeadNorms
 from paddle_fusion.ops.merged_qkv import split_merged
 from paddle_fusion.ops.rope import rope_qkv
 
 _INPUTS = ("q_proj", "k_proj", "v_proj"), ("qkv_proj",), ("qkv",), ("wq", "wk", "wv"), ("query_key_value",)
 _OUTPUTS = "o_proj", "out_proj", "proj", "wo", "dense"
+_HEAD_NORMS = ("q_norm", "k_norm"), ("q_layernorm", "k_layernorm"), ("query_layernorm", "key_layernorm")
 PROJECTIONS = [(*inputs, output) for inputs in _INPUTS for output in _OUTPUTS]
 # Probes set all of these, so a layer that makes more of one than the form does is found out.
 _ARGUMENTS: tuple[str, ...] = ("attention_mask", "past_key_value", "use_cache", "cu_seqlens", ROW_INDICES)
-_ARGUMENTS += ("position_ids", "cache_position", "token_type_ids", "batch_size")
+_ARGUMENTS += ("position_ids", "cache_position", "token_type_ids", "batch_size", "return_dict")
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class DecoderAttention:
     )  # for probes; None is a pair
 
     def plan(self, layer: Layer, plan: Plan) -> str:
-        return plan.fuse(layer, self.forms(layer))
+        return fuse_attention(layer, plan, self.forms(layer))
 
     def forms(self, layer: Layer) -> list[Form]:
         """One for each scale, grouping and causality that the layer may have."""
@@ -130,6 +133,16 @@ class VisionAttention:
         return DecoderAttention(self.positions, self.tables).plan(layer, plan)
 
 
+def fuse_attention(layer: Layer, plan: Plan, forms: list[Any]) -> str:
+    """The forms also get the layer's norms of q and k, if both are proved to be one RMSNorm of a head."""
+    for names in _HEAD_NORMS:
+        parts = [layer._sub_layers.get(name) for name in names]
+        q, k = (plan.proofs[x].form if x in plan.proofs else None for x in parts)
+        if isinstance(q, FusedNorm) and q == k and not q.centred:
+            forms = [replace(form, norm_names=names, norm=q) for form in forms]
+    return plan.fuse(layer, forms)
+
+
 def _is_object(past: Any) -> bool:
     return past is not None and not isinstance(past, tuple | list)
 
@@ -149,8 +162,23 @@ class FusedAttention(Form):
     scale: float | None
     causal: bool
     packed: bool  # `cu_seqlens` cuts the tokens into sequences
+    norm_names: tuple[str, ...] = ()  # of q's and k's
+    norm: FusedNorm | None = None
 
-    description = "merged QKV, RoPE, attention"
+    @property
+    def description(self) -> str:  # type: ignore[override]
+        return f"merged QKV, {'q/k norm, ' * bool(self.norm)}RoPE, attention"
+
+    @property
+    def accounted(self) -> tuple[str, ...]:
+        return self.weights + self.norm_names
+
+    def head_norms(self, layer: Layer) -> dict[str, Any]:
+        """As `rope_qkv` takes them."""
+        if self.norm is None:
+            return {}
+        q, k = (self.norm.operands(layer._sub_layers[name]).weight for name in self.norm_names)
+        return {"q_norm": q, "k_norm": k, "eps": self.norm.eps, "weight_offset": self.norm.offset}
 
     @property
     def attention(self) -> FusedAttention:
@@ -211,9 +239,14 @@ class FusedAttention(Form):
             "num_heads": self.heads,
             "groups": self.groups,
             "interleaved": rule.interleaved,
+            **self.head_norms(layer),
         }
         scores: dict[str, Any] = {"scale": self.scale, "compute_dtype": project.compute_dtype()}
-        if rule.caches_in_place(layer, call) and not self.packed and not needs_gradient(qkv, *past or ()):
+        if (
+            rule.caches_in_place(layer, call)
+            and not self.packed
+            and not needs_gradient(qkv, split.get("q_norm"), split.get("k_norm"), *past or ())
+        ):
             cache = cache_after(past, layout, qkv, self.kv_heads, self.head_dim)
             visible = rule.sight(layer, call, qkv, cache.length + qkv.shape[1], False)
             out = cache.attend_qkv(
@@ -223,6 +256,8 @@ class FusedAttention(Form):
         else:
             if cos is None:
                 q, k, v = split_merged(qkv, self.heads, self.kv_heads, self.groups)
+                if self.norm:
+                    q, k = HeadNorms(*self.head_norms(layer).values()).applied_to(q, k)
             else:
                 q, k, v = rope_qkv(qkv, cos, sin, num_kv_heads=self.kv_heads, **split)
             pair = rule.extend(layer, call, relayout(k, "bshd", layout), relayout(v, "bshd", layout))

@@ -13,20 +13,25 @@ from paddle.nn import Layer
 from paddle_fusion.core.tensors import needs_gradient
 from paddle_fusion.integrations.attention import DecoderAttention, FusedAttention
 from paddle_fusion.integrations.form import Call, Declined, Form, Signature
+from paddle_fusion.integrations.mixture import FusedMixture
 from paddle_fusion.integrations.mlp import FusedMLP
 from paddle_fusion.integrations.norms import FusedNorm
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.probes import Probe
+from paddle_fusion.ops.linear import Norm, epilogue, normalised
 
 
 @dataclass(frozen=True)
 class FusedBlock(Form):
-    """x += attention(norm(x)); x += mlp(norm(x)). `weights` names the four parts, in that order."""
+    """x += attention(norm(x)); x += mlp(norm(x)). `weights` names the four parts, in that order.
+
+    Two more norms, if there are, act on each branch before it is added.
+    """
 
     weights: tuple[str, ...]
-    norms: tuple[FusedNorm, FusedNorm]
+    norms: tuple[FusedNorm, ...]
     attention: FusedAttention
-    mlp: FusedMLP
+    mlp: FusedMLP | FusedMixture
     attention_probes: list[Probe] = field(compare=False)
 
     description = "norms and residual adds inside the linears"
@@ -47,15 +52,25 @@ class FusedBlock(Form):
     def accepts(self, layer: Layer, call: Call) -> bool:
         first_norm, attention = (layer._sub_layers[name] for name in self.weights[:2])
         plain = self.norms[0].operands(first_norm)[0].dtype == call.x.dtype and not needs_gradient(call.x)
+        plain = plain and self.mlp.accepts(layer._sub_layers[self.weights[3]], call)
         trained = layer.training and paddle.is_grad_enabled()  # PaddleX predicts in training mode
         return plain and not trained and self.attention.accepts(attention, call)
 
     def run(self, layer: Layer, call: Call) -> Any:
-        first_norm, attention, second_norm, mlp = (layer._sub_layers[name] for name in self.weights)
-        call.norm, call.residual = self.norms[0].operands(first_norm), call.x
-        call.x, pair = self.attention.output_and_pair(attention, call)
-        call.norm, call.residual = self.norms[1].operands(second_norm), call.x
-        return DecoderAttention.result(self.attention.rule, call, self.mlp.run(mlp, call), pair)
+        attention, mlp = (layer._sub_layers[name] for name in self.weights[1:4:2])
+        first, second, *after = self.norm_operands(layer)
+        x = call.x
+        call.norm, call.residual = first, None if after else x
+        y, pair = self.attention.output_and_pair(attention, call)
+        x = call.x = epilogue([normalised(y, after[0])], None, x) if after else y
+        call.norm, call.residual = second, None if after else x
+        y = self.mlp.output(mlp, call)
+        y = epilogue([normalised(y, after[1])], None, x) if after else y
+        return DecoderAttention.result(self.attention.rule, call, y, pair)
+
+    def norm_operands(self, layer: Layer) -> list[Norm]:
+        names = *self.weights[:3:2], *self.weights[4:]
+        return [norm.operands(layer._sub_layers[name]) for norm, name in zip(self.norms, names, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -70,23 +85,26 @@ class DecoderBlock:
         for name, part in parts.items():
             if part not in plan.proofs:
                 raise Declined(f"its {name} is not fused")
-        proved: dict[str, Any] = {name: plan.proofs[part].probes for name, part in parts.items()}
-        forms: list[Form] = []
-        for names in permutations(parts) if len(parts) == 4 else ():
-            first, attention, second, mlp = (proved[name][0][1] for name in names)
-            if [type(x) for x in (first, attention, second, mlp)] == [
-                FusedNorm,
-                FusedAttention,
-                FusedNorm,
-                FusedMLP,
-            ]:
-                probes, attentions = zip(*proved[names[1]], strict=True)
-                forms += [
-                    FusedBlock(names, (first, second), x, mlp, list(probes))
-                    for x in dict.fromkeys(attentions)
-                ]
-        if not forms:
+        proved = {name: plan.proofs[part].form for name, part in parts.items()}
+        norms, attentions, mlps = (
+            [name for name, form in proved.items() if isinstance(form, kind)]
+            for kind in (FusedNorm, FusedAttention, FusedMLP | FusedMixture)
+        )
+        if len(norms) not in (2, 4) or (len(attentions), len(mlps), len(parts)) != (1, 1, len(norms) + 2):
             raise Declined(
-                f"its parts are {', '.join(parts)}; the fused form has two norms, attention and an MLP"
+                f"its parts are {', '.join(parts)}; the fused form has two or four norms, attention "
+                "and an MLP"
             )
+        probes, ways = zip(*plan.proofs[parts[attentions[0]]].probes, strict=True)
+        forms: list[Form] = [
+            FusedBlock(
+                (order[0], *attentions, order[1], *mlps, *order[2:]),
+                tuple(proved[name] for name in order),
+                attention,
+                proved[mlps[0]],
+                list(probes),
+            )
+            for order in permutations(norms)
+            for attention in dict.fromkeys(ways)
+        ]
         return plan.fuse(layer, forms)

@@ -17,7 +17,14 @@ _SPELLINGS = {
     "attention_mask": ("attn_mask", "mask"),
     "past_key_value": ("past_key_values", "layer_past", "past", "kv_cache", "cache"),
 }
-_OFTEN_IN_KWARGS = ("use_cache", "output_attentions", "position_ids", "cache_position", "batch_size")
+_OFTEN_IN_KWARGS = (
+    "use_cache",
+    "output_attentions",
+    "position_ids",
+    "cache_position",
+    "batch_size",
+    "return_dict",
+)
 
 Layout = tuple[str | None, ...] | None  # of a result: "output", "cache" or None for each entry; or a tensor
 
@@ -51,6 +58,10 @@ class Form:
     follows: tuple[str, ...] = ()  # settings that it reads at every call
     has_gradient = True
     made_of_parts = False
+
+    @property
+    def accounted(self) -> tuple[str, ...]:
+        return self.weights
 
     def run(self, layer: Layer, call: Call) -> Any:
         raise NotImplementedError

@@ -13,7 +13,7 @@ from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.twin import is_projection
 from paddle_fusion.nn.model_linears import FusedView
 from paddle_fusion.ops.activation import ACTIVATIONS, bias_act
-from paddle_fusion.ops.linear import mlp
+from paddle_fusion.ops.linear import GATED, Norm, mlp
 
 _ACTIVATIONS = [name for name in ACTIVATIONS if name != "identity"]
 
@@ -45,8 +45,9 @@ class FusedMLP(Form):
 
     @property
     def description(self) -> str:  # type: ignore[override]
-        gated = self.activation == "swiglu"
-        return "gate, up and SwiGLU in one call" if gated else f"{self.activation} inside the first linear"
+        if self.activation in GATED:
+            return f"gate, up and {'SwiGLU' if self.activation == 'swiglu' else 'GeGLU'} in one call"
+        return f"{self.activation} inside the first linear"
 
     def width(self, layer: nn.Layer) -> int:
         return shape_of(layer, self.weights[0])[0]
@@ -56,10 +57,17 @@ class FusedMLP(Form):
         return FusedView(layer, *first, activation=self.activation), FusedView(layer, last)
 
     def run(self, layer: nn.Layer, call: Call) -> Tensor:
+        return self.apply(layer, call.x, call.residual, call.norm)
+
+    output = run
+
+    def apply(
+        self, layer: nn.Layer, x: Tensor, residual: Tensor | None = None, norm: Norm | None = None
+    ) -> Tensor:
         first, second = self.views(layer)
         if first.compute_dtype() and (inner := first.operands()) and (outer := second.operands()):
-            return mlp(call.x, inner, outer, call.residual, self.activation, call.norm)
-        return second(first(call.x, norm=call.norm), call.residual)
+            return mlp(x, inner, outer, residual, self.activation, norm)
+        return second(first(x, norm=norm), residual)
 
 
 def mlp_forms(layer: nn.Layer, *orders: tuple[str, ...]) -> list[Form]:
@@ -71,7 +79,7 @@ def mlp_forms(layer: nn.Layer, *orders: tuple[str, ...]) -> list[Form]:
     for order in orders:
         *first, (hidden, _) = (shape_of(layer, name) for name in order)
         if first.count(first[0]) == len(first) and len(first) * first[0][1] == 2 * hidden:
-            forms.append(FusedMLP(order, "swiglu"))
+            forms += [FusedMLP(order, activation) for activation in GATED]
         elif len(first) == 1 and first[0][1] == hidden:
             forms += [FusedMLP(order, activation) for activation in _ACTIVATIONS]
     return forms

@@ -20,6 +20,7 @@ class FusedNorm(Form):
     weight: str
     eps: float
     centred: bool
+    offset: float = 0.0
 
     @property
     def description(self) -> str:  # type: ignore[override]
@@ -34,12 +35,8 @@ class FusedNorm(Form):
 
     def operands(self, layer: Layer) -> Norm:
         parameters = layer._parameters  # past Layer.__getattr__, which is slow
-        return (
-            parameters[self.weight],
-            self.eps,
-            parameters.get("bias") if self.centred else None,
-            self.centred,
-        )
+        bias = parameters.get("bias") if self.centred else None
+        return Norm(parameters[self.weight], self.eps, bias, self.centred, self.offset)
 
     def run(self, layer: Layer, call: Call) -> Tensor:
         norm = self.operands(layer)
@@ -55,7 +52,8 @@ def norm_forms(layer: Layer, eps: Any = None) -> list[Form]:
     settings = [eps, *vars(layer).values(), *vars(type(layer)).values(), *_USUAL_EPS]
     settings += getattr(vars(layer).get("config"), "__dict__", {}).values()
     values = dict.fromkeys(x for x in settings if isinstance(x, float) and 0 <= x < 0.5)
-    return [FusedNorm(weights[0], value, centred) for value in values for centred in (False, True)]
+    kinds = (False, 0.0), (True, 0.0), (False, 1.0)  # RMSNorm, LayerNorm, and Gemma's RMSNorm by 1 + weight
+    return [FusedNorm(weights[0], value, *kind) for value in values for kind in kinds]
 
 
 @dataclass(frozen=True)

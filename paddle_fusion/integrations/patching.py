@@ -15,6 +15,7 @@ from paddle_fusion.core.threads import get_num_threads
 from paddle_fusion.integrations.discovery import contents, is_from_library, is_holder, rule_for, walk
 from paddle_fusion.integrations.form import Declined
 from paddle_fusion.integrations.linears import Linear
+from paddle_fusion.integrations.mixture import ROUTERS, is_mixture
 from paddle_fusion.integrations.mlp import FusedMLP
 from paddle_fusion.integrations.plan import Plan, Rule, undo
 from paddle_fusion.integrations.proof import isolated, reads_weights
@@ -24,11 +25,11 @@ from paddle_fusion.integrations.twin import is_projection
 from paddle_fusion.nn.model_linears import tied_weights
 from paddle_fusion.nn.packed import dtypes_named
 from paddle_fusion.ops.compute import arithmetic_for
+from paddle_fusion.ops.linear import GATED
 
 T = TypeVar("T")
 
 _CONTAINERS = (nn.LayerList, nn.LayerDict, nn.Sequential)
-_ROUTERS = ("gate", "router")  # rounding their weights would send tokens to other experts
 
 
 def patch(
@@ -134,8 +135,11 @@ def _plan_model(
             understood.add(layer)
         if not rules[layer] and inside:
             rules[layer] = recognise_part(layer)
+        # Rounding a router's weights would send tokens to other experts.
         if isinstance(layer, nn.Linear) and (inside or name == "lm_head") and type(layer) not in given:
-            rules[layer] = None if name in _ROUTERS and not rules.get(parent) else Linear()
+            rules[layer] = (
+                None if name in ROUTERS and (is_mixture(parent) or not rules.get(parent)) else Linear()
+            )
 
     for path, layer, _ in reversed(layers):  # a block's form is made of its parts' forms
         rule = rules[layer]
@@ -149,8 +153,8 @@ def _plan_model(
             report.left[path] = f"{kind}: its parent uses the attention weights"
             del report.replaced[path]
         if isinstance(rules[layer], Linear):
-            form: Any = plan.proofs[parent].probes[0][1] if parent in plan.proofs else None
-            merged = isinstance(form, FusedMLP) and form.activation == "swiglu" and len(form.weights) == 2
+            form: Any = plan.proofs[parent].form if parent in plan.proofs else None
+            merged = isinstance(form, FusedMLP) and form.activation in GATED and len(form.weights) == 2
             _plan(path, layer, Linear(merged and layer is getattr(parent, form.weights[0])), plan, report)
         elif not rules[layer] and layer.parameters() and not isinstance(layer, _CONTAINERS):
             if layer not in understood and not type(layer).__module__.startswith("paddle.nn."):

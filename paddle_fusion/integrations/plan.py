@@ -47,7 +47,7 @@ class Plan:
         proof = self.prover.prove(layer, forms)
         self.replace(layer, forward=FusedForward(layer, proof))
         self.proofs[layer] = proof
-        return proof.probes[0][1].description + ", outside training" * (not proof.trains)
+        return proof.form.description + ", outside training" * (not proof.trains)
 
     def replace(self, owner: Any, **functions: Callable[..., Any]) -> None:
         """Each named method will call its `function(owner, original method, ...)`."""

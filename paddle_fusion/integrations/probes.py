@@ -105,7 +105,7 @@ class Tokens(Rows):
             "token_type_ids": tensor(ids[1] % 2),
             attention.rule.positions: None,
         }
-        given["batch_size"] = batch
+        given |= {"batch_size": batch, "return_dict": True}
         if self.packed:
             given["cu_seqlens"] = tensor(np.unique(np.array([0, min(2, length), length], "int32")))
         if self.tables:

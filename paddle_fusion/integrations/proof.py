@@ -39,6 +39,11 @@ class Proof:
     drops_weights: bool = False
     reads: set[Path] = field(default_factory=set)  # the settings that the layer's forward depends on
 
+    @property
+    def form(self) -> Any:
+        """The one that matched first."""
+        return self.probes[0][1]
+
 
 @contextmanager
 def isolated() -> Iterator[None]:
@@ -65,7 +70,7 @@ class Prover:
     def prove(self, layer: Layer, forms: Sequence[Form]) -> Proof:
         """Raises `Declined` if no form matches the layer."""
         for name, _ in layer.named_parameters():
-            if not any(f"{name}.".startswith(f"{known}.") for known in forms[0].weights):
+            if not any(f"{name}.".startswith(f"{known}.") for known in forms[0].accounted):
                 raise Declined(f"its {name.removesuffix('.weight')} is not part of any fused form")
         outcome = self._on_seeded_weights(layer, forms)
         if isinstance(outcome, Declined):
@@ -238,8 +243,9 @@ def _limits(layer: Layer, proof: Proof) -> Iterator[tuple[Path, Any]]:
 
     If one is a window or a cap that no probe reaches, the small one shows it.
     """
-    form = proof.probes[0][1]
-    counts = [n for x in (form, getattr(form, "attention", form)) for n in vars(x).values() if type(n) is int]
+    form = proof.form
+    parts = form, getattr(form, "attention", form), getattr(form, "mlp", form)
+    counts = [n for x in parts for n in vars(x).values() if type(n) is int]
     sizes = {*counts, *map(math.sqrt, counts), *(n for x in layer.parameters() for n in x.shape)}
 
     def shrunk(name: str, x: Any) -> Any:

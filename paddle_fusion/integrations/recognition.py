@@ -11,10 +11,11 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_fusion.integrations import tables
-from paddle_fusion.integrations.attention import PROJECTIONS, DecoderAttention
+from paddle_fusion.integrations.attention import PROJECTIONS, DecoderAttention, fuse_attention
 from paddle_fusion.integrations.block import DecoderBlock
 from paddle_fusion.integrations.form import Declined, Form
 from paddle_fusion.integrations.masks import Decoder
+from paddle_fusion.integrations.mixture import AnyMixture, is_mixture
 from paddle_fusion.integrations.mlp import activation_forms, mlp_forms
 from paddle_fusion.integrations.norms import norm_forms
 from paddle_fusion.integrations.plan import Plan, Rule
@@ -28,7 +29,7 @@ _MASK_MAKERS = (
 )
 # Each reader of tables, and whether it is for adjacent pairs.
 _READERS = [(x, False) for x in (tables.as_given, tables.unchanged, tables.by_section, tables.from_angles)]
-_READERS += [(tables.for_adjacent_pairs, True), (tables.unchanged, True)]
+_READERS += [(x, True) for x in (tables.for_adjacent_pairs, tables.unchanged, tables.for_some_adjacent_pairs)]
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class AnyAttention:
             base(positions, *x, layout) for base in bases for x in _READERS for layout in ("bhsd", "bshd")
         ]
         cached = ", in-place KV cache" * any("past" in name or "cache" in name for name in taken)
-        return plan.fuse(layer, [form for rule in rules for form in rule.forms(layer)]) + cached
+        return fuse_attention(layer, plan, [form for rule in rules for form in rule.forms(layer)]) + cached
 
 
 def is_attention(layer: nn.Layer) -> bool:
@@ -80,6 +81,8 @@ def recognise(layer: nn.Layer, attention: AnyAttention) -> Rule | None:
         return None
     if is_attention(layer):
         return attention
+    if is_mixture(layer):
+        return AnyMixture()
     attentions = [x for x in layer.children() if is_attention(x) and not x.parameters(False)]
     if attentions and sum(bool(norm_forms(x)) for x in layer.children()) > 1:
         return DecoderBlock()

@@ -18,7 +18,7 @@ from paddle_fusion.integrations.twin import absorbed, follow
 
 class FusedForward:
     def __init__(self, layer: Layer, proof: Proof) -> None:
-        self.proof, self.form = proof, proof.probes[0][1]
+        self.proof, self.form = proof, proof.form
         self.signature = Signature(layer, self.form.arguments)
         parts = dict(absorbed(layer))
         self._parts = [(parts[path[:-1]], path[-1], part) for path, part in parts.items() if path]

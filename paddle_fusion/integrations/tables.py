@@ -57,8 +57,16 @@ def from_angles(layer: Layer, angles: Tensor) -> Tables:
 
 def for_adjacent_pairs(layer: Layer, tables: Sequence[Tensor]) -> Tables:
     """Half-split tables, for a layer that pairs channel 2i with 2i + 1."""
-    half = head_dim_of(layer) // 2
-    cos, sin = (paddle.stack([x[..., :half]] * 2, axis=-1).flatten(-2) for x in tables)
+    return _each_twice(tables, head_dim_of(layer) // 2)
+
+
+def for_some_adjacent_pairs(layer: Layer, tables: Sequence[Tensor]) -> Tables:
+    """The same, where the tables are narrower than a head."""
+    return _each_twice(tables, tables[0].shape[-1] // 2)
+
+
+def _each_twice(tables: Sequence[Tensor], pairs: int) -> Tables:
+    cos, sin = (paddle.stack([x[..., :pairs]] * 2, axis=-1).flatten(-2) for x in tables)
     return cos, sin
 
 

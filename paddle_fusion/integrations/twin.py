@@ -25,6 +25,7 @@ _RANK = 16
 _LARGEST_SEEDED = 2**18  # elements
 # Settings that only choose a kernel which a CPU lacks, or a dtype, and what a twin has in their place.
 PORTABLE = {"fuse_rms_norm": False, "use_fused_rms_norm": False, "dtype": "float32"}
+_KERNEL_CHOICE = "attn_implementation"  # Gemma's forward changes it, for a call with no mask
 
 
 def follow(layer: nn.Layer, path: Path) -> Any:
@@ -89,6 +90,9 @@ class Twin:
     def changed(self, settings: dict[Path, Any], training: bool) -> Iterator[None]:
         changes = [(follow(self.layer, path[:-1]), path[-1], value) for path, value in settings.items()]
         changes += [(layer, "training", True) for layer in self._copies if training]
+        changes += [
+            (x, _KERNEL_CHOICE, vars(x)[_KERNEL_CHOICE]) for x in self._copies if _KERNEL_CHOICE in vars(x)
+        ]
         before = [(vars(holder), name, getattr(holder, name)) for holder, name, _ in changes]
         for holder, name, value in changes:
             vars(holder)[name] = value
@@ -150,7 +154,7 @@ class Twin:
             return base.__getattribute__(twin, name)
 
         def write(twin: Any, name: str, value: Any) -> None:
-            if name not in ignored:
+            if name not in ignored and name != _KERNEL_CHOICE:
                 self.writes.add((*path, name))
             base.__setattr__(twin, name, value)
 

@@ -42,6 +42,9 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._entries[name].shape if name in self else ()
+
     def stored(self, name: str, *shape: int) -> Tensor:
         """A tensor in the checkpoint's own dtype. On the CPU it is read only where it is used."""
         return as_tensor(self.mapped(name, shape))

@@ -11,8 +11,12 @@ from paddle import Tensor
 from paddle_fusion.core import checks
 from paddle_fusion.core.indices import take
 from paddle_fusion.core.tensors import FLOAT_DTYPES, INDEX_DTYPES, UNKNOWN, needs_gradient
-from paddle_fusion.ops.attention_options import Window, score_options
+from paddle_fusion.ops.attention_options import ScoreOptions, Window, score_options
 from paddle_fusion.ops.cache import AppendAttention, CachedAttention, RopeAppend, write_rows
+from paddle_fusion.ops.head_norms import head_norms
+from paddle_fusion.ops.head_padding import with_head_dim
+
+_SPARE_TOKENS = 64
 
 
 class KVCache:
@@ -20,6 +24,9 @@ class KVCache:
 
     `length` counts the tokens held. A call that raises leaves the cache as it was. It carries no
     gradient, so generate under `paddle.no_grad()`.
+
+    With a `window`, a query sees that many keys before its own. Older ones are dropped, so the buffers stop
+    growing; `length` and a mask still count them. With a `value_dim`, values have that smaller head size.
     """
 
     def __init__(
@@ -31,6 +38,8 @@ class KVCache:
         *,
         capacity: int = 256,
         place: Any = None,
+        window: int | None = None,
+        value_dim: int | None = None,
     ) -> None:
         sizes = {
             "batch_size": batch_size,
@@ -42,19 +51,29 @@ class KVCache:
             checks.integer(name, size, 1)
         self.dtype = str(dtype).rpartition(".")[2].lower()
         checks.choice("dtype", self.dtype, FLOAT_DTYPES)
-        self.batch_size, self.num_kv_heads, self.capacity, self.head_dim = map(int, sizes.values())
-        self.length = 0
-        self._keys, self._values = (self._buffer(self.capacity, place) for _ in range(2))
+        self.batch_size, self.num_kv_heads, capacity, self.head_dim = map(int, sizes.values())
+        if window is not None:
+            checks.integer("window", window)
+        self.window, self.value_dim = window, self.head_dim if value_dim is None else value_dim
+        checks.integer("value_dim", self.value_dim, 1)
+        if self.value_dim > self.head_dim:
+            raise ValueError(f"value_dim is {value_dim}; expected at most head_dim, {head_dim}")
+        self.length = self._dropped = 0
+        self._keys, self._values = (self._buffer(capacity, place) for _ in range(2))
+
+    @property
+    def capacity(self) -> int:
+        return int(self._keys.shape[2])
 
     @property
     def keys(self) -> Tensor:
-        """A [batch, length, heads, head size] view of the buffer."""
-        return self._keys[:, :, : self.length].transpose([0, 2, 1, 3])
+        """A [batch, tokens, heads, head size] view of those tokens that have not been dropped."""
+        return self._keys[:, :, : self.length - self._dropped].transpose([0, 2, 1, 3])
 
     @property
     def values(self) -> Tensor:
         """As `keys`."""
-        return self._values[:, :, : self.length].transpose([0, 2, 1, 3])
+        return self._values[:, :, : self.length - self._dropped, : self.value_dim].transpose([0, 2, 1, 3])
 
     def append_qkv(
         self,
@@ -66,6 +85,10 @@ class KVCache:
         num_heads: int,
         groups: int = 1,
         interleaved: bool = False,
+        q_norm: Tensor | None = None,
+        k_norm: Tensor | None = None,
+        eps: float = 1e-6,
+        weight_offset: float = 0.0,
     ) -> Tensor:
         """Splits `qkv` [B, S, width], rotates q and k, stores k and v, and returns q as [B, S, H, D].
 
@@ -73,33 +96,30 @@ class KVCache:
         position 0 and are read from `length` on. The rest is as in `rope_qkv`.
         """
         end, position_ids = self._locate(qkv, cos, position_ids)
-        keys, values, capacity = self._with_room(end)
-        q = RopeAppend.run(
-            qkv, cos, sin, position_ids, keys, values, self.length, num_heads, groups, interleaved
-        )
-        self._keys, self._values, self.capacity, self.length = keys, values, capacity, end
+        keys, values, dropped = self._with_room(end)
+        options = num_heads, groups, interleaved, head_norms(q_norm, k_norm, eps, weight_offset)
+        q = RopeAppend.run(qkv, cos, sin, position_ids, keys, values, self.length - dropped, *options)
+        self._keys, self._values, self._dropped, self.length = keys, values, dropped, end
         return q
 
     def append(self, k: Tensor, v: Tensor) -> None:
         """Stores keys and values given as [B, S, heads, head size]."""
-        for name, x in (("k", k), ("v", v)):
+        for name, x, size in (("k", k, self.head_dim), ("v", v, self.value_dim)):
             checks.tensor(name, x, (self.dtype,), (4,))
-            checks.shape(
-                name, x, [self.batch_size, UNKNOWN, self.num_kv_heads, self.head_dim], "as the cache holds"
-            )
+            checks.shape(name, x, [self.batch_size, UNKNOWN, self.num_kv_heads, size], "as the cache holds")
             if not x.place._equals(self._keys.place):
                 raise ValueError(f"{name} is on {x.place}; expected {self._keys.place}, as the cache is")
             if needs_gradient(x):
                 raise ValueError(
                     f"{name} needs a gradient, which a cache cannot carry; generate under paddle.no_grad()"
                 )
-        checks.shape("v", v, k.shape, "the shape of k")
+        checks.shape("v", v, [*k.shape[:3], self.value_dim], "the shape of k")
         end = self.length + k.shape[1]
-        keys, values, capacity = self._with_room(end)
-        k, v = k.clone(), v.clone()  # they may be views of the buffers
-        write_rows(keys, k, self.length)
-        write_rows(values, v, self.length)
-        self._keys, self._values, self.capacity, self.length = keys, values, capacity, end
+        keys, values, dropped = self._with_room(end)
+        k, v = k.clone(), with_head_dim(v.clone(), self.head_dim)  # they may be views of the buffers
+        write_rows(keys, k, self.length - dropped)
+        write_rows(values, v, self.length - dropped)
+        self._keys, self._values, self._dropped, self.length = keys, values, dropped, end
 
     def attend(
         self,
@@ -114,7 +134,14 @@ class KVCache:
     ) -> Tensor:
         """`attention` of q [B, S, H, D], the last S tokens, to the cache where it lies. -> [B, S, H * D]"""
         scores = score_options(causal, scale, window, softcap, compute_dtype)
-        return CachedAttention.run(q, self._keys, self._values, mask, self.length, scores)
+        if self.window is not None:
+            checks.tensor("q", q, ranks=(4,))
+            self._check_held("q", self.length - q.shape[1], f"{q.shape[1]} tokens long")
+            mask, scores = self._within_window(mask, scores, self.length, self._dropped)
+        output = CachedAttention.run(q, self._keys, self._values, mask, self.length - self._dropped, scores)
+        if self.value_dim == self.head_dim:
+            return output
+        return with_head_dim(output.reshape(q.shape), self.value_dim).flatten(2)
 
     def attend_qkv(
         self,
@@ -132,26 +159,22 @@ class KVCache:
         window: Window | None = None,
         softcap: float | None = None,
         compute_dtype: str | None = None,
+        q_norm: Tensor | None = None,
+        k_norm: Tensor | None = None,
+        eps: float = 1e-6,
+        weight_offset: float = 0.0,
     ) -> Tensor:
         """`append_qkv`, then `attend`, in one call. -> [B, S, H * D]"""
         end, position_ids = self._locate(qkv, cos, position_ids)
-        keys, values, capacity = self._with_room(end)
+        keys, values, dropped = self._with_room(end)
         scores = score_options(causal, scale, window, softcap, compute_dtype)
+        if self.window is not None:
+            mask, scores = self._within_window(mask, scores, end, dropped)
+        options = num_heads, groups, interleaved, head_norms(q_norm, k_norm, eps, weight_offset), mask, scores
         output = AppendAttention.run(
-            qkv,
-            cos,
-            sin,
-            position_ids,
-            keys,
-            values,
-            self.length,
-            num_heads,
-            groups,
-            interleaved,
-            mask,
-            scores,
+            qkv, cos, sin, position_ids, keys, values, self.length - dropped, *options
         )
-        self._keys, self._values, self.capacity, self.length = keys, values, capacity, end
+        self._keys, self._values, self._dropped, self.length = keys, values, dropped, end
         return output
 
     def reorder(self, indices: Tensor | Sequence[int]) -> None:
@@ -172,11 +195,13 @@ class KVCache:
         checks.integer("length", length)
         if length > self.length:
             raise ValueError(f"length is {length}; expected at most the {self.length} tokens held")
-        self.length = int(length)
+        if length:
+            self._check_held("length", length, str(length))
+        self.length, self._dropped = int(length), self._dropped if length else 0
 
     def reset(self) -> None:
         """Forgets every token and keeps the buffers."""
-        self.length = 0
+        self.length = self._dropped = 0
 
     def __repr__(self) -> str:
         names = ("batch_size", "num_kv_heads", "head_dim", "dtype", "length", "capacity")
@@ -189,6 +214,10 @@ class KVCache:
         shape = qkv.shape if isinstance(qkv, Tensor) else []
         if len(shape) != 3:
             checks.tensor("qkv", qkv, ranks=(3,))
+        if self.value_dim != self.head_dim:
+            raise ValueError(
+                "qkv has one head size, and this cache two; expected `append(k, v)` and `attend`"
+            )
         start, tokens = self.length, shape[1]
         end = start + tokens
         if start and position_ids is None and isinstance(cos, Tensor) and (rows := _rows(cos)) > tokens:
@@ -202,14 +231,33 @@ class KVCache:
         return zeros if place is None else zeros.to(place)
 
     def _with_room(self, length: int) -> tuple[Tensor, Tensor, int]:
-        """Buffers that hold the present tokens and have room for `length`, and their capacity."""
-        if length <= self.capacity:
-            return self._keys, self._values, self.capacity
-        capacity = max(length, 2 * self.capacity)
+        """Buffers with room for a sequence of `length`, and the tokens that they lack at its start."""
+        if length - self._dropped <= self.capacity:
+            return self._keys, self._values, self._dropped
+        if self.window is None:
+            dropped, capacity = 0, max(length, 2 * self.capacity)
+        else:  # room for as many tokens again as are moved, so a token is copied once on average
+            dropped = max(self._dropped, self.length - self.window)
+            capacity = length - dropped + max(self.length - dropped, _SPARE_TOKENS)
         keys, values = (self._buffer(capacity, self._keys.place) for _ in range(2))
-        write_rows(keys, self.keys, 0)
-        write_rows(values, self.values, 0)
-        return keys, values, capacity
+        kept = slice(dropped - self._dropped, self.length - self._dropped)
+        for new, old in ((keys, self._keys), (values, self._values)):
+            write_rows(new, old[:, :, kept].transpose([0, 2, 1, 3]), 0)
+        return keys, values, dropped
+
+    def _check_held(self, name: str, position: int, value: str) -> None:
+        if self._dropped and position - (self.window or 0) < self._dropped:
+            raise ValueError(f"{name} is {value}, which needs keys that the window has dropped")
+
+    def _within_window(
+        self, mask: Tensor | None, scores: ScoreOptions, length: int, dropped: int
+    ) -> tuple[Tensor | None, ScoreOptions]:
+        scores.check()
+        left, right = scores.window or (None, None)
+        if dropped and isinstance(mask, Tensor) and mask.shape[-1:] != [1]:
+            checks.shape("mask", mask, [*mask.shape[:-1], length], "with a column for every token so far")
+            mask = mask[..., dropped:]
+        return mask, scores._replace(window=(min(x for x in (left, self.window) if x is not None), right))
 
 
 def _rows(table: Tensor) -> int:

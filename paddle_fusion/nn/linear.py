@@ -23,13 +23,14 @@ from paddle_fusion.nn.packed import (
     joined,
 )
 from paddle_fusion.nn.watched import PackedCopy
-from paddle_fusion.ops.linear import Operands, linear, mlp
+from paddle_fusion.ops.linear import GATED, Operands, linear, mlp
 
 
 class FusedLinear(PackedLayer):
     """activation([x @ weight + bias for each weight, side by side]) + residual, summed in float32.
 
-    Each weight is [in, out], as Paddle stores it. "swiglu" takes (gate, up) or one [gate | up].
+    Each weight is [in, out], as Paddle stores it. "swiglu" and "geglu" (with the tanh GELU) take (gate, up)
+    or one [gate | up].
 
     With `weight_dtype=None` the layer shares the parameters it is given, and they train as usual. With
     "float32", "bfloat16", "float16" or "int8" (lossy) it keeps only a packed, frozen copy and starts in
@@ -55,7 +56,7 @@ class FusedLinear(PackedLayer):
         weights = _listed(weights)
         biases = [None] * len(weights) if biases is None else _listed(biases)
         _check_parts(weights, biases, self.activation)
-        gated = self.activation == "swiglu"
+        gated = self.activation in GATED
         self.in_features = weights[0].shape[0]
         self.out_features = sum(weight.shape[1] for weight in weights) // (2 if gated else 1)
 
@@ -155,7 +156,8 @@ def _check_parts(weights: Sequence[Tensor], biases: Sequence[Tensor | None], act
         checks.shape(f"weights[{index}]", weight, [weights[0].shape[0], UNKNOWN], "as all read one input")
         checks.per_channel(f"biases[{index}]", bias, weight.shape[1])
     widths = [weight.shape[1] for weight in weights]
-    if activation == "swiglu" and (len(widths) > 2 or len(set(widths)) > 1 or sum(widths) % 2):
+    if activation in GATED and (len(widths) > 2 or len(set(widths)) > 1 or sum(widths) % 2):
         raise ValueError(
-            f"weights have widths {widths}; expected, for swiglu, (gate, up) of one width or one [gate | up]"
+            f"weights have widths {widths}; expected, for {activation}, (gate, up) of one width or "
+            "one [gate | up]"
         )

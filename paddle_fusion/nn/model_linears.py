@@ -145,7 +145,7 @@ def restore_linear(linear: paddle.nn.Layer) -> None:
 
 def activation_named(activation: Any) -> str | None:
     name = checks.lowered(activation)
-    checks.choice("activation", name, (None, "swiglu", *ACTIVATIONS))
+    checks.choice("activation", name, (None, *ops.GATED, *ACTIVATIONS))
     return name
 
 
@@ -196,6 +196,6 @@ class FusedView:
                 return None
             parts.append(PackedLayer.operands(layer, "weight", "bias"))
         operands = parts[0] if len(parts) == 1 else joined(parts)
-        if self._activation == "swiglu" and len(operands[0]) == 1 and is_packed(layer):
+        if self._activation in ops.GATED and len(operands[0]) == 1 and is_packed(layer):
             return None  # packed without `gated`, so that gate and up may share a panel
         return operands

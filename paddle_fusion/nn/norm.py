@@ -13,24 +13,30 @@ from paddle_fusion.ops.norm import add_rms_norm, rms_norm
 
 
 class RMSNorm(paddle.nn.Layer):
-    """x / sqrt(mean(x²) + eps) * weight. Given a `residual`, it returns `add_rms_norm`'s pair."""
+    """x / sqrt(mean(x²) + eps) * (weight + weight_offset), where that sum starts at 1.
 
-    def __init__(self, hidden_size: int, eps: float = 1e-6) -> None:
+    Given a `residual`, it returns `add_rms_norm`'s pair.
+    """
+
+    def __init__(self, hidden_size: int, eps: float = 1e-6, *, weight_offset: float = 0.0) -> None:
         checks.integer("hidden_size", hidden_size, 1)
         checks.number("eps", eps, 0)
+        checks.number("weight_offset", weight_offset)
         super().__init__()
-        self.eps = eps
+        self.eps, self.weight_offset = eps, weight_offset
         self.weight = self.create_parameter(
-            [hidden_size], default_initializer=paddle.nn.initializer.Constant(1.0)
+            [hidden_size], default_initializer=paddle.nn.initializer.Constant(1.0 - weight_offset)
         )
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
         if residual is None:
-            return rms_norm(x, self.weight, self.eps)
-        return add_rms_norm(x, residual, self.weight, self.eps)
+            return rms_norm(x, self.weight, self.eps, weight_offset=self.weight_offset)
+        return add_rms_norm(x, residual, self.weight, self.eps, weight_offset=self.weight_offset)
 
     def extra_repr(self) -> str:
-        return f"{self.weight.shape[0]}, eps={self.eps}"
+        return f"{self.weight.shape[0]}, eps={self.eps}" + f", weight_offset={self.weight_offset}" * bool(
+            self.weight_offset
+        )
 
 
 def joinable(norm: paddle.nn.Layer, x: Tensor) -> Norm | None:
@@ -44,10 +50,10 @@ def joinable(norm: paddle.nn.Layer, x: Tensor) -> Norm | None:
         return None
     parameters = norm._parameters  # past Layer.__getattr__, which is slow
     if kind is RMSNorm:
-        return parameters["weight"], norm.eps, None, False
+        return Norm(parameters["weight"], norm.eps, None, False, norm.weight_offset)
     if len(norm._normalized_shape) != 1 or parameters.get("weight") is None:
         return None
-    return parameters["weight"], norm._epsilon, parameters.get("bias"), True
+    return Norm(parameters["weight"], norm._epsilon, parameters.get("bias"), True)
 
 
 def is_customised(layer: paddle.nn.Layer) -> bool:

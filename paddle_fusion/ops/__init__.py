@@ -8,6 +8,7 @@ from paddle_fusion.ops import (  # noqa: F401
     cross_entropy,
     decoder,
     linear,
+    moe,
     norm,
     paged,
     penalty,

@@ -28,6 +28,7 @@ from paddle_fusion.ops.attention_options import (
     score_options,
 )
 from paddle_fusion.ops.blockwise.attention import attend_dense, attend_packed
+from paddle_fusion.ops.head_padding import differ_in_head_dim, to_one_head_dim, with_head_dim
 from paddle_fusion.ops.native import Inputs, NativeOp, Run
 
 
@@ -49,7 +50,8 @@ def attention(
 ) -> Any:
     """softmax(cap(q kᵀ * scale) + mask) v, where cap(s) = softcap * tanh(s / softcap).
 
-    `layout` is "bshd" or "bhsd", for inputs and output. Key/value heads divide query heads. Query i
+    `layout` is "bshd" or "bhsd", for inputs and output. Key/value heads divide query heads, and `v` may
+    have its own head size, which is then the output's. Query i
     of S stands at key i + K - S: `causal` hides the keys after it, and `window=(left, right)` counts
     its visible neighbours, None for unlimited. `mask` broadcasts to [B, H, S, K] and is bool (True
     keeps) or additive. A row that sees no key gives zeros. `dropout` follows `paddle.seed`.
@@ -62,7 +64,15 @@ def attention(
     """
     seed = _dropout_seed(q) if dropout != 0 else None
     scores = score_options(causal, scale, window, softcap, compute_dtype)
-    return Attention.run(q, k, v, mask, seed, scores, dropout, checks.lowered(layout), return_lse)
+    rest = dropout, checks.lowered(layout), return_lse
+    if not differ_in_head_dim(q, k, v):
+        return Attention.run(q, k, v, mask, seed, scores, *rest)
+    result = Attention.run(*to_one_head_dim(q, k, v), mask, seed, _scaled_for(q, scores), *rest)
+    return (
+        (with_head_dim(result[0], v.shape[-1]), result[1])
+        if return_lse
+        else with_head_dim(result, v.shape[-1])
+    )
 
 
 @untraced
@@ -84,7 +94,16 @@ def attention_varlen(
     """
     cu_seqlens_k = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
     scores = score_options(causal, scale, None, None, compute_dtype)
-    return AttentionVarlen.run(q, k, v, cu_seqlens_q, cu_seqlens_k, scores)
+    if not differ_in_head_dim(q, k, v):
+        return AttentionVarlen.run(q, k, v, cu_seqlens_q, cu_seqlens_k, scores)
+    output = AttentionVarlen.run(
+        *to_one_head_dim(q, k, v), cu_seqlens_q, cu_seqlens_k, _scaled_for(q, scores)
+    )
+    return with_head_dim(output, v.shape[-1])
+
+
+def _scaled_for(q: Tensor, scores: ScoreOptions) -> ScoreOptions:
+    return scores._replace(scale=q.shape[-1] ** -0.5) if scores.scale is None else scores
 
 
 class Attention(Operator, name="attention"):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from paddle import Tensor
 
 from paddle_fusion.core import checks
 from paddle_fusion.core.dispatch import Operator
-from paddle_fusion.core.kernel import no_gradient
+from paddle_fusion.core.kernel import Constraint, no_gradient
 from paddle_fusion.core.tensors import (
     UNKNOWN,
     dtype_name,
@@ -16,6 +18,7 @@ from paddle_fusion.core.tensors import (
 from paddle_fusion.native.loader import kernels
 from paddle_fusion.ops.attention import Attention
 from paddle_fusion.ops.attention_options import ScoreOptions, check_heads, native_head_dim
+from paddle_fusion.ops.head_norms import NORMS_FOR_INFERENCE, HeadNorms, run_with_norms
 from paddle_fusion.ops.merged_qkv import check_merged, split_merged
 from paddle_fusion.ops.native import Inputs, NativeOp, Options, Run
 from paddle_fusion.ops.rope import Rope
@@ -35,6 +38,9 @@ class RopeAppend(Operator, name="rope_append"):
     num_heads: int
     groups: int
     interleaved: bool
+    norms: HeadNorms | None
+
+    native_constraints: ClassVar[tuple[Constraint, ...]] = (NORMS_FOR_INFERENCE,)
 
     def check(self) -> None:
         qkv, num_heads = self.qkv, self.num_heads
@@ -52,12 +58,14 @@ class RopeAppend(Operator, name="rope_append"):
             check_tables((batch, tokens, head_dim), self.cos, self.sin, self.position_ids, "bshd")
         elif self.position_ids is not None:
             raise ValueError("position_ids was given without cos and sin; expected all three or no positions")
+        if self.norms is not None:
+            self.norms.check(head_dim)
         checks.integer("start", self.start)
         if self.start + tokens > capacity:
             raise ValueError(
                 f"start is {self.start}; expected room for {tokens} tokens in a cache of {capacity}"
             )
-        if needs_gradient(qkv, self.cos, self.sin):
+        if needs_gradient(qkv, self.cos, self.sin, *(self.norms or ())[:2]):
             raise ValueError(
                 "qkv needs a gradient, which a cache cannot carry; generate under paddle.no_grad()"
             )
@@ -67,10 +75,12 @@ class RopeAppend(Operator, name="rope_append"):
         return inputs, (int(self.start), int(self.num_heads), int(self.groups), bool(self.interleaved))
 
     def native(self, run: Run) -> Tensor:
-        return run(_ROPE_APPEND, *self.native_arguments())[0]
+        return run_with_norms(run, _ROPE_APPEND, *self.native_arguments(), self.norms)[0]
 
     def compose(self) -> Tensor:
         q, k, v = split_merged(self.qkv, self.num_heads, self.keys.shape[1], self.groups)
+        if self.norms is not None:
+            q, k = self.norms.applied_to(q, k)
         if self.cos is not None:
             q, k = Rope.run(q, k, self.cos, self.sin, self.position_ids, self.interleaved, "bshd")
         write_rows(self.keys, k, self.start)
@@ -118,7 +128,7 @@ class AppendAttention(RopeAppend, name="append_attention"):
     mask: Tensor | None
     scores: ScoreOptions
 
-    native_constraints = CachedAttention.native_constraints
+    native_constraints = (*CachedAttention.native_constraints, NORMS_FOR_INFERENCE)
 
     def check(self) -> None:
         super().check()
@@ -128,7 +138,8 @@ class AppendAttention(RopeAppend, name="append_attention"):
 
     def native(self, run: Run) -> Tensor:
         inputs, options = self.native_arguments()
-        return run(_APPEND_ATTENTION, (*inputs, self.mask), options + self.scores.native(self.keys))[0]
+        options += self.scores.native(self.keys)
+        return run_with_norms(run, _APPEND_ATTENTION, (*inputs, self.mask), options, self.norms)[0]
 
     def compose(self) -> Tensor:
         mask = None if self.mask is None else self.mask.clone()  # it may be a view of the cache
@@ -136,9 +147,9 @@ class AppendAttention(RopeAppend, name="append_attention"):
         return CachedAttention.run(q, self.keys, self.values, mask, self.start + q.shape[1], self.scores)
 
 
-_ROPE_APPEND = NativeOp(kernels.rope_append)
+_ROPE_APPEND = NativeOp(kernels.rope_append), NativeOp(kernels.normed_rope_append)
 _CACHED_ATTENTION = NativeOp(kernels.cached_attention)
-_APPEND_ATTENTION = NativeOp(kernels.append_attention)
+_APPEND_ATTENTION = NativeOp(kernels.append_attention), NativeOp(kernels.normed_append_attention)
 
 
 def write_rows(buffer: Tensor, rows: Tensor, start: int) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import paddle
@@ -13,11 +13,13 @@ from paddle_fusion.core import checks
 from paddle_fusion.core.dispatch import Operator
 from paddle_fusion.core.indices import take
 from paddle_fusion.core.kernel import require
+from paddle_fusion.core.precision import narrow, widen
 from paddle_fusion.core.tensors import KERNEL_DTYPES, count_up, dtype_name
 from paddle_fusion.native.loader import kernels
 from paddle_fusion.ops.attention_options import MAX_NATIVE_HEAD_DIM, ScoreOptions
 from paddle_fusion.ops.compute import COMPUTE
-from paddle_fusion.ops.linear import Operands, linear, mlp
+from paddle_fusion.ops.linear import Norm, Operands, epilogue, linear, mlp, normalised
+from paddle_fusion.ops.moe import Expert, Experts, MoeExperts, Routing, route
 from paddle_fusion.ops.native import NativeOp, Run
 from paddle_fusion.ops.paged import PagedAttention, PagedWrite, check_rows
 from paddle_fusion.ops.penalty import repetition_penalty_
@@ -32,26 +34,54 @@ class Options(NamedTuple):
     num_kv_heads: int
     head_dim: int
     norm_eps: float
+    weight_offset: float
     scale: float
-    softcap: float  # 0 for none
+    softcap: float  # 0 for none, as is the logits'
+    embedding_scale: float
+    logit_softcap: float
     interleaved: bool
     grouped_qkv: bool
     padding_id: int  # -1 for none
     compute_dtype: str | None
 
 
+class Mixture(NamedTuple):
+    """DecoderMixture in custom_ops/api/decoder.h."""
+
+    router: Operands
+    bias: Tensor | None
+    routing: Routing
+    experts: Sequence[Expert]
+    activation: str
+
+
 class Layer(NamedTuple):
     """DecoderLayer in custom_ops/api/decoder.h."""
 
     attention_norm: Tensor
+    mlp_norm: Tensor
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    attention_out_norm: Tensor | None
+    mlp_out_norm: Tensor | None
     qkv: Operands
     out: Operands
-    mlp_norm: Tensor
-    gate_up: Operands
-    down: Operands
+    gate_up: Operands | None
+    down: Operands | None
     k_pages: Tensor
     v_pages: Tensor
     window: int | None  # the keys seen before a query's own
+    activation: str
+    mixtures: Sequence[Mixture]  # by the type of token; a lone one takes every type
+
+    def native(self) -> tuple[tuple[Any, ...], ...]:
+        linears = [part for x in (self.qkv, self.out, self.gate_up, self.down) for part in x or (None, None)]
+        inputs = *self[:6], *linears, self.k_pages, self.v_pages
+        mixtures = [
+            ((*x.router, x.bias, *zip(*x.experts, strict=True)), (*x.routing.native(), x.activation))
+            for x in self.mixtures
+        ]
+        return (inputs, (-1 if self.window is None else self.window, self.activation)), *mixtures
 
 
 class Decoder:
@@ -83,14 +113,7 @@ class Decoder:
     def bound(self) -> Any:
         *options, compute_dtype = self.options
         ends = (self.embedding, self.norm, *self.head), (*options, COMPUTE[compute_dtype])
-        layers = [
-            (
-                (x.attention_norm, *x.qkv, *x.out, x.mlp_norm, *x.gate_up, *x.down, x.k_pages, x.v_pages),
-                (-1 if x.window is None else x.window,),
-            )
-            for x in self.layers
-        ]
-        return kernels.bind_decoder(ends, tuple(layers))
+        return kernels.bind_decoder(ends, tuple([layer.native() for layer in self.layers]))
 
 
 class DecoderStep(Operator, name="decoder_step"):
@@ -100,9 +123,12 @@ class DecoderStep(Operator, name="decoder_step"):
     """
 
     ids: Tensor  # [T]; -1 - i stands for row i of `embeddings`
-    embeddings: Tensor | None
+    embeddings: Tensor | None  # [n, planes, hidden]; those after the first are added after the first layers
+    token_types: Tensor | None  # [T]
     cos: Tensor  # [T, rotary width]
     sin: Tensor
+    window_cos: Tensor | None  # for layers with a window
+    window_sin: Tensor | None
     slots: Tensor
     page_table: Tensor
     kv_lengths: Tensor
@@ -132,46 +158,81 @@ class DecoderStep(Operator, name="decoder_step"):
     @paddle.no_grad()
     def compose(self) -> Sequence[Tensor]:
         decoder, x = self.decoder, self._embed()
-        for layer in decoder.layers:
-            x = self._run_layer(layer, x)
+        for plane, layer in enumerate(decoder.layers, 1):
+            x = self._add(x, layer.attention_out_norm, partial(self._attend, layer))
+            x = self._add(x, layer.mlp_out_norm, partial(self._feed_forward, layer))
+            if self.embeddings is not None and plane < self.embeddings.shape[1]:
+                x = narrow(widen(x) + widen(self._with_given(paddle.zeros_like(x), plane)), x)
         if self.sampled is None:
             return ()
         logits = linear(take(x, self.sampled), decoder.head, norm=self._norm(decoder.norm))
+        if cap := decoder.options.logit_softcap:
+            logits = narrow((widen(logits) / cap).tanh() * cap, logits)
         for history, penalty in zip(self.histories, self.penalties, strict=True):
             repetition_penalty_(logits, history, penalty)
         return Sample.run(logits, self.filters, self.draws), logits
 
     def _embed(self) -> Tensor:
-        ids, dtype = self.ids, self.cos.dtype
-        x = take(self.decoder.embedding, ids.clip(min=0)).astype(dtype)
-        if (padding_id := self.decoder.options.padding_id) >= 0:
-            x = x * (ids != padding_id).astype(dtype).unsqueeze(1)
+        ids, options = self.ids, self.decoder.options
+        x = widen(take(self.decoder.embedding, ids.clip(min=0)), self.cos) * options.embedding_scale
+        if options.padding_id >= 0:
+            x = x * (ids != options.padding_id).astype(x.dtype).unsqueeze(1)
+        return self._with_given(narrow(x, self.cos), 0)
+
+    def _with_given(self, x: Tensor, plane: int) -> Tensor:
+        """x, with that plane of `embeddings` in the rows of their tokens."""
         if self.embeddings is None:
             return x
+        ids = self.ids
         rows = paddle.where(ids < 0, len(ids) - 1 - ids, count_up(len(ids), ids))
-        return take(paddle.concat([x, self.embeddings.astype(dtype)]), rows)
+        return take(paddle.concat([x, self.embeddings[:, plane].astype(x.dtype)]), rows)
 
-    def _norm(self, weight: Tensor) -> tuple[Tensor, float, None, bool]:
-        return weight, self.decoder.options.norm_eps, None, False
+    def _norm(self, weight: Tensor) -> Norm:
+        return Norm(weight, self.decoder.options.norm_eps, weight_offset=self.decoder.options.weight_offset)
 
-    def _run_layer(self, layer: Layer, x: Tensor) -> Tensor:
+    def _add(
+        self, x: Tensor, norm: Tensor | None, branch: Callable[[Tensor, Tensor | None], Tensor]
+    ) -> Tensor:
+        """x + norm(branch(x)). A branch's second argument is a residual."""
+        if norm is None:
+            return branch(x, x)
+        return epilogue([normalised(branch(x, None), self._norm(norm))], None, x)
+
+    def _feed_forward(self, layer: Layer, x: Tensor, y: Tensor | None) -> Tensor:
+        norm = self._norm(layer.mlp_norm)
+        if layer.gate_up and layer.down:
+            y = mlp(x, layer.gate_up, layer.down, y, layer.activation, norm)
+        x = normalised(x, norm) if layer.mixtures else x
+        for kind, (router, bias, routing, experts, activation) in enumerate(layer.mixtures):
+            weights, chosen = route(linear(widen(x), router), bias, routing)
+            if len(layer.mixtures) > 1:
+                types = paddle.zeros_like(self.ids) if self.token_types is None else self.token_types
+                chosen = chosen.masked_fill((types != kind).unsqueeze(1), -1)
+            y = MoeExperts.run(x, weights, chosen, y, Experts(experts, activation))
+        return y
+
+    def _attend(self, layer: Layer, x: Tensor, residual: Tensor | None) -> Tensor:
         o, pages = self.decoder.options, (layer.k_pages, layer.v_pages)
         qkv = linear(x, layer.qkv, norm=self._norm(layer.attention_norm)).unsqueeze(0)
+        own_tables = layer.window is not None and self.window_cos is not None
         heads = rope_qkv(
             qkv,
-            self.cos,
-            self.sin,
+            self.window_cos if own_tables else self.cos,
+            self.window_sin if own_tables else self.sin,
             num_heads=o.num_heads,
             num_kv_heads=o.num_kv_heads,
             groups=o.num_kv_heads if o.grouped_qkv else 1,
             interleaved=o.interleaved,
+            q_norm=layer.q_norm,
+            k_norm=layer.k_norm,
+            eps=o.norm_eps,
+            weight_offset=o.weight_offset,
         )
         q, k, v = (part.squeeze(0) for part in heads)
         PagedWrite.run(k, v, *pages, self.slots)
         scores = ScoreOptions(True, o.scale, (layer.window, 0), o.softcap or None, o.compute_dtype)
         attended = PagedAttention.run(q, *pages, self.page_table, self.kv_lengths, self.cu_seqlens_q, scores)
-        x = linear(attended.flatten(1), layer.out, x)
-        return mlp(x, layer.gate_up, layer.down, x, "swiglu", self._norm(layer.mlp_norm))
+        return linear(attended.flatten(1), layer.out, residual)
 
 
 _DECODER_STEP = NativeOp(kernels.decoder_step)

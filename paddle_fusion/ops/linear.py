@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import paddle
 from paddle import Tensor
@@ -22,15 +22,24 @@ from paddle_fusion.core.tensors import (
     untraced,
 )
 from paddle_fusion.native.loader import kernels
-from paddle_fusion.ops.activation import ACTIVATIONS, bias_act, swiglu
+from paddle_fusion.ops.activation import ACTIVATIONS, bias_act, geglu, swiglu
 from paddle_fusion.ops.native import EAGER_ONLY, Inputs, NativeOp, Options, Run, eager_if, or_constant
 from paddle_fusion.ops.norm import layer_norm, rms_norm
 from paddle_fusion.ops.weight import ROW_MAJOR, PackedWeight, is_in_words, unpack_in_paddle
 
 # The weights that read one input, and a bias or None for each.
 Operands = tuple[tuple[PackedWeight, ...], tuple[Tensor | None, ...]]
-# weight, eps, bias, and whether the mean is taken off: LayerNorm if so, and else RMSNorm, which has no bias.
-Norm = tuple[Tensor, float, Tensor | None, bool]
+GATED = ("swiglu", "geglu")  # activations of (gate, up), which halve the width
+
+
+class Norm(NamedTuple):
+    """LayerNorm if `centred`, and else RMSNorm, which has no bias and may offset its weight."""
+
+    weight: Tensor
+    eps: float
+    bias: Tensor | None = None
+    centred: bool = False
+    weight_offset: float = 0.0
 
 
 @untraced
@@ -41,7 +50,7 @@ def linear(
     activation: str | None = None,
     norm: Norm | None = None,
 ) -> Tensor:
-    """activation([x @ w + b for each weight, side by side]) + residual. "swiglu" halves the width.
+    """activation([x @ w + b for each weight, side by side]) + residual.
 
     With `norm`, x is normalised first.
     """
@@ -67,14 +76,14 @@ def mlp(
     """
     if not isinstance(x, Tensor):
         return linear(linear(x, first, None, activation, norm), second, residual)
-    return Mlp.run(x, *first, residual, activation, *(norm or (None, 0.0, None, False)), *second)
+    return Mlp.run(x, *first, residual, activation, *(norm or (None, 0.0, None, False, 0.0)), *second)
 
 
 def normalised(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
-    weight, eps, bias, centred = norm
-    return layer_norm(x, weight, bias, eps) if centred else rms_norm(x, weight, eps)
+    weight, eps, bias, centred, offset = norm
+    return layer_norm(x, weight, bias, eps) if centred else rms_norm(x, weight, eps, weight_offset=offset)
 
 
 class Matmul(Operator, name="matmul"):
@@ -122,7 +131,7 @@ class Linear(Operator, name="linear"):
     native_constraints: ClassVar[tuple[Constraint, ...]] = (
         require(
             lambda call: (
-                call.activation != "swiglu" or len(call.weights) == 2 or call.weights[0].format == ROW_MAJOR
+                call.activation not in GATED or len(call.weights) == 2 or call.weights[0].format == ROW_MAJOR
             ),
             "a packed [gate | up] weight cannot be split",
         ),
@@ -136,12 +145,12 @@ class Linear(Operator, name="linear"):
     def check_layer(self) -> int:
         """-> the width of its output"""
         width = _check_projection(self.x, self.weights, self.biases)
-        checks.choice("activation", self.activation, (None, "swiglu", *ACTIVATIONS))
-        return width // 2 if self.activation == "swiglu" else width
+        checks.choice("activation", self.activation, (None, *GATED, *ACTIVATIONS))
+        return width // 2 if self.activation in GATED else width
 
     def native(self, run: Run) -> Tensor:
         inputs = self.x, self.weights, self.biases, self.residual, None, None, None, None
-        return run(_LINEAR, inputs, (self.activation or "identity", 0.0, False))[0]
+        return run(_LINEAR, inputs, (self.activation or "identity", 0.0, False, 0.0))[0]
 
     def compose(self) -> Tensor:
         x = self.x if has_half_matmul(self.x) else widen(self.x)  # the rest then rounds once
@@ -154,8 +163,17 @@ class NormedLinear(Linear, name="normed_linear"):
     eps: float
     norm_bias: Tensor | None
     centred: bool
+    weight_offset: float
 
-    native_constraints = (*Linear.native_constraints, eager_if(lambda call: call.centred))
+    native_constraints = (
+        *Linear.native_constraints,
+        eager_if(lambda call: call.centred or call.weight_offset),
+    )
+
+    @property
+    def norm(self) -> Norm | None:
+        fields = self.norm_weight, self.eps, self.norm_bias, self.centred, self.weight_offset
+        return None if self.norm_weight is None else Norm(*fields)
 
     def check(self) -> None:
         super().check()
@@ -173,11 +191,12 @@ class NormedLinear(Linear, name="normed_linear"):
     def run_before(self, run: Run, *second: Any) -> Tensor:
         """The native call, given the weights and biases of a second layer."""
         inputs = self.x, self.weights, self.biases, self.residual, self.norm_weight, self.norm_bias, *second
-        return run(_LINEAR, inputs, (self.activation or "identity", float(self.eps), self.centred))[0]
+        options = self.activation or "identity", float(self.eps), self.centred, float(self.weight_offset)
+        return run(_LINEAR, inputs, options)[0]
 
     def compose(self) -> Tensor:
         x, *rest = Linear.arguments(self)
-        return Linear.run(normalised(x, (self.norm_weight, self.eps, self.norm_bias, self.centred)), *rest)
+        return Linear.run(normalised(x, self.norm), *rest)
 
 
 class Mlp(NormedLinear, name="mlp"):
@@ -203,15 +222,12 @@ class Mlp(NormedLinear, name="mlp"):
         return self.run_before(run, self.second_weights, self.second_biases)
 
     def compose(self) -> Tensor:
-        norm = (
-            None if self.norm_weight is None else (self.norm_weight, self.eps, self.norm_bias, self.centred)
-        )
-        hidden = linear(self.x, (self.weights, self.biases), None, self.activation, norm)
+        hidden = linear(self.x, (self.weights, self.biases), None, self.activation, self.norm)
         return linear(hidden, (self.second_weights, self.second_biases), self.residual)
 
 
 def _exported_linear(inputs: Inputs, options: Options) -> Sequence[Any]:
-    (x, weights, biases, residual, norm_weight, *_), (activation, eps, _) = inputs, options
+    (x, weights, biases, residual, norm_weight, *_), (activation, eps, *_) = inputs, options
     parts = [(weight.data, weight.scales, bias) for weight, bias in zip(weights, biases, strict=True)]
     parameters = [tensor for part in parts for tensor in part if tensor is not None]
     return x, parameters, residual, norm_weight, [weight.out_features for weight in weights], activation, eps
@@ -230,8 +246,8 @@ _FROZEN_MATMUL = NativeOp(
 def epilogue(parts: list[Tensor], activation: str | None, residual: Tensor | None) -> Tensor:
     """activation([the parts side by side]) + residual, in their dtype."""
     first = parts[0]
-    if activation == "swiglu":
-        y = swiglu(*parts)
+    if activation in GATED:
+        y = (swiglu if activation == "swiglu" else geglu)(*parts)
     else:
         y = first
         if len(parts) > 1 and is_empty(first):  # Paddle 3.0 cannot concatenate empty tensors

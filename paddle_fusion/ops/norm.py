@@ -29,9 +29,18 @@ def rms_norm(
 
 @untraced
 def add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Returns (rms_norm(x + residual), x + residual). The sum is normalised before it is rounded."""
+    if weight_offset != 0:  # in float32, where a small weight is not lost beside its offset
+        checks.tensor("weight", weight)
+        checks.number("weight_offset", weight_offset)
+        weight = widen(weight) + weight_offset
     return AddRMSNorm.run(x, residual, weight, eps)
 
 

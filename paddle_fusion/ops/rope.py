@@ -20,6 +20,7 @@ from paddle_fusion.core.tensors import (
     untraced,
 )
 from paddle_fusion.native.loader import kernels
+from paddle_fusion.ops.head_norms import NORMS_FOR_INFERENCE, HeadNorms, head_norms, run_with_norms
 from paddle_fusion.ops.merged_qkv import check_merged, split_merged
 from paddle_fusion.ops.native import Inputs, NativeOp, Run
 from paddle_fusion.ops.rope_tables import check_tables, token_rows
@@ -59,16 +60,30 @@ def rope_qkv(
     key_tables: tuple[Tensor, Tensor] | None = None,
     interleaved: bool = False,
     layout: str = "bshd",
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Splits a merged projection into (q, k, v) and rotates q and k, in one pass.
 
     `qkv` is [B, S, width], or [S, B, width] for layout "sbhd". Its last axis holds `groups` runs, each
     its share of the query heads, then of the key heads, then of the value heads. `key_tables` is a
-    (cos, sin) of its own for k. The rest is as in `rope`.
+    (cos, sin) of its own for k. `q_norm` and `k_norm`, each [head size], are the weights of an `rms_norm` of
+    every head, before the rotation. The rest is as in `rope`.
     """
     key_cos, key_sin = key_tables or (None, None)
     options = (num_heads, num_kv_heads, groups, interleaved, checks.lowered(layout))
-    return RopeQKV.run(qkv, cos, sin, position_ids, key_cos, key_sin, *options)
+    return RopeQKV.run(
+        qkv,
+        cos,
+        sin,
+        position_ids,
+        key_cos,
+        key_sin,
+        *options,
+        head_norms(q_norm, k_norm, eps, weight_offset),
+    )
 
 
 class Rope(Operator, name="rope"):
@@ -127,8 +142,9 @@ class RopeQKV(Operator, name="rope_qkv"):
     groups: int
     interleaved: bool
     layout: str
+    norms: HeadNorms | None
 
-    native_constraints = (no_gradient("cos", "sin", "key_cos", "key_sin"),)
+    native_constraints = (no_gradient("cos", "sin", "key_cos", "key_sin"), NORMS_FOR_INFERENCE)
 
     def check(self) -> None:
         qkv, layout = self.qkv, self.layout
@@ -139,14 +155,19 @@ class RopeQKV(Operator, name="rope_qkv"):
         check_tables(sizes, self.cos, self.sin, self.position_ids, layout)
         if self.key_cos is not None or self.key_sin is not None:
             check_tables(sizes, self.key_cos, self.key_sin, self.position_ids, layout)
+        if self.norms is not None:
+            self.norms.check(head_dim)
 
     def native(self, run: Run) -> tuple[Tensor, ...]:
         inputs = self.qkv, self.cos, self.sin, self.position_ids, self.key_cos, self.key_sin
         heads = int(self.num_heads), int(self.num_kv_heads), int(self.groups)
-        return tuple(run(_ROPE_QKV, inputs, (*heads, bool(self.interleaved), self.layout)))
+        options = *heads, bool(self.interleaved), self.layout
+        return tuple(run_with_norms(run, _ROPE_QKV, inputs, options, self.norms))
 
     def compose(self) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = split_merged(self.qkv, self.num_heads, self.num_kv_heads, self.groups)
+        if self.norms is not None:
+            q, k = self.norms.applied_to(q, k)
         shared = self.position_ids, self.interleaved, self.layout
         if self.key_cos is None:
             q, k = Rope.run(q, k, self.cos, self.sin, *shared)
@@ -162,7 +183,7 @@ def _tables(inputs: Inputs, outputs: Sequence[Tensor]) -> Inputs:
 
 _ROPE = NativeOp(kernels.rope, kernels.rope_grad, _tables)
 _ROPE_QK = NativeOp(kernels.rope_qk)
-_ROPE_QKV = NativeOp(kernels.rope_qkv, kernels.rope_qkv_grad, _tables)
+_ROPE_QKV = NativeOp(kernels.rope_qkv, kernels.rope_qkv_grad, _tables), NativeOp(kernels.normed_rope_qkv)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from paddle_fusion.core import checks
-from paddle_fusion.rotary.settings import without_nulls
+from paddle_fusion.rotary.families import implied_by
+from paddle_fusion.rotary.settings import unknown_fields, without_nulls
 
 # Prefixes of the model types that share channels among position axes otherwise than Qwen2-VL does,
 # which their configs need not state.
@@ -15,13 +17,25 @@ _INTERLEAVED_SECTIONS = (
     *("qwen3_vl", "qwen3_5", "qwen3_omni", "qwen4"),
     *("cohere_compass", "cosmos3_edge", "hy_v4_vl"),
 )
-_OTHER_SECTIONS = ("ernie4_5_vl", "ernie4_5_moe_vl", "hunyuan_vl", "neomme")
+_TIME_LAST = ("ernie4_5_vl", "ernie4_5_moe_vl")
+_OTHER_SECTIONS = ("hunyuan_vl", "neomme")
 _OTHER_TOWERS = (
     *("pixtral", "gemma4_vision", "inkling2_vision"),
     *("kimi_k25_vision", "minimax_m3_vl_vision", "step3p5_vision"),
 )
-# Gemma 3's multimodal configs leave out whatever equals its class's default.
-_GEMMA_3 = {"head_dim": 256, "rope_theta": 1e6, "rope_local_base_freq": 1e4}
+_BASES = ("rope_theta", "rotary_emb_base", "rotary_base", "rope_base")
+_SHARES = ("partial_rotary_factor", "rotary_pct", "rotary_percent", "rope_pct")
+_BASE_OF_LAYER = {
+    "sliding_attention": ("rope_local_base_freq", "local_rope_theta"),
+    "full_attention": ("global_rope_theta",),
+}
+# A field with such a name bears on the tables, so it is refused unless it is read.
+_BEARS_ON_TABLES = re.compile(
+    r"(rope|rotary).*(theta|base|ratio|factor|pct|percent|scal|dim|freq)|use_dynamic_ntk"
+)
+_BEARS_ON_SCALING = re.compile("section|factor|theta|base|scal|interleave|freq|dim")
+_READ = {*_BASES, *_SHARES, *(name for names in _BASE_OF_LAYER.values() for name in names), "rope_ratio"}
+_READ |= {"rope_scaling", "rope_scaling_type", "rope_scaling_factor", "rotary_dim", "qk_rope_head_dim"}
 
 
 def field(config: Any, *names: str, default: Any = None) -> Any:
@@ -36,29 +50,109 @@ def field(config: Any, *names: str, default: Any = None) -> Any:
 def read_config(config: Any, layer_type: str | None) -> dict[str, Any]:
     if config is None or isinstance(config, str | bytes | os.PathLike):
         raise TypeError(f"config is {config!r}; expected a loaded config, as a dict or an object")
+    config = field(config, "thinker_config", default=config)
     text = field(config, "text_config", "llm_config", "language_config", default=config)
-    if field(text, "model_type") == "gemma3_text":
-        text = _GEMMA_3 | without_nulls("text_config", text if isinstance(text, Mapping) else vars(text))
+    model_type = str(checks.lowered(field(text, "model_type", default=field(config, "model_type"))))
+    _refuse_unread(text, model_type)
+    layers = implied_by(model_type).get("layers", {"": {}})
+    if (
+        "" not in layers
+        and isinstance(text, Mapping)
+        and text.get("rope_parameters")
+        and not _is_by_layer_type(text)
+    ):
+        raise ValueError(
+            f"rope_parameters is flat; expected, for {model_type}, an entry for each of {', '.join(layers)}"
+        )
+    if "" in layers or layer_type is not None:
+        implied = layers.get("", layers.get(layer_type))
+        if implied is None and not _is_by_layer_type(text):
+            checks.choice("layer_type", layer_type, list(layers))
+        return _read(config, text, model_type, layer_type, implied or {})
+    first, *others = (_read(config, text, model_type, *layer) for layer in layers.items())
+    if any(other != first for other in others):
+        checks.choice("layer_type", layer_type, list(layers))
+    return first
+
+
+def _read(
+    config: Any, text: Any, model_type: str, layer_type: str | None, implied: Mapping[str, Any]
+) -> dict[str, Any]:
+    family, implied = implied_by(model_type), dict(implied)
+    ignored = implied.pop("ignores", ())
     scaling = _scaling(text, layer_type) or _scaling(config, layer_type)
+    if "rope_scaling" in ignored and not _is_by_layer_type(text):
+        scaling = {}
 
-    def setting(*names: str, default: Any) -> Any:
+    def setting(names: Sequence[str], default: Any) -> Any:
         """From inside the scaling dictionary, which gives it up, or else from beside it."""
-        return scaling.pop(names[0], field(text, *names, default=field(config, *names, default=default)))
+        default = implied.pop(names[0], default)
+        read = [name for name in names if name not in ignored]
+        return scaling.pop(names[0], field(text, *read, default=field(config, *read, default=default)))
 
-    base = setting("rope_theta", "rotary_emb_base", default=10000.0)
-    share = setting("partial_rotary_factor", "rotary_pct", default=1.0)
-    checks.number("rope_theta", base, 0, exclusive=True)
-    checks.number("partial_rotary_factor", share, 0, exclusive=True)
+    is_given, beside_scaling = bool(scaling), implied.pop("beside_scaling", {})
+    if is_given:
+        implied |= beside_scaling
+        ignored = implied.pop("ignores", ignored)
+    if own_base := field(text, *_BASE_OF_LAYER.get(str(layer_type), ())):
+        scaling.setdefault("rope_theta", own_base)
+    base, share, sections = (
+        setting(_BASES, 10000.0),
+        setting(_SHARES, 1.0),
+        implied.pop("mrope_section", None),
+    )
+    ratio = field(text, "rope_ratio", default=1)  # ChatGLM's
+    for name, value in {"rope_theta": base, "partial_rotary_factor": share, "rope_ratio": ratio}.items():
+        checks.number(name, value, 0, exclusive=True)
     if share > 1:
         raise ValueError(f"partial_rotary_factor is {share}; expected at most 1")
+    scaling = scaling if is_given else implied | scaling
     if trained := field(text, "original_max_position_embeddings"):  # Phi-3 keeps it outside
         scaling["original_max_position_embeddings"] = trained
-    _add_what_the_model_implies(text, scaling)
-    if checks.lowered(field(scaling, "rope_type", "type")) == "proportional":
+    kind = checks.lowered(field(scaling, "rope_type", "type", default="default"))
+    if kind == "proportional":
         scaling["partial_rotary_factor"], share = share, 1  # full-width tables, some pairs standing still
-    dim = field(text, "rotary_dim", "qk_rope_head_dim") or int(_head_size(text, layer_type) * share)
+    elif family.get("whole_heads") and kind in ("default", "mrope"):
+        share = 1
+    dim = _rotated_channels(text, layer_type, family, share)
+    if sections and model_type.startswith(_INTERLEAVED_SECTIONS):  # these run out with the channels
+        later = [min(count, len(range(axis, dim // 2, 3))) for axis, count in enumerate(sections)][1:]
+        sections = [dim // 2 - sum(later), *later]
+    if sections and 2 * sum(sections) == dim:
+        scaling.setdefault("mrope_section", sections)
+    _add_order_of_axes(text, model_type, scaling)
+    scaling = {name: x for name, x in scaling.items() if name != "llama_4_scaling_beta"}  # it scales queries
+    for name in filter(_BEARS_ON_SCALING.search, unknown_fields(scaling)):  # any other gives a warning
+        if scaling.pop(name) not in (1, False):
+            raise ValueError(f"the config's rope scaling has {name}, which is not supported")
     length = field(text, "max_position_embeddings", default=field(config, "max_position_embeddings"))
-    return {"dim": dim, "base": base, "scaling": scaling, "max_position_embeddings": length}
+    return {"dim": dim, "base": base * ratio, "scaling": scaling, "max_position_embeddings": length}
+
+
+def _refuse_unread(config: Any, model_type: str) -> None:
+    for name in implied_by(model_type).get("refuses", ()):
+        if name == "head_dim" and field(config, "qk_rope_head_dim"):  # which is then read in its place
+            continue
+        if name == "model_type" or field(config, name) is not None:
+            raise ValueError(f"{name} is not supported for {model_type}, which reads it in a way of its own")
+    fields = config if isinstance(config, Mapping) else getattr(config, "__dict__", {})
+    for name, value in fields.items():
+        is_setting = isinstance(value, int | float | list | tuple) and value
+        if is_setting and name not in _READ and _BEARS_ON_TABLES.search(str(name)):
+            raise ValueError(f"{name} is {value!r}, which bears on rotation and is not supported")
+
+
+def _is_by_layer_type(config: Any) -> bool:
+    given = without_nulls("rope_parameters", field(config, "rope_parameters", "rope_scaling"))
+    return any(isinstance(value, Mapping) for value in given.values())
+
+
+def _rotated_channels(config: Any, layer_type: str | None, family: Mapping[str, Any], share: float) -> int:
+    sizes = family.get("sizes", {})
+    implied = None if field(config, "head_dim") else sizes.get("qk_rope_head_dim")
+    if dim := field(config, "rotary_dim", "qk_rope_head_dim", default=implied):
+        return dim  # type: ignore[no-any-return]
+    return int(_head_size(config, layer_type, sizes) * share)
 
 
 def _scaling(config: Any, layer_type: str | None) -> dict[str, Any]:
@@ -66,7 +160,7 @@ def _scaling(config: Any, layer_type: str | None) -> dict[str, Any]:
         _of_layer_type(without_nulls(name, field(config, name)), layer_type)
         for name in ("rope_parameters", "rope_scaling")
     )
-    if (local_base := field(config, "rope_local_base_freq")) and not new:  # Gemma 3
+    if (local_base := field(config, "rope_local_base_freq")) and not new:  # Gemma 3, with or without its name
         checks.choice("layer_type", layer_type, ("full_attention", "sliding_attention"))
         old = {"rope_theta": local_base} if layer_type == "sliding_attention" else old
     if not old and (name := field(config, "rope_scaling_type")):  # PaddleNLP's Llama
@@ -84,8 +178,7 @@ def _of_layer_type(fields: dict[str, Any], layer_type: str | None) -> dict[str, 
     return without_nulls("rope_parameters", fields[str(layer_type)])
 
 
-def _add_what_the_model_implies(config: Any, scaling: dict[str, Any]) -> None:
-    model_type = str(field(config, "model_type"))
+def _add_order_of_axes(config: Any, model_type: str, scaling: dict[str, Any]) -> None:
     is_vision_tower = field(config, "spatial_merge_size") and not field(config, "vocab_size")
     if model_type.startswith(_OTHER_TOWERS) or (
         model_type.startswith(_OTHER_SECTIONS) and not is_vision_tower
@@ -96,6 +189,8 @@ def _add_what_the_model_implies(config: Any, scaling: dict[str, Any]) -> None:
     elif model_type.startswith(_INTERLEAVED_SECTIONS) and "mrope_section" in scaling:
         scaling.pop("interleaved", None)  # Qwen3-Omni says it twice
         scaling.setdefault("mrope_interleaved", True)
+    elif model_type.startswith(_TIME_LAST) and not is_vision_tower:
+        scaling["mrope_time_last"] = True
 
 
 def _head_dim_of_layer_type(config: Any, layer_type: str | None) -> int | None:
@@ -109,8 +204,11 @@ def _head_dim_of_layer_type(config: Any, layer_type: str | None) -> int | None:
     return field(layers[index], "head_dim")
 
 
-def _head_size(config: Any, layer_type: str | None) -> int:
+def _head_size(config: Any, layer_type: str | None, implied: Mapping[str, int]) -> int:
     size = _head_dim_of_layer_type(config, layer_type) or field(config, "head_dim", "kv_channels")
+    if layer_type == "full_attention" and not field(config, "global_head_dim", "per_layer_config"):
+        size = implied.get("global_head_dim", size)
+    size = field(implied, "head_dim", "kv_channels") if size is None else size
     if size is not None:
         checks.integer("head_dim", size, 1)
         return size

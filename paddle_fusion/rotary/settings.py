@@ -16,7 +16,7 @@ _KNOWN_FIELDS = {
     *("factor", "max_position_embeddings", "original_max_position_embeddings", "attention_factor"),
     *("low_freq_factor", "high_freq_factor", "alpha"),
     *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
-    *("short_factor", "long_factor", "short_mscale", "long_mscale", "finetuned"),
+    *("short_factor", "long_factor", "short_mscale", "long_mscale", "finetuned", "mrope_time_last"),
 }
 _REQUIRED: Any = object()
 
@@ -29,6 +29,10 @@ def without_nulls(name: str, fields: Any) -> dict[str, Any]:
     return {key: value for key, value in (fields or {}).items() if value is not None}
 
 
+def unknown_fields(scaling: Mapping[str, Any]) -> list[str]:
+    return sorted(map(str, scaling.keys() - _KNOWN_FIELDS))
+
+
 class Settings:
     """Reads and checks the fields of `scaling`. A null counts as absent."""
 
@@ -36,7 +40,7 @@ class Settings:
         self.fields = without_nulls("scaling", scaling)
         self.rope_type = self._read_type(types)
         self._max_position_embeddings = max_position_embeddings
-        if unknown := sorted(map(str, self.fields.keys() - _KNOWN_FIELDS)):
+        if unknown := unknown_fields(self.fields):
             warnings.warn(f"rotary tables take no account of these scaling fields: {unknown}", stacklevel=3)
 
     def _read_type(self, types: Collection[str]) -> str:

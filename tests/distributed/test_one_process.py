@@ -30,3 +30,10 @@ def test_one_process_holds_the_whole_sequence():
 def test_bad_input_is_named(function, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         function(randn(1, 8), **options)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_padding_and_packing_on_one_rank(causal):
+    from tests.distributed.worker import masked
+
+    masked(causal, offsets=[0, 24, 24, 72], padded=True)

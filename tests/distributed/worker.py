@@ -75,6 +75,27 @@ def attention(causal, dtype="float32", kv_heads=2, scale=None, trainable="qkv", 
             assert_close(x.grad, expected[:, rows], TOLERANCE[dtype] * (scale or 1) ** 2)
 
 
+def masked(causal, offsets=None, padded=False):
+    """Rows hide their first keys and their last, so that some queries see none."""
+    length, rows = 4 * LENGTH, np.arange(4 * LENGTH)
+    packing = {"cu_seqlens": offsets and ids(offsets)}
+    kept = np.stack([rows >= 30, rows < 41]) | (not padded)
+    sequence = np.searchsorted(offsets or [0, length], rows, "right")
+    visible = (sequence[:, None] == sequence) & (sequence < len(offsets or [0, 0])) & kept[:, None, None]
+    visible = visible & (np.tri(length, dtype=bool) | (not causal))
+    full = [randn(2, length, heads, 8, seed=seed, trainable=True) for seed, heads in enumerate((4, 2, 2))]
+    shards = [tensor(wide(shard_sequence(x, **packing)), trainable=True) for x in full]
+    mask = shard_sequence(tensor(kept, "int64"), **packing) if padded else None
+    output, upstream = (
+        context_parallel_attention(*shards, causal=causal, padding_mask=mask, **packing),
+        randn(2, length, 4, 8),
+    )
+    output.backward(shard_sequence(upstream, **packing))
+    expected = [oracle.attend(*full, visible)[0], *oracle.attention_gradients(*full, upstream, visible, None)]
+    for found, wanted in zip([output, *(x.grad for x in shards)], expected, strict=True):
+        assert_close(gather_sequence(found, **packing), wanted)
+
+
 def last_two_ranks():
     """Paddle's Gloo groups all meet under the same keys, a race, so this one gets a store of its own."""
     rank, size = dist.get_rank(), dist.get_world_size()
@@ -165,6 +186,15 @@ CHECKS = {
     "not-causal-equal-heads": partial(attention, False, kv_heads=4),
     "large-scores": partial(attention, True, "float64", kv_heads=1, scale=20.0),
     "frozen-keys": partial(attention, True, trainable="qv"),
+    **{
+        f"{name}-{'causal' if causal else 'whole'}": partial(masked, causal, **options)
+        for causal in (True, False)
+        for name, options in {
+            "padded": {"padded": True},
+            "packed": {"offsets": [0, 24, 24, 72]},
+            "packed-and-padded": {"offsets": [0, 48, 96], "padded": True},
+        }.items()
+    },
     "a-rank-holds-only-blocks": a_rank_holds_only_blocks,
     "a-layer-on-fusion-ops": a_layer_on_fusion_ops,
     "within-a-group": within_a_group,

@@ -15,7 +15,7 @@ from tests.engine.tiny import exact_answer, tiny_engine, varied_requests
 def steps(monkeypatch):
     """(tokens, rows) of each step."""
     sizes, run = [], DecoderStep.run
-    monkeypatch.setattr(DecoderStep, "run", lambda *a: sizes.append((len(a[0]), len(a[5]))) or run(*a))
+    monkeypatch.setattr(DecoderStep, "run", lambda *a: sizes.append((len(a[0]), len(a[8]))) or run(*a))
     return sizes
 
 

@@ -113,10 +113,19 @@ def formers_llama(**options):
     return formers("llama", "LlamaForCausalLM", "LlamaConfig", **TEXT | options)
 
 
+def _without_fleet():
+    """These modules build PaddleFleet's variants of Qwen, and cannot be imported without that GPU package."""
+    stand_ins = {
+        "gpt_provider": SimpleNamespace(GPTModelProvider=object),
+        "qwen3_vl.modeling_fleet": mock.Mock(),
+    }
+    for name, module in stand_ins.items():
+        sys.modules.setdefault(f"paddleformers.transformers.{name}", module)
+    sys.modules.setdefault("paddleformers.nn.moe_deepep.moe_factory", mock.Mock())  # for expert parallelism
+
+
 def formers_qwen2(**options):
-    # This module builds PaddleFleet's variant of Qwen2, and cannot be imported without that GPU package.
-    provider = SimpleNamespace(GPTModelProvider=object)
-    sys.modules.setdefault("paddleformers.transformers.gpt_provider", provider)
+    _without_fleet()
     return formers("qwen2", "Qwen2ForCausalLMDeprecated", "Qwen2Config", **TEXT | options)
 
 
@@ -140,9 +149,82 @@ def formers_ocr_vl(**options):
     )
 
 
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+IMAGE_TOKENS = {name: MULTIMODAL[name] for name in MULTIMODAL.keys() - TEXT.keys()}
+
+
+def formers_qwen3(**options):
+    _without_fleet()
+    return formers("qwen3", "Qwen3ForCausalLMDeprecated", "Qwen3Config", **TEXT | {"head_dim": 24} | options)
+
+
+def formers_qwen3_moe(**options):
+    _without_fleet()
+    sizes = TEXT | EXPERTS | {"head_dim": 24, "num_hidden_layers": 3, "mlp_only_layers": [0]}
+    return formers("qwen3_moe", "Qwen3MoeForCausalLMDeprecated", "Qwen3MoeConfig", **sizes | options)
+
+
+def _qwen3_vl(family, name, text, options):
+    _without_fleet()
+    vision = dict(
+        QWEN2_5_VISION, depth=3, deepstack_visual_indexes=[0, 1], patch_size=14, num_position_embeddings=16
+    )
+    rope = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+    text = (
+        TEXT
+        | {
+            "head_dim": 16,
+            "num_hidden_layers": 3,
+            "rope_scaling": rope,
+            "rope_parameters": rope | {"rope_theta": 1e4},
+        }
+        | text
+    )
+    parts = {"text_config": text, "vision_config": vision, **IMAGE_TOKENS, **options}
+    return formers(family, f"{name}ForConditionalGenerationDeprecated", f"{name}Config", **parts)
+
+
+def formers_qwen3_vl(**options):
+    return _qwen3_vl("qwen3_vl", "Qwen3VL", {}, options)
+
+
+def formers_qwen3_vl_moe(**options):
+    return _qwen3_vl("qwen3_vl_moe", "Qwen3VLMoe", EXPERTS, options)
+
+
+def formers_glm_ocr(**options):
+    vision = dict(QWEN2_5_VISION, depth=2)
+    rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e4}
+    parts = {
+        "text_config": TEXT | {"rope_parameters": rope},
+        "vision_config": vision,
+        "image_token_id": IMAGE,
+    }
+    return formers("glm_ocr", "GlmOcrForConditionalGeneration", "GlmOcrConfig", **parts | options)
+
+
+def formers_gemma3(**options):
+    sizes = TEXT | {
+        "head_dim": 24,
+        "query_pre_attn_scalar": 20,
+        "sliding_window": 100,
+        "final_logit_softcapping": 3.0,
+    }
+    sizes["layer_types"] = ["sliding_attention", "full_attention"]
+    return formers("gemma3_text", "Gemma3ForCausalLM", "Gemma3TextConfig", **sizes | options)
+
+
 PADDLEX = [ocr_vl, docbee, docbee2, chart2table, qwen2]
 FORMERS = [formers_llama, formers_qwen2, formers_ernie, formers_qwen2_5_vl, formers_ocr_vl]
 FAMILIES = PADDLEX + FORMERS
+NEWER = [
+    formers_qwen3,
+    formers_qwen3_moe,
+    formers_qwen3_vl,
+    formers_qwen3_vl_moe,
+    formers_glm_ocr,
+    formers_gemma3,
+]
 UNCACHED = [formers_qwen2_5_vl, formers_ocr_vl]  # their `generate` drops the cache
 _PATCH_SHAPES = {
     ocr_vl: [3, 14, 14],
@@ -150,6 +232,9 @@ _PATCH_SHAPES = {
     docbee: [1176],
     docbee2: [1176],
     formers_qwen2_5_vl: [1176],
+    formers_qwen3_vl: [1176],
+    formers_qwen3_vl_moe: [1176],
+    formers_glm_ocr: [1176],
 }
 
 

@@ -108,7 +108,7 @@ def test_interleaved_sections_are_implied_by_the_model_type():
         ({"num_attention_heads": None}, "num_attention_heads"),
         ({"partial_rotary_factor": 1.5}, "partial_rotary_factor is 1.5"),
         ({"rope_theta": 0}, "rope_theta is 0"),
-        ({"model_type": "ernie4_5_vl_moe_text"}, "ernie4_5_vl_moe_text"),
+        ({"model_type": "hunyuan_vl_text"}, "hunyuan_vl_text"),
         ({"model_type": "pixtral", "rope_parameters": {"rope_type": "axial"}}, "pixtral"),
     ],
 )
@@ -125,3 +125,45 @@ def test_a_path_is_not_a_config():
 def test_an_unknown_field_is_not_dropped_in_silence():
     with pytest.warns(UserWarning, match="mscael"):
         RotaryEmbedding.from_config(SMALL | {"rope_scaling": LINEAR | {"mscael": 2}})
+
+
+def frequencies(config, **options):
+    return RotaryEmbedding.from_config(config, **options).inv_freq.tolist()
+
+
+def test_a_family_implies_what_its_config_omits():
+    yarn = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 8192}
+    olmo = SMALL | {"model_type": "olmo3", "rope_theta": 5e5, "rope_scaling": yarn}
+    for layer_type, first in (("sliding_attention", 1), ("full_attention", 1.2079)):
+        cos, _ = RotaryEmbedding.from_config(olmo, layer_type=layer_type)(paddle.zeros([1]), seq_len=1)
+        assert cos.flatten()[0].item() == pytest.approx(first, rel=1e-4)
+    with pytest.raises(ValueError, match="layer_type"):
+        frequencies(olmo)
+    assert frequencies({"model_type": "GLM", "head_dim": 8}) == pytest.approx([1, 0.01])
+    chatglm = {"model_type": "chatglm", "kv_channels": 8, "rope_ratio": 50}
+    assert frequencies(chatglm) == pytest.approx([1, 5e5**-0.5])
+    omni = {"thinker_config": {"text_config": {"head_dim": 8, "rope_theta": 1e6}}}
+    assert frequencies(omni) == pytest.approx(1e6 ** -(np.arange(4) / 4))
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        ({"layer_rope_theta": [1e4, 1e6]}, "layer_rope_theta"),
+        ({"use_dynamic_ntk": True}, "use_dynamic_ntk"),
+        ({"rope_scaling": LINEAR | {"xdrope_section": [1, 1, 1, 1]}}, "xdrope_section"),
+    ],
+)
+def test_a_field_that_is_not_obeyed_is_refused_by_name(fields, name):
+    with pytest.raises(ValueError, match=name):
+        frequencies(SMALL | fields)
+
+
+@pytest.mark.slow
+def test_every_decoder_family_of_transformers():
+    pytest.importorskip("torch")
+    from tools.rotary_families import outcomes
+
+    found = list(outcomes())
+    assert [entry for entry in found if entry[2] == "differs"] == []
+    assert len({name for name, _, outcome in found if outcome == "same"}) > 150

@@ -6,8 +6,8 @@
 #include <list>
 #include <vector>
 
+#include "api/linear.h"
 #include "api/record.h"
-#include "api/weight.h"
 #include "bindings/python/launch.h"
 #include "bindings/python/signature.h"
 #include "bindings/python/strided.h"
@@ -34,23 +34,19 @@ class Call final : public Context {
     if (tensor) paddle_.note_write(x);
     return will_write(tensor);
   }
-  std::vector<Tensor> next(As<std::vector<Tensor>>) {
-    PyObject* const list = inputs_.next();
-    if (list == Py_None) return {};
-    Items items(list);
-    std::vector<Tensor> tensors(items.size());
-    for (Tensor& tensor : tensors) tensor = tensor_from(items.next());
-    return tensors;
-  }
+  std::vector<Tensor> next(As<std::vector<Tensor>>) { return tensors_from(inputs_.next()); }
   PackedWeight next(As<PackedWeight>) { return weight_from(inputs_.next()); }
-  std::vector<PackedWeight> next(As<std::vector<PackedWeight>>) {
-    PyObject* const list = inputs_.next();
-    if (list == Py_None) return {};
-    Items items(list);
-    std::vector<PackedWeight> weights;
-    weights.reserve(items.size());
-    while (!items.done()) weights.push_back(weight_from(items.next()));
-    return weights;
+  std::vector<PackedWeight> next(As<std::vector<PackedWeight>>) { return weights_from(inputs_.next()); }
+  // Each is a (weights, biases), which is how `Projection` reads its own fields.
+  std::vector<Projection> next(As<std::vector<Projection>>) {
+    Items items(inputs_.next());
+    std::vector<Projection> projections(items.size());
+    for (Projection& projection : projections) {
+      Items pair(items.next());
+      projection.weights = weights_from(pair.next());
+      projection.biases = tensors_from(pair.next());
+    }
+    return projections;
   }
   bool next(As<bool>) { return to_bool(options_.next()); }
   float next(As<float>) { return to_double(options_.next()); }
@@ -118,6 +114,23 @@ class Call final : public Context {
     Items fields(record);
     return {static_cast<WeightFormat>(to_int32(fields.next())), tensor_from(fields.next()),
             tensor_from(fields.next()), to_integer(fields.next()), to_integer(fields.next())};
+  }
+
+  std::vector<Tensor> tensors_from(PyObject* list) const {
+    if (list == Py_None) return {};
+    Items items(list);
+    std::vector<Tensor> tensors(items.size());
+    for (Tensor& tensor : tensors) tensor = tensor_from(items.next());
+    return tensors;
+  }
+
+  std::vector<PackedWeight> weights_from(PyObject* list) const {
+    if (list == Py_None) return {};
+    Items items(list);
+    std::vector<PackedWeight> weights;
+    weights.reserve(items.size());
+    while (!items.done()) weights.push_back(weight_from(items.next()));
+    return weights;
   }
 
   void append(PyObject* output) { checked(PyList_Append(outputs_.get(), output)); }

@@ -12,8 +12,9 @@ class BoundDecoder {
   BoundDecoder(PyObject* ends, PyObject* layers)
       : ends_(Py_NewRef(ends)), layers_(Py_NewRef(layers)), decoder_(read_ends()) {
     for (Items each(layers); !each.done();) {
-      Call& call = call_for(each.next());
-      decoder_.add(call, read_whole<DecoderLayer>(call));
+      Items parts(each.next());
+      add<DecoderLayer>(parts.next());
+      while (!parts.done()) add<DecoderMixture>(parts.next());
     }
   }
 
@@ -26,6 +27,12 @@ class BoundDecoder {
     return calls_.emplace_back(inputs, options, nullptr, 0);
   }
 
+  template <class Part>
+  void add(PyObject* inputs_and_options) {
+    Call& call = call_for(inputs_and_options);
+    decoder_.add(call, read_whole<Part>(call));
+  }
+
   Decoder read_ends() {
     Call& call = call_for(ends_.get());
     return Decoder(call, read_whole<DecoderEnds>(call));
@@ -36,8 +43,9 @@ class BoundDecoder {
   Decoder decoder_;
 };
 
-// bind_decoder(ends, layers) -> a capsule. `ends` and each layer are the (inputs, options) of their struct.
-// Nothing may replace the memory of those tensors while the capsule lives.
+// bind_decoder(ends, layers) -> a capsule. A layer is its `DecoderLayer` and then its mixtures. Those and
+// `ends` are the (inputs, options) of their struct. Nothing may replace the memory of those tensors while the
+// capsule lives.
 inline Owned bind_decoder(Arguments given, Py_ssize_t count) {
   require(count == 2, "expected (ends, layers)");
   auto bound = std::make_unique<BoundDecoder>(given[0], given[1]);

@@ -5,6 +5,7 @@
 #include "api/cache.h"
 #include "api/cross_entropy.h"
 #include "api/linear.h"
+#include "api/moe.h"
 #include "api/norm.h"
 #include "api/pack.h"
 #include "api/paged.h"
@@ -49,6 +50,7 @@ OperatorEntry operators[] = {
     op<RopeGrad>("rope_grad"),
     op<RopeQk>("rope_qk"),
     op<RopeQkv>("rope_qkv"),
+    op<WithHeadNorms<RopeQkv>>("normed_rope_qkv"),
     op<RopeQkvGrad>("rope_qkv_grad"),
     op<Attention>("attention"),
     op<AttentionGrad>("attention_grad"),
@@ -57,6 +59,8 @@ OperatorEntry operators[] = {
     op<RopeAppend>("rope_append"),
     op<CachedAttention>("cached_attention"),
     op<AppendAttention>("append_attention"),
+    op<WithHeadNorms<RopeAppend>>("normed_rope_append"),
+    op<WithHeadNorms<AppendAttention>>("normed_append_attention"),
     op<PagedWrite>("paged_write"),
     op<PagedAttention>("paged_attention"),
     op<MaskedSoftmax>("masked_softmax"),
@@ -64,6 +68,8 @@ OperatorEntry operators[] = {
     op<RepetitionPenalty>("repetition_penalty"),
     op<RepetitionPenaltyInPlace>("repetition_penalty_inplace"),
     op<Sample>("sample"),
+    op<MoeRoute>("moe_route"),
+    op<MoeExperts>("moe_experts"),
     op<DecoderStep>("decoder_step"),
     op<Linear>("linear"),
     op<Matmul>("matmul"),

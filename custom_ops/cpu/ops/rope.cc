@@ -1,8 +1,10 @@
 // Rotary embedding:  y[i] = x[i] cos[i] + x[partner of i] turn[i].
 // `turn` is the sine with its signs folded in, made once a token for all heads. For a pair (a, b) it is
 // (-sin[a], sin[b]); the transposed rotation, which is the gradient, has (sin[b], -sin[a]).
+// A norm's gains are folded into both tables, which leaves each head one factor.
 #include "api/rope.h"
 
+#include <cmath>
 #include <type_traits>
 
 #include "cpu/ops/kernels.h"
@@ -12,6 +14,7 @@ namespace pf::cpu::PF_TARGET {
 namespace {
 
 constexpr int64_t kRopePrefetch = 1024;  // elements ahead
+constexpr int64_t kNormedHeads = 4;
 
 // As for_each_vector, but a tail is covered by one more whole vector, which overlaps the one before.
 template <class Body>
@@ -44,9 +47,37 @@ void load_tables(const RopeArgs& a, const RopeStream& s, int64_t batch, int64_t 
   }
 }
 
-// Pairs are neighbours.
+void load_gains(const RopeArgs& a, const RopeStream& s, float* gain, float* partner_gain) {
+  widen(s.norm.weight, a.head_dim, gain);
+  for (int64_t i = 0; i < a.head_dim; ++i) gain[i] += s.norm.weight_offset;
+  const int64_t half = s.width / 2;
+  for (int64_t i = 0; i < s.width; ++i)
+    partner_gain[i] = gain[a.interleaved ? i ^ 1 : i < half ? i + half : i - half];
+}
+
+// cos[i] *= gain[i];  turn[i] *= gain[partner of i]
+void fold_gains(const float* gain, const float* partner_gain, int64_t width, float* cos, float* turn) {
+  for (int64_t i = 0; i < width; i += kLanes) {
+    store(cos + i, load(cos + i) * load(gain + i));
+    store(turn + i, load(turn + i) * load(partner_gain + i));
+  }
+}
+
+// A head's row that multiplies what is stored in it.
 template <class R>
-PF_INLINE void rotate_interleaved(R x, R y, const float* cos, const float* turn, int64_t width) {
+struct ScaledRow {
+  R row;
+  float factor;
+
+  template <class Lanes>
+  PF_INLINE void store(int64_t i, Vec y, Lanes lanes) const {
+    row.store(i, y * factor, lanes);
+  }
+};
+
+// Pairs are neighbours.
+template <class R, class Out>
+PF_INLINE void rotate_interleaved(R x, Out y, const float* cos, const float* turn, int64_t width) {
   cover(width, [&](int64_t i, auto lanes) PF_LAMBDA {
     const Vec pairs = x.load(i, lanes);
     y.store(i, pairs * load(cos + i) + swap_lanes<1>(pairs, AllLanes{}) * load(turn + i), lanes);
@@ -54,8 +85,8 @@ PF_INLINE void rotate_interleaved(R x, R y, const float* cos, const float* turn,
 }
 
 // Pairs are `half` apart.
-template <class R>
-PF_INLINE void rotate_halves(R x, R y, const float* cos, const float* turn, int64_t half) {
+template <class R, class Out>
+PF_INLINE void rotate_halves(R x, Out y, const float* cos, const float* turn, int64_t half) {
   cover(half, [&](int64_t i, auto lanes) PF_LAMBDA {
     const int64_t j = i + half;
     const Vec a = x.load(i, lanes), b = x.load(j, lanes);
@@ -68,8 +99,8 @@ PF_INLINE void rotate_halves(R x, R y, const float* cos, const float* turn, int6
 // allows it they are taken in runs of this many.
 constexpr int kRunVectors = 4;
 
-template <class R>
-PF_INLINE void rotate_halves_in_runs(R x, R y, const float* cos, const float* turn, int64_t half) {
+template <class R, class Out>
+PF_INLINE void rotate_halves_in_runs(R x, Out y, const float* cos, const float* turn, int64_t half) {
   for (int64_t i = 0; i < half; i += kRunVectors * kLanes) {
     Vec runs[2][kRunVectors];
     PF_UNROLL for (int side = 0; side < 2; ++side) {
@@ -84,8 +115,8 @@ PF_INLINE void rotate_halves_in_runs(R x, R y, const float* cos, const float* tu
   }
 }
 
-template <class R>
-PF_INLINE void rotate_head(R x, R y, const float* cos, const float* turn, int64_t width, bool interleaved) {
+template <class R, class Out>
+PF_INLINE void rotate_head(R x, Out y, const float* cos, const float* turn, int64_t width, bool interleaved) {
   const int64_t half = width / 2;
   if (interleaved) {
     rotate_interleaved(x, y, cos, turn, width);
@@ -106,11 +137,49 @@ PF_INLINE void copy_channels(R x, R y, int64_t begin, int64_t end) {
   }
 }
 
+// The two halves are read and written in turn, which the hardware's prefetcher follows poorly. A 16-bit head
+// has too few lines for asking to pay.
+template <class R>
+PF_INLINE void prefetch_heads(R x, R y, int64_t head_dim) {
+  for (int64_t i = 0; sizeof(*x.data) == 4 && i < head_dim; i += kLineFloats) {
+    __builtin_prefetch(x.data + kRopePrefetch + i);
+    if constexpr (!std::is_same_v<R, StreamedRow>) __builtin_prefetch(y.data + kRopePrefetch + i);
+  }
+}
+
 // One token, and its tables.
 struct Token {
   int64_t batch, index;
   const float *cos, *turn;
+  const float* gain;  // null without a norm
 };
+
+// Finds the factors of a run of heads before any is rotated, so that the square roots overlap.
+template <class R>
+PF_INLINE void rotate_normed_heads(const RopeArgs& a, const RopeStream& s, const Token& token, R x, R y) {
+  const int64_t width = s.width, head_dim = a.head_dim;
+  const int64_t source_stride = s.source.head_stride, target_stride = s.target.head_stride;
+  for (int64_t first = 0; first < s.heads; first += kNormedHeads) {
+    const int64_t count = std::min(kNormedHeads, s.heads - first);
+    float factors[kNormedHeads];
+    R ahead = x;
+    for (int64_t head = 0; head < count; ++head, ahead.data += source_stride) {
+      const float squares = sum_over(head_dim, [&](int64_t i, auto lanes) PF_LAMBDA {
+        const Vec value = ahead.load(i, lanes);
+        return value * value;
+      });
+      factors[head] = 1 / std::sqrt(squares / head_dim + s.norm.eps);
+    }
+    for (int64_t head = 0; head < count; ++head, x.data += source_stride, y.data += target_stride) {
+      const ScaledRow<R> out{y, factors[head]};
+      prefetch_heads(x, y, head_dim);
+      if (width != 0) rotate_head(x, out, token.cos, token.turn, width, a.interleaved);
+      for_each_vector(head_dim - width, [&](int64_t i, auto lanes) PF_LAMBDA {
+        out.store(width + i, x.load(width + i, lanes) * load(token.gain + width + i), lanes);
+      });
+    }
+  }
+}
 
 template <class R>
 void rotate_heads(Tag<R>, const RopeArgs& a, const RopeStream& s, const Token& token) {
@@ -121,13 +190,12 @@ void rotate_heads(Tag<R>, const RopeArgs& a, const RopeStream& s, const Token& t
   for (int64_t group = 0; group < s.groups; ++group) {
     R x(s.source.row(token.batch, token.index, 0) + group * s.source_group_stride);
     R y(s.target.row(token.batch, token.index, 0) + group * s.target_group_stride);
+    if (token.gain) {
+      rotate_normed_heads(a, s, token, x, y);
+      continue;
+    }
     for (int64_t head = 0; head < heads; ++head) {
-      // The two halves are read and written in turn, which the hardware's prefetcher follows poorly. A 16-bit
-      // head has too few lines for asking to pay.
-      for (int64_t i = 0; sizeof(*x.data) == 4 && i < head_dim; i += kLineFloats) {
-        __builtin_prefetch(x.data + kRopePrefetch + i);
-        if constexpr (!std::is_same_v<R, StreamedRow>) __builtin_prefetch(y.data + kRopePrefetch + i);
-      }
+      prefetch_heads(x, y, head_dim);
       if (width != 0) rotate_head(x, y, cos, turn, width, interleaved);
       copy_channels(x, y, width, head_dim);
       x.data += source_stride;
@@ -156,9 +224,13 @@ bool same_tables(const RopeStream& s, const RopeStream& t) {
 void rotate_rows(const RopeArgs& a, int64_t begin, int64_t end, bool large) {
   const bool batch_first = a.streams[0].source.batch_stride >= a.streams[0].source.token_stride;
   const int64_t padded = round_up(a.head_dim, kLanes) + kLanes;
-  const Scratch tables(2 * padded);
-  std::fill_n(tables.data(), 2 * padded, 0.f);
+  const Scratch tables((2 + 2 * a.stream_count) * padded);
+  std::fill_n(tables.data(), (2 + 2 * a.stream_count) * padded, 0.f);
   float *const cos = tables, *const turn = tables + padded;
+  const auto gain_of = [&](int stream) { return tables + (2 + 2 * stream) * padded; };  // then the partners'
+  for (int i = 0; i < a.stream_count; ++i) {
+    if (a.streams[i].norm.weight) load_gains(a, a.streams[i], gain_of(i), gain_of(i) + padded);
+  }
 
   for (int64_t row = begin; row < end; ++row) {
     const int64_t batch = batch_first ? row / a.tokens : row % a.batch;
@@ -172,7 +244,12 @@ void rotate_rows(const RopeArgs& a, int64_t begin, int64_t end, bool large) {
         load_tables(a, s, batch, position, cos, turn);
         loaded = &s;
       }
-      rotate_token(a, s, {batch, index, cos, turn}, large);
+      const float* const gain = s.norm.weight ? gain_of(i) : nullptr;
+      if (gain) {
+        fold_gains(gain, gain + padded, s.width, cos, turn);
+        loaded = nullptr;
+      }
+      rotate_token(a, s, {batch, index, cos, turn, gain}, large);
     }
   }
   if (large) fence();

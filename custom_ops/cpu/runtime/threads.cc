@@ -5,6 +5,7 @@
 #include <new>
 #include <optional>
 #include <thread>
+#include <utility>
 
 #include "cpu/runtime/census.h"
 #include "cpu/runtime/interruption.h"
@@ -14,6 +15,7 @@ namespace pf::cpu {
 namespace {
 
 std::atomic<int> chosen_threads{0};
+thread_local bool shares_work = false;  // this thread is one of several in a region
 void (*omp_parallel)(void (*)(void*), void*, unsigned, unsigned) = nullptr;
 int (*omp_max_threads)() = nullptr;
 
@@ -24,10 +26,11 @@ class Team {
 
   // Calls work() on every thread, the caller included, and rethrows the first exception.
   void run(int threads) {
+    is_shared_ = threads > 1 && tasks_ > 1;
     if (census_threads() > 0) {
       const CountedRegion region(threads > 1 ? tasks_ : 1);
       enter(this);
-    } else if (threads > 1 && tasks_ > 1) {
+    } else if (is_shared_) {
       // The team always has its full size: resizing it would stop and start threads.
       omp_parallel(enter, this, num_threads(), 0);
     } else {
@@ -49,15 +52,18 @@ class Team {
   static void enter(void* self) {
     Team& team = *static_cast<Team*>(self);
     const Interruption* const outer = Interruption::exchange_current(team.interruption_);
+    const bool shared_outside = std::exchange(shares_work, shares_work || team.is_shared_);
     try {
       team.work();
     } catch (...) {  // an exception may not leave a parallel region
       if (!team.failed_.exchange(true)) team.error_ = std::current_exception();
     }
+    shares_work = shared_outside;
     Interruption::exchange_current(outer);
   }
 
   const Interruption* const interruption_ = Interruption::current();
+  bool is_shared_ = false;
   std::atomic<int64_t> next_{0};
   std::atomic<bool> failed_{false};
   std::exception_ptr error_;
@@ -122,6 +128,7 @@ void use_openmp(void (*parallel)(void (*)(void*), void*, unsigned, unsigned), in
 void set_num_threads(int threads) { chosen_threads = threads; }
 
 int num_threads() {
+  if (shares_work) return 1;
   if (const int imagined = census_threads()) return imagined;
   if (!omp_parallel) return 1;
   const int chosen = chosen_threads;

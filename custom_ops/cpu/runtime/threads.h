@@ -12,7 +12,7 @@ namespace pf::cpu {
 PF_EXPORT void use_openmp(void (*parallel)(void (*)(void*), void*, unsigned, unsigned), int (*max_threads)());
 
 PF_EXPORT void set_num_threads(int threads);  // 0 follows the OpenMP runtime
-PF_EXPORT int num_threads();
+PF_EXPORT int num_threads();                  // 1 within a task, so that a kernel can call another
 
 // Calls body(context, i) for i in [0, tasks) on `threads` threads, which claim tasks in rising order.
 void run_tasks(int64_t tasks, int threads, void (*body)(const void*, int64_t), const void* context);

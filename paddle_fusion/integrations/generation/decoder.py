@@ -16,10 +16,12 @@ from paddle_fusion.integrations.form import Declined
 from paddle_fusion.integrations.generation.rehearsal import MAX_TOKENS, Rehearsal
 from paddle_fusion.integrations.generation.stack import stack_path, sublayer
 from paddle_fusion.integrations.linears import FusedHead
+from paddle_fusion.integrations.mixture import FusedMixture
 from paddle_fusion.integrations.norms import FusedNorm
 from paddle_fusion.integrations.serving import FusedForward, fused_forward, is_hooked
 from paddle_fusion.nn.model_linears import FusedView, why_not_plain
 from paddle_fusion.nn.watched import values_of
+from paddle_fusion.ops.linear import GATED
 from paddle_fusion.ops.weight import ROW_MAJOR, pack
 from paddle_fusion.rotary.config import read_config
 
@@ -51,7 +53,7 @@ class ModelDecoder:
         if not isinstance(norm.form, FusedNorm) or not all(isinstance(x.form, FusedBlock) for x in blocks):
             raise Declined(f"{path} is not pre-norm blocks and then a norm")
         try:
-            rope = read_config(stack.config, None)
+            rope = read_config(stack.config, "full_attention")
         except (AttributeError, TypeError, ValueError) as error:
             raise Declined(f"its rotary settings cannot be read: {error}") from error
         rehearsal = Rehearsal(model, path, blocks, rope)
@@ -65,6 +67,8 @@ class ModelDecoder:
             rope=rope | {"interleaved": settings[0].pop("interleaved")},
             windows=windows,
             padding_id=rehearsal.padding_id,
+            embedding_scale=rehearsal.embedding_scale,
+            logit_softcap=rehearsal.logit_softcap,
             **settings[0],
         )
         return cls(model, path, spec, list(forms), norm.form, head)
@@ -114,16 +118,18 @@ def _require_plain_layers(model: Layer, path: str, head: FusedHead | None) -> No
 
 
 def _settings_of(block: FusedBlock, last_norm: FusedNorm) -> dict[str, Any]:
-    attention, norms = block.attention, (*block.norms, last_norm)
-    if any(norm.centred or norm.eps != last_norm.eps for norm in norms):
-        raise Declined("its norms are not RMSNorms with one eps")
-    if block.mlp.activation != "swiglu" or attention.groups not in (1, attention.kv_heads):
+    attention = block.attention
+    kinds = {(x.centred, x.eps, x.offset) for x in (*block.norms, last_norm, attention.norm or last_norm)}
+    if len(kinds) > 1 or last_norm.centred:
+        raise Declined("its norms are not RMSNorms of one kind")
+    if block.mlp.activation not in GATED or attention.groups not in (1, attention.kv_heads):
         raise Declined("its blocks are of a kind that the engine lacks")
     return {
         "num_heads": attention.heads,
         "num_kv_heads": attention.kv_heads,
         "head_dim": attention.head_dim,
         "norm_eps": last_norm.eps,
+        "weight_offset": last_norm.offset,
         "scale": attention.scale,
         "grouped_qkv": attention.groups > 1,
         "interleaved": attention.rule.interleaved,
@@ -131,17 +137,22 @@ def _settings_of(block: FusedBlock, last_norm: FusedNorm) -> dict[str, Any]:
 
 
 def _layer_weights(block: Layer, form: FusedBlock) -> LayerWeights:
-    first_norm, attention, second_norm, mlp = (block._sub_layers[name] for name in form.weights)
+    attention, mlp = (block._sub_layers[name] for name in form.weights[1:4:2])
     *projections, output = form.attention.weights
-    gate_up, down = form.mlp.views(mlp)
-    return LayerWeights(
-        form.norms[0].operands(first_norm)[0],
-        _borrowed(FusedView(attention, *projections)),
-        _borrowed(FusedView(attention, output)),
-        form.norms[1].operands(second_norm)[0],
-        _borrowed(gate_up, form.mlp.activation),
-        _borrowed(down),
+    names = "attention_norm", "mlp_norm", "attention_out_norm", "mlp_out_norm"
+    parts: dict[str, Any] = dict(
+        zip(names, (norm.weight for norm in form.norm_operands(block)), strict=False)
     )
+    parts |= {name: form.attention.head_norms(attention).get(name) for name in ("q_norm", "k_norm")}
+    dense: Any = form.mlp
+    if isinstance(dense, FusedMixture):
+        parts["moe"] = dense.mixture(mlp)
+        mlp, dense = mlp._sub_layers[dense.weights[-1]], dense.shared
+    if dense:
+        gate_up, down = dense.views(mlp)
+        parts |= {"gate_up": _borrowed(gate_up, dense.activation), "down": _borrowed(down)}
+    qkv, out = (_borrowed(FusedView(attention, *names)) for names in (projections, [output]))
+    return LayerWeights(qkv=qkv, out=out, **parts)
 
 
 def _borrowed(view: FusedView, activation: str | None = None) -> BorrowedLinear:

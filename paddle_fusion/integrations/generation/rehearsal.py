@@ -8,6 +8,8 @@ quick enough to precede every call.
 from __future__ import annotations
 
 import contextvars
+import inspect
+import math
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -21,9 +23,17 @@ from paddle.nn import Layer
 from paddle_fusion.core.dispatch import in_scope
 from paddle_fusion.core.indices import take
 from paddle_fusion.core.layouts import relayout
+from paddle_fusion.core.precision import widen
 from paddle_fusion.core.tensors import beside
 from paddle_fusion.integrations.form import Declined
-from paddle_fusion.integrations.generation.stack import Prompt, arguments_of, prompts_in, sublayer
+from paddle_fusion.integrations.generation.stack import (
+    DEEP_FEATURES,
+    DEEP_MASK,
+    Prompt,
+    arguments_of,
+    prompts_in,
+    sublayer,
+)
 from paddle_fusion.integrations.masks import AttentionMask
 from paddle_fusion.integrations.overrides import Override, shallow_copy, with_forward, with_replaced
 from paddle_fusion.integrations.probes import noise
@@ -59,13 +69,16 @@ class Rehearsal:
         self.ids[_PADDING + 1] = self.token if self.padding_id is None else self.padding_id
         reach = min(700, (rope["max_position_embeddings"] or 700) // 2)  # far enough to show a slow frequency
         self.offsets = np.array([reach, reach // 7, reach // 3])
+        self.embedding_scale = 1.0
+        self.logit_softcap = getattr(model.config, "final_logit_softcapping", None)
         self.observed: list[Observed] = []
         self.max_length = MAX_TOKENS  # up to which the model agrees with the engine
         self._real_windows: dict[int, int] = {}
         self._prompt: Prompt | None = None
         self._length = _LENGTH - 1  # of the sequence, in the present pass
         self._next = 0  # the block that is due; then the norm, and then the head
-        self._handed_on: Tensor | None = None
+        self._handed_on: Any = None
+        self._planes: list[Tensor] = []  # that are added after the first blocks
         self._checked: Any = None  # the last block's form and the arguments that it was checked on
 
     def run(self, use_cache: bool) -> list[Observed]:
@@ -84,7 +97,16 @@ class Rehearsal:
             raise
         except Exception as error:
             raise Declined(f"its generation refuses a probe: {error!r:.120}") from error
-        if tokens.tolist() != [[self.token] * 2] or score.astype("float32").item() != _LOGIT:
+        expected = (
+            _LOGIT
+            if self.logit_softcap is None
+            else self.logit_softcap * math.tanh(_LOGIT / self.logit_softcap)
+        )
+        tolerance = 1e-5 if score.dtype == paddle.float32 else 1e-2
+        if (
+            tokens.tolist() != [[self.token] * 2]
+            or abs(score.astype("float32").item() / expected - 1) > tolerance
+        ):
             raise Declined("it changes the logits after its head")
         return self.observed
 
@@ -122,21 +144,43 @@ class Rehearsal:
                 np.array([0, *self.offsets])[-len(ids) :, None, None] if ids.ndim == 3 else self.offsets[:1]
             )
             arguments["position_ids"] = ids + beside(ids, offsets).astype(ids.dtype)
+        self._planes = []
+        if DEEP_FEATURES in inspect.signature(type(stack).forward).parameters:
+            x = arguments["inputs_embeds"]
+            self._planes = [
+                beside(x, noise(i, *x.shape)).astype(x.dtype) for i in range(len(self.fused) // 2 + 1)
+            ]
+            arguments[DEEP_MASK] = paddle.ones_like(x[..., 0], "bool")
+            arguments[DEEP_FEATURES] = [plane[0] for plane in self._planes]
         return type(stack).forward(stack, **arguments)
 
     def _hand_on(self, index: int, x: Tensor) -> Tensor:
         if index != self._next:
             raise Declined("it does not run each of its blocks once, and then its norm and its head")
+        terms = [self._handed_on, *self._planes[index - 1 : index]]
         if index == 0:
-            ids = self.ids[: self._length][-x.shape[1] :]
-            kept = beside(x, (ids != self.padding_id)[:, None].astype("float32")).astype(x.dtype)
-            self._handed_on = (take(self.table, beside(x, ids)) * kept)[None]
-        if x is not self._handed_on and not np.array_equal(x.numpy(), self._handed_on.numpy()):  # type: ignore[union-attr]
-            raise Declined(
-                f"it changes the hidden states {'between its parts' if index else 'after the embedding'}"
-            )
+            self._check_embedding(x)
+        elif (x is not terms[0] or len(terms) > 1) and not _close(x, sum(map(widen, terms))):
+            raise Declined("it changes the hidden states between its parts")
         self._next, self._handed_on = index + 1, beside(x, noise(index, *x.shape)).astype(x.dtype)
         return self._handed_on
+
+    def _check_embedding(self, x: Tensor) -> None:
+        ids = self.ids[: self._length][-x.shape[1] :]
+        rows = widen(take(self.table, beside(x, ids))) * beside(
+            x, (ids != self.padding_id)[:, None].astype("float32")
+        )
+        root = (
+            beside(x, np.array(x.shape[2] ** 0.5, "float32"))
+            .astype(self.table.dtype)
+            .astype("float32")
+            .item()
+        )
+        for scale in (1.0, root) if self._length == _LENGTH else (self.embedding_scale,):
+            if _close(x, rows[None] * scale):
+                self.embedding_scale = scale
+                return
+        raise Declined("it changes the hidden states after the embedding")
 
     def _norm(self, x: Tensor) -> Tensor:
         return self._hand_on(len(self.fused), x)
@@ -217,6 +261,11 @@ class Rehearsal:
             if abs(count - small) <= 1:
                 return window + count - small - 1
         return count - 1
+
+
+def _close(x: Tensor, expected: Tensor) -> bool:
+    tolerance = 1e-6 if x.dtype == paddle.float32 else 1e-2
+    return x.shape == expected.shape and np.allclose(widen(x).numpy(), expected.numpy(), tolerance, 0)
 
 
 def _dense(mask: AttentionMask, queries: int, keys: int) -> np.ndarray:

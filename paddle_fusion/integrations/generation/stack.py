@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import contextvars
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
+from paddle_fusion.core.indices import take
+from paddle_fusion.core.tensors import beside
 from paddle_fusion.integrations.form import Declined
 from paddle_fusion.integrations.overrides import with_forward, with_replaced
 
 _PARTS = {"embed_tokens", "layers", "norm"}
-_READ = {"input_ids", "inputs_embeds", "position_ids", "attention_mask"}
+DEEP_MASK, DEEP_FEATURES = "visual_pos_masks", "deepstack_visual_embeds"  # Qwen3-VL adds them after blocks
+_READ = {"input_ids", "inputs_embeds", "position_ids", "attention_mask", DEEP_MASK, DEEP_FEATURES}
 _WITHOUT_EFFECT = {"use_cache", "return_dict", "past_key_values", "cache_position"}
 
 
 class Prompt(NamedTuple):
     """One row."""
 
-    embeddings: Tensor | None  # [S, hidden]; None if the stack looks the ids up
+    embeddings: Tensor | None  # [S, hidden] or [S, planes, hidden]; None if the stack looks the ids up
     positions: np.ndarray  # [axes, S]
     kept: np.ndarray  # [S], bool
 
@@ -50,9 +54,21 @@ def prompts_in(arguments: Mapping[str, Any]) -> list[Prompt]:
     if kept.shape != (batch, length) or not is_padded_on_the_left(kept):
         raise Declined("its mask is not padding on the left")
     axes = np.arange(length) if positions is None else positions.numpy().astype("int64")
+    if arguments.get(DEEP_FEATURES) is not None:
+        embeddings = _with_planes(embeddings, arguments[DEEP_MASK], arguments[DEEP_FEATURES])
     # Of four axes, the first only counts the text.
     axes = axes[-3:] if axes.ndim == 3 else np.broadcast_to(axes, (1, batch, length))
     return [Prompt(None if embeddings is None else embeddings[i], axes[:, i], kept[i]) for i in range(batch)]
+
+
+def _with_planes(embeddings: Tensor, mask: Tensor, features: Sequence[Tensor]) -> Tensor:
+    """[B, S, 1 + len(features), hidden]. Each of `features` has a row for each token that `mask` marks."""
+    marked = mask.numpy().reshape(embeddings.shape[:2])
+    rows = beside(embeddings, marked.cumsum().reshape(marked.shape) * marked)
+    planes = [
+        take(paddle.concat([paddle.zeros_like(x[:1]), x]), rows).astype(embeddings.dtype) for x in features
+    ]
+    return paddle.stack([embeddings, *planes], axis=2)
 
 
 def is_padded_on_the_left(kept: np.ndarray) -> bool:

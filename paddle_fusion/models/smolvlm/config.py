@@ -5,8 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from paddle_fusion.models.decoder import decoder_config
+from paddle_fusion.models.families import llama
 from paddle_fusion.models.folder import read_json
-from paddle_fusion.models.llama import decoder_config
 from paddle_fusion.models.settings import Config, completed
 
 _DEFAULTS = {"image_token_id": 128257, "scale_factor": 2, "tie_word_embeddings": False}
@@ -32,7 +33,7 @@ def read_config(folder: Path) -> Config:
     if given.get("model_type") not in ("idefics3", "smolvlm"):
         raise ValueError(f"{folder} is a {given.get('model_type', 'nameless')} model; expected a SmolVLM")
     config = completed("config", given, _DEFAULTS, {"quantization_config": (None,)})
-    text = config["text_config"] = decoder_config("text_config", given.get("text_config"))
+    text = config["text_config"] = decoder_config("text_config", given.get("text_config"), llama.FAMILY)
     text["tie_word_embeddings"] = text["tie_word_embeddings"] or config["tie_word_embeddings"]
     vision = completed("vision_config", given.get("vision_config"), _VISION_DEFAULTS, _VISION_SUPPORTED)
     config["vision_config"] = vision

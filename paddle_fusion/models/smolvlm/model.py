@@ -12,8 +12,9 @@ from PIL import Image
 
 from paddle_fusion.engine import DecoderSpec, Request
 from paddle_fusion.models.checkpoint import Checkpoint
+from paddle_fusion.models.decoder import decoder_weights
+from paddle_fusion.models.families import llama
 from paddle_fusion.models.folder import model_folder
-from paddle_fusion.models.llama import decoder_weights
 from paddle_fusion.models.smolvlm import DEFAULT_MODEL
 from paddle_fusion.models.smolvlm.config import read_config
 from paddle_fusion.models.smolvlm.processor import Processor
@@ -41,7 +42,7 @@ class SmolVLM:
         self.spec = DecoderSpec.from_config(config["text_config"])
         self.processor = Processor(folder, config)
         loader.release_free_memory()  # what parsing the tokenizer left behind
-        self.weights = decoder_weights(checkpoint, "model.text_model", config["text_config"])
+        self.weights = decoder_weights(checkpoint, "model.text_model", config["text_config"], llama.FAMILY)
         self.tower = VisionTower(checkpoint, config)
 
     def request(

@@ -34,6 +34,7 @@ def _rope_append_formula(
     groups: int = 1,
     interleaved: bool = False,
     capacity: int | None = None,  # must not matter
+    **norms: Any,
 ) -> Result:
     start, tokens = 0 if past_k is None else past_k.shape[1], qkv.shape[1]
     if cos is None:
@@ -41,7 +42,16 @@ def _rope_append_formula(
     if position_ids is None and cos.shape[-2] > tokens:  # longer tables start at position 0
         position_ids = np.arange(start, start + tokens)
     (q, k, v), _ = rope_qkv_formula(
-        r, qkv, cos, sin, num_heads, num_kv_heads, position_ids, groups=groups, interleaved=interleaved
+        r,
+        qkv,
+        cos,
+        sin,
+        num_heads,
+        num_kv_heads,
+        position_ids,
+        groups=groups,
+        interleaved=interleaved,
+        **norms,
     )
     if past_k is not None:
         k, v = np.concatenate([past_k, k], 1), np.concatenate([past_v, v], 1)
@@ -144,6 +154,9 @@ def _appending_cases() -> Iterator[Case]:
         yield append("own-tables", 2, 3, 5, (2, 1), 72, **tables(2, 3, 72))
         yield append("long-tables", 2, 3, 5, (2, 2), 8, **tables(11, 8, dtype="float32"))
         yield append("pairs-10-of-17", 2, 5, 2, (3, 1), 17, **tables(5, 10), interleaved=True)
+        gain = normal(20, mean=1.0, spread=0.3, trainable=False)
+        yield append("norms", 2, 3, 4, (6, 2), 20, **tables(3, 12), q_norm=gain, k_norm=gain, eps=0.1)
+        yield append("norms-no-tables", 1, 2, 4, (2, 1), 20, k_norm=gain, weight_offset=1.0)
         yield append("groups", 1, 4, 3, (4, 2), 20, **tables(4, 12), groups=2)
         yield append("fills-the-cache", 2, 3, 5, (2, 1), 8, **tables(3, 8), capacity=8)
         yield append("grows-the-cache", 2, 4, 5, (2, 1), 8, **tables(4, 8), capacity=6)

@@ -48,8 +48,8 @@ def _linear_formula(
         [np.zeros(n, x.dtype) if b is None else b for b, n in zip(biases, widths, strict=True)]
     )
     y, undo_activation = r(r(x @ weight) + bias), None
-    if activation == "swiglu":
-        (y,), undo_activation = gated_formula("silu", r, y)
+    if activation in ("swiglu", "geglu"):
+        (y,), undo_activation = gated_formula("silu" if activation == "swiglu" else "gelu_tanh", r, y)
     elif activation is not None:
         (y,), undo_activation = bias_act_formula(r, y, None, activation)
 
@@ -66,11 +66,19 @@ def _linear_formula(
 
 
 def _normed_linear_formula(
-    r: Round, x: Array, norm_weight: Array, norm_bias: Array = None, eps: float = 1e-6, **linear: Any
+    r: Round,
+    x: Array,
+    norm_weight: Array,
+    norm_bias: Array = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    **linear: Any,
 ) -> Result:
     """LayerNorm if there is a `norm_bias`, and else RMSNorm."""
     centred = norm_bias is not None
-    (normed,), undo_norm = norm_formula(centred, r, x, weight=norm_weight, bias=norm_bias, eps=eps)
+    (normed,), undo_norm = norm_formula(
+        centred, r, x, weight=norm_weight, bias=norm_bias, eps=eps, weight_offset=weight_offset
+    )
     outputs, undo_linear = _linear_formula(r, normed, **linear)
 
     def backward(dy: Array) -> dict[str, Array]:
@@ -131,11 +139,13 @@ def _prepare_normed_linear(
     eps: float = 1e-6,
     residual: Tensor | None = None,
     then: Any = None,
+    weight_offset: float = 0.0,
     **layer: Any,
 ) -> Prepared:
     norm = None
     if norm_weight is not None:
-        norm = (pf.nn.RMSNorm if norm_bias is None else paddle.nn.LayerNorm)(x.shape[-1], eps)
+        rms = partial(pf.nn.RMSNorm, weight_offset=weight_offset)
+        norm = (rms if norm_bias is None else paddle.nn.LayerNorm)(x.shape[-1], eps)
         norm.weight = as_parameter(norm_weight)
         if norm_bias is not None:
             norm.bias = as_parameter(norm_bias)
@@ -249,6 +259,7 @@ def _linear_cases() -> Iterator[Case]:
         yield stored(
             f"{kind}-swiglu", (13, 35), (33, 33), biases=(1,), activation="swiglu", add_residual=True
         )
+        yield stored(f"{kind}-geglu", (13, 35), (42,), biases=(0,), activation="geglu")
         yield stored(f"{kind}-merged-swiglu", (2, 24), (42,), biases=(0,), activation="swiglu")
         yield stored(f"many-rows-{kind}", (531, 270), (199,), biases=(0,), activation="silu")
         yield stored(f"no-rows-{kind}", (0, 8), (6, 3), biases=(0,))
@@ -263,6 +274,7 @@ def _linear_cases() -> Iterator[Case]:
 def _normed_linear_cases() -> Iterator[Case]:
     normed = partial(_linear, "normed_linear")
     yield normed("model", (2, 8, 64), (96, 96), activation="swiglu")
+    yield normed("gemma", (3, 35), (20, 20), activation="geglu", weight_offset=1.0)
     yield normed("width-17", (3, 5, 17), (17,), biases=(0,), add_residual=True, eps=0.1)
     yield normed("many-rows", (531, 72), (50, 19), "bfloat16", activation="gelu_tanh")
     yield normed("float32-norm", (4, 40), (9,), norm_weight=_parameter(40, mean=1.0, dtype="float32"))

@@ -12,6 +12,7 @@ from ..framework import F, Tensor, paddle, pf
 from ..inputs import fixed, ids, model_tables, normal, tables
 from ..numerics import Array, Result, Round, relayout
 from ..spec import Case, Operator, Prepared, case
+from .norm import norm_formula
 
 
 def _rotate(
@@ -77,20 +78,31 @@ def rope_qkv_formula(
     groups: int = 1,
     interleaved: bool = False,
     layout: str = "bshd",
+    q_norm: Array = None,
+    k_norm: Array = None,
+    **norm: float,
 ) -> Result:
+    def normed(x: Array, weight: Array) -> Result:
+        if weight is None:
+            return (x,), lambda dy: {"x": dy}
+        return norm_formula(False, r, x, weight=weight, **{"eps": 1e-6} | norm)
+
     total = num_heads + 2 * num_kv_heads
     heads = qkv.reshape(*qkv.shape[:2], total, qkv.shape[2] // total)
     cuts = [num_heads // groups, (num_heads + num_kv_heads) // groups]
     of_q, of_k, of_v = (part.ravel() for part in np.split(np.arange(total).reshape(groups, -1), cuts, axis=1))
     key_tables = (cos, sin) if key_cos is None else (key_cos, key_sin)
-    q, undo_q = _rotate(r, heads[:, :, of_q], cos, sin, position_ids, interleaved, layout)
-    k, undo_k = _rotate(r, heads[:, :, of_k], *key_tables, position_ids, interleaved, layout)
+    (q,), undo_q_norm = normed(heads[:, :, of_q], q_norm)
+    (k,), undo_k_norm = normed(heads[:, :, of_k], k_norm)
+    q, undo_q = _rotate(r, q, cos, sin, position_ids, interleaved, layout)
+    k, undo_k = _rotate(r, k, *key_tables, position_ids, interleaved, layout)
 
     def backward(dq: Array, dk: Array, dv: Array) -> dict[str, Array]:
         d = np.empty_like(heads)
-        d[:, :, of_q], dcos, dsin = undo_q(dq)
-        d[:, :, of_k], dkey_cos, dkey_sin = undo_k(dk)
-        d[:, :, of_v] = dv
+        dq, dcos, dsin = undo_q(dq)
+        dk, dkey_cos, dkey_sin = undo_k(dk)
+        of_q_norm, of_k_norm = undo_q_norm(dq), undo_k_norm(dk)
+        d[:, :, of_q], d[:, :, of_k], d[:, :, of_v] = of_q_norm["x"], of_k_norm["x"], dv
         if key_cos is None:
             dcos, dsin = dcos + dkey_cos, dsin + dkey_sin
         return {
@@ -99,7 +111,7 @@ def rope_qkv_formula(
             "sin": dsin,
             "key_cos": dkey_cos,
             "key_sin": dkey_sin,
-        }
+        } | {name: x["weight"] for name, x in (("q_norm", of_q_norm), ("k_norm", of_k_norm)) if "weight" in x}
 
     return (q, k, heads[:, :, of_v]), backward
 
@@ -167,6 +179,11 @@ def _cases() -> Iterator[Case]:
     yield rope("nothing-rotated", 2, 3, 4, **tables(3, 0))
     yield rope("no-tokens", 2, 0, 8, **tables(4, 8))
     yield rope("no-batch", 0, 3, 8, **tables(4, 8))
+    gain = normal(64, mean=1.0, spread=0.3)
+    yield merged("model-norms", 2, 8, 64, **model_tables(8, 64), q_norm=gain, k_norm=gain, groups=2)
+    gain = normal(17, spread=0.3, dtype="float32")
+    yield merged("norms-10-of-17", 2, 5, 17, **tables(5, 10), q_norm=gain, k_norm=gain, weight_offset=1.0)
+    yield merged("norm-of-k-pairs", 2, 5, 17, **tables(5, 10), k_norm=gain, eps=0.5, interleaved=True)
     yield merged("model", 2, 8, 64, **model_tables(20, 64), position_ids=ids(2, 8, below=20))
     yield merged("sbhd", 5, 2, 6, **tables(5, 1, 1, 6, dtype="float32"), layout="sbhd")
     yield merged("key-tables", 2, 3, 8, **tables(3, 8), **tables(4, 4, prefix="key_"))

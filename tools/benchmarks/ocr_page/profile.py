@@ -48,9 +48,10 @@ def split(pipeline: Any, new_tokens: int) -> dict[str, float]:
         seconds[phase] += time.perf_counter() - start
 
     entered: list[float] = []
+    ours = set(map(id, vars(kernels).values()))
 
     def trace(frame: Any, event: str, function: Any) -> None:
-        if event.startswith("c_") and str(function.__module__).endswith("native._kernels"):
+        if event.startswith("c_") and id(function) in ours:
             if event == "c_call":
                 entered.append(time.perf_counter())
             elif (start := entered.pop()) and not entered:

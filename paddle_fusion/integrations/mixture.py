@@ -1,0 +1,177 @@
+"""The form of a mixture of experts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from paddle_fusion.core.precision import narrow, widen
+from paddle_fusion.integrations.form import Call, Declined, Form, Signature
+from paddle_fusion.integrations.mlp import FusedMLP
+from paddle_fusion.integrations.plan import Plan
+from paddle_fusion.integrations.probes import Probe, Rows
+from paddle_fusion.integrations.twin import is_projection
+from paddle_fusion.nn import watched
+from paddle_fusion.nn.model_linears import FusedView
+from paddle_fusion.ops.decoder import Mixture
+from paddle_fusion.ops.linear import GATED, Operands, epilogue, linear, normalised
+from paddle_fusion.ops.moe import Expert, Routing, mix_experts, route
+from paddle_fusion.ops.weight import row_major
+
+ROUTERS = ("gate", "router")
+_SHARED = ("shared_experts", "shared_expert")
+_STACKS = ("gate_up_proj", "down_proj")  # [experts, in, out]
+_TOP_K = ("top_k", "num_experts_per_tok", "k")
+
+
+@dataclass(frozen=True)
+class FusedMixture(Form):
+    """`weights` names the router, the experts and any shared ones. A second result is the router's logits."""
+
+    weights: tuple[str, ...]
+    top_k: int
+    scoring: str
+    renormalize: bool
+    activation: str
+    expert: FusedMLP | None  # each one's form; None if their weights are stacked
+    shared: FusedMLP | None
+
+    description = "routing, and tokens sorted by expert"
+
+    def probes(self, layer: nn.Layer, signature: Signature) -> Iterable[Probe]:
+        width = layer._sub_layers[self.weights[0]].parameters()[0].shape[0]
+        return [Rows(shape, width, (1, 0.3, 3)) for shape in ((2, 5), (7,))]
+
+    def accepts(self, layer: nn.Layer, call: Call) -> bool:
+        return isinstance(call.x, Tensor)  # which experts run depends on its values
+
+    def run(self, layer: nn.Layer, call: Call) -> Any:
+        y, logits = self._mix(layer, call)
+        return call.result(y, narrow(logits.flatten(0, -2), y))
+
+    def output(self, layer: nn.Layer, call: Call) -> Tensor:
+        return self._mix(layer, call)[0]
+
+    def mixture(self, layer: nn.Layer) -> Mixture:
+        experts = [self._operands(layer, index) for index in range(self._count(layer))]
+        if (router := self._router(layer)) is None or any(None in expert for expert in experts):
+            raise Declined("its router or one of its experts is not a plain Linear")
+        return Mixture(router, None, self._routing, experts, self.activation)
+
+    @property
+    def _routing(self) -> Routing:
+        return Routing(self.top_k, self.scoring, self.renormalize)
+
+    def _mix(self, layer: nn.Layer, call: Call) -> tuple[Tensor, Tensor]:
+        x, residual = normalised(call.x, call.norm), call.residual
+        router, experts = self._router(layer), layer._sub_layers[self.weights[1]]
+        logits = linear(widen(x), router) if router else layer._sub_layers[self.weights[0]](x)
+        weights, chosen = route(logits, None, self._routing)
+        if self.shared:
+            residual = self.shared.apply(layer._sub_layers[self.weights[2]], x, residual)
+        trained = self._count(layer) if layer.training and paddle.is_grad_enabled() else 0
+        operands = {index: self._operands(layer, index) for index in {*chosen.numpy().flat, *range(trained)}}
+        if self.expert is None or all(None not in expert for expert in operands.values()):
+            return mix_experts(
+                x, weights, chosen, operands.__getitem__, self.activation, residual, trained
+            ), logits
+        # Adapters or hooks: every expert that is used sees every token.
+        shares = (
+            (weights * (chosen == index).astype(weights.dtype)).sum(-1, keepdim=True) for index in operands
+        )
+        outputs = (self.expert.apply(experts[int(index)], x) for index in operands)
+        y = sum(widen(output) * share for output, share in zip(outputs, shares, strict=True))
+        return epilogue([narrow(y, x)], None, residual), logits
+
+    def _count(self, layer: nn.Layer) -> int:
+        experts = layer._sub_layers[self.weights[1]]
+        return len(experts) if self.expert else experts._parameters[_STACKS[0]].shape[0]
+
+    def _router(self, layer: nn.Layer) -> Operands | None:
+        router = layer._sub_layers[self.weights[0]]
+        if is_projection(router):
+            return FusedView(layer, self.weights[0]).operands()
+        return (row_major(router._parameters["weight"]),), (None,)
+
+    def _operands(self, layer: nn.Layer, index: int) -> Expert:
+        experts, index = layer._sub_layers[self.weights[1]], int(index)
+        if self.expert:
+            first, second = (view.operands() for view in self.expert.views(experts[index]))
+        else:
+            first, second = (_slice_of(experts._parameters[name], index) for name in _STACKS)
+        return first, second  # type: ignore[return-value]
+
+
+class PackedStack(watched.PackedCopy):
+    """A copy of a weight that is [experts, in, out], beside the parameter's own values."""
+
+    def __init__(self, weight: Tensor, weight_dtype: str, compute_dtype: str | None, gated: bool) -> None:
+        self._settings = weight_dtype, compute_dtype, gated
+        super().__init__(weight[0], *self._settings)
+        self.replaces_source = False
+        self.store(weight)
+
+    def store(self, weight: Tensor, name: str = "weight") -> None:
+        if weight.ndim == 2:
+            return super().store(weight, name)
+        self.slices = [watched.PackedCopy(x, *self._settings) for x in weight]
+
+
+def _slice_of(stack: Tensor, index: int) -> Operands:
+    if not isinstance(stack, watched.WatchedParameter) or (
+        paddle.is_grad_enabled() and not stack.stop_gradient
+    ):
+        return (row_major(stack[index]),), (None,)
+    watched.follow_writes(stack)
+    parts = stack.packed.slices[index].parts  # type: ignore[attr-defined]
+    return parts, (None,) * len(parts)
+
+
+def is_mixture(layer: nn.Layer) -> bool:
+    return "experts" in layer._sub_layers and any(name in layer._sub_layers for name in ROUTERS)
+
+
+class AnyMixture:
+    def plan(self, layer: nn.Layer, plan: Plan) -> str:
+        names = [name for name in (*ROUTERS, "experts", *_SHARED) if layer._sub_layers.get(name) is not None]
+        router, experts, *shared = (layer._sub_layers[name] for name in names)
+        stacked = experts._parameters.keys() == set(_STACKS)
+        if [x.ndim for x in router.parameters()][:1] != [2] or not (
+            stacked or isinstance(experts, nn.LayerList)
+        ):
+            raise Declined("its router and experts are not of a known kind")
+        expert = None if stacked else _common_form(list(experts), plan)
+        counts = [
+            x
+            for holder in (layer, router)
+            for name in _TOP_K
+            if type(x := getattr(holder, name, None)) is int
+        ]
+        activations = [expert.activation] if expert else GATED
+        form = FusedMixture(
+            tuple(names), 1, "", True, "", expert, _common_form(shared, plan) if shared else None
+        )
+        choices = product(dict.fromkeys(counts), ("softmax", "sigmoid"), (True, False), activations)
+        forms = [replace(form, top_k=k, scoring=s, renormalize=r, activation=a) for k, s, r, a in choices]
+        description = plan.fuse(layer, forms)
+        if not (stacked and plan.weight_dtype):
+            return description
+        for name, stack in experts._parameters.items():
+            values = watched.values_of(stack)
+            plan.copies.append(
+                (stack, PackedStack(values, plan.weight_dtype, plan.compute_dtype, name == _STACKS[0]))
+            )
+        return f"{description}, on a {plan.weight_dtype} copy of the weights"
+
+
+def _common_form(mlps: list[nn.Layer], plan: Plan) -> FusedMLP:
+    forms = {plan.proofs[mlp].form if mlp in plan.proofs else None for mlp in mlps}
+    form = forms.pop() if len(forms) == 1 else None
+    if not isinstance(form, FusedMLP) or form.activation not in GATED:
+        raise Declined("its experts are not gated MLPs of one fused form")
+    return form

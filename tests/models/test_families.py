@@ -1,0 +1,100 @@
+"""Each family on the engine, against what `python -m tools.family_reference` took from Transformers."""
+
+import json
+import shutil
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401 (it lets NumPy read bfloat16)
+import numpy as np
+import paddle
+import pytest
+
+import paddle_fusion as pf
+from paddle_fusion.engine import Engine, Request
+from paddle_fusion.models import load_decoder
+
+safetensors = pytest.importorskip("safetensors.numpy")
+FOLDER = Path(__file__).parent / "families"
+each_family = pytest.mark.parametrize("name", sorted(path.name for path in FOLDER.iterdir()))
+
+
+def request_and_logits(name, **options):
+    with np.load(FOLDER / name / "answers.npz") as archive:
+        inputs = dict(archive)
+    logits = inputs.pop("logits")
+    if "embeddings" in inputs:
+        inputs |= {"embeddings": paddle.to_tensor(inputs["embeddings"]), "image_token": 0}
+    return Request(**inputs, **options), logits
+
+
+def assert_logits(engine, name, tolerance=2e-5):
+    request, expected = request_and_logits(name)
+    assert np.abs(engine.logits(request) - expected).max() < tolerance * np.abs(expected).max()
+
+
+@each_family
+@pytest.mark.parametrize("chunk_size", [1, 5, 64])
+def test_logits(backend, name, chunk_size):
+    assert_logits(
+        Engine(*load_decoder(FOLDER / name), chunk_size=chunk_size, page_size=4, cache_tokens=64), name
+    )
+
+
+@each_family
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+def test_narrow_arithmetic_is_near_and_takes_one_call_a_step(native, name, dtype):
+    engine = Engine(*load_decoder(FOLDER / name, compute_dtype=dtype), cache_tokens=512)
+    request, expected = request_and_logits(name, max_new_tokens=6)
+    assert np.median(np.abs(engine.logits(request) - expected)) < 0.03 * np.abs(expected).max()
+    requests = [request, Request([3, 1, 4], max_new_tokens=6), request]
+    with pf.record_backends() as served:
+        together = [x.tokens for x in engine.generate(requests)]
+    assert served == {("decoder_step", "cpu"): 6}
+    assert together == [engine.generate([x])[0].tokens for x in requests]
+
+
+def edited(name, folder, edit):
+    shutil.copytree(FOLDER / name, folder := folder / name)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(edit(config)))
+    return folder
+
+
+def test_the_older_spelling_of_ernie_vl(tmp_path):
+    def flattened(config):
+        text = config["text_config"]
+        rope = text.pop("rope_parameters")
+        del text["mlp_layer_types"]
+        text |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope, "moe_num_experts": [4, 4]}
+        return text | {
+            "model_type": "ernie4_5_moe_vl",
+            "moe_layer_start_index": [1, 1],
+            "moe_layer_end_index": [3, 2],
+        }
+
+    folder = edited("ernie4_5_vl_moe", tmp_path, flattened)
+    assert_logits(Engine(*load_decoder(folder), cache_tokens=64), "ernie4_5_vl_moe")
+
+
+def test_experts_stacked_as_transformers_4_has_them(tmp_path):
+    path = edited("qwen3_vl_moe", tmp_path, dict) / "model.safetensors"
+    weights = safetensors.load_file(path)
+    safetensors.save_file(
+        {k: x.swapaxes(1, 2).copy() if ".experts." in k else x for k, x in weights.items()}, path
+    )
+    assert_logits(Engine(*load_decoder(path.parent), cache_tokens=64), "qwen3_vl_moe")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model_type": "mamba"},
+        {"hidden_act": "relu"},
+        {"layer_types": ["linear_attention"] * 3},
+        {"vocab_size": None},
+    ],
+    ids=str,
+)
+def test_what_is_not_supported_is_named(tmp_path, change):
+    with pytest.raises((TypeError, ValueError), match=next(iter(change))):
+        load_decoder(edited("qwen3", tmp_path, lambda config: config | change))
