@@ -61,7 +61,7 @@ def build(name: str) -> Any:
     return model
 
 
-def inputs_and_logits(name: str, model: Any) -> dict[str, np.ndarray]:
+def inputs_and_logits(name: str, model: Any) -> dict[str, Any]:
     """As a `Request` takes them. A VLM's prompt has an image: its own embeddings and positions."""
     ids = torch.randint(1, TEXT["vocab_size"], [1, TOKENS])
     if "text_config" not in CONFIGS[name]:

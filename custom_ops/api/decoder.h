@@ -14,7 +14,7 @@ namespace pf {
 
 struct DecoderSpec {
   int heads, kv_heads, head_dim;
-  float norm_eps, weight_offset, scale, softcap;
+  float norm_eps, last_norm_eps, weight_offset, scale, softcap;
   float embedding_scale, logit_softcap;
   bool interleaved, grouped_qkv;
   int64_t padding_id;  // embedded as zeros; negative for none
@@ -80,6 +80,7 @@ struct Decoder {
     embedding_rows = table[0];
     hidden = table[1];
     norm = read_norm(context, ends.norm);
+    norm.eps = spec.last_norm_eps;
     head.read(context, ends.head, hidden, "identity");
   }
 

@@ -39,6 +39,7 @@ class DecoderSpec:
     windows: Sequence[int | None] | None = None
     grouped_qkv: bool = False
     padding_id: int | None = None
+    last_norm_eps: float | None = None  # if it is not `norm_eps`
     weight_offset: float = 0.0
     embedding_scale: float = 1.0
     logit_softcap: float | None = None
@@ -49,6 +50,7 @@ class DecoderSpec:
             checks.integer(name, getattr(self, name), 1)
         check_heads("the spec", self.num_heads, self.num_kv_heads)
         checks.number("norm_eps", self.norm_eps, 0)
+        checks.number("last_norm_eps", self.last_norm_eps or 0, 0)
         for name in ("scale", "weight_offset", "embedding_scale"):
             if name != "scale" or self.scale is not None:
                 checks.number(name, getattr(self, name))

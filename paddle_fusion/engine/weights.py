@@ -22,17 +22,17 @@ from paddle_fusion.ops.linear import GATED, Operands
 class BorrowedLinear:
     """Stands for a `FusedLinear` where the operands belong to another model's layers."""
 
-    operands: Operands
+    held: Operands
     activation: str | None = None
     compute_dtype: str | None = None
 
     @property
     def in_features(self) -> int:
-        return self.operands[0][0].in_features
+        return self.held[0][0].in_features
 
     @property
     def out_features(self) -> int:
-        return sum(weight.out_features for weight in self.operands[0]) // (2 if self.activation else 1)
+        return sum(weight.out_features for weight in self.held[0]) // (2 if self.activation else 1)
 
 
 Projection = FusedLinear | BorrowedLinear
@@ -124,6 +124,7 @@ def bind(spec: DecoderSpec, weights: DecoderWeights, cache: PagedKVCache) -> Dec
         int(spec.num_kv_heads),
         int(spec.head_dim),
         float(spec.norm_eps),
+        float(spec.norm_eps if spec.last_norm_eps is None else spec.last_norm_eps),
         float(spec.weight_offset),
         float(spec.head_dim**-0.5 if spec.scale is None else spec.scale),
         float(spec.softcap or 0),
@@ -161,7 +162,7 @@ def _mixture(name: str, moe: FusedMoE | Mixture, hidden: int) -> Mixture:
         return moe
     if not isinstance(moe, FusedMoE):
         raise TypeError(f"{name} is a {type(moe).__name__}; expected a FusedMoE")
-    experts = [moe.expert(index) for index in range(len(moe.down))]
+    experts = [moe._expert(index) for index in range(len(moe.down))]
     return Mixture(
         _operands(f"{name}.router", moe.router, hidden, None), moe.bias, moe.routing, experts, moe.activation
     )
@@ -183,4 +184,4 @@ def _operands(
     expected = inputs, outputs or layer.out_features, activation
     if found != expected:
         raise ValueError(f"{name} has (in_features, out_features, activation) {found}; expected {expected}")
-    return layer.operands if isinstance(layer, BorrowedLinear) else layer._operands()
+    return layer.held if isinstance(layer, BorrowedLinear) else layer._operands()

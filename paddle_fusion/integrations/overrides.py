@@ -57,7 +57,7 @@ def shallow_copy(x: T, cls: type | None = None) -> T:
 def with_replaced(root: T, replacements: Mapping[str, Any]) -> T:
     """A shallow copy of `root` with other sublayers at these paths, and copies of the layers above them."""
     other: Any = shallow_copy(root)
-    inner = defaultdict(dict[str, Any])
+    inner: dict[str, dict[str, Any]] = defaultdict(dict)
     for path, layer in replacements.items():
         name, _, rest = path.partition(".")
         if rest:

@@ -13,7 +13,6 @@ from paddle_fusion.core.indices import take
 from paddle_fusion.core.tensors import FLOAT_DTYPES, INDEX_DTYPES, UNKNOWN, needs_gradient
 from paddle_fusion.ops.attention_options import ScoreOptions, Window, score_options
 from paddle_fusion.ops.cache import AppendAttention, CachedAttention, RopeAppend, write_rows
-from paddle_fusion.ops.head_norms import head_norms
 from paddle_fusion.ops.head_padding import with_head_dim
 
 _SPARE_TOKENS = 64
@@ -97,7 +96,7 @@ class KVCache:
         """
         end, position_ids = self._locate(qkv, cos, position_ids)
         keys, values, dropped = self._with_room(end)
-        options = num_heads, groups, interleaved, head_norms(q_norm, k_norm, eps, weight_offset)
+        options = num_heads, groups, interleaved, q_norm, k_norm, eps, weight_offset
         q = RopeAppend.run(qkv, cos, sin, position_ids, keys, values, self.length - dropped, *options)
         self._keys, self._values, self._dropped, self.length = keys, values, dropped, end
         return q
@@ -170,7 +169,7 @@ class KVCache:
         scores = score_options(causal, scale, window, softcap, compute_dtype)
         if self.window is not None:
             mask, scores = self._within_window(mask, scores, end, dropped)
-        options = num_heads, groups, interleaved, head_norms(q_norm, k_norm, eps, weight_offset), mask, scores
+        options = num_heads, groups, interleaved, q_norm, k_norm, eps, weight_offset, mask, scores
         output = AppendAttention.run(
             qkv, cos, sin, position_ids, keys, values, self.length - dropped, *options
         )

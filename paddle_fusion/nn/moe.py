@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import paddle
 from paddle import Tensor
@@ -16,7 +16,7 @@ from paddle_fusion.nn.packed import dtypes_named
 from paddle_fusion.ops.linear import GATED
 from paddle_fusion.ops.moe import Expert, Routing, mix_experts, route
 
-GateUp = Tensor | Sequence[Tensor]  # [hidden, 2 * width], or (gate, up)
+GateUp: TypeAlias = Tensor | Sequence[Tensor]  # [hidden, 2 * width], or (gate, up)
 
 
 class FusedMoE(paddle.nn.Layer):
@@ -84,13 +84,13 @@ class FusedMoE(paddle.nn.Layer):
         if len(self.shared):
             residual = self.shared[0](wide, residual, then=self.shared[1])
         trained = len(self.down) if self.weight_dtype is None and paddle.is_grad_enabled() else 0
-        y = mix_experts(wide, weights, chosen, self.expert, self.activation, residual, trained)
+        y = mix_experts(wide, weights, chosen, self._expert, self.activation, residual, trained)
         y = y if wide is x else narrow(y, x)
         return (y, logits) if return_logits else y
 
-    def expert(self, index: int) -> Expert:
-        layers = self._sub_layers  # past Layer.__getattr__, which is slow
-        return layers["gate_up"][index]._operands(), layers["down"][index]._operands()
+    def _expert(self, index: int) -> Expert:
+        layers, name = self._sub_layers, str(index)  # past Layer.__getattr__ and LayerList, which are slow
+        return layers["gate_up"]._sub_layers[name]._operands(), layers["down"]._sub_layers[name]._operands()
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.routing._asdict().items())

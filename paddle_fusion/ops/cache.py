@@ -18,7 +18,7 @@ from paddle_fusion.core.tensors import (
 from paddle_fusion.native.loader import kernels
 from paddle_fusion.ops.attention import Attention
 from paddle_fusion.ops.attention_options import ScoreOptions, check_heads, native_head_dim
-from paddle_fusion.ops.head_norms import NORMS_FOR_INFERENCE, HeadNorms, run_with_norms
+from paddle_fusion.ops.head_norms import NORMS_FOR_INFERENCE, head_norms, run_with_norms
 from paddle_fusion.ops.merged_qkv import check_merged, split_merged
 from paddle_fusion.ops.native import Inputs, NativeOp, Options, Run
 from paddle_fusion.ops.rope import Rope
@@ -38,7 +38,12 @@ class RopeAppend(Operator, name="rope_append"):
     num_heads: int
     groups: int
     interleaved: bool
-    norms: HeadNorms | None
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    eps: float
+    weight_offset: float
+
+    norms = property(head_norms)
 
     native_constraints: ClassVar[tuple[Constraint, ...]] = (NORMS_FOR_INFERENCE,)
 

@@ -34,6 +34,7 @@ class Options(NamedTuple):
     num_kv_heads: int
     head_dim: int
     norm_eps: float
+    last_norm_eps: float
     weight_offset: float
     scale: float
     softcap: float  # 0 for none, as is the logits'
@@ -165,7 +166,8 @@ class DecoderStep(Operator, name="decoder_step"):
                 x = narrow(widen(x) + widen(self._with_given(paddle.zeros_like(x), plane)), x)
         if self.sampled is None:
             return ()
-        logits = linear(take(x, self.sampled), decoder.head, norm=self._norm(decoder.norm))
+        norm = self._norm(decoder.norm)._replace(eps=decoder.options.last_norm_eps)
+        logits = linear(take(x, self.sampled), decoder.head, norm=norm)
         if cap := decoder.options.logit_softcap:
             logits = narrow((widen(logits) / cap).tanh() * cap, logits)
         for history, penalty in zip(self.histories, self.penalties, strict=True):

@@ -36,8 +36,10 @@ class HeadNorms(NamedTuple):
         ]
 
 
-def head_norms(q: Tensor | None, k: Tensor | None, eps: float, weight_offset: float) -> HeadNorms | None:
-    return None if q is None and k is None else HeadNorms(q, k, eps, weight_offset)
+def head_norms(call: Any) -> HeadNorms | None:
+    """An operator has them as four fields, since only a flat call can be repeated without Python."""
+    absent = call.q_norm is None and call.k_norm is None
+    return None if absent else HeadNorms(call.q_norm, call.k_norm, call.eps, call.weight_offset)
 
 
 def run_with_norms(

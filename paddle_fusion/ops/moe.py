@@ -149,11 +149,10 @@ class Experts:
 
     def __init__(self, experts: Iterable[Expert], activation: str) -> None:
         self.experts, self.activation = tuple(experts), activation
-        layers = [layer for expert in self.experts for layer in expert]
-        tensors = [x.data for weights, _ in layers for x in weights]
-        tensors += [x for _, biases in layers for x in biases if x is not None]
-        self.trained = [x for x in tensors if not x.stop_gradient] if paddle.is_grad_enabled() else []
-        self.is_native = not self.trained and dtype_name(tensors[0]) in (*KERNEL_DTYPES, "int8")
+        tensors = paddle.utils.flatten(self.experts) if paddle.is_grad_enabled() else ()
+        self.trained = [x for x in tensors if isinstance(x, Tensor) and not x.stop_gradient]
+        (weights, _), _ = self.experts[0]
+        self.is_native = not self.trained and dtype_name(weights[0].data) in (*KERNEL_DTYPES, "int8")
         self.signature = self.is_native  # all that dispatch reads of it
 
     def native(self) -> tuple[Sequence[Operands], ...]:
@@ -174,9 +173,9 @@ def mix_experts(
     The first `trained` experts take part even so, and get a gradient of zeros.
     """
     indices = chosen.numpy()
-    used = np.union1d(indices, np.arange(trained or int(not indices.size)))
-    experts = Experts(map(expert, used.tolist()), activation)
-    return MoeExperts.run(x, weights, beside(x, used.searchsorted(indices)), residual, experts)
+    used = sorted({*indices.ravel().tolist(), *range(trained)}) or [0]
+    experts = Experts(map(expert, used), activation)
+    return MoeExperts.run(x, weights, beside(x, np.searchsorted(used, indices)), residual, experts)
 
 
 class MoeExperts(Operator, name="moe_experts"):

@@ -20,7 +20,7 @@ from paddle_fusion.core.tensors import (
     untraced,
 )
 from paddle_fusion.native.loader import kernels
-from paddle_fusion.ops.head_norms import NORMS_FOR_INFERENCE, HeadNorms, head_norms, run_with_norms
+from paddle_fusion.ops.head_norms import NORMS_FOR_INFERENCE, head_norms, run_with_norms
 from paddle_fusion.ops.merged_qkv import check_merged, split_merged
 from paddle_fusion.ops.native import Inputs, NativeOp, Run
 from paddle_fusion.ops.rope_tables import check_tables, token_rows
@@ -82,7 +82,10 @@ def rope_qkv(
         key_cos,
         key_sin,
         *options,
-        head_norms(q_norm, k_norm, eps, weight_offset),
+        q_norm,
+        k_norm,
+        eps,
+        weight_offset,
     )
 
 
@@ -142,7 +145,12 @@ class RopeQKV(Operator, name="rope_qkv"):
     groups: int
     interleaved: bool
     layout: str
-    norms: HeadNorms | None
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    eps: float
+    weight_offset: float
+
+    norms = property(head_norms)
 
     native_constraints = (no_gradient("cos", "sin", "key_cos", "key_sin"), NORMS_FOR_INFERENCE)
 

@@ -55,16 +55,18 @@ def test_a_deviation_changes_no_answer(seed, deviation):
         ("config window", "self_attn", "with a small sliding_window"),
         ("far cap", "self_attn", "differs"),
         ("mlp far clamp", "mlp", "differs"),
-        ("qk norm", "self_attn", "its q_norm is not part"),
         ("counter", "self_attn", "keeps state in calls"),
         ("uses weights", "self_attn", "uses the attention weights"),
         ("layer scale", "", "its gamma is not part"),
-        ("four norms", "", "two norms"),
-        ("unit offset", "input_layernorm", "differs"),
     ],
 )
 def test_the_report_says_why(deviation, path, reason):
     assert reason in pf.patch(Block(config_for(0, deviation))).left[path]
+
+
+@pytest.mark.parametrize("variant", ["qk norm", "four norms", "unit offset"])
+def test_the_blocks_of_newer_families_are_fused(variant):
+    assert pf.patch(Block(config_for(0, variant))).replaced.keys() >= PARTS
 
 
 def test_layers_of_one_class_are_proved_apart():

@@ -119,8 +119,10 @@ def _require_plain_layers(model: Layer, path: str, head: FusedHead | None) -> No
 
 def _settings_of(block: FusedBlock, last_norm: FusedNorm) -> dict[str, Any]:
     attention = block.attention
-    kinds = {(x.centred, x.eps, x.offset) for x in (*block.norms, last_norm, attention.norm or last_norm)}
-    if len(kinds) > 1 or last_norm.centred:
+    norms = *block.norms, attention.norm or block.norms[0]
+    if len({x.eps for x in norms}) > 1 or {(x.centred, x.offset) for x in (*norms, last_norm)} != {
+        (False, last_norm.offset)
+    }:
         raise Declined("its norms are not RMSNorms of one kind")
     if block.mlp.activation not in GATED or attention.groups not in (1, attention.kv_heads):
         raise Declined("its blocks are of a kind that the engine lacks")
@@ -128,7 +130,8 @@ def _settings_of(block: FusedBlock, last_norm: FusedNorm) -> dict[str, Any]:
         "num_heads": attention.heads,
         "num_kv_heads": attention.kv_heads,
         "head_dim": attention.head_dim,
-        "norm_eps": last_norm.eps,
+        "norm_eps": norms[0].eps,
+        "last_norm_eps": last_norm.eps,
         "weight_offset": last_norm.offset,
         "scale": attention.scale,
         "grouped_qkv": attention.groups > 1,

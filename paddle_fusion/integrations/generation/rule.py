@@ -134,7 +134,8 @@ def runner_of(model: Layer) -> Runner | None:
 
 
 def _finish(engine: Engine, search: Search, answers: list[Generation]) -> None:
-    streamer, streamed = search.options.get("streamer"), 0
+    streamer: Any = search.options.get("streamer")
+    streamed = 0
     while not all(x.finish for x in answers):
         engine.step()
         lengths = [len(x.tokens) for x in answers]

@@ -12,7 +12,7 @@ def _mixture(config: Config, layer: int) -> Mixture | None:
     renormalize = config["norm_topk_prob"] or "vl" in config["model_type"].lower()
     routing = {"top_k": config["num_experts_per_tok"], "renormalize": renormalize}
     return Mixture(
-        config.get("num_local_experts", config["num_experts"]), [config["moe_intermediate_size"]], routing
+        config.get("num_local_experts") or config["num_experts"], [config["moe_intermediate_size"]], routing
     )
 
 

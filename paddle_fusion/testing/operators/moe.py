@@ -102,7 +102,7 @@ def _prepare(
     experts = _experts_in(rest)
     last = experts.pop() if shared else None
     gate_up, down = zip(*experts, strict=True)
-    return Prepared(partial(pf.nn.FusedMoE(router, gate_up, down, shared=last, **rest), x, residual))
+    return Prepared(partial(pf.nn.FusedMoE(router, gate_up, down, shared=last, **rest).forward, x, residual))
 
 
 def _plain_route(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
@@ -139,7 +139,8 @@ def _moe(label: str, shape: tuple[int, ...], experts: int, width: int, top_k: in
             parameter=True
         )
 
-    hidden, weights = shape[-1], {}
+    hidden = shape[-1]
+    weights: dict[str, Input] = {}
     for i in range(experts + ("shared" in rest)):
         weights |= {f"gate_up_{i}": weight(hidden, 2 * width), f"down_{i}": weight(width, hidden)}
     return case(
@@ -148,7 +149,8 @@ def _moe(label: str, shape: tuple[int, ...], experts: int, width: int, top_k: in
 
 
 def _moe_cases() -> Iterator[Case]:
-    yield _moe("model", (2, 8, 64), 8, 32, 2, residual=normal(2, 8, 64))
+    yield _moe("model", (16, 64), 8, 32, 2)
+    yield _moe("residual", (2, 3, 20), 4, 9, 2, residual=normal(2, 3, 20))
     yield _moe("unused-experts", (1, 21), 9, 10, 2, renormalize=False)
     yield _moe("shared-geglu", (7, 21), 3, 17, 3, shared=True, activation="geglu", scoring="sigmoid")
     yield _moe("many-tokens", (2100, 16), 3, 8, 2)

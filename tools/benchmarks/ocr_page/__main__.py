@@ -44,7 +44,7 @@ def run_reader(checkout: Path, *arguments: Any) -> dict[str, Any]:
 
 
 def report_race(folder: str, other: Path | None, rounds: int, new_tokens: int) -> None:
-    contenders = {STOCK: (ROOT, "stock", {}, STOCK_CROPS)}
+    contenders: dict[str, Any] = {STOCK: (ROOT, "stock", {}, STOCK_CROPS)}
     if other:
         contenders[OTHER] = (other.resolve(), "patch", OURS[WIDE], reader.CROPS)
     contenders |= {name: (ROOT, "load", dtypes, reader.CROPS) for name, dtypes in OURS.items()}

@@ -41,7 +41,7 @@ class Layout:
         )
 
 
-def load(folder: str, how: str, dtypes: dict[str, str], threads: int) -> tuple[Any, float]:
+def load(folder: str, how: str, dtypes: dict[str, Any], threads: int) -> tuple[Any, float]:
     """The pipeline, and the seconds from after the imports until it is ready."""
     from paddleocr import PaddleOCRVL
     from paddlex.inference.models.doc_vlm import modeling  # noqa: F401

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 from paddle_fusion.models import SmolVLM
 from paddle_fusion.nn import FusedLinear
@@ -18,8 +19,11 @@ def _bytes_of(linears: Iterable[FusedLinear]) -> int:
 
 
 def decoder_bytes(model: SmolVLM) -> int:
-    linears = [x for layer in model.weights.layers for x in (layer.qkv, layer.out, layer.gate_up, layer.down)]
-    return _bytes_of([*linears, model.weights.head])
+    linears: list[Any] = [model.weights.head]
+    linears += [
+        x for layer in model.weights.layers for x in (layer.qkv, layer.out, layer.gate_up, layer.down)
+    ]
+    return _bytes_of(linears)
 
 
 def tower_bytes(model: SmolVLM) -> int:
