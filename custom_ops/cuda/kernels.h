@@ -19,7 +19,7 @@ const char* pf_cuda_norm_grad(const pf::NormGradArgs* args, float* scratch, void
 const char* pf_cuda_activation(const pf::ActivationArgs* args, void* stream);
 const char* pf_cuda_activation_grad(const pf::ActivationGradArgs* args, void* stream);
 
-// A position outside the table makes that token's rotated channels NaN.
+// No stream has a norm. A position outside the table makes that token's rotated channels NaN.
 const char* pf_cuda_rope(const pf::RopeArgs* args, void* stream);
 
 // An id past the vocabulary makes its row of logits NaN.

@@ -22,6 +22,7 @@ FIRST_PART = {
     "append_attention": "rope_append",
     "paged_attention": "attention",
     "decoder_step": "rms_norm",
+    "moe_experts": "matmul",
 }
 
 

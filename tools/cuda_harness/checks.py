@@ -44,7 +44,11 @@ def _own_cases() -> Iterator[Any]:
     yield case("repetition_penalty_", "tile-edges", logits=normal(32770), input_ids=edges, penalty=4.0)
 
 
-CASES = {case.name: case for case in (*cases.CASES, *_own_cases()) if hasattr(Operators, case.operator)}
+def _has_kernel(case: Any) -> bool:
+    return hasattr(Operators, case.operator) and not case.tensors.keys() & {"q_norm", "k_norm"}
+
+
+CASES = {case.name: case for case in (*cases.CASES, *_own_cases()) if _has_kernel(case)}
 
 
 class _Trial:

@@ -33,12 +33,14 @@ ActivationArgs = _struct(
 ActivationGradArgs = _struct(
     "ActivationGradArgs", (ActivationArgs, "forward"), (Array, "x_grad up_grad bias_grad")
 )
+HeadNorm = _struct("HeadNorm", (Array, "weight"), (c_float, "eps weight_offset"))
 RopeStream = _struct(
     "RopeStream",
     (Heads, "source target"),
     (c_int64, "groups heads source_group_stride target_group_stride"),
     (Array, "cos sin"),
     (c_int64, "table_batch_stride table_row_stride table_rows width"),
+    (HeadNorm, "norm"),
 )
 RopeArgs = _struct(
     "RopeArgs",

@@ -32,6 +32,7 @@ ATTENTION = {
 }
 VENDOR = {name: "incubate" if name in ("gpu", "v100", "rocm", "xpu") else name for name in ATTENTION}
 INFERENCE_ONLY = ("gcu", "intel_hpu")
+HEAD_NORMS = {"q_norm", "k_norm"}
 
 
 def _attends(kernel, case, arrays, dtype):
@@ -77,6 +78,8 @@ def _cache_parts(case):
         )
         head_dim, length = width // (heads[0] + 2 * heads[1]), length + tokens
         q = normal(batch, tokens, heads[0], head_dim, trainable=False)
+    if arguments.keys() & HEAD_NORMS:
+        yield spec.case("rms_norm", "part", x=q)
     if "cos" in arguments:
         rotary = {name: arguments[name] for name in ("cos", "sin", "interleaved") if name in arguments}
         yield spec.case("rope", "part", q=q, **rotary)
@@ -110,18 +113,30 @@ def _decoder_parts(case):
     yield _masked_attention(case, 2, heads, head_dim)
 
 
+def _experts_parts(case):
+    x = case.tensors["x"]
+    yield case._replace(operator="matmul")
+    if case.options.get("activation", "swiglu") == "swiglu":
+        yield spec.case("swiglu", "part", x=x)
+
+
+def _normed_rope_parts(case):
+    yield spec.case("rms_norm", "part", x=case.tensors["qkv"])
+    yield case._replace(tensors={name: x for name, x in case.tensors.items() if name not in HEAD_NORMS})
+
+
 # No accelerator has one kernel for these, so each part finds its own.
 COMPOSED = dict.fromkeys(("linear", "normed_linear", "mlp"), _linear_parts)
 COMPOSED |= dict.fromkeys(("rope_append", "cached_attention", "append_attention"), _cache_parts)
-COMPOSED |= {"paged_attention": _paged_parts, "decoder_step": _decoder_parts}
+COMPOSED |= {"paged_attention": _paged_parts, "decoder_step": _decoder_parts, "moe_experts": _experts_parts}
 
 
 def serving_backends(device, case, dtype, gradients):
     """As `Verdict.backends`: more than one only where a case makes several calls."""
-    if case.operator in COMPOSED:
+    if case.operator in COMPOSED or case.tensors.keys() & HEAD_NORMS:
         if case.operator == "paged_attention" and case.tensors["k_pages"].dtype not in (None, dtype):
             dtype = "float32"
-        parts = COMPOSED[case.operator](case)
+        parts = COMPOSED.get(case.operator, _normed_rope_parts)(case)
         return tuple(
             sorted({name for part in parts for name in serving_backends(device, part, dtype, gradients)})
         )
