@@ -54,7 +54,7 @@ def read_config(config: Any, layer_type: str | None) -> dict[str, Any]:
     text = field(config, "text_config", "llm_config", "language_config", default=config)
     model_type = str(checks.lowered(field(text, "model_type", default=field(config, "model_type"))))
     _refuse_unread(text, model_type)
-    layers = implied_by(model_type).get("layers", {"": {}})
+    layers = _family(text, model_type).get("layers", {"": {}})
     if (
         "" not in layers
         and isinstance(text, Mapping)
@@ -78,7 +78,7 @@ def read_config(config: Any, layer_type: str | None) -> dict[str, Any]:
 def _read(
     config: Any, text: Any, model_type: str, layer_type: str | None, implied: Mapping[str, Any]
 ) -> dict[str, Any]:
-    family, implied = implied_by(model_type), dict(implied)
+    family, implied = _family(text, model_type), dict(implied)
     ignored = implied.pop("ignores", ())
     scaling = _scaling(text, layer_type) or _scaling(config, layer_type)
     if "rope_scaling" in ignored and not _is_by_layer_type(text):
@@ -129,8 +129,17 @@ def _read(
     return {"dim": dim, "base": base * ratio, "scaling": scaling, "max_position_embeddings": length}
 
 
+def _is_vision_tower(config: Any) -> bool:
+    return bool(field(config, "spatial_merge_size") and not field(config, "vocab_size"))
+
+
+def _family(config: Any, model_type: str) -> Mapping[str, Any]:
+    """A tower may have its decoder's `model_type`, but not its defaults."""
+    return {} if _is_vision_tower(config) else implied_by(model_type)
+
+
 def _refuse_unread(config: Any, model_type: str) -> None:
-    for name in implied_by(model_type).get("refuses", ()):
+    for name in _family(config, model_type).get("refuses", ()):
         if name == "head_dim" and field(config, "qk_rope_head_dim"):  # which is then read in its place
             continue
         if name == "model_type" or field(config, name) is not None:
@@ -179,7 +188,7 @@ def _of_layer_type(fields: dict[str, Any], layer_type: str | None) -> dict[str, 
 
 
 def _add_order_of_axes(config: Any, model_type: str, scaling: dict[str, Any]) -> None:
-    is_vision_tower = field(config, "spatial_merge_size") and not field(config, "vocab_size")
+    is_vision_tower = _is_vision_tower(config)
     if model_type.startswith(_OTHER_TOWERS) or (
         model_type.startswith(_OTHER_SECTIONS) and not is_vision_tower
     ):

@@ -21,10 +21,10 @@ def table() -> dict[str, dict[str, Any]]:
 def implied_by(model_type: str) -> dict[str, Any]:
     """Empty for a family that is not known. Each entry is optional:
 
-    sizes       defaults of head_dim and its like
-    layers      by layer type, or under "" for all: defaults of the rope parameters, and in `ignores` the
-    fields beside them that do not apply there; `beside_scaling` replaces those where the config has any
-    refuses     the fields that the family reads in a way that `from_config` does not whole_heads the family's
-    plain RoPE takes no account of partial_rotary_factor
+    - sizes: defaults of head_dim and its like.
+    - layers: by layer type, or under "" for all, defaults of the rope parameters. `ignores` has the fields
+      beside them that do not apply there, and `beside_scaling` replaces those where the config has any.
+    - refuses: the fields that the family reads in a way that `from_config` does not.
+    - whole_heads: the family's plain RoPE takes no account of partial_rotary_factor.
     """
     return table().get(model_type) or table().get(f"{model_type}_text", {})

@@ -175,7 +175,7 @@ def test_a_part_of_a_model_can_be_patched_or_unpatched():
 def test_the_report_leaves_nothing_of_a_known_family_unrecognised(family):
     report = pf.patch(build(family))
     outcomes = " ".join(report.replaced.values())
-    for part in ("merged QKV", "in-place KV cache", "SwiGLU", "rms_norm", "last-position"):
+    for part in ("merged QKV", "in-place KV cache", "SwiGLU", "rms_norm", "on the engine"):
         assert part in outcomes
     for path in report.left:
         assert any(part in path for part in ("embed", "head", "conv")), report.left[path]

@@ -167,3 +167,9 @@ def test_every_decoder_family_of_transformers():
     found = list(outcomes())
     assert [entry for entry in found if entry[2] == "differs"] == []
     assert len({name for name, _, outcome in found if outcome == "same"}) > 150
+
+
+def test_a_tower_named_as_its_decoder_has_none_of_the_decoders_defaults():
+    tower = {"model_type": "qwen2_vl", "embed_dim": 32, "num_heads": 2, "spatial_merge_size": 2}
+    sin = RotaryEmbedding.from_config(tower)(paddle.zeros([1]), paddle.to_tensor([[3, 5]]))[1]
+    np.testing.assert_allclose(sin.numpy()[0, :4], np.sin(3 * 10000.0 ** -np.arange(0, 1, 0.25)), rtol=1e-6)
