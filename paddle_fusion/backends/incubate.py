@@ -60,8 +60,9 @@ def _wide_backward_fits(call: Any) -> bool:
     return not wide or constraints.capability_of(call.q) not in ((8, 6), (8, 9))
 
 
-_DENSE = DenseKernel(_FLASH, flash_attn, mask="additive", broadcasts_rows_on=("gpu",))
+_DENSE = DenseKernel(_FLASH, flash_attn, mask="additive")
 _FLASH_CONSTRAINTS = (
+    constraints.FITS_GRID,
     constraints.on("gpu", constraints.compute_capability(8, 0)),
     constraints.on("gpu", constraints.head_dim(8, at_most=256)),
     constraints.on("gpu", require(_wide_backward_fits, "this card has no backward for head sizes above 192")),
@@ -73,10 +74,15 @@ _FLASH_CONSTRAINTS = (
     ),
 )
 
+# A row must fit shared memory, of which every card has 48 KiB. Older Paddles answer zeros if it does not.
+_ROW_FITS = require(
+    lambda call: call.device == "xpu" or call.x.shape[-1] <= 12288, "the kernel takes widths up to 12288"
+)
+
 _KERNELS = {
-    **built_in_norm(),
+    **built_in_norm(_ROW_FITS),
     SwiGLU: swiglu_kernel(KERNEL_DTYPES),
-    Rope: rope_kernel(_ROPE, _rotate),
+    Rope: rope_kernel(_ROPE, _rotate, constraints.FITS_GRID),
     Attention: dense_attention(_DENSE, *_FLASH_CONSTRAINTS),
     AttentionVarlen: packed_attention(
         _DENSE, PackedKernel(_unpadded, _unpadded_accepts), *_FLASH_CONSTRAINTS

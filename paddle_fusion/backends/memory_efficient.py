@@ -34,9 +34,13 @@ def _capable(call: Any) -> str | None:
     return constraints.compute_capability(8 if call.q.dtype == paddle.bfloat16 else 5, 0)(call)
 
 
-_DENSE = DenseKernel(_OP, _attend, mask="additive", mask_heads="all", grouped_heads=False, any_scale=True)
+# A first tile of keys that is all -inf makes its row NaN.
+_DENSE = DenseKernel(
+    _OP, _attend, mask="additive", mask_heads="all", lowest_bias=-3e4, grouped_heads=False, any_scale=True
+)
 _CONSTRAINTS = (
     _capable,
+    constraints.FITS_GRID,
     constraints.head_dim(_ALIGNMENT),
     # It throws on a card for which this Paddle was not compiled.
     constraints.passes_trial(

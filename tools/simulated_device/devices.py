@@ -17,6 +17,7 @@ class Device:
     kernels: dict[str, tuple[str, ...]] = field(default_factory=dict)  # op -> its dtypes
     gradients: bool = True
     capability: tuple[int, int] = (0, 0)
+    chip_lacks: dict[str, tuple[str, ...]] = field(default_factory=dict)  # registered, but not in its list
 
 
 def _paddles_own(dtypes: tuple[str, ...], **attention: tuple[str, ...]) -> dict[str, tuple[str, ...]]:
@@ -38,7 +39,12 @@ DEVICES = {
     "rocm": Device(
         "rocm", "sim_rocm", _paddles_own((F32, F16), flash_attn=(F16,), flash_attn_unpadded=(F16,))
     ),
-    "xpu": Device("xpu", "sim_kunlun", _paddles_own(ALL, flash_attn=ALL, flash_attn_unpadded=(F32, F16))),
+    "xpu": Device(
+        "xpu",
+        "sim_kunlun",
+        _paddles_own(ALL, flash_attn=ALL, flash_attn_unpadded=(F32, F16)),
+        chip_lacks={"swiglu": (BF16,)},
+    ),
     # Plugins for which there is no backend.
     **{name: Device(name, name) for name in ("iluvatar_gpu", "metax_gpu", "sdaa")},
 }

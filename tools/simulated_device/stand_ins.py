@@ -22,6 +22,10 @@ from tools.simulated_device.devices import Device
 # Paddle 3.3 renamed the op behind `fused_rms_norm`.
 _NAMES = {"rms_norm": "fused_rms_norm_quant"} if hasattr(_C_ops, "fused_rms_norm_quant") else {}
 _REAL_SWIGLU = _C_ops.swiglu
+_CUDA_KINDS = ("gpu", "rocm")
+_GRID_LIMIT = 65535  # of a launch's y and z, which hold the batch
+_SHARED_FLOATS = 2**14  # a card with 64 KiB of shared memory
+_CUTLASS_KEYS = 64  # in a tile
 
 
 def enforce(holds: object, rule: str) -> None:
@@ -73,6 +77,9 @@ class StandIns:
         enforce(weight.dtype == x.dtype, "the weight must have x's dtype")
         enforce(weight.shape == [math.prod(x.shape[axis:])], "the weight must match the normalised axes")
         enforce(axis > 0 or self.kind != "xpu", "begin_norm_axis must be above 0")
+        if self.kind in _CUDA_KINDS and weight.shape[0] > _SHARED_FLOATS:
+            return paddle.zeros_like(x), None, None  # as before July 2025; later versions raise
+        enforce(needs_gradient(x) == needs_gradient(weight), "backward writes both gradients, wanted or not")
         rows = x.astype("float32").reshape([-1, weight.shape[0]])
         output = rows * paddle.rsqrt((rows * rows).mean(-1, keepdim=True) + eps) * weight.astype("float32")
         return output.reshape(x.shape).astype(x.dtype), None, None
@@ -92,6 +99,7 @@ class StandIns:
         enforce(position_ids is None, "position ids are read out of bounds, or in the wrong type")
         enforce(not needs_gradient(q, k, v), "the gradient is right only for equal halves of sin")
         enforce(not time_major and q.ndim == 4 and q.shape[3] % 2 == 0, "bad layout")
+        self._check_grid(q.shape[0])
         if self.kind == "intel_hpu":
             enforce(k is None and v is None, "k and v are not supported")
             enforce(neox, "the meaning of False depends on the plugin's version")
@@ -113,6 +121,9 @@ class StandIns:
 
         return tuple(None if x is None else rotate(x) for x in (q, k, v))
 
+    def _check_grid(self, batch: int) -> None:
+        enforce(self.kind not in _CUDA_KINDS or batch <= _GRID_LIMIT, "the batch is too large to launch")
+
     def _check_flash(
         self, q: Tensor, k: Tensor, v: Tensor, dropout: float, softmax: bool, test: bool
     ) -> None:
@@ -129,6 +140,7 @@ class StandIns:
     def flash_attn(self, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
         _, mask, dropout, causal, return_softmax, is_test, _ = rest
         self._check_flash(q, k, v, dropout, return_softmax, is_test)
+        self._check_grid(q.shape[0])
         if self.kind in ("mlu", "xpu"):
             enforce(not causal or q.shape[1] == k.shape[1], "the causal alignment is unknown")
         if self.kind == "mlu":
@@ -136,8 +148,9 @@ class StandIns:
             mask = None  # accepted and ignored
         if mask is not None:
             (batch, length, heads, _), keys = q.shape, k.shape[1]
-            rows = (1, length) if self.kind == "gpu" else (length,)  # only CUDA is known to broadcast them
-            shapes = [[batch, h, s, keys] for h in (1, heads) for s in rows]
+            shapes = [
+                [batch, h, length, keys] for h in (1, heads)
+            ]  # one row passes, and is read past its end
             enforce(not causal and mask.shape in shapes, "the mask must be [B, 1 or H, S, K]")
         return _attend(q, k, v, mask, causal, q.shape[3] ** -0.5), None, None, None
 
@@ -146,6 +159,7 @@ class StandIns:
     ) -> tuple[Tensor, None]:
         _, _, longest_q, longest_k, scale, dropout, causal, return_softmax, is_test, _ = rest
         self._check_flash(q, k, v, dropout, return_softmax, is_test)
+        self._check_grid(cu_q.shape[0] - 1)
         sequences = []
         for x, offsets, longest in ((q, cu_q, longest_q), (k, cu_k, longest_k), (v, cu_k, longest_k)):
             cuts = offsets.tolist()
@@ -166,11 +180,17 @@ class StandIns:
         enforce(paddle.device.cuda.get_device_capability() >= least, "no kernel for this card")
         enforce(q.shape[3] % 8 == 0 and q.shape[2] == k.shape[2] and not dropout, "bad heads")
         enforce(not (is_test and needs_gradient(q, k, v)), "backward needs the log-sum-exp")
+        self._check_grid(q.shape[0])
         if bias is not None:
             full = [q.shape[0], q.shape[2], q.shape[1], k.shape[1]]
             enforce(
                 bias.shape == full and full[3] % 8 == 0, "the bias must be [B, H, S, K], K a multiple of 8"
             )
+            # The running maximum, in units of log 2, is subtracted even while it is -inf.
+            first = (bias[:, :, :, :_CUTLASS_KEYS].astype("float32") * math.log2(math.e)).max(
+                -1, keepdim=True
+            )
+            bias = (bias.astype("float32") + first * 0).astype(bias.dtype)
         return _attend(q, k, v, bias, causal, scale if scale > 0 else q.shape[3] ** -0.5), None, None
 
     def fused_dot_product_attention(
@@ -199,6 +219,9 @@ def _on_device(device: Device, op: str, real: Callable[..., Any]) -> Callable[..
             return real(*arguments)
         tensors = [x for x in arguments if isinstance(x, Tensor)]
         enforce(dtype_name(tensors[0]) in device.kernels[op], f"{op} has no such dtype")
+        enforce(
+            dtype_name(tensors[0]) not in device.chip_lacks.get(op, ()), f"{op} would fall back to the CPU"
+        )
         enforce(all(x.place.is_custom_place() and x.size for x in tensors), "an input is empty or elsewhere")
         enforce(device.gradients or not needs_gradient(*tensors), f"{op} has no gradient")
         _bind(real, arguments)
@@ -217,6 +240,16 @@ def install(device: Device) -> None:
         for kernel in (name, f"{name}_grad") if device.gradients else (name,):
             registry.setdefault(kernel, []).extend(f"({backend}, NCHW, {dtype})" for dtype in dtypes)
     core._get_registered_phi_kernels = lambda kind="function": registry
+    if device.kind == "xpu":
+        ops = {new: old for old, new in _NAMES.items()}
+
+        def chip_dtypes(kernel: str, version: None) -> list[paddle.dtype]:
+            op = ops.get(forward := kernel.removesuffix("_grad"), forward)
+            dtypes = set(device.kernels.get(op, ())) - set(device.chip_lacks.get(op, ()))
+            return [getattr(paddle, dtype) for dtype in dtypes]
+
+        core.get_xpu_device_version = lambda card: None
+        core.get_xpu_device_op_support_types = chip_dtypes
     if device.kind != device.plugin:
         paddle.device.cuda.get_device_capability = lambda card=None: device.capability
         real = paddle_fusion.core.device._type_of

@@ -157,6 +157,8 @@ def serving_backends(device, case, dtype, gradients):
         widths = [arrays[name].shape[-1] for name in ("cos", "key_cos") if name in arrays]
         fits = {style_fits and (device != "npu" or width % 64 == 0) for width in widths}
         return tuple(sorted(VENDOR[device] if fit else "paddle" for fit in fits))
+    if "rms_norm" in case.operator and device in ("gpu", "v100", "rocm") and arrays["x"].shape[-1] > 12288:
+        return ("paddle",)
     has_kernel = case.operator in ("rms_norm", "add_rms_norm") or (
         case.operator == "swiglu" and device != "mlu"
     )

@@ -10,7 +10,7 @@ import paddle_fusion as pf
 from paddle_fusion.backends.vendor import attention as vendor_attention
 from paddle_fusion.core.dispatch import forget_decisions
 from paddle_fusion.testing import cases, spec
-from paddle_fusion.testing.inputs import ids, keep, normal, padding, tables
+from paddle_fusion.testing.inputs import fixed, ids, keep, normal, padding, tables
 from paddle_fusion.testing.operators.attention import attention, packed
 from paddle_fusion.testing.reference import expect
 from paddle_fusion.testing.verify import verify
@@ -20,7 +20,15 @@ ADAPTED = ("rms_norm", "add_rms_norm", "swiglu", "rope", "rope_qkv", "attention"
 BY_NAME = {case.name: case for case in cases.CASES}
 
 # What only the adapters tell apart.
+FIRST_TILE = np.arange(80) < 70
 EXTRA = [
+    attention("one-mask-row", 2, 7, 7, (2, 2), 8, mask=padding(7, 5, 3)),
+    attention("first-tile-hidden", 2, 3, 80, (2, 2), 8, mask=padding(80, -80, -9)),
+    attention("first-tile-lowest", 1, 3, 80, (2, 2), 8, mask=fixed(FIRST_TILE * -3e38, "float32")),
+    attention("all-far-below", 1, 3, 80, (2, 2), 8, mask=fixed(FIRST_TILE * -4096.0 - 32768, None)),
+    spec.case("rms_norm", "frozen-weight", x=normal(3, 16), weight=normal(16, trainable=False)),
+    spec.case("rms_norm", "frozen-x", x=normal(3, 16, trainable=False), weight=normal(16)),
+    spec.case("rms_norm", "past-shared-memory", x=normal(2, 2**14 + 8)),
     packed("equal-lengths", 12, 18, (4, 2), 8, [0, 4, 8, 12], [0, 6, 12, 18], causal=True),
     packed("lone-queries", 3, 12, (2, 1), 8, [0, 1, 2, 3], [0, 5, 7, 12], causal=True),
     packed("cross", 9, 12, (2, 1), 8, [0, 2, 9], [0, 7, 12]),
@@ -104,6 +112,23 @@ def test_packed_attention_is_one_call_where_the_device_has_a_kernel(simulated, v
         vendor_calls.clear()
         assert verify(BY_NAME["attention_varlen-model"], "float16").ok
     assert vendor_calls == expected[simulated]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("operator", ["rope", "attention", "attention_varlen"])
+def test_a_batch_too_large_for_one_launch(simulated, operator):
+    if simulated not in ("gpu", "v100", "rocm"):
+        pytest.skip("only CUDA's grid has this limit")
+    x, table = paddle.ones([2**16, 1, 1, 8], "float16"), paddle.ones([1, 8], "float16")
+    offsets = paddle.arange(2**16 + 1, dtype="int32")
+    arguments = {
+        "rope": (x, None, table, table),
+        "attention": (x, x, x),
+        "attention_varlen": (x[:, 0], x[:, 0], x[:, 0], offsets, offsets),
+    }[operator]
+    explanation = pf.explain(getattr(pf, operator), *arguments)
+    assert explanation.backend == "paddle"
+    assert simulated == "v100" or "65535" in explanation.rejected["incubate"]
 
 
 def test_a_history_id_past_the_vocabulary_spoils_only_its_row():
