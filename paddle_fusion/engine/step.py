@@ -108,7 +108,7 @@ class Stepper:
         banned = np.zeros(logits.shape, bool)
         for own, row in zip(banned, rows, strict=True):
             own[[token for token in row.ngrams.banned() if 0 <= token < len(own)]] = True
-        return logits.masked_fill(self._placed(banned, "bool"), -np.inf)
+        return logits.astype("float32").masked_fill(self._placed(banned, "bool"), -np.inf)
 
 
 def _joined(embeddings: list[Tensor]) -> Tensor | None:

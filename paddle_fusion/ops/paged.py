@@ -136,7 +136,8 @@ class PagedAttention(Operator, name="paged_attention"):
         past_the_end = keys.reshape([1, -1, 1, 1]) >= lengths
         in_use = count_up(size_of(table, 1), q) * page_size < lengths.reshape([-1, 1])
         table = table * in_use.astype("int64")
-        wide = q if q.dtype == self.k_pages.dtype else widen(q)
+        # Paddle 3.0's CPU has no 16-bit masked_fill.
+        wide = q if q.dtype == self.k_pages.dtype and self.device != "cpu" else widen(q)
         k, v = (
             take(pages, table).astype(wide.dtype).transpose([0, 1, 3, 2, 4]).flatten(1, 2)
             for pages in (self.k_pages, self.v_pages)

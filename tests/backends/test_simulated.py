@@ -42,10 +42,6 @@ def test_check_passes_with_the_vendor_serving(simulate, device):
     assert (report["device"], report["failed"], report["skipped"]) == (device, 0, 0)
     served = {result["operator"] for result in report["results"] if result["backend"] == device}
     expected = {"rms_norm", "add_rms_norm", "rope", "rope_qkv", "attention", "attention_varlen"}
-    expected |= {
-        "rope_append",
-        "cached_attention",
-        "append_attention",
-        "paged_attention",
-    }  # composed of those
-    assert served == expected | (set() if device == "mlu" else {"swiglu"})
+    expected |= {"rope_append", "cached_attention", "append_attention"}  # composed of those
+    # An MLU has no SwiGLU, and its attention takes no mask.
+    assert served == expected | (set() if device == "mlu" else {"swiglu", "paged_attention"})

@@ -243,7 +243,9 @@ def test_the_bar_keeps_out_of_the_answers_on_a_terminal(monkeypatch):
 
 def test_ctrl_c_ends_it_quietly(generate, monkeypatch):
     monkeypatch.setattr(TextStream, "read", lambda *_: signal.raise_signal(signal.SIGINT))
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     status, out, err = generate()
+    signal.signal(signal.SIGINT, inherited)
     assert (status, out) == (130, "") and "error" not in err
 
 
@@ -284,7 +286,7 @@ def test_memory_does_not_grow_with_the_pages_of_a_pdf(generate, tmp_path, monkey
 @pytest.mark.model
 def test_granite_docling_reads_a_page_with_its_markup(native, generate, set_threads):
     set_threads(2)
-    options = ("--model", "ibm-granite/granite-docling-258M", "--compute", "int8", "--no-split-image")
+    options = ("--model", "ibm-granite/granite-docling-258M", "--compute", "int8")
     _, (record,), _ = generate(
         files("skimage") / "data/page.png", *options, "--max-new-tokens", 300, "--json"
     )
