@@ -56,8 +56,7 @@ class SiglipAttention(paddle.nn.Layer):
         hidden_states: Tensor,
         attention_mask: Tensor | None = None,
         output_attentions: bool = False,
-        *,
-        norm: paddle.nn.Layer | None = None,
+        norm: paddle.nn.Layer | None = None,  # not keyword-only: Paddle 3.0's to_static loses such defaults
         residual: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """[B, S, hidden] -> (output, weights [B, H, S, S] or None).

@@ -109,6 +109,12 @@ class WatchedParameter(EagerParamBase):
             raise untrainable(self.packed)
         return gradient
 
+    if "__reduce_ex__" not in vars(Tensor):
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            """Paddle 3.0's `save` writes a tensor so, but knows it only by its exact class."""
+            return tuple, ((self.name, self.numpy()),)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         twin = EagerParamBase(list(self.shape), self.dtype, trainable=self.trainable)
         if self._is_initialized():
