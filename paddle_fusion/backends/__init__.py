@@ -7,9 +7,11 @@ from paddle_fusion.backends import (
     fast_ln,
     fused_ln,
     gcu,
+    iluvatar_gpu,
     incubate,
     intel_hpu,
     memory_efficient,
+    metax_gpu,
     mlu,
     npu,
 )
@@ -25,5 +27,7 @@ PRIORITY = (
     mlu.BACKEND,
     gcu.BACKEND,
     intel_hpu.BACKEND,
+    metax_gpu.BACKEND,
+    iluvatar_gpu.BACKEND,
     fallback.BACKEND,
 )

@@ -12,12 +12,14 @@ from paddle_fusion.backends.vendor.packed import packed_attention
 from paddle_fusion.backends.vendor.rope import HALF_SPLIT, rope_kernel
 from paddle_fusion.backends.vendor.swiglu import swiglu_kernel
 from paddle_fusion.core.kernel import Backend, no_gradient
+from paddle_fusion.core.tensors import KERNEL_DTYPES
 from paddle_fusion.ops.activation import SwiGLU
 from paddle_fusion.ops.attention import Attention, AttentionVarlen
 from paddle_fusion.ops.rope import Rope
 
 _DTYPES = ("float32", "float16")
-_ROPE = CustomOp("fused_rotary_embedding_gcu", _DTYPES, ("tensor tensor tensor tensor bool",))
+_OLD_ROPE = "tensor tensor tensor tensor bool"  # newer plugins also take the head size
+_ROPE = CustomOp("fused_rotary_embedding_gcu", _DTYPES, (_OLD_ROPE, f"{_OLD_ROPE} long"))
 _FLASH = CustomOp(
     "fused_sdp_flash_attention_gcu", ("float16",), ("tensor tensor tensor tensor? float bool bool",)
 )
@@ -28,11 +30,14 @@ def _rotate(cos: Tensor, sin: Tensor, interleaved: bool, *heads: Tensor) -> list
     batch, length, _, width = heads[0].shape
     positions = count(0, length, cos).expand([batch, length])
     q, k = heads if len(heads) == 2 else (heads[0], heads[0])
+    head_size = () if _ROPE.signature == _OLD_ROPE else (width,)
     halves = []
     for half in (slice(width // 2), slice(width // 2, width)):
         table = paddle.concat([cos[0, :, 0, half], sin[0, :, 0, half]], axis=1)
         is_neox = True  # half-split
-        rotated = _ROPE(q.clone(), k.clone(), table, positions, is_neox)  # it overwrites its inputs
+        rotated = _ROPE(
+            q.clone(), k.clone(), table, positions, is_neox, *head_size
+        )  # it overwrites its inputs
         halves.append([x[:, :, :, half] for x in rotated[: len(heads)]])
     return [paddle.concat(pair, axis=3) for pair in zip(*halves, strict=True)]
 
@@ -48,7 +53,7 @@ _DENSE = DenseKernel(
 
 _KERNELS = {
     **custom_norm("rms_norm_gcu", _DTYPES, no_gradient()),
-    SwiGLU: swiglu_kernel(_DTYPES, no_gradient()),
+    SwiGLU: swiglu_kernel(KERNEL_DTYPES, no_gradient()),
     Rope: rope_kernel(_ROPE, _rotate, no_gradient(), HALF_SPLIT),
     Attention: dense_attention(_DENSE, no_gradient()),
     AttentionVarlen: packed_attention(_DENSE, None, no_gradient()),

@@ -4,55 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import paddle
-from paddle import Tensor
-from paddle.incubate.nn import functional as incubate
-from paddle.nn.functional.flash_attention import flash_attn_unpadded
-
 from paddle_fusion.backends.vendor import constraints
-from paddle_fusion.backends.vendor.attention import DenseKernel, dense_attention
-from paddle_fusion.backends.vendor.flash import flash_attn
-from paddle_fusion.backends.vendor.norm import built_in_norm
-from paddle_fusion.backends.vendor.ops import BuiltIn
-from paddle_fusion.backends.vendor.packed import PackedKernel, ends, packed_attention
-from paddle_fusion.backends.vendor.rope import rope_kernel
-from paddle_fusion.backends.vendor.swiglu import swiglu_kernel
-from paddle_fusion.core.device import device_of
+from paddle_fusion.backends.vendor.gpu_ops import gpu_kernels
 from paddle_fusion.core.kernel import Backend, require
-from paddle_fusion.core.tensors import KERNEL_DTYPES, dtype_name, needs_gradient
-from paddle_fusion.ops.activation import SwiGLU
-from paddle_fusion.ops.attention import Attention, AttentionVarlen
-from paddle_fusion.ops.rope import Rope
-
-# The kernel registry narrows the dtypes: only an XPU has attention in float32, and ROCm lacks some bfloat16.
-_ROPE = BuiltIn("fused_rotary_position_embedding", KERNEL_DTYPES)
-_FLASH = BuiltIn("flash_attn", KERNEL_DTYPES, ("flash_attn_grad",))
-_UNPADDED = BuiltIn("flash_attn_unpadded", KERNEL_DTYPES, ("flash_attn_unpadded_grad",))
-
-
-def _rotate(cos: Tensor, sin: Tensor, interleaved: bool, q: Tensor, k: Tensor | None = None) -> list[Tensor]:
-    if k is not None and q.shape[2] % k.shape[2]:
-        return _rotate(cos, sin, interleaved, q) + _rotate(cos, sin, interleaved, k)
-    # Paddle's "neox" style is the interleaved one, unlike everyone else's.
-    rotated = incubate.fused_rotary_position_embedding(
-        q, k, sin=sin, cos=cos, use_neox_rotary_style=interleaved
-    )
-    return list(rotated[: 1 if k is None else 2])
-
-
-def _unpadded(
-    q: Tensor, k: Tensor, v: Tensor, q_lengths: list[int], k_lengths: list[int], causal: bool
-) -> Tensor:
-    offsets = (ends(lengths, q, leading_zero=True) for lengths in (q_lengths, k_lengths))
-    longest = max(q_lengths), max(k_lengths)
-    return flash_attn_unpadded(q, k, v, *offsets, *longest, q.shape[2] ** -0.5, causal=causal)[0]
-
-
-def _unpadded_accepts(q: Tensor, q_lengths: list[int], k_lengths: list[int], causal: bool) -> bool:
-    device = device_of(q)
-    if device == "xpu" and q_lengths != k_lengths:  # it would ignore `causal` and the scale
-        return False
-    return dtype_name(q) in _UNPADDED.dtypes_on(device, paddle.is_grad_enabled())
+from paddle_fusion.core.tensors import needs_gradient
 
 
 def _wide_backward_fits(call: Any) -> bool:
@@ -60,32 +15,11 @@ def _wide_backward_fits(call: Any) -> bool:
     return not wide or constraints.capability_of(call.q) not in ((8, 6), (8, 9))
 
 
-_DENSE = DenseKernel(_FLASH, flash_attn, mask="additive")
-_FLASH_CONSTRAINTS = (
-    constraints.FITS_GRID,
+_KERNELS = gpu_kernels(
     constraints.on("gpu", constraints.compute_capability(8, 0)),
     constraints.on("gpu", constraints.head_dim(8, at_most=256)),
     constraints.on("gpu", require(_wide_backward_fits, "this card has no backward for head sizes above 192")),
     constraints.on("rocm", constraints.head_dim(8, at_most=256)),
-    # Builds without FlashAttention, for this card or at all, and XPU builds without XRE5 throw.
-    constraints.passes_trial(
-        lambda x: flash_attn(x, x, x, x[:, :1, :1, :1], False, 1.0),
-        lambda call: (call.q, [1, 1, 1, call.q.shape[-1]]),
-    ),
+    mask_heads="any",
 )
-
-# A row must fit shared memory, of which every card has 48 KiB. Older Paddles answer zeros if it does not.
-_ROW_FITS = require(
-    lambda call: call.device == "xpu" or call.x.shape[-1] <= 12288, "the kernel takes widths up to 12288"
-)
-
-_KERNELS = {
-    **built_in_norm(_ROW_FITS),
-    SwiGLU: swiglu_kernel(KERNEL_DTYPES),
-    Rope: rope_kernel(_ROPE, _rotate, constraints.FITS_GRID),
-    Attention: dense_attention(_DENSE, *_FLASH_CONSTRAINTS),
-    AttentionVarlen: packed_attention(
-        _DENSE, PackedKernel(_unpadded, _unpadded_accepts), *_FLASH_CONSTRAINTS
-    ),
-}
 BACKEND = Backend("incubate", ("gpu", "rocm", "xpu"), _KERNELS)

@@ -97,7 +97,8 @@ def test_absent_device_is_an_error_that_lists_those_present(build, monkeypatch, 
     ("plugin", "request_", "expected"),
     [
         ("npu", "NPU:1", ["npu", "Place(npu:1)", "npu"]),
-        ("iluvatar_gpu", "iluvatar_gpu", ["iluvatar_gpu", "Place(iluvatar_gpu:0)", "paddle"]),
+        ("iluvatar_gpu", "iluvatar_gpu", ["iluvatar_gpu", "Place(iluvatar_gpu:0)", "iluvatar_gpu"]),
+        ("sdaa", "sdaa", ["sdaa", "Place(sdaa:0)", "paddle"]),
     ],
 )
 def test_variable_sets_paddles_default_device(simulate, tmp_path, plugin, request_, expected):

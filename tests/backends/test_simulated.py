@@ -20,10 +20,7 @@ def test_quick_tests_on_device(simulate, device):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_case_on_device(simulate, device):
-    if device in ("iluvatar_gpu", "metax_gpu"):  # only the name sets them apart from sdaa
-        markers = "not slow"
-    else:
-        markers = "slow" if device in QUICK else "slow or not slow"
+    markers = "slow" if device in QUICK else "slow or not slow"
     simulate(device, *PYTEST, ON_DEVICE, "-m", markers)
 
 
@@ -32,6 +29,11 @@ def test_every_case_on_device(simulate, device):
 def test_older_npu_attention(simulate, form):
     selection = ("-m", "slow or not slow", "-k", "attention")
     simulate("npu", *PYTEST, ON_DEVICE, *selection, SIMULATED_NPU_ATTENTION=form)
+
+
+@pytest.mark.slow
+def test_older_gcu_rope(simulate):
+    simulate("gcu", *PYTEST, f"{ON_DEVICE}/test_cases.py", "-k", "rope", SIMULATED_OLD_GCU_ROPE="1")
 
 
 @pytest.mark.slow

@@ -3,7 +3,8 @@
 python -m tools.simulated_device npu -m paddle_fusion check
 
 SIMULATED_NPU_ATTENTION=A, B or C picks a generation of `flash_attention_npu`, and D one that no backend
-knows. SIMULATED_MISSING_OP names a custom op that the plugin leaves out.
+knows. SIMULATED_OLD_GCU_ROPE=1 gives the GCU's RoPE no head size. SIMULATED_MISSING_OP names a custom op
+that the plugin leaves out.
 """
 
 from __future__ import annotations

@@ -29,7 +29,7 @@ _CUDA = _paddles_own(ALL, flash_attn=HALF, flash_attn_unpadded=HALF, memory_effi
 DEVICES = {
     "npu": Device("npu", "npu", {"swiglu": ALL}),
     "mlu": Device("mlu", "mlu", {"flash_attn": (F16,)}),
-    "gcu": Device("gcu", "gcu", {"swiglu": (F32, F16)}, gradients=False),
+    "gcu": Device("gcu", "gcu", {"swiglu": ALL}, gradients=False),
     "intel_hpu": Device(
         "intel_hpu", "intel_hpu", _paddles_own(ALL, fused_dot_product_attention=ALL), gradients=False
     ),
@@ -45,6 +45,9 @@ DEVICES = {
         _paddles_own(ALL, flash_attn=ALL, flash_attn_unpadded=(F32, F16)),
         chip_lacks={"swiglu": (BF16,)},
     ),
-    # Plugins for which there is no backend.
-    **{name: Device(name, name) for name in ("iluvatar_gpu", "metax_gpu", "sdaa")},
+    **{
+        name: Device(name, name, _paddles_own(ALL, flash_attn=ALL, flash_attn_unpadded=HALF))
+        for name in ("iluvatar_gpu", "metax_gpu")
+    },
+    "sdaa": Device("sdaa", "sdaa"),  # a plugin for which there is no backend
 }

@@ -22,7 +22,8 @@ from tools.simulated_device.devices import Device
 # Paddle 3.3 renamed the op behind `fused_rms_norm`.
 _NAMES = {"rms_norm": "fused_rms_norm_quant"} if hasattr(_C_ops, "fused_rms_norm_quant") else {}
 _REAL_SWIGLU = _C_ops.swiglu
-_CUDA_KINDS = ("gpu", "rocm")
+_CLOSED_ATTENTION = ("iluvatar_gpu", "metax_gpu")
+_CUDA_KINDS = ("gpu", "rocm", *_CLOSED_ATTENTION)
 _GRID_LIMIT = 65535  # of a launch's y and z, which hold the batch
 _SHARED_FLOATS = 2**14  # a card with 64 KiB of shared memory
 _CUTLASS_KEYS = 64  # in a tile
@@ -127,8 +128,11 @@ class StandIns:
     def _check_flash(
         self, q: Tensor, k: Tensor, v: Tensor, dropout: float, softmax: bool, test: bool
     ) -> None:
-        size, limit = q.shape[-1], 128 if self.kind == "mlu" else 256
-        enforce(self.kind == "xpu" or (size % 8 == 0 and size <= limit), "bad head size")
+        size = q.shape[-1]
+        limit = {"mlu": 128, "gpu": 256, "rocm": 256, "iluvatar_gpu": 512}.get(self.kind, size)
+        enforce(
+            size <= limit and (size % 8 == 0 or self.kind in ("xpu", *_CLOSED_ATTENTION)), "bad head size"
+        )
         enforce(not dropout and not softmax, "dropout and return_softmax are not simulated")
         enforce(not (test and self.kind == "rocm"), "is_test makes ROCm read the shape as [B, H, S, D]")
         if self.kind == "gpu":
@@ -141,7 +145,7 @@ class StandIns:
         _, mask, dropout, causal, return_softmax, is_test, _ = rest
         self._check_flash(q, k, v, dropout, return_softmax, is_test)
         self._check_grid(q.shape[0])
-        if self.kind in ("mlu", "xpu"):
+        if self.kind in ("mlu", "xpu", *_CLOSED_ATTENTION):
             enforce(not causal or q.shape[1] == k.shape[1], "the causal alignment is unknown")
         if self.kind == "mlu":
             enforce(q.shape[2] == k.shape[2], "k and v are reshaped with the query's head count")
@@ -152,6 +156,7 @@ class StandIns:
                 [batch, h, length, keys] for h in (1, heads)
             ]  # one row passes, and is read past its end
             enforce(not causal and mask.shape in shapes, "the mask must be [B, 1 or H, S, K]")
+            enforce(self.kind not in _CLOSED_ATTENTION or mask.shape[1] == heads, "broadcasting is unknown")
         return _attend(q, k, v, mask, causal, q.shape[3] ** -0.5), None, None, None
 
     def flash_attn_unpadded(
@@ -169,6 +174,7 @@ class StandIns:
             enforce(min(lengths) > 0 and max(lengths) <= longest, "bad sequence length")
             sequences.append(paddle.split(x.astype("float32").unsqueeze(0), lengths, 1))
         enforce(self.kind != "xpu" or cu_q.tolist() == cu_k.tolist(), "causal and scale would be ignored")
+        scale = q.shape[2] ** -0.5 if self.kind in _CLOSED_ATTENTION else scale
         outputs = [_attend(a, b, c, None, causal, scale) for a, b, c in zip(*sequences, strict=True)]
         return paddle.concat(outputs, 1).squeeze(0).astype(q.dtype), None
 

@@ -99,6 +99,12 @@ Tensors RopeGcu(const Tensor& query, const Tensor& key, const Tensor& table, con
   return {query, key};
 }
 
+Tensors SizedRopeGcu(const Tensor& query, const Tensor& key, const Tensor& table, const Tensor& positions,
+                     bool is_neox, int64_t head_size) {
+  PD_CHECK(head_size == query.shape().back(), "head_size must be the query's");
+  return RopeGcu(query, key, table, positions, is_neox);
+}
+
 // ---- RMSNorm
 
 Tensors Norm(const Tensor& x, const Tensor& gamma, float epsilon) {
@@ -279,8 +285,10 @@ void RegisterNpuAttention(char form) {
 }
 
 void RegisterGcu() {
-  Register("fused_rotary_embedding_gcu", {"query", "key", "cos_sin_table", "positions"}, {"is_neox: bool"},
-           {"query_out", "key_out"}, PD_KERNEL(RopeGcu));
+  const bool old = std::getenv("SIMULATED_OLD_GCU_ROPE");
+  Register("fused_rotary_embedding_gcu", {"query", "key", "cos_sin_table", "positions"},
+           old ? Names{"is_neox: bool"} : Names{"is_neox: bool", "head_size: int64_t"},
+           {"query_out", "key_out"}, old ? PD_KERNEL(RopeGcu) : PD_KERNEL(SizedRopeGcu));
   Register("rms_norm_gcu", {"x", "weight"}, {"epsilon: float"}, {"out"}, PD_KERNEL(NormGcu));
   Register("fused_sdp_flash_attention_gcu", {"query", "key", "value", paddle::Optional("attn_mask")},
            {"dropout: float", "causal: bool", "is_test: bool"}, {"attention_out"}, PD_KERNEL(AttendGcu));

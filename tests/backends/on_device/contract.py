@@ -29,8 +29,11 @@ ATTENTION = {
     "v100": [CUTLASS._replace(dtypes=("float32", "float16"))],
     "rocm": [Attention("incubate", ("float16",), FLASH_SIZES)],
     "xpu": [Attention("incubate", ALL)],
+    "metax_gpu": [Attention("metax_gpu", ALL)],
+    "iluvatar_gpu": [Attention("iluvatar_gpu", ALL, range(1, 513))],
 }
 VENDOR = {name: "incubate" if name in ("gpu", "v100", "rocm", "xpu") else name for name in ATTENTION}
+CUDA_KERNELS = ("gpu", "v100", "rocm", "metax_gpu", "iluvatar_gpu")
 INFERENCE_ONLY = ("gcu", "intel_hpu")
 HEAD_NORMS = {"q_norm", "k_norm"}
 
@@ -153,11 +156,11 @@ def serving_backends(device, case, dtype, gradients):
         kernels = (kernel.backend for kernel in ATTENTION[device] if _attends(kernel, case, arrays, dtype))
         return (next(kernels, "paddle"),)
     if case.operator.startswith("rope"):
-        style_fits = VENDOR[device] == "incubate" or not options.get("interleaved")
+        style_fits = device in (*CUDA_KERNELS, "xpu") or not options.get("interleaved")
         widths = [arrays[name].shape[-1] for name in ("cos", "key_cos") if name in arrays]
         fits = {style_fits and (device != "npu" or width % 64 == 0) for width in widths}
         return tuple(sorted(VENDOR[device] if fit else "paddle" for fit in fits))
-    if "rms_norm" in case.operator and device in ("gpu", "v100", "rocm") and arrays["x"].shape[-1] > 12288:
+    if "rms_norm" in case.operator and device in CUDA_KERNELS and arrays["x"].shape[-1] > 12288:
         return ("paddle",)
     has_kernel = case.operator in ("rms_norm", "add_rms_norm") or (
         case.operator == "swiglu" and device != "mlu"

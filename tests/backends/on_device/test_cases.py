@@ -14,7 +14,7 @@ from paddle_fusion.testing.inputs import fixed, ids, keep, normal, padding, tabl
 from paddle_fusion.testing.operators.attention import attention, packed
 from paddle_fusion.testing.reference import expect
 from paddle_fusion.testing.verify import verify
-from tests.backends.on_device.contract import ATTENTION, VENDOR, serving_backends
+from tests.backends.on_device.contract import ATTENTION, CUDA_KERNELS, VENDOR, serving_backends
 
 ADAPTED = ("rms_norm", "add_rms_norm", "swiglu", "rope", "rope_qkv", "attention", "attention_varlen")
 BY_NAME = {case.name: case for case in cases.CASES}
@@ -105,7 +105,8 @@ def test_attention_builds_its_mask_in_blocks(simulated, monkeypatch, queries, ke
 
 def test_packed_attention_is_one_call_where_the_device_has_a_kernel(simulated, vendor_calls):
     npu_calls = ["flash_attention_npu"] * (2 if os.environ.get("SIMULATED_NPU_ATTENTION") == "A" else 1)
-    expected = {"npu": npu_calls} | {name: ["flash_attn_unpadded"] for name in ("gpu", "rocm", "xpu")}
+    unpadded = ("gpu", "rocm", "xpu", "metax_gpu", "iluvatar_gpu")
+    expected = {"npu": npu_calls} | {name: ["flash_attn_unpadded"] for name in unpadded}
     if simulated not in expected:
         pytest.skip("no packed kernel")
     for _ in range(2):  # the first call may make a trial
@@ -117,7 +118,7 @@ def test_packed_attention_is_one_call_where_the_device_has_a_kernel(simulated, v
 @pytest.mark.slow
 @pytest.mark.parametrize("operator", ["rope", "attention", "attention_varlen"])
 def test_a_batch_too_large_for_one_launch(simulated, operator):
-    if simulated not in ("gpu", "v100", "rocm"):
+    if simulated not in CUDA_KERNELS:
         pytest.skip("only CUDA's grid has this limit")
     x, table = paddle.ones([2**16, 1, 1, 8], "float16"), paddle.ones([1, 8], "float16")
     offsets = paddle.arange(2**16 + 1, dtype="int32")
@@ -128,7 +129,7 @@ def test_a_batch_too_large_for_one_launch(simulated, operator):
     }[operator]
     explanation = pf.explain(getattr(pf, operator), *arguments)
     assert explanation.backend == "paddle"
-    assert simulated == "v100" or "65535" in explanation.rejected["incubate"]
+    assert simulated == "v100" or "65535" in explanation.rejected[VENDOR[simulated]]
 
 
 def test_a_history_id_past_the_vocabulary_spoils_only_its_row():

@@ -65,7 +65,7 @@ def test_mlu_rope_reshapes_its_tables(only):
 def test_gcu_rope_overwrites_its_inputs_even_through_a_view(only):
     only("gcu")
     q, k, quarter_turn = full(1, 2), full(1, 1, 1, 1, 2), paddle.to_tensor([[0.0, 1.0]])
-    run("fused_rotary_embedding_gcu", q.reshape(k.shape), k, quarter_turn, paddle.to_tensor([[0]]), True)
+    run("fused_rotary_embedding_gcu", q.reshape(k.shape), k, quarter_turn, paddle.to_tensor([[0]]), True, 2)
     assert q.tolist() == k.flatten().tolist() == [-1, 1]
 
 
