@@ -38,15 +38,7 @@ def _capable(call: Any) -> str | None:
 _DENSE = DenseKernel(
     _OP, _attend, mask="additive", mask_heads="all", lowest_bias=-3e4, grouped_heads=False, any_scale=True
 )
-_CONSTRAINTS = (
-    _capable,
-    constraints.FITS_GRID,
-    constraints.head_dim(_ALIGNMENT),
-    # It throws on a card for which this Paddle was not compiled.
-    constraints.passes_trial(
-        lambda x: _attend(x, x, x, None, False, 1.0), lambda call: (call.q, [1, 1, 1, call.q.shape[-1]])
-    ),
-)
+_CONSTRAINTS = (_capable, constraints.FITS_GRID, constraints.head_dim(_ALIGNMENT))
 
 _KERNELS = {
     Attention: dense_attention(_DENSE, *_CONSTRAINTS),

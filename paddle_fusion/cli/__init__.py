@@ -14,8 +14,11 @@ from paddle_fusion.testing.cases import BENCHMARKS, CASES, DTYPES, Case
 _COMMANDS = {"info": info, "check": check, "bench": bench}
 
 
-def _add_selection(parser: argparse.ArgumentParser, cases: list[Case], dtypes: Sequence[str]) -> None:
-    operators = list(dict.fromkeys(case.operator for case in cases))
+def _operators(cases: list[Case]) -> list[str]:
+    return list(dict.fromkeys(case.operator for case in cases))
+
+
+def _add_selection(parser: argparse.ArgumentParser, operators: list[str], dtypes: Sequence[str]) -> None:
     for flag, choices, default in (("operator", operators, operators), ("dtype", DTYPES, dtypes)):
         parser.add_argument(
             f"--{flag}",
@@ -35,8 +38,8 @@ def _parser() -> argparse.ArgumentParser:
     commands = {name: subparsers.add_parser(name, help=module.__doc__) for name, module in _COMMANDS.items()}
     for command in commands.values():
         command.add_argument("--json", action="store_true", help="print the report as JSON")
-    _add_selection(commands["check"], CASES, DTYPES)
-    _add_selection(commands["bench"], BENCHMARKS, ["float32"])
+    _add_selection(commands["check"], [*_operators(CASES), check.GENERATION], DTYPES)
+    _add_selection(commands["bench"], _operators(BENCHMARKS), ["float32"])
     subparsers.add_parser("generate", help=generate.__doc__)  # for the list: it has a parser of its own
     return parser
 

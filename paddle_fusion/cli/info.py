@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import platform
+import re
 from argparse import Namespace
+from importlib.metadata import distributions
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,21 @@ from paddle_fusion.native import custom_ops, loader
 from paddle_fusion.testing.cases import CASES, DTYPES, Case
 from paddle_fusion.testing.verify import inputs_of, prepare
 
+_PADDLE_BUILD = re.compile(r"paddle(paddle[-_]|[-_](custom|intel|iluvatar|metax|sdaa))", re.IGNORECASE)
+
+
+def _accelerator() -> dict[str, Any]:
+    """The current card, the toolkits that Paddle was built with, and the installed plugins."""
+    facts: dict[str, Any] = {}
+    if paddle.get_device().startswith("gpu"):
+        card = paddle.device.cuda.get_device_properties()
+        facts |= {"card": card.name, "capability": f"{card.major}.{card.minor}"}
+        facts |= {"cuda": paddle.version.cuda(), "cudnn": paddle.version.cudnn()}
+    if paddle.get_device().startswith("xpu"):
+        facts |= {"card": str(paddle.base.core.get_xpu_device_version(0)), "xre": paddle.version.xpu_xre()}
+    builds = (x for x in distributions() if _PADDLE_BUILD.match(x.name or ""))
+    return facts | {x.name: x.version for x in builds}
+
 
 def environment() -> dict[str, Any]:
     """What a bug report needs to say about the machine."""
@@ -25,12 +42,14 @@ def environment() -> dict[str, Any]:
         "versions": {
             "paddle_fusion": pf.__version__,
             "paddle": paddle.__version__,
+            "paddle_commit": paddle.version.commit[:9],
             "numpy": np.__version__,
             "python": platform.python_version(),
         },
         "platform": platform.platform(),
         "device": pf.get_env_device(),
         "devices": present_devices(),
+        "accelerator": _accelerator(),
         "native_failure": loader.failure(),
         "custom_ops_failure": custom_ops.failure(),
         "cpu_features": loader.cpu_features(),
@@ -61,6 +80,7 @@ def render_environment(facts: dict[str, Any]) -> str:
             ("versions", ", ".join(f"{name} {version}" for name, version in facts["versions"].items())),
             ("platform", facts["platform"]),
             ("device", f"{facts['device']} (present: {present})"),
+            *facts["accelerator"].items(),
             ("cpu kernels", f"missing: {facts['native_failure']}" if facts["native_failure"] else kernels),
             ("matrix units", units),
             ("cpu features", " ".join(facts["cpu_features"]) or "none that the kernels use"),

@@ -42,6 +42,8 @@ def test_check_passes_with_the_vendor_serving(simulate, device):
     done = simulate(device, "-m", "paddle_fusion", "check", "--json", PADDLE_FUSION_DEVICE=device)
     report = json.loads(done.stdout)
     assert (report["device"], report["failed"], report["skipped"]) == (device, 0, 0)
+    assert report["failed_trials"] == {}
+    assert sum(result["operator"] == "generation" for result in report["results"]) == 3
     served = {result["operator"] for result in report["results"] if result["backend"] == device}
     expected = {"rms_norm", "add_rms_norm", "rope", "rope_qkv", "attention", "attention_varlen"}
     expected |= {"rope_append", "cached_attention", "append_attention"}  # composed of those

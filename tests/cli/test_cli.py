@@ -8,6 +8,7 @@ import paddle_fusion as pf
 from paddle_fusion.cli import bench, check, main
 from paddle_fusion.core import dispatch
 from paddle_fusion.native import loader
+from paddle_fusion.nn import PagedKVCache
 from paddle_fusion.testing.cases import CASES
 from paddle_fusion.testing.inputs import normal, weight
 from paddle_fusion.testing.spec import case
@@ -75,6 +76,21 @@ def test_check_fails_on_a_wrong_or_broken_kernel(cli, monkeypatch, fault, messag
     assert cli("check", *ONE_OPERATOR, "--json")[1]["failed"] > 0
 
 
+def test_check_fails_if_a_batch_attends_to_the_wrong_keys(cli, monkeypatch):
+    arguments = ("check", "--operator", "generation")
+    assert cli(*arguments, "--json")[1]["passed"] == 3
+    right = PagedKVCache._batch
+
+    def wrong(cache, ends):
+        batch = right(cache, ends)
+        return batch._replace(page_table=batch.page_table.roll(1, 0))
+
+    monkeypatch.setattr(PagedKVCache, "_batch", wrong)
+    status, text, _ = cli(*arguments)
+    assert status == 1
+    assert all(f"FAILED generation batch, {dtype}" in text for dtype in ("float32", "bfloat16", "float16"))
+
+
 def test_check_counts_what_a_forced_backend_declines(native, cli):
     with pf.use_backend("cpu"):
         status, report, _ = cli("check", "--operator", "repetition_penalty", "--json")
@@ -116,7 +132,8 @@ def test_info_check_and_bench_cover_every_operator(cpu_only, backend, cli, monke
         status, report, _ = cli(command, "--json", "--dtype", "float32")
         assert status == 0
         results = [result for result in report["results"] if not result.get("gradients")]
-        assert {(result["operator"], result["backend"]) for result in results} == expected
+        model = {("generation", backend)} if command == "check" else set()
+        assert {(result["operator"], result["backend"]) for result in results} == expected | model
 
 
 def test_info_names_the_parts_of_a_composed_operator(cli):

@@ -117,6 +117,7 @@ def _cases() -> Iterator[Case]:
     yield attention("model-decode", 2, 1, 48, (4, 2), 128, causal=True)
     yield attention("model-chunk", 1, 16, 48, (2, 2), 64, causal=True)
     yield attention("model-padded", 2, 16, 16, (2, 2), 64, mask=padding(16, 16, 9))
+    yield attention("model-left-padded", 2, 8, 144, (4, 2), 64, causal=True, mask=padding(144, -144, -9))
     yield attention("model-bias", 2, 16, 16, (2, 2), 64, mask=normal(2, 1, 16, 16, trainable=False))
     yield attention("model-bhsd", 2, 16, 16, (2, 2), 64, layout="bhsd", scale=0.2)
     for head_dim in (1, 17, 72, 80, 256):
@@ -168,6 +169,7 @@ def packed(label: str, s: int, k: int, heads: tuple[int, int], d: int, *cuts: li
 
 def _packed_cases() -> Iterator[Case]:
     yield packed("model", 48, 48, (2, 2), 64, [0, 16, 48])
+    yield packed("model-chunks", 16, 48, (4, 2), 64, [0, 5, 16], [0, 30, 48], causal=True)
     yield packed("model-causal", 48, 48, (4, 2), 128, [0, 9, 30, 48], causal=True)
     yield packed("tiles", 230, 230, (2, 1), 72, [0, 1, 66, 66, 230], scale=0.2)
     yield packed(

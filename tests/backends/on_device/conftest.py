@@ -1,4 +1,3 @@
-import importlib
 import os
 from contextlib import contextmanager
 
@@ -6,8 +5,7 @@ import paddle
 import pytest
 from paddle.base import core
 
-from paddle_fusion import backends
-from paddle_fusion.backends.vendor import ops
+from paddle_fusion.backends.vendor import ops, trial
 from paddle_fusion.core import dispatch
 
 
@@ -24,8 +22,7 @@ def afresh():
     def forget():
         for cached in (ops._kernel_registry, ops._registered_dtypes, ops.Extension.absence):
             cached.cache_clear()
-        for module in (backends.fused_ln, backends.fast_ln, backends.incubate, backends.memory_efficient):
-            dispatch.register_backends([importlib.reload(module).BACKEND])  # they keep their trials' verdicts
+        trial.forget_trials()
         dispatch.forget_decisions()
 
     forget()

@@ -92,6 +92,7 @@ def test_attention_builds_its_mask_in_blocks(simulated, monkeypatch, queries, ke
         sizes.append(q.shape[0] * q.shape[1] * k.shape[1])
         return attend_block(kernel, q, k, *rest)
 
+    verify(case, "float16")  # the trial's masks are not measured
     monkeypatch.setattr(vendor_attention, "MASK_ENTRIES", 256)
     monkeypatch.setattr(vendor_attention, "_attend_block", measured)
     forget_decisions()

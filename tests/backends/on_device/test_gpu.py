@@ -73,7 +73,8 @@ def test_a_build_whose_flash_attention_throws(monkeypatch):
         raise NotImplementedError("FlashAttention is unsupported, please check the GPU compatibility")
 
     monkeypatch.setattr(paddle._C_ops, "flash_attn", throw)
-    assert served(SMALL, "float16") == "memory_efficient"
+    with pytest.warns(RuntimeWarning, match="flash_attn on gpu is passed over"):
+        assert served(SMALL, "float16") == "memory_efficient"
     assert "FlashAttention is unsupported" in rejected(SMALL, "float16")["incubate"]
 
 
@@ -99,7 +100,7 @@ def test_a_missing_bfloat16_kernel_means_float32_arithmetic(monkeypatch):
     dtypes, swiglu = [], paddle._C_ops.swiglu
     monkeypatch.setattr(paddle._C_ops, "swiglu", lambda x, y: dtypes.append(x.dtype) or swiglu(x, y))
     assert served(spec.case("swiglu", "merged", x=normal(3, 16)), "bfloat16") == "incubate"
-    assert dtypes == [paddle.float32]
+    assert set(dtypes) == {paddle.float32}
 
 
 def test_an_empty_fused_ln_folder(monkeypatch, tmp_path):
@@ -128,5 +129,6 @@ def test_an_installed_package_serves_the_widths_it_knows(monkeypatch, package, f
     monkeypatch.setitem(sys.modules, package, SimpleNamespace(**{function: rms_norm}))
     assert {served(NORM, dtype, gradients=True) for dtype in cases.DTYPES} == {package}
     x = paddle.to_tensor([3.0, 4.0])
-    assert "unsupported hidden size" in pf.explain(pf.rms_norm, x).rejected[package]
+    with pytest.warns(RuntimeWarning, match=function):
+        assert "unsupported hidden size" in pf.explain(pf.rms_norm, x).rejected[package]
     np.testing.assert_allclose(to_array(pf.rms_norm(x, eps=0)), [0.848528, 1.131371], atol=1e-6)
