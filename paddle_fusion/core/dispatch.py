@@ -97,12 +97,15 @@ class Operator:
       whole, so that each part still reaches its device's best kernel;
     - `native(run)` and `native_constraints`: the call of our own kernels (see `ops.native`). If it does
       more than hand its arguments to `run` and return the outputs, `native_is_direct` is False.
+
+    Its tensors are on one device. Those in `host_fields`, which steer the work, may be on the CPU instead.
     """
 
     name: ClassVar[str]
     arguments: ClassVar[attrgetter[tuple[Any, ...]]]  # of a call: its fields' values
     native_constraints: ClassVar[tuple[Constraint, ...]] = ()
     native_is_direct: ClassVar[bool] = True
+    host_fields: ClassVar[tuple[str, ...]] = ()
     _parameters: ClassVar[tuple[str, ...]]
     _decisions: ClassVar[dict[Any, Decision]]
 
@@ -187,6 +190,7 @@ class Operator:
         if framework.ONLY_CPU_EXISTS:
             return
         places = [(name, x.place) for name, x in self.tensors() if isinstance(x, Tensor)]
+        places = [(name, at) for name, at in places if not (name in self.host_fields and at.is_cpu_place())]
         for name, place in places[1:]:
             if not place._equals(places[0][1]):
                 raise ValueError(f"{name} is on {place}; expected {places[0][1]}, as {places[0][0]} is")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from itertools import pairwise
 
 import numpy as np
-import paddle
 from paddle import Tensor
 
 from paddle_fusion.core.tensors import is_empty, values_are_cheap
@@ -45,9 +44,3 @@ def check_page_table(table: np.ndarray, lengths: np.ndarray, pages: int, page_si
     in_use = np.arange(table.shape[1]) * page_size < lengths[:, None]
     check_values("page_table", table[in_use], pages)
     return int(in_use.sum(1).max(initial=0))
-
-
-def take(x: Tensor, indices: Tensor) -> Tensor:
-    """x[indices], checked. Of Paddle's gathers, only `embedding` takes every dtype on a CPU."""
-    rows = paddle.nn.functional.embedding(indices, x.flatten(1))
-    return rows.reshape([*[0] * len(indices.shape), *x.shape[1:]])

@@ -12,7 +12,8 @@ from paddle import Tensor
 from paddle.base import core
 
 from paddle_fusion.core.device import device_of
-from paddle_fusion.core.tensors import UNKNOWN, dtype_name, needs_gradient, size_of
+from paddle_fusion.core.portable import masked_fill
+from paddle_fusion.core.tensors import UNKNOWN, dtype_name, moved_beside, needs_gradient, size_of
 
 # On a CPU, Paddle's cast to float16 turns values near 2^-80 into values near 2^-15. Scaling down by this
 # and back makes them 0, and changes none that float16 can hold. Scaling up first does so to the gradient.
@@ -43,8 +44,9 @@ def connected_zeros(shape: Sequence[int], first: Tensor, *others: Tensor | None)
     zeros = paddle.zeros(sizes, first.dtype)
     if not isinstance(first, Tensor):
         return zeros
-    if not zeros.place._equals(first.place):
-        zeros = zeros._copy_to(first.place, True)
+    zeros = moved_beside(first, zeros)
+    if not needs_gradient(first, *others):
+        return zeros
     return _Connect.apply(zeros, *(x for x in (first, *others) if x is not None))
 
 
@@ -61,7 +63,7 @@ class _Connect(paddle.autograd.PyLayer):
 
 def nan_where(bad: Tensor, x: Tensor) -> Tensor:
     """`x` with NaN where `bad` holds. The NaN is computed, since a graph saved with one cannot be loaded."""
-    return x * (paddle.zeros_like(bad, dtype=x.dtype).masked_fill(bad, math.inf) * 0 + 1)
+    return x * (masked_fill(paddle.zeros_like(bad, dtype=x.dtype), bad, math.inf) * 0 + 1)
 
 
 def overwrite(x: Tensor, result: Tensor) -> Tensor:

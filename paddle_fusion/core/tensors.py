@@ -46,12 +46,24 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return paddle.is_grad_enabled() and any(x is not None and not x.stop_gradient for x in tensors)
 
 
+def on_host(array: np.ndarray) -> Tensor:
+    """A copy of `array` on the CPU, whatever the current device."""
+    array = np.ascontiguousarray(array)
+    return framework.from_numpy(array) if array.size else Tensor(array, paddle.CPUPlace())
+
+
+def moved_beside(x: Tensor, other: Tensor) -> Tensor:
+    """`other` on `x`'s device."""
+    return (
+        other if not isinstance(x, Tensor) or other.place._equals(x.place) else other._copy_to(x.place, True)
+    )
+
+
 def beside(x: Tensor, array: np.ndarray) -> Tensor:
     """A copy of `array` on `x`'s device, in the array's dtype; uint16 holds bfloat16 bits."""
     if isinstance(x, Tensor) and paddle.in_dynamic_mode():
-        array = np.ascontiguousarray(array)
         on_cpu = framework.ONLY_CPU_EXISTS or x.place.is_cpu_place()
-        return framework.from_numpy(array) if on_cpu and array.size else Tensor(array, x.place)
+        return on_host(array) if on_cpu else Tensor(np.ascontiguousarray(array), x.place)
     return paddle.assign(array)
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from paddle import Tensor
 
 from paddle_fusion.core import checks
-from paddle_fusion.core.indices import check_values, take
+from paddle_fusion.core.indices import check_values
+from paddle_fusion.core.portable import take
 from paddle_fusion.core.tensors import UNKNOWN, beside
 from paddle_fusion.engine.request import Request
 

@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core.precision import widen
-from paddle_fusion.core.tensors import beside
+from paddle_fusion.core.tensors import on_host
 from paddle_fusion.engine.row import Row
 from paddle_fusion.nn.paged_cache import PagedKVCache
 from paddle_fusion.ops.decoder import Decoder, DecoderStep
@@ -48,7 +48,7 @@ class Stepper:
             _keep_prompt_logits(sampled, logits)
             rows = list(sampled.values())
             if any(row.ngrams.banned() for row in rows):
-                logits = self._without_banned(rows, logits)
+                logits = _without_banned(rows, logits)
                 tokens = Sample.run(logits, *sampling[1:3])
             chosen = zip(tokens.tolist(), _scores(rows, tokens, logits), strict=True)
             last = dict(zip(rows, chosen, strict=True))
@@ -56,9 +56,6 @@ class Stepper:
             for row in answered:
                 row.accept(*last[row])
         return answered
-
-    def _placed(self, values: Any, dtype: str = "int64") -> Tensor:
-        return beside(self._like, np.asarray(values, dtype))
 
     def _tokens(self, spans: list[Span]) -> tuple[Tensor, Tensor | None, Tensor | None]:
         ids: list[int] = []
@@ -69,7 +66,7 @@ class Stepper:
             if own_embeddings is not None:
                 embeddings.append(own_embeddings.astype(self._like.dtype))
         types = [kind for row, *span in spans for kind in row.types(*span)] if self._reads_types else None
-        return self._placed(ids), _joined(embeddings), types and self._placed(types)
+        return _on_host(ids), _joined(embeddings), types and _on_host(types)
 
     def _tables(self, rotary: RotaryEmbedding, spans: list[Span]) -> tuple[Tensor, Tensor]:
         """Where frequencies depend on the length, each row's are those for its own."""
@@ -89,9 +86,9 @@ class Stepper:
         rows = list(sampled.values())
         penalties = tuple({row.penalty for row in rows} - {1.0})
         return (
-            self._placed(list(sampled)),
-            self._placed([row.filters for row in rows], "float32"),
-            self._placed([row.draw() for row in rows], "float32"),
+            _on_host(list(sampled)),
+            _on_host([row.filters for row in rows], "float32"),
+            _on_host([row.draw() for row in rows], "float32"),
             tuple([self._history(rows, penalty) for penalty in penalties]),
             penalties,
         )
@@ -102,13 +99,19 @@ class Stepper:
         for ids, row in zip(history, rows, strict=True):
             if row.penalty == penalty:
                 ids[: len(row.seen)] = list(row.seen)
-        return self._placed(history)
+        return _on_host(history)
 
-    def _without_banned(self, rows: list[Row], logits: Tensor) -> Tensor:
-        banned = np.zeros(logits.shape, bool)
-        for own, row in zip(banned, rows, strict=True):
-            own[[token for token in row.ngrams.banned() if 0 <= token < len(own)]] = True
-        return logits.astype("float32").masked_fill(self._placed(banned, "bool"), -np.inf)
+
+def _on_host(values: Any, dtype: str = "int64") -> Tensor:
+    """Indices and sampling stay on the host, so a step reads from an accelerator once: its logits."""
+    return on_host(np.asarray(values, dtype))
+
+
+def _without_banned(rows: list[Row], logits: Tensor) -> Tensor:
+    values = np.array(widen(logits).numpy())
+    for own, row in zip(values, rows, strict=True):
+        own[[token for token in row.ngrams.banned() if 0 <= token < len(own)]] = -np.inf
+    return on_host(values)
 
 
 def _joined(embeddings: list[Tensor]) -> Tensor | None:

@@ -10,6 +10,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
+from paddle_fusion.core.portable import masked_fill
 from paddle_fusion.core.precision import narrow, widen, without_amp
 from paddle_fusion.core.tensors import FLOAT_DTYPES, UNKNOWN, count_up, dtype_name, size_of
 from paddle_fusion.distributed import context_parallel_attention
@@ -142,7 +143,7 @@ def _mask(
     if bias is None or visible is None:
         return visible if bias is None else bias, bool(causal)
     bias = widen(bias, q)
-    return bias + paddle.zeros_like(visible, dtype=bias.dtype).masked_fill(~visible, -math.inf), bool(causal)
+    return bias + masked_fill(paddle.zeros_like(visible, dtype=bias.dtype), ~visible, -math.inf), bool(causal)
 
 
 @without_amp
@@ -154,5 +155,5 @@ def _weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: flo
     scores = scores * (q.shape[3] ** -0.5 if scale is None else scale)
     if causal:
         ahead = count_up(keys, q) > count_up(rows, q).unsqueeze(1) + (keys - rows)
-        scores = scores.masked_fill(ahead, -math.inf)
+        scores = masked_fill(scores, ahead, -math.inf)
     return narrow(masked_softmax(scores, mask), q)

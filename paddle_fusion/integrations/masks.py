@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,8 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from paddle_fusion.core.tensors import count_up
+from paddle_fusion.core.portable import either, flatten, masked_fill
+from paddle_fusion.core.tensors import beside
 from paddle_fusion.integrations.form import Declined
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.ops.attention import attention, attention_varlen
@@ -35,8 +37,8 @@ Sight = AttentionMask  # the name under which an override of `DecoderAttention.s
 def attend(q: Tensor, k: Tensor, v: Tensor, visible: AttentionMask, **options: Any) -> Tensor:
     """[B, S, H, D] -> [B, S, H * D]"""
     if visible.offsets is None:
-        return attention(q, k, v, visible.mask, causal=visible.causal, **options).flatten(2)
-    rows = (x.flatten(0, 1) for x in (q, k, v))
+        return flatten(attention(q, k, v, visible.mask, causal=visible.causal, **options), 2)
+    rows = (flatten(x, 0, 1) for x in (q, k, v))
     out = attention_varlen(*rows, visible.offsets, causal=visible.causal, **options)
     return out.reshape([*q.shape[:2], q.shape[2] * q.shape[3]])
 
@@ -54,12 +56,19 @@ def sees_nothing(additive: Tensor | None, queries: int) -> bool:
     """Whether the mask hides from some query every key up to its own."""
     if additive is None or "pattern" in vars(additive):
         return False
-    return not (_causal(queries, additive) & (additive.astype("float32") > _HIDDEN)).any(axis=-1).all()
+    key = additive.inplace_version, queries
+    if (
+        vars(additive).get("blindness", (None,))[0] != key
+    ):  # every layer asks, and the answer waits for the device
+        visible = masked_fill(additive.astype("float32"), _later(queries, additive), -math.inf)
+        additive.blindness = key, not visible.max(axis=-1).min().item() > _HIDDEN
+    return additive.blindness[1]
 
 
-def _causal(queries: int, mask: Tensor) -> Tensor:
-    keys = count_up(mask.shape[-1], mask)
-    return keys <= keys[-queries:, None]
+def _later(queries: int, mask: Tensor) -> Tensor:
+    """[queries, keys]: True where a key comes after the query."""
+    keys = np.arange(mask.shape[-1], dtype="int32")
+    return beside(mask, keys) > beside(mask, keys[-queries:, None])
 
 
 @dataclass(frozen=True)
@@ -80,12 +89,16 @@ def _with_pattern(stack: Layer, original: Any, /, *args: Any, **kwargs: Any) -> 
     dense = original(*args, **kwargs)
     if isinstance(dense, Tensor) and dense.ndim == 4 and dense.is_floating_point():
         values = dense.astype("float32")
-        keep = values[:, :, -1:] > _HIDDEN
-        as_expected = paddle.where(
-            _causal(dense.shape[2], dense) & keep, values.abs() <= 0, values < 6 * _HIDDEN
+        last = values[:, :, -1:]
+        hidden = either(_later(dense.shape[2], dense), last <= _HIDDEN)
+        stray = paddle.where(
+            hidden, masked_fill(paddle.ones_like(values), values < 6 * _HIDDEN, 0.0), values.abs()
         )
-        if dense.shape[2] <= dense.shape[3] and as_expected.all() & keep[..., 0].all():
-            dense.pattern = dense.inplace_version, AttentionMask(None if keep.all() else keep, causal=True)
+        summary = paddle.stack([stray.max(), last[..., 0].min(), last.min()])
+        most_stray, least_first, least = summary.tolist()  # one wait for the device
+        if dense.shape[2] <= dense.shape[3] and most_stray == 0 and least_first > _HIDDEN:
+            keep = None if least > _HIDDEN else last > _HIDDEN
+            dense.pattern = dense.inplace_version, AttentionMask(keep, causal=True)
     return dense
 
 

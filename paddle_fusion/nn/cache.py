@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
-from paddle_fusion.core.indices import take
+from paddle_fusion.core.portable import take
 from paddle_fusion.core.tensors import FLOAT_DTYPES, INDEX_DTYPES, UNKNOWN, needs_gradient
 from paddle_fusion.ops.attention_options import ScoreOptions, Window, score_options
 from paddle_fusion.ops.cache import AppendAttention, CachedAttention, RopeAppend, write_rows

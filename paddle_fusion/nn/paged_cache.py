@@ -12,12 +12,15 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
-from paddle_fusion.core.tensors import FLOAT_DTYPES, beside
+from paddle_fusion.core.tensors import FLOAT_DTYPES, on_host
 from paddle_fusion.ops.paged import PagedWrite, paged_attention
 
 
 class PagedBatch(NamedTuple):
-    """Where the new tokens of some rows go, and the arguments of `paged_attention` that cover them."""
+    """Where the new tokens of some rows go, and the arguments of `paged_attention` that cover them.
+
+    They are on the CPU, wherever the pages are.
+    """
 
     slots: Tensor  # [tokens]: page * page_size + place
     page_table: Tensor
@@ -158,7 +161,7 @@ class PagedKVCache:
             offsets.append(len(slots))
 
         def placed(values: Any) -> Tensor:
-            return beside(self.k_pages[0], np.asarray(values, "int64"))
+            return on_host(np.asarray(values, "int64"))
 
         one_each = offsets == list(range(len(offsets)))
         return PagedBatch(

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
 from paddle_fusion.core.dispatch import Operator
 from paddle_fusion.core.kernel import Constraint, no_gradient
+from paddle_fusion.core.portable import flatten, replace_values
+from paddle_fusion.core.registry import lacks_kernel
 from paddle_fusion.core.tensors import (
     UNKNOWN,
     dtype_name,
@@ -124,7 +127,7 @@ class CachedAttention(Operator, name="cached_attention"):
 
     def compose(self) -> Tensor:
         k, v = (buffer[:, :, : self.length].transpose([0, 2, 1, 3]) for buffer in (self.keys, self.values))
-        return Attention.run(self.q, k, v, self.mask, None, self.scores, 0.0, "bshd", False).flatten(2)
+        return flatten(Attention.run(self.q, k, v, self.mask, None, self.scores, 0.0, "bshd", False), 2)
 
 
 class AppendAttention(RopeAppend, name="append_attention"):
@@ -147,7 +150,9 @@ class AppendAttention(RopeAppend, name="append_attention"):
         return run_with_norms(run, _APPEND_ATTENTION, (*inputs, self.mask), options, self.norms)[0]
 
     def compose(self) -> Tensor:
-        mask = None if self.mask is None else self.mask.clone()  # it may be a view of the cache
+        mask = self.mask
+        if mask is not None and any(mask._is_shared_buffer_with(x) for x in (self.keys, self.values)):
+            mask = mask.clone()
         q = RopeAppend.run(*RopeAppend.arguments(self))
         return CachedAttention.run(q, self.keys, self.values, mask, self.start + q.shape[1], self.scores)
 
@@ -159,8 +164,15 @@ _APPEND_ATTENTION = NativeOp(kernels.append_attention), NativeOp(kernels.normed_
 
 def write_rows(buffer: Tensor, rows: Tensor, start: int) -> None:
     """Stores [B, S, Hk, D] rows in a cache buffer, from token `start` on."""
-    if not is_empty(rows):
-        buffer[:, :, start : start + rows.shape[1]] = rows.detach().transpose([0, 2, 1, 3])
+    if is_empty(rows):
+        return
+    rows, stop = rows.detach().transpose([0, 2, 1, 3]), start + rows.shape[1]
+    if not lacks_kernel("set_value_with_tensor", buffer):
+        buffer[:, :, start:stop] = rows
+        return
+    before = [buffer[:, :, :start]] if start else []
+    after = [buffer[:, :, stop:]] if stop < buffer.shape[2] else []
+    replace_values(buffer, paddle.concat([*before, rows, *after], axis=2))
 
 
 def _check_buffers(name: str, x: Tensor, keys: Tensor, values: Tensor) -> None:

@@ -12,6 +12,7 @@ from paddle import Tensor
 from paddle_fusion.core import checks
 from paddle_fusion.core.dispatch import Operator
 from paddle_fusion.core.indices import check_ids
+from paddle_fusion.core.portable import masked_fill
 from paddle_fusion.core.precision import connected_zeros, nan_where, narrow, widen, without_amp
 from paddle_fusion.core.tensors import (
     INDEX_DTYPES,
@@ -76,7 +77,7 @@ class LinearCrossEntropy(Operator, name="linear_cross_entropy"):
             return connected_zeros(self.labels.shape if self.reduction == "none" else [], hidden, weight)
         ids = self.labels.flatten().astype("int64")
         ignored = ids == self.ignore_index
-        ids = ids.masked_fill(ignored, 0)
+        ids = masked_fill(ids, ignored, 0)
         check_ids("labels", ids, weight.shape[1])
         rows, head = widen(hidden).reshape([-1, size_of(weight, 0)]), widen(weight, hidden)
         if paddle.in_dynamic_mode():
@@ -86,7 +87,7 @@ class LinearCrossEntropy(Operator, name="linear_cross_entropy"):
             losses = softmax_and_lse(logits)[1] - _at_labels(logits, ids, 0)
         # On an accelerator the labels were not read, so a bad one shows as NaN.
         losses = nan_where((ids < 0) | (ids >= weight.shape[1]), losses)
-        return self._reduce(losses.masked_fill(ignored, 0.0))
+        return self._reduce(masked_fill(losses, ignored, 0.0))
 
     def _reduce(self, losses: Tensor) -> Tensor:
         """`losses` is flat, in float32 or better, and 0 where a label is ignored."""
@@ -113,7 +114,7 @@ def _is_label(logits: Tensor, ids: Tensor, first: int) -> Tensor:
 
 def _at_labels(logits: Tensor, ids: Tensor, first: int) -> Tensor:
     """Each row's logit for its label, or 0 if that is not among those from `first` on."""
-    return logits.masked_fill(~_is_label(logits, ids, first), 0.0).sum(1)
+    return masked_fill(logits, ~_is_label(logits, ids, first), 0.0).sum(1)
 
 
 def _chunks(rows: Tensor, head: Tensor) -> Iterator[tuple[int, Tensor]]:

@@ -6,15 +6,17 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
+from paddle_fusion.core.device import device_of
 from paddle_fusion.core.dispatch import Operator
-from paddle_fusion.core.indices import take
 from paddle_fusion.core.kernel import require
+from paddle_fusion.core.portable import flatten, masked_fill, take
 from paddle_fusion.core.precision import narrow, widen
-from paddle_fusion.core.tensors import KERNEL_DTYPES, count_up, dtype_name
+from paddle_fusion.core.tensors import KERNEL_DTYPES, beside, dtype_name, moved_beside
 from paddle_fusion.native.loader import kernels
 from paddle_fusion.ops.attention_options import MAX_NATIVE_HEAD_DIM, ScoreOptions
 from paddle_fusion.ops.compute import COMPUTE
@@ -120,7 +122,7 @@ class Decoder:
 class DecoderStep(Operator, name="decoder_step"):
     """Appends T tokens to the cache. -> tokens [R] and penalised logits [R, V], for the R in `sampled`
 
-    The activations take the dtype of `cos`.
+    The activations take the dtype and device of `cos`. Tokens are chosen on the device of `filters`.
     """
 
     ids: Tensor  # [T]; -1 - i stands for row i of `embeddings`
@@ -147,6 +149,15 @@ class DecoderStep(Operator, name="decoder_step"):
         ),
     )
     native_is_direct = False
+    host_fields = (
+        *("ids", "token_types", "sampled", "filters", "draws", "histories"),
+        *PagedWrite.host_fields,
+        *PagedAttention.host_fields,
+    )
+
+    @property
+    def device(self) -> str:
+        return device_of(self.cos)
 
     def check(self) -> None:
         checks.tensor("cos", self.cos, ranks=(2,))
@@ -167,26 +178,27 @@ class DecoderStep(Operator, name="decoder_step"):
         if self.sampled is None:
             return ()
         norm = self._norm(decoder.norm)._replace(eps=decoder.options.last_norm_eps)
-        logits = linear(take(x, self.sampled), decoder.head, norm=norm)
+        logits = linear(take(x, moved_beside(x, self.sampled)), decoder.head, norm=norm)
         if cap := decoder.options.logit_softcap:
             logits = narrow((widen(logits) / cap).tanh() * cap, logits)
+        logits = moved_beside(self.filters, logits)
         for history, penalty in zip(self.histories, self.penalties, strict=True):
             repetition_penalty_(logits, history, penalty)
         return Sample.run(logits, self.filters, self.draws), logits
 
     def _embed(self) -> Tensor:
-        ids, options = self.ids, self.decoder.options
-        x = widen(take(self.decoder.embedding, ids.clip(min=0)), self.cos) * options.embedding_scale
+        ids, options, table = self.ids.numpy(), self.decoder.options, self.decoder.embedding
+        x = widen(take(table, beside(table, ids.clip(min=0))), self.cos) * options.embedding_scale
         if options.padding_id >= 0:
-            x = x * (ids != options.padding_id).astype(x.dtype).unsqueeze(1)
+            x = x * beside(x, ids[:, None] != options.padding_id).astype(x.dtype)
         return self._with_given(narrow(x, self.cos), 0)
 
     def _with_given(self, x: Tensor, plane: int) -> Tensor:
         """x, with that plane of `embeddings` in the rows of their tokens."""
         if self.embeddings is None:
             return x
-        ids = self.ids
-        rows = paddle.where(ids < 0, len(ids) - 1 - ids, count_up(len(ids), ids))
+        ids = self.ids.numpy()
+        rows = beside(x, np.where(ids < 0, len(ids) - 1 - ids, np.arange(len(ids))))
         return take(paddle.concat([x, self.embeddings[:, plane].astype(x.dtype)]), rows)
 
     def _norm(self, weight: Tensor) -> Norm:
@@ -208,8 +220,8 @@ class DecoderStep(Operator, name="decoder_step"):
         for kind, (router, bias, routing, experts, activation) in enumerate(layer.mixtures):
             weights, chosen = route(linear(widen(x), router), bias, routing)
             if len(layer.mixtures) > 1:
-                types = paddle.zeros_like(self.ids) if self.token_types is None else self.token_types
-                chosen = chosen.masked_fill((types != kind).unsqueeze(1), -1)
+                types = np.zeros(len(x)) if self.token_types is None else self.token_types.numpy()
+                chosen = masked_fill(chosen, beside(x, types[:, None] != kind), -1)
             y = MoeExperts.run(x, weights, chosen, y, Experts(experts, activation))
         return y
 
@@ -234,7 +246,7 @@ class DecoderStep(Operator, name="decoder_step"):
         PagedWrite.run(k, v, *pages, self.slots)
         scores = ScoreOptions(True, o.scale, (layer.window, 0), o.softcap or None, o.compute_dtype)
         attended = PagedAttention.run(q, *pages, self.page_table, self.kv_lengths, self.cu_seqlens_q, scores)
-        return linear(attended.flatten(1), layer.out, residual)
+        return linear(flatten(attended, 1), layer.out, residual)
 
 
 _DECODER_STEP = NativeOp(kernels.decoder_step)

@@ -15,6 +15,7 @@ from paddle_fusion.core.device import device_of
 from paddle_fusion.core.dispatch import Operator
 from paddle_fusion.core.kernel import Constraint, no_gradient, require
 from paddle_fusion.core.precision import connected_zeros, narrow, widen
+from paddle_fusion.core.registry import lacks_kernel
 from paddle_fusion.core.tensors import (
     FLOAT_DTYPES,
     is_empty,
@@ -265,7 +266,7 @@ def epilogue(parts: list[Tensor], activation: str | None, residual: Tensor | Non
 
 
 def has_half_matmul(x: Tensor) -> bool:
-    return device_of(x) in ("gpu", "rocm", "xpu")
+    return device_of(x) != "cpu" and not lacks_kernel("matmul", x)
 
 
 def _check_projection(x: Tensor, weights: Sequence[PackedWeight], biases: Sequence[Tensor | None]) -> int:

@@ -13,8 +13,8 @@ from paddle import Tensor
 
 from paddle_fusion.core import checks
 from paddle_fusion.core.dispatch import Operator
-from paddle_fusion.core.indices import take
 from paddle_fusion.core.kernel import no_gradient, require
+from paddle_fusion.core.portable import masked_fill, take
 from paddle_fusion.core.precision import connected_zeros, narrow, widen
 from paddle_fusion.core.tensors import KERNEL_DTYPES, beside, dtype_name, is_empty, needs_gradient, untraced
 from paddle_fusion.native.loader import kernels
@@ -115,7 +115,7 @@ class MoeRoute(Operator, name="moe_route"):
         scores = _scores(logits, routing)
         keys = widen(logits) if self.bias is None and routing.groups == 1 else scores
         keys = keys.detach() if self.bias is None else keys.detach() + widen(self.bias, logits)
-        keys = keys.masked_fill(keys.isnan(), math.inf)  # so that the NaN is chosen, and shows
+        keys = masked_fill(keys, keys.isnan(), math.inf)  # so that the NaN is chosen, and shows
         if routing.kept_groups < routing.groups:
             grouped = keys.reshape([*[0] * (keys.ndim - 1), routing.groups, keys.shape[-1] // routing.groups])
             sums = grouped.topk(min(routing.group_top, grouped.shape[-1]))[0].sum(-1)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
 from paddle_fusion.core.dispatch import Operator
-from paddle_fusion.core.indices import check_ids, check_page_table, read_offsets, take
+from paddle_fusion.core.indices import check_page_table, check_values, read_offsets
 from paddle_fusion.core.kernel import no_gradient
+from paddle_fusion.core.portable import flatten, masked_fill, put_rows, take
 from paddle_fusion.core.precision import connected_zeros, nan_where, narrow, widen
 from paddle_fusion.core.tensors import (
     INDEX_DTYPES,
@@ -18,6 +21,7 @@ from paddle_fusion.core.tensors import (
     count_up,
     dtype_name,
     is_empty,
+    moved_beside,
     needs_gradient,
     size_of,
     untraced,
@@ -33,6 +37,9 @@ from paddle_fusion.ops.attention_options import (
     score_options,
 )
 from paddle_fusion.ops.native import EAGER_ONLY, NativeOp, Run
+
+# Indices are worked out in NumPy where the host has them: many plugins lack integer kernels.
+Indices: TypeAlias = "Tensor | np.ndarray"
 
 
 @untraced
@@ -54,6 +61,7 @@ def paged_attention(
     Row b's keys are the first `kv_lengths[b]` of the pages `page_table[b]`; what lies past them has no
     effect. Its queries, which are its last tokens, are q[cu_seqlens_q[b]:cu_seqlens_q[b + 1]], or q[b] alone
     without `cu_seqlens_q`. The pages may have another dtype than q. The options are as in `attention`.
+    On an accelerator, keep the three index tensors on the CPU: they are then checked, and nothing waits.
     """
     scores = score_options(True, scale, window, softcap, compute_dtype)
     return PagedAttention.run(q, k_pages, v_pages, page_table, kv_lengths, cu_seqlens_q, scores)
@@ -69,6 +77,7 @@ class PagedAttention(Operator, name="paged_attention"):
     scores: ScoreOptions
 
     native_constraints = (EAGER_ONLY, native_head_dim(lambda call: call.q), no_gradient())
+    host_fields = ("page_table", "kv_lengths", "cu_seqlens_q")
 
     def check(self) -> None:
         q = self.q
@@ -88,9 +97,11 @@ class PagedAttention(Operator, name="paged_attention"):
         pages, _, page_size, _ = self.k_pages.shape
         eager = isinstance(q, Tensor)
         offsets = read_offsets("cu_seqlens_q", cu_seqlens, len(q)) if eager and cu_seqlens is not None else []
-        if values_are_cheap(table):
-            used = check_page_table(table.numpy(), lengths.numpy(), pages, page_size)
-            table = beside(table, table.numpy()[:, :used])
+        if offsets or (values_are_cheap(table) and values_are_cheap(lengths)):
+            table, lengths = table.numpy(), lengths.numpy()
+            table = table[:, : check_page_table(table, lengths, pages, page_size)]
+        else:
+            table, lengths = moved_beside(q, table), moved_beside(q, lengths)
         if is_empty(q) or is_empty(table) or is_empty(self.k_pages):
             no_keys = connected_zeros([1, 0, *q.shape[1:]], q, self.k_pages, self.v_pages)
             arguments = no_keys, no_keys, None, None, self.scores, 0.0, "bshd", False
@@ -102,7 +113,7 @@ class PagedAttention(Operator, name="paged_attention"):
             return self._attend_by_query_count(np.array(offsets), table, lengths)
         return self._attend_token_by_token(cu_seqlens.astype("int64"), table, lengths)
 
-    def _attend_by_query_count(self, offsets: np.ndarray, table: Tensor, lengths: Tensor) -> Tensor:
+    def _attend_by_query_count(self, offsets: np.ndarray, table: np.ndarray, lengths: np.ndarray) -> Tensor:
         """One call for all the rows that have as many queries, so that no query is padding."""
         q, counts = self.q, np.diff(offsets)
         outputs, order = [], []
@@ -110,9 +121,7 @@ class PagedAttention(Operator, name="paged_attention"):
             rows = np.flatnonzero(counts == count)
             order.append((offsets[rows, None] + np.arange(count)).ravel())
             queries = take(q, beside(q, order[-1])).reshape([len(rows), count, *q.shape[1:]])
-            own = beside(q, rows)
-            output = self._attend(queries, paddle.gather(table, own), paddle.gather(lengths, own))
-            outputs.append(widen(output).flatten(0, 1))
+            outputs.append(flatten(widen(self._attend(queries, table[rows], lengths[rows])), 0, 1))
         if (used := int(offsets[-1])) < len(q):
             order.append(np.arange(used, len(q)))
             outputs.append(widen(connected_zeros([len(q) - used, *q.shape[1:]], q)))
@@ -128,30 +137,41 @@ class PagedAttention(Operator, name="paged_attention"):
         )
         return self._attend(self.q.unsqueeze(1), paddle.gather(table, rows), seen).squeeze(1)
 
-    def _attend(self, q: Tensor, table: Tensor, lengths: Tensor) -> Tensor:
+    def _attend(self, q: Tensor, table: Indices, lengths: Indices) -> Tensor:
         """q [B, S, H, D] against copies of its rows' pages, under a mask."""
         page_size, queries, scores = self.k_pages.shape[2], q.shape[1], self.scores
         capacity, lengths = size_of(table, 1) * page_size, lengths.reshape([-1, 1, 1, 1])
-        keys = count_up(capacity, q)
+        keys = _count(capacity, table)
         past_the_end = keys.reshape([1, -1, 1, 1]) >= lengths
-        in_use = count_up(size_of(table, 1), q) * page_size < lengths.reshape([-1, 1])
-        table = table * in_use.astype("int64")
-        # Paddle 3.0's CPU has no 16-bit masked_fill.
-        wide = q if q.dtype == self.k_pages.dtype and self.device != "cpu" else widen(q)
-        k, v = (
-            take(pages, table).astype(wide.dtype).transpose([0, 1, 3, 2, 4]).flatten(1, 2)
-            for pages in (self.k_pages, self.v_pages)
-        )
-        k, v = k.masked_fill(past_the_end, 0.0), v.masked_fill(past_the_end, 0.0)  # 0 x NaN would be NaN
-        behind = lengths - queries + count_up(queries, q).reshape([-1, 1]) - keys  # [B, 1, S, K]
+        in_use = _count(size_of(table, 1), table) * page_size < lengths.reshape([-1, 1])
+        behind = lengths - queries + _count(queries, table).reshape([-1, 1]) - keys  # [B, 1, S, K]
         mask, left = behind >= 0, scores.window and scores.window[0]
         if left is not None:
             mask &= behind <= min(left, 2**31 - 1)
+        table, past_the_end, mask = (
+            _beside(q, x) for x in (table * in_use.astype("int64"), past_the_end, mask)
+        )
+
+        # Paddle 3.0's CPU has no 16-bit masked_fill.
+        wide = q if q.dtype == self.k_pages.dtype and self.device != "cpu" else widen(q)
+        k, v = (
+            flatten(take(pages, table).astype(wide.dtype).transpose([0, 1, 3, 2, 4]), 1, 2)
+            for pages in (self.k_pages, self.v_pages)
+        )
+        k, v = masked_fill(k, past_the_end, 0.0), masked_fill(v, past_the_end, 0.0)  # 0 x NaN would be NaN
         scores = scores._replace(causal=False, window=None)
         output = Attention.run(wide, k, v, mask, None, scores, 0.0, "bshd", False)
-        if not values_are_cheap(lengths):  # they have not been checked
+        if not isinstance(lengths, np.ndarray):  # they have not been checked
             output = nan_where((lengths < 0) | (lengths > capacity), widen(output))
         return output if output.dtype == q.dtype else narrow(output, q)
+
+
+def _count(length: int | Tensor, like: Indices) -> Indices:
+    return np.arange(length) if isinstance(like, np.ndarray) else count_up(length, like)
+
+
+def _beside(q: Tensor, x: Indices) -> Tensor:
+    return beside(q, x) if isinstance(x, np.ndarray) else x
 
 
 class PagedWrite(Operator, name="paged_write"):
@@ -165,6 +185,7 @@ class PagedWrite(Operator, name="paged_write"):
 
     native_constraints = (EAGER_ONLY,)
     native_is_direct = False
+    host_fields = ("slots",)
 
     def check(self) -> None:
         checks.tensor("k", self.k, ranks=(3,))
@@ -184,15 +205,17 @@ class PagedWrite(Operator, name="paged_write"):
         run(_PAGED_WRITE, (self.k, self.v, self.k_pages, self.v_pages, self.slots), ())
 
     def fallback(self) -> None:
-        pages, kv_heads, page_size, _ = self.k_pages.shape
-        check_ids("slots", self.slots, pages * page_size)
+        pages, kv_heads, page_size, head_dim = self.k_pages.shape
+        slots = self.slots.numpy().astype("int64")[:, None]
+        check_values("slots", slots, pages * page_size)
         if is_empty(self.k):
             return
-        slots = self.slots.astype("int64").unsqueeze(1).expand([-1, kv_heads])
-        heads = count_up(kv_heads, slots).expand(slots.shape)
-        indices = (slots // page_size, heads, slots % page_size)
+        # Of the pages as one matrix, with a row for each head of each token.
+        rows = ((slots // page_size * kv_heads + np.arange(kv_heads)) * page_size + slots % page_size).ravel()
+        rows = beside(self.k, rows)
         for x, stored in ((self.k, self.k_pages), (self.v, self.v_pages)):
-            paddle.index_put_(stored, indices, narrow(widen(x.detach()), stored))
+            values = x.detach() if x.dtype == stored.dtype else narrow(widen(x.detach()), stored)
+            put_rows(stored, rows, values.reshape([-1, head_dim]))
 
 
 _PAGED_ATTENTION = NativeOp(kernels.paged_attention)

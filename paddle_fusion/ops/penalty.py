@@ -9,6 +9,7 @@ from paddle_fusion.core import checks
 from paddle_fusion.core.dispatch import Operator
 from paddle_fusion.core.indices import check_ids
 from paddle_fusion.core.kernel import no_gradient
+from paddle_fusion.core.portable import masked_fill
 from paddle_fusion.core.precision import nan_where, narrow, overwrite, widen
 from paddle_fusion.core.tensors import (
     INDEX_DTYPES,
@@ -90,6 +91,6 @@ def _penalise(logits: Tensor, input_ids: Tensor, penalty: float) -> Tensor:
     )
     # Chooses between factors, not results: Paddle Inference would divide in place what is still needed.
     one, negative = paddle.ones_like(wide), wide < 0
-    factor = one.masked_fill(seen[..., 1:-1], float(penalty))
+    factor = masked_fill(one, seen[..., 1:-1], float(penalty))
     result = wide * paddle.where(negative, factor, one) / paddle.where(negative, one, factor)
     return narrow(nan_where(seen[..., -1:], result), logits)

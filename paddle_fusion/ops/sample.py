@@ -14,6 +14,7 @@ from paddle import Tensor
 from paddle_fusion.core import checks
 from paddle_fusion.core.device import device_of
 from paddle_fusion.core.dispatch import Operator
+from paddle_fusion.core.portable import masked_fill
 from paddle_fusion.core.tensors import (
     UNKNOWN,
     beside,
@@ -145,19 +146,23 @@ class Sample(Operator, name="sample"):
         logits = self.logits.astype(dtype)
         temperature, top_k, top_p, min_p = self.filters.astype(dtype).split(4, axis=1)
         spoilt = paddle.isnan(logits).any(axis=1)
-        logits = logits.masked_fill(paddle.isnan(logits), -math.inf)
+        logits = masked_fill(logits, paddle.isnan(logits), -math.inf)
         largest, vocab_size = logits.max(axis=1, keepdim=True), size_of(logits, 1)
 
         greedy = temperature <= 0
-        exponents = ((logits - largest) / temperature.masked_fill(greedy, 1.0)).masked_fill(
-            logits >= largest, 0.0
+        exponents = masked_fill(
+            (logits - largest) / masked_fill(temperature, greedy, 1.0), logits >= largest, 0.0
         )
         ranked = paddle.sort(logits, axis=1, descending=True)
-        k = top_k.masked_fill(top_k < 1, 2.0**40).masked_fill(greedy, 1.0).astype("int64").clip(1, vocab_size)
+        k = (
+            masked_fill(masked_fill(top_k, top_k < 1, 2.0**40), greedy, 1.0)
+            .astype("int64")
+            .clip(1, vocab_size)
+        )
         least = paddle.take_along_axis(ranked, k - 1, 1, broadcast=False)
-        weights = exponents.exp().masked_fill((logits < least) | (exponents < -87), 0.0)
-        weights = _keep_top_p(weights, top_p.masked_fill(greedy, 1.0))
-        weights = weights.masked_fill(weights < min_p, 0.0)
+        weights = masked_fill(exponents.exp(), (logits < least) | (exponents < -87), 0.0)
+        weights = _keep_top_p(weights, masked_fill(top_p, greedy, 1.0))
+        weights = masked_fill(weights, weights < min_p, 0.0)
 
         draws = self.draws.astype(dtype).unsqueeze(1) * (~greedy).astype(dtype)
         cumulative, kept = weights.cumsum(1), (weights > 0).astype("int64")
@@ -165,7 +170,7 @@ class Sample(Operator, name="sample"):
         # Of the tokens kept, the first that the draw has not passed; the last, if rounding passed them all.
         rank = paddle.minimum((kept * passed).sum(1, keepdim=True), kept.sum(1, keepdim=True) - 1)
         tokens = (kept.cumsum(1) <= rank).astype("int64").sum(1)
-        return tokens.masked_fill(spoilt | (largest[:, 0] <= -math.inf), NO_TOKEN)
+        return masked_fill(tokens, spoilt | (largest[:, 0] <= -math.inf), NO_TOKEN)
 
 
 _SAMPLE = NativeOp(kernels.sample)
@@ -181,4 +186,4 @@ def _keep_top_p(weights: Tensor, top_p: Tensor) -> Tensor:
     least = paddle.take_along_axis(ranked, count - 1, 1, broadcast=False)
     tied = (weights >= least) & (weights <= least)  # Paddle's == takes close values for equal
     surplus = (weights >= least).astype("int64").sum(1, keepdim=True) - count
-    return weights.masked_fill((weights < least) | (tied & (tied.astype("int64").cumsum(1) <= surplus)), 0.0)
+    return masked_fill(weights, (weights < least) | (tied & (tied.astype("int64").cumsum(1) <= surplus)), 0.0)

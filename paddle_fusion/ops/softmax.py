@@ -10,6 +10,7 @@ from paddle import Tensor
 from paddle_fusion.core import checks
 from paddle_fusion.core.dispatch import Operator
 from paddle_fusion.core.kernel import no_gradient
+from paddle_fusion.core.portable import masked_fill
 from paddle_fusion.core.precision import connected_zeros, narrow, overwrite, widen
 from paddle_fusion.core.tensors import (
     dtype_name,
@@ -73,7 +74,7 @@ _SOFTMAX_IN_PLACE = NativeOp(kernels.masked_softmax_inplace)
 
 
 def hide(scores: Tensor, hidden: Tensor) -> Tensor:
-    return scores.masked_fill(hidden, -math.inf)
+    return masked_fill(scores, hidden, -math.inf)
 
 
 def apply_mask(scores: Tensor, mask: Tensor) -> Tensor:
@@ -90,15 +91,13 @@ def softmax_and_lse(scores: Tensor) -> tuple[Tensor, Tensor]:
     Paddle's own softmax floors scores at -64, hides NaN at some widths and has no answer for such a row.
     """
     row_max = scores.detach().max(-1, keepdim=True)
-    row_max = row_max.masked_fill(row_max == -math.inf, 0.0)
+    row_max = masked_fill(row_max, row_max == -math.inf, 0.0)
     shifted = scores - row_max
     # Paddle's exp is not 0 at -inf, and is slow where its result is subnormal.
     negligible = shifted < (-700 if dtype_name(scores) == "float64" else -80)
-    weights = paddle.exp(shifted.masked_fill(negligible, 0.0)).masked_fill(negligible, 0.0)
+    weights = masked_fill(paddle.exp(masked_fill(shifted, negligible, 0.0)), negligible, 0.0)
     total = weights.sum(-1, keepdim=True)
     # Not read from the maximum, which is finite under Paddle Inference's oneDNN.
     fully_masked_rows = total == 0
     total = total + fully_masked_rows.astype(scores.dtype)
-    return weights / total, (row_max + paddle.log(total)).masked_fill(fully_masked_rows, -math.inf).squeeze(
-        -1
-    )
+    return weights / total, masked_fill(row_max + paddle.log(total), fully_masked_rows, -math.inf).squeeze(-1)

@@ -17,6 +17,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
+from paddle_fusion.core.portable import masked_fill
 from paddle_fusion.core.tensors import (
     KERNEL_DTYPES,
     dtype_name,
@@ -103,7 +104,7 @@ def pack_in_paddle(weight: Tensor, weight_dtype: str) -> PackedWeight:
     if weight_dtype == "int8":
         weight = weight.astype("float32")
         scales = weight.abs().max(axis=0) / 127
-        divisors = scales.masked_fill(scales <= 0, 1.0)  # Paddle's == takes 1e-9 for 0
+        divisors = masked_fill(scales, scales <= 0, 1.0)  # Paddle's == takes 1e-9 for 0
         weight = paddle.round(weight / divisors).clip(-127, 127)
     elif weight_dtype == "float16" and weight.dtype != paddle.float16:
         # On a CPU, Paddle's cast turns values near 2^-80 into values near 2^-15, and in 3.0 it truncates.

@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_fusion.core.portable import masked_fill
 from paddle_fusion.core.precision import widen, without_amp
 from paddle_fusion.core.tensors import beside, is_empty, needs_gradient, values_are_cheap
 from paddle_fusion.ops.rope_tables import token_rows
@@ -34,7 +35,7 @@ def tables_for(
     if is_constant and is_dense:
         cos, sin = _remembered(freqs, widen(angles[:rows], x))
         if ids is not None and positions.in_use is not None:
-            ids = ids.masked_fill(~positions.in_use, cos.shape[0] - 1)
+            ids = masked_fill(ids, ~positions.in_use, cos.shape[0] - 1)
         return cos, sin, ids
     if is_empty(x):  # no row will be read
         return angles, angles, ids

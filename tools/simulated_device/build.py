@@ -34,5 +34,7 @@ def variables(device: str) -> dict[str, str]:
         "SIMULATED_DEVICE": device,
         "CUSTOM_DEVICE_ROOT": str(plugin_folder(DEVICES[device].plugin)),
         "FLAGS_use_stride_kernel": "0",  # the plugin has no `contiguous` kernel
+        "SIMULATED_KERNELS": str(DEVICES[device].kernel_list) if DEVICES[device].ordinary_kernels else "",
         "GLOG_minloglevel": "2",
+        "GLOG_vmodule": "kernel_factory=3",  # for `traffic`, which lowers the level above
     }

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
 
 F32, BF16, F16 = "float32", "bfloat16", "float16"
 ALL, HALF = (F32, BF16, F16), (BF16, F16)
@@ -18,6 +20,24 @@ class Device:
     gradients: bool = True
     capability: tuple[int, int] = (0, 0)
     chip_lacks: dict[str, tuple[str, ...]] = field(default_factory=dict)  # registered, but not in its list
+
+    @property
+    def kernel_list(self) -> Path:
+        return Path(__file__).parent / "kernels" / f"{self.kind}.txt"
+
+    @cached_property
+    def ordinary_kernels(self) -> set[tuple[str, str]] | None:
+        """(kernel, dtype) for each that the real plugin has. None for a GPU, which has all of the CPU's.
+
+        A line of the list is "dtypes : kernels". The sources read are of mixed ages, and a kernel that was
+        not found in them is left out, so a current plugin may have more. Reshapes are Paddle's own.
+        """
+        if self.kind in ("gpu", "rocm"):
+            return None
+        lines = [line.split(":") for line in self.kernel_list.read_text().splitlines() if line[0] != "#"]
+        return {
+            (name, dtype) for dtypes, names in lines for name in names.split() for dtype in dtypes.split()
+        }
 
 
 def _paddles_own(dtypes: tuple[str, ...], **attention: tuple[str, ...]) -> dict[str, tuple[str, ...]]:

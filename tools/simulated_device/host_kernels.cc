@@ -4,7 +4,9 @@
 #define PADDLE_WITH_CUSTOM_DEVICE  // as in the wheel
 
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <string>
 #include <vector>
 
@@ -160,14 +162,30 @@ void View(Device device, In x, const phi::IntArray&, Out out) {
   if (!out->Holder() || out->Holder() != x.Holder()) Store(device, x, out);
 }
 
-// Registers `kFunction` for every dtype that the CPU has, and the 16-bit ones.
+// Whether the real plugin has the kernel, or for a gradient its forward. See `ordinary_kernels` in
+// devices.py.
+bool IsListed(std::string name, DataType dtype) {
+  const char* list = std::getenv("SIMULATED_KERNELS");
+  if (!list || !*list) return true;
+  name = name.substr(0, name.find("_grad"));
+  std::ifstream file(list);
+  for (std::string line; std::getline(file, line);) {
+    const auto has = [&](const std::string& word) {
+      return (" " + line + " ").find(" " + word + " ") != line.npos;
+    };
+    if (has(name) && has(phi::DataTypeToString(dtype))) return true;
+  }
+  return false;
+}
+
+// Registers `kFunction` for the real plugin's dtypes, of those that the CPU has and the 16-bit ones.
 template <auto kFunction>
-void Adopt(const char* name, phi::Backend backend) {
+void Adopt(const char* name, phi::Backend backend, bool every_dtype = false) {
   auto& kernels = phi::KernelFactory::Instance().kernels()[name];
   for (const auto& [key, cpu_kernel] : phi::KernelKeyMap(kernels)) {
     if (key.backend() != phi::Backend::CPU) continue;
     for (DataType dtype : {key.dtype(), DataType::FLOAT16, DataType::BFLOAT16}) {
-      if (Wide(dtype) != key.dtype()) continue;
+      if (Wide(dtype) != key.dtype() || !(every_dtype || IsListed(name, dtype))) continue;
       phi::Kernel kernel(phi::KernelImpl<decltype(kFunction), kFunction>::Compute,
                          reinterpret_cast<void*>(kFunction));
       *kernel.mutable_args_def() = cpu_kernel.args_def();
@@ -191,7 +209,7 @@ constexpr char kAddGrad[] = "add_grad", kMatmulGrad[] = "matmul_grad", kSlice[] 
 void RegisterHostKernels(const std::string& device) {
   const phi::Backend backend = phi::TransToPhiBackend(phi::CustomPlace(device, 0));
   // The fallback copies, which would hide an op that overwrites its input.
-  for (const char* name : {"reshape", "squeeze", "unsqueeze"}) Adopt<View>(name, backend);
+  for (const char* name : {"reshape", "squeeze", "unsqueeze"}) Adopt<View>(name, backend, true);
   // The CPU has no 16-bit kernel.
   Adopt<OnHost<kAdd, In, Out>>(kAdd, backend);
   Adopt<OnHost<kMatmul, In, bool, bool, Out>>(kMatmul, backend);

@@ -2,16 +2,24 @@
 // name of the folder that holds this library, so one build serves every device.
 
 #include <dlfcn.h>
+#include <execinfo.h>
 
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <string>
+#include <unordered_map>
 
 #include "paddle/phi/backends/device_ext.h"
 
 void RegisterVendorOps(const std::string& device);
 void RegisterHostKernels(const std::string& device);
+
+// Read by traffic.py.
+extern "C" {
+bool simulated_counts_reads = false;
+int simulated_reads = 0;
+}
 
 namespace {
 
@@ -46,8 +54,29 @@ C_Status Copy(C_Device, void* target, const void* source, size_t size) {
   return C_SUCCESS;
 }
 
-C_Status CopyOnStream(C_Device device, C_Stream, void* target, const void* source, size_t size) {
+// Paddle is moving a kernel's input for its fallback, which here also stands in for the real plugin's
+// kernels.
+bool IsForFallback() {
+  static thread_local std::unordered_map<void*, bool> moves_an_input;  // dladdr reads a whole symbol table
+  void* frames[24];
+  for (int i = backtrace(frames, std::size(frames)); i-- > 0;) {
+    const auto [known, is_new] = moves_an_input.try_emplace(frames[i]);
+    if (Dl_info caller; is_new && dladdr(frames[i], &caller) && caller.dli_sname) {
+      known->second = std::strstr(caller.dli_sname, "TransformData");
+    }
+    if (known->second) return true;
+  }
+  return false;
+}
+
+C_Status CopyToHost(C_Device device, void* target, const void* source, size_t size) {
+  if (simulated_counts_reads && !IsForFallback()) ++simulated_reads;
   return Copy(device, target, source, size);
+}
+
+template <auto kCopy>
+C_Status OnStream(C_Device device, C_Stream, void* target, const void* source, size_t size) {
+  return kCopy(device, target, source, size);
 }
 
 std::string FolderName() {
@@ -78,8 +107,10 @@ void InitPlugin(CustomRuntimeParams* params) {
   api.record_event = api.stream_wait_event = Succeed;
   api.device_memory_allocate = api.host_memory_allocate = Allocate;
   api.device_memory_deallocate = api.host_memory_deallocate = Free;
-  api.memory_copy_h2d = api.memory_copy_d2h = api.memory_copy_d2d = Copy;
-  api.async_memory_copy_h2d = api.async_memory_copy_d2h = api.async_memory_copy_d2d = CopyOnStream;
+  api.memory_copy_h2d = api.memory_copy_d2d = Copy;
+  api.async_memory_copy_h2d = api.async_memory_copy_d2d = OnStream<Copy>;
+  api.memory_copy_d2h = CopyToHost;
+  api.async_memory_copy_d2h = OnStream<CopyToHost>;
   api.get_device_count = [](size_t* count) { return *count = 2, C_SUCCESS; };
   api.get_device_list = [](size_t* ids) { return ids[0] = 0, ids[1] = 1, C_SUCCESS; };
   api.device_min_chunk_size = [](C_Device, size_t* size) { return *size = kAlignment, C_SUCCESS; };

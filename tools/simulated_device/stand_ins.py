@@ -7,6 +7,7 @@ of the op's arguments still see every call.
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -17,6 +18,7 @@ from paddle.base import core
 
 import paddle_fusion.core.device
 from paddle_fusion.core.tensors import dtype_name, needs_gradient
+from tools.simulated_device import traffic
 from tools.simulated_device.devices import Device
 
 # Paddle 3.3 renamed the op behind `fused_rms_norm`.
@@ -24,6 +26,8 @@ _NAMES = {"rms_norm": "fused_rms_norm_quant"} if hasattr(_C_ops, "fused_rms_norm
 _REAL_SWIGLU = _C_ops.swiglu
 _CLOSED_ATTENTION = ("iluvatar_gpu", "metax_gpu")
 _CUDA_KINDS = ("gpu", "rocm", *_CLOSED_ATTENTION)
+_FUSED = re.compile("swiglu|rms_norm|rotary|flash_attn|attention")  # `Device.kernels` says which it has
+_XPU_NAMES = {"embedding": "lookup_table_v2", "matmul": "matmul_v2"}  # the chip's list has older names
 _GRID_LIMIT = 65535  # of a launch's y and z, which hold the batch
 _SHARED_FLOATS = 2**14  # a card with 64 KiB of shared memory
 _CUTLASS_KEYS = 64  # in a tile
@@ -230,8 +234,9 @@ def _on_device(device: Device, op: str, real: Callable[..., Any]) -> Callable[..
         )
         enforce(all(x.place.is_custom_place() and x.size for x in tensors), "an input is empty or elsewhere")
         enforce(device.gradients or not needs_gradient(*tensors), f"{op} has no gradient")
-        _bind(real, arguments)
-        return stand_in(*arguments)
+        with traffic.paused():  # it is one kernel on the real device
+            _bind(real, arguments)
+            return stand_in(*arguments)
 
     return kernel
 
@@ -240,6 +245,10 @@ def install(device: Device) -> None:
     """Gives the loaded plugin its built-in kernels, and the device type that it stands for."""
     registry = core._get_registered_phi_kernels("function")
     backend = {"gpu": "GPU", "rocm": "GPU", "xpu": "XPU"}.get(device.kind, device.kind)
+    on_cpu = {(name, x.rstrip(")").split(", ")[2]) for name, keys in registry.items() for x in keys}
+    listed = device.ordinary_kernels or {pair for pair in on_cpu if not _FUSED.search(pair[0])}
+    for name, dtype in listed:
+        registry.setdefault(name, []).append(f"({backend}, NCHW, {dtype})")
     for op, dtypes in device.kernels.items():
         name = _NAMES.get(op, op)
         setattr(_C_ops, name, _on_device(device, op, getattr(_C_ops, name)))
@@ -252,6 +261,7 @@ def install(device: Device) -> None:
         def chip_dtypes(kernel: str, version: None) -> list[paddle.dtype]:
             op = ops.get(forward := kernel.removesuffix("_grad"), forward)
             dtypes = set(device.kernels.get(op, ())) - set(device.chip_lacks.get(op, ()))
+            dtypes |= {dtype for name, dtype in listed if _XPU_NAMES.get(name, name) == kernel}
             return [getattr(paddle, dtype) for dtype in dtypes]
 
         core.get_xpu_device_version = lambda card: None

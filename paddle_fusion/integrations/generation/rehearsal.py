@@ -21,8 +21,8 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.core.dispatch import in_scope
-from paddle_fusion.core.indices import take
 from paddle_fusion.core.layouts import relayout
+from paddle_fusion.core.portable import take
 from paddle_fusion.core.precision import widen
 from paddle_fusion.core.tensors import beside
 from paddle_fusion.integrations.form import Declined

@@ -13,6 +13,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
+from paddle_fusion.core.portable import masked_fill
 from paddle_fusion.core.tensors import beside
 from paddle_fusion.engine import Generation, Request
 from paddle_fusion.integrations.form import Declined
@@ -169,7 +170,7 @@ def _processed(processors: Sequence[Any]) -> dict[str, Any]:
 def _process(processors: list[Any], mask: Tensor, ids: Tensor, logits: Tensor, **options: Any) -> Tensor:
     """Applies each processor. The penalty does not count the prompt's padding."""
     length = min(mask.shape[1], ids.shape[1])
-    prompt = ids[:, :length].masked_fill(mask[:, :length].astype("float32") <= 0, -1)
+    prompt = masked_fill(ids[:, :length], mask[:, :length].astype("float32") <= 0, -1)
     history = paddle.concat([prompt, ids[:, length:]], axis=1)
     for processor in processors:
         taken = inspect.signature(processor.__call__).parameters.keys() & options.keys()

@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from paddle_fusion.core.indices import take
+from paddle_fusion.core.portable import take
 from paddle_fusion.core.tensors import beside
 from paddle_fusion.integrations.form import Declined
 from paddle_fusion.integrations.overrides import with_forward, with_replaced

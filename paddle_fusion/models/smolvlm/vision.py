@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.core.indices import take
+from paddle_fusion.core.portable import take
 from paddle_fusion.core.tensors import beside
 from paddle_fusion.models.checkpoint import Checkpoint
 from paddle_fusion.models.settings import Config

@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core.precision import widen
-from paddle_fusion.core.tensors import size_of
+from paddle_fusion.core.tensors import count_up, size_of
 from paddle_fusion.ops.blockwise.dropout import kept
 from paddle_fusion.ops.softmax import apply_mask, hide, softmax_and_lse
 
@@ -56,6 +56,8 @@ class Packing:
 
 def _count(x: Tensor, axis: int) -> Tensor:
     """0, 1, ... along an axis of a rank-4 tensor, on its device and shaped to broadcast against it."""
+    if isinstance(x, Tensor):
+        return count_up(x.shape[axis], x).reshape([-1 if i == axis else 1 for i in range(4)])
     line = x.detach()[tuple(slice(None) if i == axis else slice(1) for i in range(4))]
     return paddle.ones_like(line, dtype="int64").cumsum(axis) - 1
 

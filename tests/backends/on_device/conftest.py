@@ -6,7 +6,7 @@ import pytest
 from paddle.base import core
 
 from paddle_fusion.backends.vendor import ops, trial
-from paddle_fusion.core import dispatch
+from paddle_fusion.core import dispatch, registry
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def afresh():
     """Forgets what the accelerator backends have found out, before the test and after it."""
 
     def forget():
-        for cached in (ops._kernel_registry, ops._registered_dtypes, ops.Extension.absence):
+        for cached in (registry._kernel_registry, registry.registered_dtypes, ops.Extension.absence):
             cached.cache_clear()
         trial.forget_trials()
         dispatch.forget_decisions()

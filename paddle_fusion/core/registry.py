@@ -1,0 +1,49 @@
+"""Which kernels Paddle has for a device. Without one it runs the CPU's, and copies the tensors both ways."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+
+import paddle
+from paddle import Tensor
+from paddle.base import core
+
+from paddle_fusion.core.device import device_of
+from paddle_fusion.core.tensors import dtype_name
+
+_KERNEL_BACKENDS = {"gpu": ("GPU", "GPUDNN"), "rocm": ("GPU", "GPUDNN"), "xpu": ("XPU",)}
+_XPU_NAMES = {"embedding": "lookup_table_v2", "matmul": "matmul_v2"}
+
+
+@cache
+def _kernel_registry() -> Mapping[str, list[list[str]]]:
+    """Kernel name -> a [backend, layout, dtype] for each variant that Paddle has."""
+    return {
+        name: [key.strip("()").split(", ") for key in variants]
+        for name, variants in core._get_registered_phi_kernels("function").items()
+    }
+
+
+def _xpu_runs(kernel: str, dtype: str) -> bool:
+    """Each generation of XPU has a list of its own, which overrides the registry."""
+    name = _XPU_NAMES.get(kernel, kernel)
+    listed = core.get_xpu_device_op_support_types(name, core.get_xpu_device_version(0))
+    return getattr(paddle, dtype, None) in listed
+
+
+@cache
+def registered_dtypes(device: str, *kernels: str) -> frozenset[str]:
+    backends = _KERNEL_BACKENDS.get(device, (device,))
+    return frozenset(
+        dtype
+        for kernel in kernels
+        for backend, _, dtype in _kernel_registry().get(kernel, ())
+        if backend in backends and (device != "xpu" or _xpu_runs(kernel, dtype))
+    )
+
+
+def lacks_kernel(kernel: str, x: Tensor) -> bool:
+    """Whether that kernel would take `x` from its accelerator to the host."""
+    device = device_of(x)
+    return device != "cpu" and dtype_name(x) not in registered_dtypes(device, kernel)
