@@ -62,7 +62,8 @@ def check(library: Library, memory: TorchMemory) -> bool:
 
 def report_timings(stopwatch: Stopwatch, dtype: str) -> bool:
     """Prints a Markdown table, and returns whether every result agreed with PyTorch's."""
-    print(f"\nTargets: {COPY_SHARE:.0%} of the copy's bandwidth, and no slower than torch.compile.\n")
+    print(f"\nTargets: {COPY_SHARE:.0%} of the copy's bandwidth, and no slower than torch.compile.")
+    print("For attention, PyTorch runs scaled_dot_product_attention on unpaged keys and values.\n")
     print(f"| {dtype} | ours, us | eager, us | torch.compile, us | copy, us | of its bandwidth | targets |")
     print("|---" * 7 + "|")
     agreed = True

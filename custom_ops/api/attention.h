@@ -20,7 +20,7 @@ constexpr int64_t kMaxHeadDim = 256;
 // batch.
 struct Paging {
   Array table, lengths;
-  int64_t table_stride, page_size;
+  int64_t table_stride, page_size, pages;
 };
 
 struct AttentionArgs {

@@ -57,10 +57,10 @@ struct PagedRows {
     a.right = 0;
     if (query_offsets) a.query_offsets = read_offsets(context, "cu_seqlens_q", query_offsets, rows, q[0]);
     a.paging = {context.read("page_table", page_table, table, kIndices),
-                context.read("kv_lengths", kv_lengths, {rows}, kIndices), table[1], pages[2]};
+                context.read("kv_lengths", kv_lengths, {rows}, kIndices), table[1], pages[2], pages[0]};
 
     const int64_t capacity = Shape{table[1], pages[2]}.elements();
-    for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t row = 0; context.on_host() && row < rows; ++row) {
       const int64_t length = a.paging.lengths.index_at(row);
       require(0 <= length && length <= capacity, "kv_lengths holds ", length, "; expected 0 to the ",
               capacity, " tokens that a row of page_table has room for");

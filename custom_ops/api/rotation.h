@@ -49,7 +49,8 @@ struct HeadNorms {
   }
 };
 
-// An operator on a merged projection, with q and k normalised. The exported ones have no room for that.
+// An operator on a merged projection, with q and k normalised. The plain ops' signatures have no room for
+// that.
 template <class Operator>
 struct WithHeadNorms {
   Operator plain;

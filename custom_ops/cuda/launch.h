@@ -25,15 +25,26 @@ PF_DEVICE int64_t take_axis(int64_t& index, int64_t size) {
   return position;
 }
 
+inline Failure failure_of(cudaError_t error) {
+  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+}
+
 template <class... Parameters>
 Failure launch(void (*kernel)(Parameters...), int64_t blocks, dim3 block, void* stream,
                Parameters... arguments) {
   if (blocks == 0) return nullptr;
   if (blocks > INT_MAX) return "the job needs more blocks than a grid holds";
-  void* pointers[] = {&arguments...};
-  const cudaError_t error = cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), block, pointers, 0,
-                                             static_cast<cudaStream_t>(stream));
-  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+  void* pointers[] = {&arguments..., nullptr};
+  return failure_of(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), block, pointers, 0,
+                                     static_cast<cudaStream_t>(stream)));
+}
+
+__global__ void empty_kernel() {}
+
+// Loading the library asks nothing of the driver. Only a launch shows one that is too old for this code.
+inline Failure try_a_launch() {
+  if (const Failure failure = launch(empty_kernel, 1, dim3(1), nullptr)) return failure;
+  return failure_of(cudaStreamSynchronize(nullptr));
 }
 
 // Of the current device. Without one it is 1, and the launch that follows says why.

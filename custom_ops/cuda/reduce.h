@@ -14,16 +14,28 @@ inline dim3 teams_for(int64_t vectors, int slots) {
   return dim3(team, team < kBlock ? kBlock / team : 1);
 }
 
+// A block of `threads`, whose teams are the least power of two that holds `wanted` threads.
+inline dim3 teams_of_at_least(int64_t wanted, unsigned threads) {
+  unsigned team = 1;
+  while (team < wanted) team *= 2;
+  return dim3(team, threads / team);
+}
+
+// Gives each thread the sums over its run of `lanes` threads, a power of two, or at most over its warp.
+// Every thread of the warp must call it.
+template <int kCount>
+PF_DEVICE Floats<kCount> sum_over_lanes(Floats<kCount> x, unsigned lanes) {
+  PF_UNROLL for (unsigned step = kWarp / 2; step > 0; step /= 2) {
+    if (step >= lanes) continue;
+    PF_UNROLL for (int i = 0; i < kCount; ++i) x[i] += __shfl_xor_sync(0xffffffff, x[i], step);
+  }
+  return x;
+}
+
 // Gives each thread its team's sums. Every thread of the block must call it.
 template <int kCount>
 PF_DEVICE Floats<kCount> sum_over_team(Floats<kCount> x) {
-  const auto sum_over_lanes = [&](unsigned lanes) {
-    PF_UNROLL for (unsigned step = kWarp / 2; step > 0; step /= 2) {
-      if (step >= lanes) continue;
-      PF_UNROLL for (int i = 0; i < kCount; ++i) x[i] += __shfl_xor_sync(0xffffffff, x[i], step);
-    }
-  };
-  sum_over_lanes(blockDim.x);
+  x = sum_over_lanes(x, blockDim.x);
   if (blockDim.x <= kWarp) return x;
 
   __shared__ Floats<kCount> of_warp[kMaxBlock / kWarp];
@@ -32,8 +44,7 @@ PF_DEVICE Floats<kCount> sum_over_team(Floats<kCount> x) {
   __syncthreads();
   x = lane < warps ? of_warp[first + lane] : Floats<kCount>{};
   __syncthreads();  // the next call overwrites of_warp
-  sum_over_lanes(kWarp);
-  return x;
+  return sum_over_lanes(x, kWarp);
 }
 
 // to[column] = the sum of from[:, column]. `to` may be the first row of `from`. A block takes kWarp columns.

@@ -7,7 +7,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import sysconfig
 import tempfile
 from collections.abc import Callable
@@ -124,7 +123,7 @@ def paddle_root() -> Path:
 
 
 def custom_ops_record(folder: Path, kernels_folder: Path) -> Record:
-    """What makes the custom ops in `folder` safe to load: this Paddle, these kernels, and undamaged files."""
+    """What makes the ops or CUDA kernels in `folder` safe: this Paddle, these kernels, undamaged files."""
     return {
         "paddle": paddle_identity(),
         "kernels": kernels_digest(kernels_folder),
@@ -146,30 +145,22 @@ def build_custom_ops(
     on_compile: Callable[[], None] = lambda: None,
     **variables: Any,
 ) -> None:
-    """Builds the custom ops for the installed Paddle into `folder`.
-
-    For a Paddle with CUDA, the CUDA kernels go beside them. If those fail, the ops serve the CPU alone.
-    """
-    for name in (CUSTOM_OPS, CUDA_KERNELS, CUSTOM_OPS_RECORD):
+    """Builds the custom ops for the installed Paddle into `folder`."""
+    for name in (CUSTOM_OPS, CUSTOM_OPS_RECORD):
         (folder / name).unlink(missing_ok=True)
-    project, kernels = sources / "bindings/paddle", (kernels_folder / KERNELS).resolve()
-    variables |= {"PF_PADDLE_ROOT": paddle_root(), "PF_KERNELS_LIBRARY": kernels}
-    cuda_failure = "this Paddle was built without CUDA"
-    if "-cuda-" in paddle_identity():
-        try:
-            nvcc = find_nvcc()
-            _run(nvcc, "-E", "-x", "cu", os.devnull)  # CMake would hide why it does not work
-            cmake(project, folder, on_compile, PF_CUDA="ON", CMAKE_CUDA_COMPILER=nvcc, **variables)
-            # Loading registers the ops for good, so another process tries it.
-            load = "import ctypes, os, paddle, sys; [ctypes.CDLL(path, os.RTLD_NOW) for path in sys.argv[1:]]"
-            _run(sys.executable, "-c", load, kernels, (folder / CUSTOM_OPS).resolve())
-            cuda_failure = ""
-        except BuildError as error:
-            (folder / CUDA_KERNELS).unlink(missing_ok=True)
-            cuda_failure = (
-                f"the CUDA kernels were not built: {error}; delete {folder / CUSTOM_OPS} to try again"
-            )
-    if cuda_failure:
-        cmake(project, folder, on_compile, **variables)
-    record = custom_ops_record(folder, kernels_folder) | {"cuda_failure": cuda_failure}
-    write_record(folder / CUSTOM_OPS_RECORD, record)
+    variables |= {"PF_PADDLE_ROOT": paddle_root(), "PF_KERNELS_LIBRARY": (kernels_folder / KERNELS).resolve()}
+    cmake(sources / "bindings/paddle", folder, on_compile, **variables)
+    write_record(folder / CUSTOM_OPS_RECORD, custom_ops_record(folder, kernels_folder))
+
+
+def build_cuda_kernels(
+    sources: Path, kernels_folder: Path, folder: Path, on_compile: Callable[[], None]
+) -> None:
+    """Builds the CUDA kernels, which the custom ops of the installed Paddle can launch, into `folder`."""
+    for name in (CUDA_KERNELS, CUSTOM_OPS_RECORD):
+        (folder / name).unlink(missing_ok=True)
+    nvcc = find_nvcc()
+    _run(nvcc, "-E", "-x", "cu", os.devnull, error=MissingTool)  # CMake would hide why it does not work
+    project = sources / "bindings/paddle/gpu"
+    cmake(project, folder, on_compile, PF_PADDLE_ROOT=paddle_root(), CMAKE_CUDA_COMPILER=nvcc)
+    write_record(folder / CUSTOM_OPS_RECORD, custom_ops_record(folder, kernels_folder))

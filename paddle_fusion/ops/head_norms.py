@@ -54,8 +54,7 @@ def run_with_norms(
 # Otherwise the norms and the rotation each run their own kernel, which has a gradient.
 NORMS_FOR_INFERENCE = require(
     lambda call: (
-        call.norms is None
-        or (call.device == "cpu" and call.is_eager() and not needs_gradient(*[x for _, x in call.tensors()]))
+        call.norms is None or (call.is_eager() and not needs_gradient(*[x for _, x in call.tensors()]))
     ),
-    "only eager calls on a CPU with no gradient have q_norm and k_norm in this kernel",
+    "only eager calls with no gradient have q_norm and k_norm in this kernel",
 )

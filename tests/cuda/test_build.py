@@ -1,18 +1,19 @@
 """The compile check, and the build for a Paddle with CUDA, for which the CPU wheel stands in."""
 
 import os
-import shutil
+import re
+import subprocess
 
 import paddle
 import pytest
 
-from paddle_fusion.native import build, loader
+from paddle_fusion.native import build, custom_ops
 from tests.native.installed import compile_cxx
 from tools.cuda_harness import SOURCES
 
 pytestmark = pytest.mark.slow
 
-# What the binding needs from a GPU build, and the CPU wheel lacks.
+# What the binding needs from a GPU build, and a CPU wheel may lack.
 STREAM = """
 namespace paddle {
 struct Tensor { void* stream() const; };
@@ -20,17 +21,44 @@ void* Tensor::stream() const { return nullptr; }
 }
 """
 
-REBUILD = """
+# Prints why `cuda`, asked for by name, does not serve.
+NAME_CUDA = """
+import paddle
+import paddle_fusion as pf
+from paddle_fusion.backends import cuda
+from paddle_fusion.core import dispatch
+
+x = paddle.to_tensor([3.0, 4.0], place="cpu")
+assert abs(pf.rms_norm(x, eps=0).tolist()[0] - 0.848528) < 1e-6
+paddle.is_compiled_with_cuda = lambda: True
+dispatch.device_of, cuda.capability_of = lambda _: "gpu", lambda _: (9, 0)
+try:
+    with pf.use_backend("cuda"):
+        pf.explain(pf.rms_norm, x)
+except ValueError as refusal:
+    print(refusal)
+"""
+
+PLAIN_IMPORT = """
 import paddle
 paddle.is_compiled_with_cuda = lambda: True
-import numpy as np
-import paddle_fusion as pf
 from paddle_fusion.native import custom_ops
+assert custom_ops.failure() is None
+"""
 
-with pf.use_backend("cpu"):
-    y = pf.rms_norm(paddle.to_tensor([3.0, 4.0], place="cpu"), eps=0)
-np.testing.assert_allclose(y.numpy(), [0.848528, 1.131371], rtol=1e-6)
-print(custom_ops.cuda_failure())
+# A CUDA library whose trial goes as $REFUSAL says.
+STAND_IN = """
+#include <cstdlib>
+extern "C" const char* pf_cuda_trial() { return std::getenv("REFUSAL"); }
+extern "C" void pf_run_on_gpu() {}
+"""
+WITH_STAND_IN = """
+import ctypes, pathlib, sys
+from paddle_fusion.native import custom_ops
+custom_ops._cached = lambda *_: pathlib.Path(sys.argv[1])
+{}
+runner = ctypes.c_void_p.in_dll(custom_ops._ops, "_ZN2pf9custom_op10gpu_runnerE")
+print("connected" if runner else "not connected")
 """
 
 
@@ -49,77 +77,78 @@ def cpu_wheel(native):
 
 
 @pytest.fixture
-def rebuild(cpu_wheel, run_python, tmp_path):
-    """Imports the package under a Paddle that claims CUDA, and runs a CPU kernel. Returns the process."""
-    return lambda **variables: run_python("-c", REBUILD, XDG_CACHE_HOME=str(tmp_path), **variables)
+def python(cpu_wheel, run_python, tmp_path):
+    """Runs a script with an empty cache of its own, and returns what it printed."""
+    return lambda *script, **variables: (
+        run_python("-c", *script, XDG_CACHE_HOME=str(tmp_path), **variables).stdout
+    )
 
 
-def test_kernels_and_binding_are_built_for_a_paddle_with_cuda(nvcc, rebuild, run_python, tmp_path):
-    source, stream = tmp_path / "stream.cc", tmp_path / "libstream.so"
-    source.write_text(STREAM)
-    compile_cxx("-shared", "-fPIC", source, "-o", stream)
-    first = rebuild(LD_PRELOAD=str(stream))
-    assert first.stdout.strip() == "None", first.stdout
+def shared_library(path, code):
+    path.with_suffix(".cc").write_text(code)
+    compile_cxx("-shared", "-fPIC", path.with_suffix(".cc"), "-o", path)
+    return str(path)
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 90])
+def test_no_kernel_spills_or_uses_local_memory(nvcc, tmp_path, architecture):
+    flags = ["-std=c++17", "-O3", f"-arch=sm_{architecture}", "-cubin", "--resource-usage", f"-I{SOURCES}"]
+    command = [nvcc, *flags, SOURCES / "cuda/kernels.cu", "-o", tmp_path / "kernels.cubin"]
+    report = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    frames = dict(re.findall(r"Function properties for (\S+)\s+(.*)", report))
+    assert any("decode_kernel" in name for name in frames)
+    assert {name: frame for name, frame in frames.items() if re.search("[1-9]", frame)} == {}
+
+
+def test_the_kernels_are_built_and_the_trial_finds_that_there_is_no_card(nvcc, python, tmp_path):
+    stream = shared_library(tmp_path / "libstream.so", STREAM)
+    refusal = python(NAME_CUDA, LD_PRELOAD=stream, CUDA_VISIBLE_DEVICES="")
+    assert re.search("backend 'cuda' cannot: a trial kernel did not run: .*CUDA", refusal), refusal
     (kernels,) = tmp_path.rglob(build.CUDA_KERNELS)
     assert all(f"-arch sm_{n} ".encode() in kernels.read_bytes() for n in (75, 80, 90))
-    assert b"pf_cuda_norm_grad" in kernels.with_name(build.CUSTOM_OPS).read_bytes()
 
-    # With no card to be seen, the real runtime refuses a launch, and the caller hears of it.
-    launch = f"""
-from tools.cuda_harness.interface import Array, Library, PenaltyArgs
-Library({str(kernels)!r}).launch("penalty", PenaltyArgs(Array(), Array(), 1, 8, 0, 2.0), None)
-"""
-    refused = run_python("-c", launch, check=False, CUDA_VISIBLE_DEVICES="")
-    assert "RuntimeError: pf_cuda_penalty: " in refused.stderr and "CUDA" in refused.stderr
+    built_at = kernels.stat().st_mtime_ns
+    assert python(NAME_CUDA, LD_PRELOAD=stream, CUDA_VISIBLE_DEVICES="") == refusal
+    assert kernels.stat().st_mtime_ns == built_at
 
 
-def test_a_failed_cuda_compile_costs_only_the_cuda_kernels(rebuild, tmp_path):
-    broken = tmp_path / "bin/nvcc"
+def test_the_ops_get_the_kernels_only_after_a_good_trial(python, tmp_path):
+    shared_library(tmp_path / build.CUDA_KERNELS, STAND_IN)
+    script = WITH_STAND_IN.format(NAME_CUDA)
+    assert python(script, tmp_path) == "connected\n"
+    assert python(script, tmp_path, REFUSAL="an old driver").endswith("an old driver\nnot connected\n")
+
+
+def test_kernels_with_an_undefined_symbol_are_not_used(python, tmp_path):
+    shared_library(tmp_path / build.CUDA_KERNELS, STAND_IN + "void elsewhere(); void call() { elsewhere(); }")
+    assert re.search("undefined symbol.*\nnot connected", python(WITH_STAND_IN.format(NAME_CUDA), tmp_path))
+
+
+def test_nvcc_runs_when_cuda_is_named_and_not_on_import(python, tmp_path):
+    broken, ran = tmp_path / "bin/nvcc", tmp_path / "ran"
     broken.parent.mkdir()
-    broken.write_text("#!/bin/sh\necho unsupported GNU version >&2\nexit 1\n")
+    broken.write_text(f"#!/bin/sh\ntouch {ran}\necho unsupported GNU version >&2\nexit 1\n")
     broken.chmod(0o755)
-    done = rebuild(PATH=f"{broken.parent}{os.pathsep}{os.environ['PATH']}")
-    assert "the CUDA kernels were not built" in done.stdout and "unsupported GNU version" in done.stdout
-    assert not list(tmp_path.rglob(build.CUDA_KERNELS))
+    path = f"{broken.parent}{os.pathsep}{os.environ['PATH']}"
 
+    python(PLAIN_IMPORT, PATH=path)
+    assert not ran.exists()
 
-@pytest.fixture
-def builds(monkeypatch):
-    """Whether each CMake build was for CUDA. None is run, and what is built for CUDA cannot be loaded."""
-    recorded = []
-
-    def record(project, folder, on_compile, **variables):
-        recorded.append("PF_CUDA" in variables)
-        for name in (build.CUSTOM_OPS, build.CUDA_KERNELS)[: 1 + recorded[-1]]:
-            (folder / name).touch()
-
-    def run(program, *arguments):
-        if program != "nvcc":
-            raise build.BuildError("undefined symbol: stream")
-
-    monkeypatch.setattr(build, "cmake", record)
-    monkeypatch.setattr(build, "_run", run)
-    return recorded
+    assert re.search("the CUDA kernels are missing: .*unsupported GNU version", python(NAME_CUDA, PATH=path))
+    assert ran.exists() and not list(tmp_path.rglob(build.CUDA_KERNELS))
 
 
 @pytest.mark.parametrize(
-    ("cuda", "rocm", "has_nvcc", "reason"),
+    ("cuda", "rocm", "reason"),
     [
-        (False, False, True, "this Paddle was built without CUDA"),
-        (True, True, True, "this Paddle was built without CUDA"),
-        (True, False, False, "nvcc is neither on PATH nor in"),
-        (True, False, True, "undefined symbol: stream"),
+        (False, False, "this Paddle was built without CUDA"),
+        (True, True, "this Paddle was built without CUDA"),
+        (True, False, "nvcc is neither on PATH nor in"),
     ],
 )
-def test_the_custom_ops_are_otherwise_the_plain_ones(
-    builds, monkeypatch, tmp_path, cuda, rocm, has_nvcc, reason
-):
+def test_it_says_why_there_are_no_kernels(cpu_wheel, monkeypatch, tmp_path, cuda, rocm, reason):
     monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: cuda)
     monkeypatch.setattr(paddle, "is_compiled_with_rocm", lambda: rocm)
-    monkeypatch.setattr(paddle, "is_compiled_with_xpu", lambda: False)
-    monkeypatch.setattr(shutil, "which", lambda name: name if has_nvcc else None)
-    (tmp_path / build.CUDA_KERNELS).touch()  # from an earlier build
-    build.build_custom_ops(SOURCES, loader.folder, tmp_path)
-    assert reason in build.read_record(tmp_path / build.CUSTOM_OPS_RECORD)["cuda_failure"]
-    assert (tmp_path / build.CUSTOM_OPS).exists() and not (tmp_path / build.CUDA_KERNELS).exists()
-    assert builds == ([True, False] if "symbol" in reason else [False])
+    for variable in ("PATH", "CUDA_HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    assert reason in custom_ops.cuda_failure.__wrapped__()

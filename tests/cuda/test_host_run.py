@@ -82,11 +82,32 @@ def test_rope_rows_past_32_bits(library, size):
     np.testing.assert_allclose(targets, exact[0, :, 0], rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.parametrize("size", [16, 6])
+def test_pages_past_32_bits(library, size):
+    k, v = np.split(far_rows(2 * size), 2, axis=1)
+    q, out = np.ones((1, 1, size), np.float16), np.zeros((1, 1, size), np.float16)
+    table, lengths = np.array([[1, 0]]), np.array([2])
+    heads = Heads(array(q)), Heads(array(k), FAR), Heads(array(v), FAR), Heads(array(out))
+    sizes = {"batch": 1, "queries": 1, "heads": 1, "kv_heads": 1, "head_dim": size}
+    paging = interface.Paging(array(table), array(lengths), 2, 1, 2)
+    args = interface.AttentionArgs(*heads, paging=paging, **sizes, left=interface.UNLIMITED, scale=size**-0.5)
+    library.launch("paged_attention", args, None, None)
+    pages = {"k_pages": k[:, None, None], "v_pages": v[:, None, None]}
+    (exact,), _ = reference.evaluate(
+        "paged_attention", {"q": q, **pages, "page_table": table, "kv_lengths": lengths}
+    )
+    np.testing.assert_allclose(out, exact, rtol=1e-3, atol=1e-6)
+
+
 def test_a_job_with_no_kernel_is_refused(library):
     values = np.ones(8, np.float32)
     x, sizes = array(values), {"rows": 1, "width": 8}
     relu, silu = (interface.ACTIVATION_NUMBERS[name] for name in ("relu", "silu"))
+    normed = (interface.RopeStream(norm=interface.HeadNorm(x)),)
     for kernel, args, reason in [
+        ("rope", interface.RopeArgs(normed, 1, head_dim=8, transposed=True), "gradient of a norm"),
+        ("rope", interface.RopeArgs(normed, 1, head_dim=264), "too large to normalise"),
+        ("paged_attention", interface.AttentionArgs(keys=8), "none for other attention"),
         ("norm", interface.NormArgs(x=x, out=x, centred=True, **sizes), "none for LayerNorm"),
         ("norm", interface.NormArgs(x=x, out=x, bias=x, **sizes), "or a bias"),
         ("norm_grad", interface.NormGradArgs(x=x, bias_grad=x, **sizes), "or a bias"),

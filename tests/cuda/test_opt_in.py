@@ -20,7 +20,6 @@ FIRST_PART = {
     "mlp": "rms_norm",
     "cached_attention": "attention",
     "append_attention": "rope_append",
-    "paged_attention": "attention",
     "decoder_step": "rms_norm",
     "moe_experts": "matmul",
 }
@@ -74,6 +73,46 @@ def test_it_takes_the_operators_whose_kernels_are_checked(as_if_on_a_gpu, case):
             call(case, inputs_of(case, "float32"))
 
 
+def is_decoding_or_normed(case):
+    normed = case.operator in ("rope_qkv", "rope_append") and "k_norm" in case.tensors
+    return normed or (case.operator == "paged_attention" and case.label in ("model", "model-chunks", "gaps"))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [*filter(is_decoding_or_normed, CASES), checks.CASES["paged_attention-splits-window"]],
+    ids=lambda case: case.name,
+)
+def test_one_custom_op_serves_with_its_arguments_in_order(as_if_on_a_gpu, case):
+    """On these tensors, the op runs its CPU kernel."""
+    with pf.record_backends() as served:
+        outputs = call(case, inputs_of(case, "float32"))
+    assert served[case.operator, "cuda"] == 1
+    for y, target in zip(outputs, checks.reference.expect(case, "float32").outputs, strict=True):
+        assert target.error(y.numpy()) <= target.bound
+
+
+@pytest.mark.parametrize(("queries", "backend"), [(32, "cuda"), (33, "paddle")])
+def test_a_prefill_goes_to_the_next_backend(as_if_on_a_gpu, monkeypatch, queries, backend):
+    gpu_order(monkeypatch, "1")
+    pages, indices = paddle.ones([2, 1, 32, 8]), [[[0], [1]], [32, 32], [0, 1, queries]]
+    with dispatch.in_scope((None, ())):
+        chosen = pf.explain(
+            pf.paged_attention, paddle.ones([queries, 1, 8]), pages, pages, *map(paddle.to_tensor, indices)
+        )
+    assert chosen.backend == backend
+
+
+@pytest.mark.parametrize(
+    ("size", "trains", "first"), [(256, False, "rope_qkv"), (258, False, "rms_norm"), (8, True, "rms_norm")]
+)
+def test_norms_that_rope_cannot_take_get_their_own_kernel(as_if_on_a_gpu, size, trains, first):
+    qkv, table, gain = paddle.ones([1, 2, 3 * size]), paddle.ones([2, 4]), paddle.ones([size])
+    gain.stop_gradient = not trains
+    chosen = pf.explain(pf.rope_qkv, qkv, table, table, num_heads=1, num_kv_heads=1, q_norm=gain)
+    assert (chosen.operator, chosen.backend) == (first, "cuda")
+
+
 def test_it_says_why_it_declines(as_if_on_a_gpu, monkeypatch):
     def refusal(function, *arguments):
         with pytest.raises(ValueError, match="backend 'cuda' cannot") as raised:
@@ -84,12 +123,12 @@ def test_it_says_why_it_declines(as_if_on_a_gpu, monkeypatch):
     table.stop_gradient = False
     assert "x is float64" in refusal(pf.rms_norm, x.astype("float64"))
     assert "cos needs a gradient" in refusal(pf.rope, x, None, table, table)
-    monkeypatch.setattr(cuda, "capability_of", lambda _: (7, 0))
-    assert "below 7.5" in refusal(pf.rms_norm, x)
     with paddle.pir_utils.IrGuard(), paddle.static.program_guard(paddle.static.Program()):
         assert "static graph" in refusal(pf.rms_norm, paddle.static.data("x", [2, 4]))
     monkeypatch.setattr(custom_ops, "cuda_failure", lambda: "nvcc is missing")
     assert "nvcc is missing" in refusal(pf.rms_norm, x)
+    monkeypatch.setattr(cuda, "capability_of", lambda _: (7, 0))
+    assert "below 7.5" in refusal(pf.rms_norm, x)
 
 
 def test_it_declines_cpu_tensors():

@@ -44,8 +44,8 @@ def test_spoilt_arguments_raise_and_never_crash(run_python):
     assert done.returncode == 0, done.stderr[-4000:]
     report = json.loads(done.stdout)
     in_module = {name.removeprefix("paddle_fusion_") for name in custom_ops()} | {"pack", "unpack"}
-    in_module |= {"paged_attention", "paged_write", "sample", "decoder_step", "moe_route", "moe_experts"}
-    in_module |= {"normed_rope_qkv", "normed_rope_append", "normed_append_attention"}
+    in_module |= {"paged_write", "sample", "decoder_step", "moe_route", "moe_experts"}
+    in_module |= {"normed_append_attention"}
     assert set(report) == set(custom_ops()) | in_module
     assert {name: op["accepted"] for name, op in report.items() if op["accepted"]} == {}
     assert all(ROUNDS / 10 < op["refused"] < ROUNDS for op in report.values()), report

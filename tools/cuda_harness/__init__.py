@@ -21,5 +21,6 @@ def _testing(name: str) -> Any:
 
 cases = _testing("cases")
 inputs = _testing("inputs")
+paged = _testing("operators.paged")
 reference = _testing("reference")
 spec = _testing("spec")

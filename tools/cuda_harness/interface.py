@@ -10,6 +10,7 @@ from typing import Any
 DTYPE_NUMBERS = {"float32": 0, "bfloat16": 1, "float16": 2, "int32": 5, "int64": 6}
 ITEM_SIZES = {"float32": 4, "bfloat16": 2, "float16": 2, "int32": 4, "int64": 8}
 ACTIVATION_NUMBERS = {"gelu": 1, "gelu_tanh": 2, "silu": 4, "relu": 5}
+UNLIMITED = 2**40  # a window's reach
 
 
 def _struct(name: str, *runs: tuple[Any, str]) -> Any:
@@ -50,6 +51,19 @@ RopeArgs = _struct(
     (c_int64, "positions_batch_stride batch tokens head_dim"),
     (c_bool, "interleaved transposed"),
 )
+Mask = _struct("Mask", (Heads, "rows"), (c_int64, "key_stride"))
+Paging = _struct("Paging", (Array, "table lengths"), (c_int64, "table_stride page_size pages"))
+AttentionArgs = _struct(
+    "AttentionArgs",
+    (Heads, "q k v out"),
+    (Mask, "mask"),
+    (Paging, "paging"),
+    (Array, "query_offsets key_offsets"),
+    (c_void_p, "lse stats"),
+    (c_int64, "batch queries keys heads kv_heads head_dim left right"),
+    (c_float, "scale softcap dropout"),
+    (c_int32, "seed compute"),
+)
 PenaltyArgs = _struct(
     "PenaltyArgs", (Array, "logits ids"), (c_int64, "rows vocabulary history"), (c_float, "penalty")
 )
@@ -66,7 +80,7 @@ class Library:
         if failure := function(ctypes.byref(args), *map(c_void_p, pointers)):
             raise RuntimeError(f"pf_cuda_{kernel}: {failure.decode()}")
 
-    def norm_grad_scratch(self, args: Any) -> int:
-        function = self._library.pf_cuda_norm_grad_scratch
+    def scratch_floats(self, kernel: str, args: Any) -> int:
+        function = getattr(self._library, f"pf_cuda_{kernel}_scratch")
         function.restype = c_int64
         return function(ctypes.byref(args))

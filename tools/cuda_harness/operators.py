@@ -1,6 +1,7 @@
 """Each operator as launches of the kernels, assembled as the Paddle binding assembles them.
 
-An operator takes the reference's arguments and, like it, returns (outputs, backward).
+An operator takes the reference's arguments and, like it, returns (outputs, backward). Where the kernels have
+no gradient, backward is None.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ class Tensor(NamedTuple):
     owner: Any
 
 
-Result = tuple[Sequence[Tensor], Callable[..., dict[str, Tensor | None]]]
+Result = tuple[Sequence[Tensor], Callable[..., dict[str, Tensor | None]] | None]
 
 
 def array(x: Tensor | None, offset: int = 0) -> Any:
@@ -65,6 +66,10 @@ class Operators:
     def _like(self, x: Any) -> Any:
         return None if x is None else self._empty(x.shape, x.dtype)
 
+    def _launch_with_scratch(self, kernel: str, args: Any) -> None:
+        scratch = self._empty((self._library.scratch_floats(kernel, args),), "float32")
+        self._library.launch(kernel, args, scratch.address, self._stream)
+
     def rms_norm(
         self,
         x: Tensor,
@@ -82,8 +87,7 @@ class Operators:
             gradients = {"x": self._like(x), "residual": self._like(residual), "weight": self._like(weight)}
             tensors = (total or x, weight, out_grad, sum_grad, *gradients.values(), None)
             args = c.NormGradArgs(*map(array, tensors), *options)
-            scratch = self._empty((self._library.norm_grad_scratch(args),), "float32")
-            self._library.launch("norm_grad", args, scratch.address, self._stream)
+            self._launch_with_scratch("norm_grad", args)
             return gradients
 
         return [out] if total is None else [out, total], backward
@@ -162,6 +166,10 @@ class Operators:
         groups: int = 1,
         interleaved: bool = False,
         layout: str = "bshd",
+        q_norm: Tensor | None = None,
+        k_norm: Tensor | None = None,
+        eps: float = 1e-6,
+        weight_offset: float = 0.0,
         cache: tuple[Tensor, Tensor, int] | None = None,
     ) -> Result:
         """`cache` is two [B, Hk, capacity, D] buffers, and the token from which they take k and v."""
@@ -169,6 +177,7 @@ class Operators:
         size = qkv.shape[2] // sum(counts)
         whole = (*qkv.shape[:2], sum(counts), size)
         tables = [_tables(cos, sin, layout), _tables(key_cos or cos, key_sin or sin, layout), {}]
+        norms = [c.HeadNorm(array(weight), eps, weight_offset) for weight in (q_norm, k_norm, None)]
 
         def rotate(merged: Tensor, separate: list[Any], transposed: bool) -> None:
             streams = []
@@ -179,7 +188,8 @@ class Operators:
                 )
                 views, strides = [part, view], [qkv.shape[2] // groups, heads * view.head_stride]
                 step = -1 if transposed else 1
-                streams.append(c.RopeStream(*views[::step], groups, heads, *strides[::step], **tables[i]))
+                fields = tables[i] | {"norm": norms[i]}
+                streams.append(c.RopeStream(*views[::step], groups, heads, *strides[::step], **fields))
             self._rotate(streams, whole, layout, position_ids, interleaved, transposed)
 
         def backward(*incoming: Tensor) -> dict[str, Tensor | None]:
@@ -190,10 +200,44 @@ class Operators:
         outputs = [self._empty((*whole[:2], count, size), qkv.dtype) for count in counts[: 1 if cache else 3]]
         tails = [_heads(x, "bhsd", offset=cache[2] * size) for x in cache[:2]] if cache else []
         rotate(qkv, [_heads(x, layout) for x in outputs] + tails, False)
-        return outputs, backward
+        return outputs, None if q_norm or k_norm else backward
+
+    def paged_attention(
+        self,
+        q: Tensor,
+        k_pages: Tensor,
+        v_pages: Tensor,
+        page_table: Tensor,
+        kv_lengths: Tensor,
+        cu_seqlens_q: Tensor | None = None,
+        scale: float | None = None,
+        window: tuple[int, int] = (c.UNLIMITED, 0),
+        softcap: float = 0.0,
+    ) -> Result:
+        (tokens, heads, size), (pages, kv_heads, page_size, _) = q.shape, k_pages.shape
+        out, (rows, width) = self._like(q), page_table.shape
+        shape = (1, *q.shape) if cu_seqlens_q else (rows, 1, heads, size)
+        args = c.AttentionArgs(
+            q=_heads(q, "bshd", shape),
+            k=_heads(k_pages, "bhsd"),
+            v=_heads(v_pages, "bhsd"),
+            out=_heads(out, "bshd", shape),
+            paging=c.Paging(array(page_table), array(kv_lengths), width, page_size, pages),
+            query_offsets=array(cu_seqlens_q),
+            batch=rows,
+            queries=tokens if cu_seqlens_q else 1,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=size,
+            left=window[0],
+            scale=size**-0.5 if scale is None else scale,
+            softcap=softcap,
+        )
+        self._launch_with_scratch("paged_attention", args)
+        return [out], None
 
     def repetition_penalty_(self, logits: Tensor, input_ids: Tensor, penalty: float) -> Result:
         sizes = (math.prod(logits.shape[:-1]), logits.shape[-1], input_ids.shape[-1])
         args = c.PenaltyArgs(array(logits), array(input_ids), *sizes, penalty)
         self._library.launch("penalty", args, self._stream)
-        return [logits], lambda _: {}
+        return [logits], None

@@ -13,7 +13,7 @@ import torch._functorch.config
 from . import reference
 from .interface import ITEM_SIZES, Library
 from .operators import Operators, Shape, Tensor
-from .workloads import Workload, repetition_penalty_, workloads
+from .workloads import DECODINGS, Decoding, Workload, decode_attention, repetition_penalty_, workloads
 
 COPY_SHARE = 0.85  # of the copy's bandwidth: the target, with being no slower than torch.compile
 _ROUNDS, _CALLS, _HEAD_START_COPIES = 7, 10, 40
@@ -87,13 +87,15 @@ class Stopwatch:
         (outputs, backward), expected = ours(), job.formula(*inputs.values())
         output_bytes = sum(y.nbytes for y in expected)
         yield self._time(
-            job.operator,
+            job.operator + job.variant,
             sum(x.nbytes for x in inputs.values()) + output_bytes,
             _agree(outputs, expected),
             ours=ours,
             eager=partial(job.formula, *inputs.values()),
             compiled=partial(compiled, *inputs.values()),
         )
+        if job.reread is None:
+            return
 
         trained = {name: x.requires_grad_() for name, x in inputs.items() if name not in ("cos", "sin")}
         incoming = [torch.randn_like(y) for y in expected]
@@ -114,6 +116,26 @@ class Stopwatch:
             compiled=compiled_backward,
         )
 
+    def _attention(self, job: Decoding, dtype: str) -> Timing:
+        """Ours reads shuffled pages, and PyTorch a contiguous copy of them."""
+        randn = partial(torch.randn, dtype=getattr(torch, dtype), device=self._device)
+        count = job.rows * job.keys // job.page_size
+        q = randn(job.rows, job.heads, job.head_dim)
+        pages = [randn(count, job.kv_heads, job.page_size, job.head_dim) for _ in "kv"]
+        table = torch.randperm(count, device=self._device).view(job.rows, -1)
+        lengths = torch.full((job.rows,), job.keys, device=self._device)
+        k, v = (x[table].transpose(1, 2).flatten(2, 3).contiguous() for x in pages)
+        arguments: list[Any] = [_wrapped(x) for x in (q, *pages, table, lengths)]
+        ours = partial(self._operators.paged_attention, *arguments)
+        return self._time(
+            f"paged_attention {job}",
+            2 * q.nbytes + k.nbytes + v.nbytes,
+            _agree(ours()[0], [decode_attention(q.float(), k.float(), v.float())]),
+            ours=ours,
+            eager=partial(decode_attention, q, k, v),
+            compiled=partial(torch.compile(decode_attention, dynamic=False, fullgraph=True), q, k, v),
+        )
+
     def _penalty(self, dtype: str) -> Timing:
         logits = torch.randn((64, 151936), dtype=getattr(torch, dtype), device=self._device)
         history, expected = torch.randint(151936, (64, 2048), device=self._device), logits.clone()
@@ -132,4 +154,6 @@ class Stopwatch:
     def timings(self, dtype: str) -> Iterator[Timing]:
         for job in workloads(self._size // ITEM_SIZES[dtype]):
             yield from self._streaming(job, dtype)
+        for decoding in DECODINGS:
+            yield self._attention(decoding, dtype)
         yield self._penalty(dtype)

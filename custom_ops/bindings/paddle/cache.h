@@ -31,6 +31,17 @@ PD_BUILD_OP(paddle_fusion_rope_append)
     .SetInferShapeFn(rope_append_shapes)
     .SetInferDtypeFn(dtypes_of_inputs<0>);
 
+PD_BUILD_OP(paddle_fusion_normed_rope_append)
+    .Inputs({"QKV", Optional("Cos"), Optional("Sin"), Optional("Positions"), "Keys", "Values",
+             Optional("QNorm"), Optional("KNorm")})
+    .Outputs({"Q", "KeysOut", "ValuesOut"})
+    .Attrs({"start: int64_t", "heads: int", "groups: int", "interleaved: bool", "eps: float",
+            "weight_offset: float"})
+    .SetInplaceMap({{"Keys", "KeysOut"}, {"Values", "ValuesOut"}})
+    .SetKernelFn(kernel<pf::WithHeadNorms<pf::RopeAppend>>)
+    .SetInferShapeFn(rope_append_shapes)
+    .SetInferDtypeFn(dtypes_of_inputs<0>);
+
 PD_BUILD_OP(paddle_fusion_cached_attention)
     .Inputs({"Q", "Keys", "Values", Optional("Mask")})
     .Outputs({"Out"})

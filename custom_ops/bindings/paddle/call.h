@@ -6,13 +6,10 @@
 
 #include "api/context.h"
 #include "api/record.h"
+#include "bindings/paddle/gpu.h"
 #include "bindings/paddle/tensors.h"
 #include "cpu/runtime/run.h"
 #include "paddle/common/enforce.h"
-
-#ifdef PADDLE_WITH_CUDA
-#include "bindings/paddle/gpu.h"
-#endif
 
 namespace pf::custom_op {
 
@@ -53,9 +50,7 @@ class Call final : public Context {
   void skip_output() override { outputs_.emplace_back(); }
   bool on_host() const override { return place().GetType() == phi::AllocationType::CPU; }
   void launch(Job job) override {
-#ifdef PADDLE_WITH_CUDA
-    if (place().GetType() == phi::AllocationType::GPU) return run_on_gpu(*first_, job);
-#endif
+    if (gpu_runner && place().GetType() == phi::AllocationType::GPU) return gpu_runner(*first_, job);
     require(on_host(), "the tensors are on ", place(), ", for which this op has no kernel");
     cpu::run(job);
   }

@@ -1,40 +1,20 @@
-// Queueing a job on the CUDA kernels.
+// The ops' way to the CUDA kernels. Those are a library of their own (gpu/), built and loaded only when the
+// `cuda` backend is first used, which may be long after the ops were registered.
 #pragma once
 
 #include "api/kernels.h"
-#include "bindings/paddle/tensors.h"
-#include "cuda/kernels.h"
+#include "paddle/extension.h"
 
 namespace pf::custom_op {
 
-// Each returns null, or why the job was not queued on the stream.
-template <class Other>
-const char* queue(Other, void*) {
-  return "this op has no CUDA kernel";
-}
-inline const char* queue(const NormArgs* a, void* stream) { return pf_cuda_norm(a, stream); }
-inline const char* queue(const NormGradArgs* a, void* stream) {
-  // Paddle's allocator orders reuse by stream, so the scratch may be released before the kernels have run.
-  const int64_t floats = std::max<int64_t>(pf_cuda_norm_grad_scratch(a), 1);
-  paddle::Tensor scratch = paddle::empty({floats}, DataType::FLOAT32, paddle::DefaultGPUPlace());
-  return pf_cuda_norm_grad(a, scratch.data<float>(), stream);
-}
-inline const char* queue(const ActivationArgs* a, void* stream) { return pf_cuda_activation(a, stream); }
-inline const char* queue(const ActivationGradArgs* a, void* stream) {
-  return pf_cuda_activation_grad(a, stream);
-}
-inline const char* queue(const RopeArgs* a, void* stream) { return pf_cuda_rope(a, stream); }
-inline const char* queue(const PenaltyArgs* a, void* stream) { return pf_cuda_penalty(a, stream); }
+// Queues a job whose tensors are on the place of `first`, or throws.
+using GpuRunner = void(const paddle::Tensor& first, Job job);
 
-inline void run_on_gpu(const paddle::Tensor& first, Job job) {
-  // Paddle allocates on the current card, and Tensor::stream() is that card's current stream.
-  const paddle::Place current = paddle::DefaultGPUPlace();
-  require(first.place() == current, "the tensors are on ", first.place(), "; expected the current device, ",
-          current);
-  void* const stream = first.stream();
-  if (const char* failure = std::visit([&](auto args) { return queue(args, stream); }, job)) {
-    PADDLE_THROW(common::errors::Unavailable("no CUDA kernel was launched: %s", failure));
-  }
-}
+inline GpuRunner* gpu_runner = nullptr;
 
 }  // namespace pf::custom_op
+
+extern "C" {
+[[gnu::visibility("default")]] pf::custom_op::GpuRunner pf_run_on_gpu;  // the CUDA library's
+[[gnu::visibility("default")]] void pf_set_gpu_runner(pf::custom_op::GpuRunner* runner);  // the ops'
+}

@@ -6,6 +6,9 @@
 #include "bindings/paddle/cross_entropy.h"
 #include "bindings/paddle/linear.h"
 #include "bindings/paddle/norm.h"
+#include "bindings/paddle/paged.h"
 #include "bindings/paddle/penalty.h"
 #include "bindings/paddle/rope.h"
 #include "bindings/paddle/softmax.h"
+
+void pf_set_gpu_runner(GpuRunner* runner) { gpu_runner = runner; }

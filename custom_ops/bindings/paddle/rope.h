@@ -66,3 +66,14 @@ PD_BUILD_GRAD_OP(paddle_fusion_rope_qkv)
     .SetInferShapeFn(rope_qkv_grad_shapes)
     .SetInferDtypeFn(dtypes_of_inputs<0>);
 PF_NO_SECOND_GRADIENT(paddle_fusion_rope_qkv);
+
+// For inference. Training normalises and rotates with an op each.
+PD_BUILD_OP(paddle_fusion_normed_rope_qkv)
+    .Inputs({"QKV", "Cos", "Sin", Optional("Positions"), Optional("KeyCos"), Optional("KeySin"),
+             Optional("QNorm"), Optional("KNorm")})
+    .Outputs({"Q", "K", "V"})
+    .Attrs({"heads: int", "kv_heads: int", "groups: int", "interleaved: bool", "layout: std::string",
+            "eps: float", "weight_offset: float"})
+    .SetKernelFn(kernel<pf::WithHeadNorms<pf::RopeQkv>>)
+    .SetInferShapeFn(rope_qkv_shapes)
+    .SetInferDtypeFn(dtypes_of_inputs<0, 0, 0>);

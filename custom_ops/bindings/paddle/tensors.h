@@ -1,16 +1,10 @@
 // Between Paddle's C++ tensors and ours.
 #pragma once
 
-#include "paddle/extension.h"
-
-// With this macro the header would need cuBLAS's and cuDNN's. The class is the same without it.
-#pragma push_macro("PADDLE_WITH_CUDA")
-#undef PADDLE_WITH_CUDA
-#include "paddle/phi/core/dense_tensor.h"
-#pragma pop_macro("PADDLE_WITH_CUDA")
-
 #include "api/tensor.h"
 #include "cpu/runtime/memory.h"
+#include "paddle/extension.h"
+#include "paddle/phi/core/dense_tensor.h"
 
 namespace pf::custom_op {
 

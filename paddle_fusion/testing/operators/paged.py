@@ -58,7 +58,7 @@ def _plain_attention(
     return paddle.concat(outputs)
 
 
-def _attending(
+def attending(
     label: str,
     lengths: list[int],
     counts: list[int] | None,
@@ -98,19 +98,19 @@ def _attending(
 
 
 def _attending_cases() -> Iterator[Case]:
-    yield _attending("model", [48, 1, 17], None, (4, 2), 64, 16)
-    yield _attending("model-chunks", [40, 9, 33], [24, 1, 1], (4, 2), 64, 16, index_dtype="int64")
-    yield _attending("bfloat16-pages", [70, 300], [40, 1], (9, 3), 64, 64, pages_dtype="bfloat16")
-    yield _attending("size-17", [23, 5, 6], [3, 5, 3], (3, 1), 17, 3)
-    yield _attending("size-40", [23, 290], None, (14, 2), 40, 7)
-    yield _attending("pages-of-1", [5, 0, 11], None, (2, 2), 8, 1)
-    yield _attending("gaps", [7, 0, 4, 2], [2, 2, 0, 5], (2, 1), 8, 4, spare_queries=2)
-    yield _attending("window", [300, 150], [110, 1], (2, 1), 8, 16, window=(37, 0), softcap=2.0, scale=0.5)
-    yield _attending("tiles", [500, 130], [230, 130], (2, 1), 16, 32)
-    yield _attending("decode-long", [2051, 700], None, (16, 2), 32, 64)
-    yield _attending("trained-queries", [9, 4, 5], [3, 1, 3], (2, 1), 8, 4, trainable=True)
-    yield _attending("no-queries", [4], [0], (2, 1), 8, 4)
-    yield _attending("no-batch", [], None, (2, 1), 8, 4)
+    yield attending("model", [48, 1, 17], None, (4, 2), 64, 16)
+    yield attending("model-chunks", [40, 9, 33], [24, 1, 1], (4, 2), 64, 16, index_dtype="int64")
+    yield attending("bfloat16-pages", [70, 300], [40, 1], (9, 3), 64, 64, pages_dtype="bfloat16")
+    yield attending("size-17", [23, 5, 6], [3, 5, 3], (3, 1), 17, 3)
+    yield attending("size-40", [23, 290], None, (14, 2), 40, 7)
+    yield attending("pages-of-1", [5, 0, 11], None, (2, 2), 8, 1)
+    yield attending("gaps", [7, 0, 4, 2], [2, 2, 0, 5], (2, 1), 8, 4, spare_queries=2)
+    yield attending("window", [300, 150], [110, 1], (2, 1), 8, 16, window=(37, 0), softcap=2.0, scale=0.5)
+    yield attending("tiles", [500, 130], [230, 130], (2, 1), 16, 32)
+    yield attending("decode-long", [2051, 700], None, (16, 2), 32, 64)
+    yield attending("trained-queries", [9, 4, 5], [3, 1, 3], (2, 1), 8, 4, trainable=True)
+    yield attending("no-queries", [4], [0], (2, 1), 8, 4)
+    yield attending("no-batch", [], None, (2, 1), 8, 4)
 
 
 def _write_formula(r: Round, k: Array, v: Array, counts: tuple[int, ...], page_size: int) -> Result:
@@ -165,6 +165,6 @@ CASES = [
     _writing("no-tokens", (0,), 2, 8, page_size=4),
 ]
 BENCHMARKS = [
-    _attending("decode-20x1024x9/3x64", [1024] * 20, None, (9, 3), 64, 64),
+    attending("decode-20x1024x9/3x64", [1024] * 20, None, (9, 3), 64, 64),
     _writing("20x32x3x64", (32,) * 20, 3, 64, page_size=64),
 ]
