@@ -12,6 +12,7 @@ from paddle_fusion.backends.vendor.packed import packed_attention
 from paddle_fusion.backends.vendor.rope import HALF_SPLIT, rope_kernel
 from paddle_fusion.backends.vendor.swiglu import swiglu_kernel
 from paddle_fusion.core.kernel import Backend, no_gradient
+from paddle_fusion.core.portable import copy
 from paddle_fusion.core.tensors import KERNEL_DTYPES
 from paddle_fusion.ops.activation import SwiGLU
 from paddle_fusion.ops.attention import Attention, AttentionVarlen
@@ -35,9 +36,8 @@ def _rotate(cos: Tensor, sin: Tensor, interleaved: bool, *heads: Tensor) -> list
     for half in (slice(width // 2), slice(width // 2, width)):
         table = paddle.concat([cos[0, :, 0, half], sin[0, :, 0, half]], axis=1)
         is_neox = True  # half-split
-        rotated = _ROPE(
-            q.clone(), k.clone(), table, positions, is_neox, *head_size
-        )  # it overwrites its inputs
+        # It overwrites its inputs.
+        rotated = _ROPE(copy(q), copy(k), table, positions, is_neox, *head_size)
         halves.append([x[:, :, :, half] for x in rotated[: len(heads)]])
     return [paddle.concat(pair, axis=3) for pair in zip(*halves, strict=True)]
 

@@ -21,6 +21,10 @@ def masked_fill(x: Tensor, mask: Tensor, value: float) -> Tensor:
     return paddle.where(mask, paddle.full_like(x, value), x)
 
 
+def copy(x: Tensor) -> Tensor:
+    return paddle.concat([x]) if _needs_another_way("assign", x) else x.clone()
+
+
 def either(a: Tensor, b: Tensor) -> Tensor:
     return a | b if _needs_another_way("logical_or", a) else paddle.logical_or(a, b)
 

@@ -202,7 +202,7 @@ void Adopt(const char* name, phi::Backend backend, bool every_dtype = false) {
 constexpr char kAdd[] = "add", kMatmul[] = "matmul", kMultiplyGrad[] = "multiply_grad", kSplit[] = "split",
                kWhere[] = "where", kWhereGrad[] = "where_grad";
 constexpr char kAddGrad[] = "add_grad", kMatmulGrad[] = "matmul_grad", kSlice[] = "slice",
-               kTranspose[] = "transpose";
+               kTranspose[] = "transpose", kGatherNd[] = "gather_nd", kScatter[] = "scatter";
 
 }  // namespace
 
@@ -215,6 +215,8 @@ void RegisterHostKernels(const std::string& device) {
   Adopt<OnHost<kMatmul, In, bool, bool, Out>>(kMatmul, backend);
   Adopt<OnHost<kAddGrad, In, In, int, Out, Out>>(kAddGrad, backend);
   Adopt<OnHost<kMatmulGrad, In, In, bool, bool, Out, Out>>(kMatmulGrad, backend);
+  Adopt<OnHost<kGatherNd, In, Out>>(kGatherNd, backend);
+  Adopt<OnHost<kScatter, In, In, bool, Out>>(kScatter, backend);
   Adopt<ConcatGrad>("concat_grad", backend);
   Adopt<Select<kWhere, In, Out>>(kWhere, backend);
   Adopt<Select<kWhereGrad, In, In, Out, Out>>(kWhereGrad, backend);

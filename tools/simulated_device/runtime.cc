@@ -54,15 +54,16 @@ C_Status Copy(C_Device, void* target, const void* source, size_t size) {
   return C_SUCCESS;
 }
 
-// Paddle is moving a kernel's input for its fallback, which here also stands in for the real plugin's
-// kernels.
-bool IsForFallback() {
+// The copy is the simulator's own: Paddle's fallback and our custom ops stand in for the real plugin's
+// kernels, and compute on the host.
+bool IsWithinKernel() {
   static thread_local std::unordered_map<void*, bool> moves_an_input;  // dladdr reads a whole symbol table
   void* frames[24];
   for (int i = backtrace(frames, std::size(frames)); i-- > 0;) {
     const auto [known, is_new] = moves_an_input.try_emplace(frames[i]);
     if (Dl_info caller; is_new && dladdr(frames[i], &caller) && caller.dli_sname) {
-      known->second = std::strstr(caller.dli_sname, "TransformData");
+      known->second =
+          std::strstr(caller.dli_sname, "TransformData") || std::strstr(caller.dli_sname, "run_custom_op");
     }
     if (known->second) return true;
   }
@@ -70,7 +71,7 @@ bool IsForFallback() {
 }
 
 C_Status CopyToHost(C_Device device, void* target, const void* source, size_t size) {
-  if (simulated_counts_reads && !IsForFallback()) ++simulated_reads;
+  if (simulated_counts_reads && !IsWithinKernel()) ++simulated_reads;
   return Copy(device, target, source, size);
 }
 

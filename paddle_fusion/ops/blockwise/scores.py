@@ -9,6 +9,7 @@ from typing import TypeAlias
 import paddle
 from paddle import Tensor
 
+from paddle_fusion.core.portable import either
 from paddle_fusion.core.precision import widen
 from paddle_fusion.core.tensors import count_up, size_of
 from paddle_fusion.ops.blockwise.dropout import kept
@@ -124,8 +125,8 @@ class Rule:
             return scores
         key = _count(scores, 3) + first_key
         first, last = self.visible.bounds(_count(scores, 2) + first_query)
-        outside = key > last if first is None else key < first
-        return hide(scores, outside if first is None or last is None else outside | (key > last))
+        outside = last < key if first is None else key < first  # an MLU has `<` for int64, and no `>`
+        return hide(scores, outside if first is None or last is None else either(outside, last < key))
 
     def _dropout_factors(self, scores: Tensor, first_query: Index, first_key: int) -> Tensor:
         head = _count(scores, 0) * size_of(scores, 1) + _count(scores, 1)

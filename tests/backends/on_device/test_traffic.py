@@ -24,7 +24,7 @@ def dtype(request, simulated):
 def test_a_missing_kernel_and_a_read_are_counted(simulated):
     x = paddle.ones([4])
     with recorded() as traffic:
-        y = paddle.erfinv(x * x / 2)
+        y = paddle.erfinv(x * x - x)
         y.numpy(), y.tolist(), bool(y[0])
     lacking = {} if DEVICES[simulated].ordinary_kernels is None else {("erfinv", "float32"): 1}
     assert traffic.fallbacks == lacking
