@@ -57,9 +57,8 @@ def sees_nothing(additive: Tensor | None, queries: int) -> bool:
     if additive is None or "pattern" in vars(additive):
         return False
     key = additive.inplace_version, queries
-    if (
-        vars(additive).get("blindness", (None,))[0] != key
-    ):  # every layer asks, and the answer waits for the device
+    # Kept on the mask: every layer asks, and the answer waits for the device.
+    if vars(additive).get("blindness", (None,))[0] != key:
         visible = masked_fill(additive.astype("float32"), _later(queries, additive), -math.inf)
         additive.blindness = key, not visible.max(axis=-1).min().item() > _HIDDEN
     return additive.blindness[1]

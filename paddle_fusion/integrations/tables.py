@@ -76,4 +76,5 @@ def by_section(layer: Layer, tables: Sequence[Tensor]) -> Tables:
     rope = getattr(layer, "rope_scaling", None) or getattr(config, "rope_parameters", None)
     sections = getattr(layer, "mrope_section", None) or (rope or config.rope_scaling)["mrope_section"]
     runs = paddle.stack(list(tables), axis=1).split(list(sections) * 2, axis=-1)
-    return unchanged(layer, paddle.concat([run[i % 3] for i, run in enumerate(runs)], axis=-1).unbind())
+    both = paddle.concat([run[i % 3] for i, run in enumerate(runs)], axis=-1)
+    return unchanged(layer, (both[0], both[1]))

@@ -20,14 +20,20 @@ def test_quick_tests_on_device(simulate, device):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_case_on_device(simulate, device):
-    markers = "slow" if device in QUICK else "slow or not slow"
+    markers = "slow" if device in QUICK else "not integration"
     simulate(device, *PYTEST, ON_DEVICE, "-m", markers)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_patched_model_on_device(simulate, device):
+    simulate(device, *PYTEST, f"{ON_DEVICE}/test_patched_model.py", "-m", "integration")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["A", "B"])
 def test_older_npu_attention(simulate, form):
-    selection = ("-m", "slow or not slow", "-k", "attention")
+    selection = ("-m", "not integration", "-k", "attention")
     simulate("npu", *PYTEST, ON_DEVICE, *selection, SIMULATED_NPU_ATTENTION=form)
 
 

@@ -36,5 +36,6 @@ def variables(device: str) -> dict[str, str]:
         "FLAGS_use_stride_kernel": "0",  # the plugin has no `contiguous` kernel
         "SIMULATED_KERNELS": str(DEVICES[device].kernel_list) if DEVICES[device].ordinary_kernels else "",
         "GLOG_minloglevel": "2",
-        "GLOG_vmodule": "kernel_factory=3",  # for `traffic`, which lowers the level above
+        # For `traffic`, which lowers the level above. Paddle frees a value of over 15 characters twice.
+        "GLOG_vmodule": "kernel_fact*=3",
     }

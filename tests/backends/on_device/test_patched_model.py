@@ -1,0 +1,64 @@
+"""PaddleX's own PaddleOCR-VL, patched on the device."""
+
+import paddle
+import pytest
+
+import paddle_fusion as pf
+from paddle_fusion.engine.step import Stepper
+from tests.backends.on_device.contract import ATTENTION, VENDOR
+from tests.integrations import tiny
+from tools.simulated_device.traffic import Traffic, paused, recorded
+
+pytestmark = pytest.mark.integration
+ROWS = (((4, 6),), ((2, 4), (4, 4)))
+
+
+@pytest.fixture(autouse=True)
+def paddlex_on_the_device(monkeypatch, on_cpu, simulated):
+    """PaddleX knows no stand-in's name, and numbers positions through views, which the simulator lacks."""
+    monkeypatch.setattr(tiny._paddlex("paddleocr_vl._config"), "parse_device", lambda _: ("cpu", None))
+    model = tiny._paddlex("paddleocr_vl").PaddleOCRVLForConditionalGeneration
+    get_rope_index = model.get_rope_index
+
+    def on_host(self, *arguments):
+        place = arguments[0].place
+        with paused(), on_cpu(), paddle.base.framework.flag_guard("FLAGS_use_stride_kernel", True):
+            results = get_rope_index(self, *(x if x is None else x.cpu() for x in arguments))
+            return [paddle.Tensor(x.numpy(), place) for x in results]
+
+    monkeypatch.setattr(model, "get_rope_index", on_host)
+
+
+def generated(model):
+    tiny.never_stop(model)
+    return model.generate(tiny.prompts(tiny.ocr_vl, ROWS), max_new_tokens=4)[0].tolist()
+
+
+def test_it_generates_the_cpus_tokens_with_no_fallback(on_cpu, monkeypatch):
+    with on_cpu():  # the stock model takes no batch
+        expected = generated(tiny.patched(tiny.build(tiny.ocr_vl)))
+    model = tiny.patched(tiny.build(tiny.ocr_vl))
+    assert generated(model) == expected  # the trials have now run
+    steps, run = [], Stepper.run
+
+    def recorded_step(stepper, counts):
+        with recorded() as traffic:
+            answered = run(stepper, counts)
+        steps.append((len(counts), traffic))
+        return answered
+
+    monkeypatch.setattr(Stepper, "run", recorded_step)
+    generated(model)
+    assert steps == [(2, Traffic(reads=1))] * 4
+
+
+def test_the_devices_fused_norm_and_attention_still_serve(simulated):
+    """The stock model calls a fused RMSNorm on MetaX, and fused vision attention on Iluvatar."""
+    if simulated not in VENDOR:
+        pytest.skip("it has no fused kernels")
+    model = tiny.patched(tiny.build(tiny.ocr_vl))
+    with pf.record_backends() as served:
+        tiny.logits(model, tiny.prompts(tiny.ocr_vl))
+    attends = next((k.backend for k in ATTENTION[simulated] if "float32" in k.dtypes), "paddle")
+    assert {backend for name, backend in served if "rms_norm" in name} == {VENDOR[simulated]}
+    assert {backend for name, backend in served if name.startswith("attention")} == {attends}
