@@ -13,6 +13,7 @@ from paddle_fusion.integrations import overrides
 from paddle_fusion.integrations.form import Declined, Form
 from paddle_fusion.integrations.proof import Proof, Prover
 from paddle_fusion.integrations.serving import FusedForward
+from paddle_fusion.integrations.stock_kernels import decline_if_slower
 from paddle_fusion.nn import watched
 from paddle_fusion.nn.merge import MergedLinear
 from paddle_fusion.nn.model_linears import drop_wide_weights, install_packed, packed_copy, restore_linear
@@ -45,6 +46,7 @@ class Plan:
         if len(forms[0].weights) > 2 or layer._sub_layers:
             decline_if_parallel(layer)
         proof = self.prover.prove(layer, forms)
+        decline_if_slower(layer, proof.form)
         self.replace(layer, forward=FusedForward(layer, proof))
         self.proofs[layer] = proof
         return proof.form.description + ", outside training" * (not proof.trains)
