@@ -27,4 +27,4 @@ def test_attention(simulated, fused):
     block.eval()
     block.self_attn._supports_sdpa = fused
     has_kernel = any(12 in kernel.head_sizes for kernel in ATTENTION.get(simulated, ()))
-    assert is_left(block.astype("float16")) == (fused and not has_kernel)
+    assert is_left(block.to(dtype="float16")) == (fused and not has_kernel)

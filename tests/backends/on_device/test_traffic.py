@@ -83,7 +83,7 @@ def test_a_patched_blocks_prefill_and_decode_step(dtype, seed, on_cpu):
 
     with on_cpu():
         expected = [to_array(y) for y in run(built(), "float32")]
-    block = built().astype(dtype)
+    block = built().to(dtype=dtype)
     assert not pf.patch(block).left
     run(block, dtype)
     with recorded() as traffic:
