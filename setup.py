@@ -1,9 +1,10 @@
 """The native build, which CMake does. Everything else is in pyproject.toml."""
 
-import runpy
 import shutil
+import sys
+from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType
 
 from setuptools import Distribution, setup
 from setuptools.command.build_ext import build_ext
@@ -12,7 +13,10 @@ SOURCES = Path("custom_ops")
 NATIVE = Path("paddle_fusion/native")
 SCRATCH = Path("build")  # in the tree, so that a compiler cache sees the same relative paths in every copy
 
-build = SimpleNamespace(**runpy.run_path(str(NATIVE / "build.py")))  # importing the package would load it
+# An empty package stands in for the real one, whose import would load the kernels.
+sys.modules["paddle_fusion"] = ModuleType("paddle_fusion")
+sys.modules["paddle_fusion"].__path__ = [str(NATIVE.parent)]
+build = import_module("paddle_fusion.native.build")
 
 
 class BuildNative(build_ext):
@@ -29,7 +33,8 @@ class BuildNative(build_ext):
         except build.BuildError as error:
             return self.warn(f"the kernels were not built, so pure Paddle will serve: {error}")
         try:
-            build.build_custom_ops(SOURCES, folder, folder, scratch=SCRATCH)
+            if build.system.HAS_CUSTOM_OPS:
+                build.build_custom_ops(SOURCES, folder, folder, scratch=SCRATCH)
         except (build.BuildError, ImportError) as error:
             self.warn(f"the custom ops were not built, so the first import will try again: {error}")
 

@@ -37,11 +37,18 @@ cmake_path(GET CMAKE_CURRENT_SOURCE_DIR PARENT_PATH include_dir)
 file(GLOB runtime_sources CONFIGURE_DEPENDS runtime/*.cc)
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS ops/*.cc gemm/*.cc)
 
-find_package(Threads REQUIRED)
-add_library(paddle_fusion_kernels SHARED)
-target_include_directories(paddle_fusion_kernels PUBLIC ${include_dir})
-target_compile_features(paddle_fusion_kernels PUBLIC cxx_std_17)
-target_link_libraries(paddle_fusion_kernels PRIVATE Threads::Threads)
+if(WIN32)  # there are no custom ops to share it with, so its objects go into whatever links to it
+  add_library(paddle_fusion_kernels INTERFACE)
+  set(objects_scope INTERFACE)
+else()
+  add_library(paddle_fusion_kernels SHARED)
+  set(objects_scope PRIVATE)
+  find_package(Threads REQUIRED)
+  target_link_libraries(paddle_fusion_kernels PRIVATE Threads::Threads)
+  install(TARGETS paddle_fusion_kernels DESTINATION .)
+endif()
+target_include_directories(paddle_fusion_kernels INTERFACE ${include_dir})
+target_compile_features(paddle_fusion_kernels INTERFACE cxx_std_17)
 
 # Compiles the sources, and puts their objects next on the library's link line.
 function(pf_add_objects name)
@@ -56,7 +63,7 @@ function(pf_add_objects name)
     INTERPROCEDURAL_OPTIMIZATION OFF)
   # No -ffast-math: NaN and infinity must propagate. The build type sets the optimisation level.
   target_compile_options(${name} PRIVATE -ffp-contract=fast -fno-math-errno -Wall -Wno-psabi)
-  target_sources(paddle_fusion_kernels PRIVATE $<TARGET_OBJECTS:${name}>)
+  target_sources(paddle_fusion_kernels ${objects_scope} $<TARGET_OBJECTS:${name}>)
 endfunction()
 
 # The linker keeps the first copy of a shared inline function, so the narrowest objects lead.
@@ -83,5 +90,3 @@ foreach(unit IN LISTS units)
     target_compile_definitions(pf_cpu_runtime PRIVATE PF_HAS_UNIT_${upper})
   endif()
 endforeach()
-
-install(TARGETS paddle_fusion_kernels DESTINATION .)

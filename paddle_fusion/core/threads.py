@@ -22,7 +22,7 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The count last set here; until then, Paddle's, which defaults to one."""
+    """The count last set here; until then Paddle's (one) on Linux, and the usable CPUs elsewhere."""
     return loader.threads()
 
 

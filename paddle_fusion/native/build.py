@@ -1,4 +1,4 @@
-"""Runs CMake, and records what it built. `setup.py` loads this file by path, so it imports no sibling."""
+"""Runs CMake, and records what it built. `setup.py` imports it before there is anything to load."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-KERNELS = "libpaddle_fusion_kernels.so"
-MODULE = "_kernels.abi3.so"
+from paddle_fusion.native import system
+from paddle_fusion.native.system import KERNELS, MODULE
+
 CUSTOM_OPS = "libpaddle_fusion_ops.so"
 CUDA_KERNELS = "libpaddle_fusion_cuda.so"
 KERNELS_RECORD = "kernels.json"
@@ -38,6 +39,10 @@ def _run(*command: str | Path, error: type[BuildError] = BuildError) -> None:
     if shutil.which("ninja", path=path):
         environment["CMAKE_GENERATOR"] = "Ninja"
     try:
+        command = (
+            shutil.which(command[0], path=path) or command[0],
+            *command[1:],
+        )  # Windows ignores `env` here
         subprocess.run(command, check=True, capture_output=True, text=True, errors="replace", env=environment)
     except OSError as cause:
         raise error(f"{command[0]} cannot be run ({cause.strerror})") from None
@@ -99,8 +104,9 @@ def build_kernels(sources: Path, folder: Path, **variables: Any) -> None:
     for name in (KERNELS, MODULE):
         (folder / name).unlink(missing_ok=True)
     record = {"sources": sources_digest(sources)}
+    own = {"PF_PYTHON_INCLUDE": Path(sysconfig.get_path("include")).as_posix(), **system.toolchain()}
     try:
-        cmake(sources, folder, PF_PYTHON_INCLUDE=sysconfig.get_path("include"), **variables)
+        cmake(sources, folder, **own | variables)
     except BuildError as error:
         write_record(folder / KERNELS_RECORD, record | {"failure": str(error)})
         raise

@@ -23,7 +23,7 @@ from filelock import FileLock
 from paddle.base import core
 from platformdirs import user_cache_path
 
-from paddle_fusion.native import build, loader, locations
+from paddle_fusion.native import build, loader, locations, system
 
 _COMPILE_FAILURE = "failure.txt"
 
@@ -50,10 +50,13 @@ def register() -> None:
     if loader.folder is None:
         _failure = loader.failure()
         return
+    if not system.HAS_CUSTOM_OPS:
+        _failure = "there are no custom ops for Windows"
+        return
     try:
-        library = str(safe_folder(loader.folder) / build.CUSTOM_OPS)
-        ops = ctypes.CDLL(library, os.RTLD_NOW)  # an undefined symbol fails here, and not on the first call
-        core.load_op_meta_info_and_register_op(library)
+        library = safe_folder(loader.folder) / build.CUSTOM_OPS
+        ops = system.load_library(library)
+        core.load_op_meta_info_and_register_op(str(library))
     except (build.BuildError, OSError) as error:
         _failure = f"the custom ops for Paddle {build.paddle_identity()} are missing: {error}"
         return
@@ -76,7 +79,7 @@ def cuda_failure() -> str | None:
     if "-cuda-" not in build.paddle_identity():
         return "this Paddle was built without CUDA"
     try:
-        kernels = ctypes.CDLL(str(_cached(_CUDA, loader.folder) / build.CUDA_KERNELS), os.RTLD_NOW)
+        kernels = system.load_library(_cached(_CUDA, loader.folder) / build.CUDA_KERNELS)
     except (build.BuildError, OSError) as error:
         return f"the CUDA kernels are missing: {error}"
     kernels.pf_cuda_trial.restype = ctypes.c_char_p

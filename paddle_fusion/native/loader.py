@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import warnings
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
-from paddle_fusion.native import build, framework, locations
+from paddle_fusion.native import build, framework, locations, system
 
 
 class _Absent:
@@ -26,21 +25,22 @@ def _import_kernels(folder: Path) -> Any:
     return module
 
 
-def _share_paddles_threads(module: Any) -> None:
-    """Paddle's matmul runs on the Intel OpenMP runtime where the wheel has one, and else on GNU's."""
-    intel = build.paddle_root() / "libs/libiomp5.so"
-    runtime = ctypes.CDLL(str(intel) if intel.exists() else "libgomp.so.1")
-    functions = (runtime.GOMP_parallel, runtime.omp_get_max_threads)
-    module.use_openmp(*(ctypes.cast(function, ctypes.c_void_p).value for function in functions))
-    if not intel.exists():  # GNU's runtime hangs in a forked child
-        os.register_at_fork(after_in_child=lambda: module.use_openmp(0, 0))
+def _start_threads(module: Any) -> None:
+    """Paddle's own where it has some to borrow. A forked child inherits no thread of ours or of GNU's."""
+    openmp = system.paddles_openmp(build.paddle_root())
+    if openmp:
+        module.use_openmp(openmp.parallel, openmp.max_threads)
+    else:
+        module.use_own_threads(system.usable_cpus())
+    if not (openmp and openmp.survives_fork):
+        system.in_forked_children(lambda: module.use_own_threads(module.num_threads()))
 
 
 def _load() -> tuple[Any, Path | None, str | None]:
     try:
         folder = locations.kernels_folder()
         module = _import_kernels(folder)
-        _share_paddles_threads(module)
+        _start_threads(module)
     except (build.BuildError, ImportError, OSError, ValueError) as error:
         warnings.warn(f"paddle_fusion falls back to pure Paddle on the CPU: {error}", stacklevel=2)
         return _Absent(), None, str(error)

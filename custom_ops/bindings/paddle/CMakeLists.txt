@@ -11,5 +11,5 @@ add_library(paddle_fusion_ops MODULE ops.cc)
 target_include_directories(paddle_fusion_ops PRIVATE ${sources})
 target_compile_options(paddle_fusion_ops PRIVATE -O1)  # it only checks and launches, and may be built on import
 target_link_libraries(paddle_fusion_ops PRIVATE paddle ${PF_KERNELS_LIBRARY})
-set_target_properties(paddle_fusion_ops PROPERTIES INSTALL_RPATH $ORIGIN)
+set_target_properties(paddle_fusion_ops PROPERTIES INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
 install(TARGETS paddle_fusion_ops DESTINATION .)

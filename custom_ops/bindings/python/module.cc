@@ -101,6 +101,7 @@ PyMethodDef functions[] = {
     function<unit_name<DType::kBFloat16>>("bfloat16_unit"),
     function<use_framework>("use_framework"),
     function<use_openmp>("use_openmp"),
+    function<use_own_threads>("use_own_threads"),
     function<num_threads>("num_threads"),
     function<set_num_threads>("set_num_threads"),
     function<start_census>("start_census"),

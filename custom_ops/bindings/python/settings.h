@@ -32,12 +32,17 @@ inline Owned use_framework(Arguments arguments, Py_ssize_t count) {
   return none();
 }
 
-// use_openmp(address of GOMP_parallel, address of omp_get_max_threads); zeros for no threads
+// use_openmp(address of GOMP_parallel, address of omp_get_max_threads)
 inline Owned use_openmp(Arguments arguments, Py_ssize_t count) {
   require(count == 2, "expected two addresses");
   using Parallel = void (*)(void (*)(void*), void*, unsigned, unsigned);
   cpu::use_openmp(reinterpret_cast<Parallel>(to_integer(arguments[0])),
                   reinterpret_cast<int (*)()>(to_integer(arguments[1])));
+  return none();
+}
+
+inline Owned use_own_threads(Arguments arguments, Py_ssize_t count) {
+  cpu::use_own_threads(to_integer(only_argument(arguments, count)));
   return none();
 }
 

@@ -101,7 +101,7 @@ int64_t sample_row(const SampleArgs& a, int64_t row) {
   for (int64_t i = 0; i < padded; i += kLanes) {
     const Vec logit = load(x + i);
     const Vec weight = exp_no_overflow((logit - largest) / filters.temperature);
-    store(x + i, logit == largest ? splat(1) : (logit >= least) & (weight > 0) ? weight : Vec{});
+    store(x + i, logit == largest ? splat(1) : ((logit >= least) & (weight > 0)) ? weight : Vec{});
   }
   if (filters.top_p < 1) keep_top_p(x, padded, filters.top_p);
   for (int64_t i = 0; filters.min_p > 0 && i < padded; i += kLanes)

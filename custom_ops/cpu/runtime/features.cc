@@ -2,14 +2,10 @@
 #include "cpu/runtime/features.h"
 
 #include "cpu/runtime/feature_set.h"
+#include "cpu/runtime/system.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
-#endif
-#ifdef __linux__
-#include <sys/auxv.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 #endif
 
 namespace pf::cpu {
@@ -66,29 +62,17 @@ std::vector<Detected> detect() {
   };
 }
 
-#elif defined(__aarch64__) && defined(__linux__)
-
-bool made_by_apple() {
-  constexpr unsigned long kReadsCpuid = 1 << 11, kApple = 0x61;
-  unsigned long id = 0;
-  if (getauxval(AT_HWCAP) & kReadsCpuid) asm volatile("mrs %0, midr_el1" : "=r"(id));
-  return (id >> 24 & 0xff) == kApple;
-}
-
-std::vector<Detected> detect() {
-  const unsigned long first = getauxval(AT_HWCAP), second = getauxval(AT_HWCAP2);
-  const bool bf16 = second >> 14 & 1;
-  return {
-      {kDotprod, "asimddp", bool(first >> 20 & 1)},
-      {kI8mm, "i8mm", bool(second >> 13 & 1)},
-      {kArmBf16, "bf16", bf16},
-      {kSlowBf16, "slow_bf16", bf16 && made_by_apple()},
-  };
-}
-
 #else
 
-std::vector<Detected> detect() { return {}; }
+std::vector<Detected> detect() {
+  const os::ArmCpu cpu = os::arm_cpu();
+  return {
+      {kDotprod, "asimddp", cpu.dotprod},
+      {kI8mm, "i8mm", cpu.i8mm},
+      {kArmBf16, "bf16", cpu.bf16},
+      {kSlowBf16, "slow_bf16", cpu.bf16 && cpu.made_by_apple},
+  };
+}
 
 #endif
 
@@ -104,14 +88,7 @@ FeatureSet usable_features() {
 
 const FeatureSet cpu_features = usable_features();
 
-bool request_tile_state() {
-#if defined(__x86_64__) && defined(__linux__)
-  constexpr int kRequestPermission = 0x1023, kTileData = 18;
-  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-#else
-  return false;
-#endif
-}
+bool request_tile_state() { return os::permit_tiles(); }
 
 std::vector<std::string> feature_names() {
   std::vector<std::string> names;

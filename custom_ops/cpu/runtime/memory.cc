@@ -1,17 +1,12 @@
 #include "cpu/runtime/memory.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
-#include <cstdlib>
 #include <memory>
 #include <mutex>
 #include <new>
 #include <vector>
 
-#ifdef __GLIBC__
-#include <malloc.h>
-#endif
+#include "cpu/runtime/system.h"
 
 namespace pf::cpu {
 
@@ -23,19 +18,9 @@ constexpr bool kReuses = false;  // a kept block would hide an overrun, or a use
 constexpr bool kReuses = true;
 #endif
 
-void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t begin = (reinterpret_cast<uintptr_t>(data) + kHugePage - 1) & ~(kHugePage - 1);
-  const uintptr_t end = (reinterpret_cast<uintptr_t>(data) + bytes) & ~(kHugePage - 1);
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
-
 void* allocate(int64_t bytes, size_t alignment) {
-  void* data;
-  if (posix_memalign(&data, alignment, bytes)) throw std::bad_alloc();
-  prefer_huge_pages(data, bytes);
+  void* const data = os::allocate(std::max<int64_t>(bytes, 1), alignment);
+  if (!data) throw std::bad_alloc();
   return data;
 }
 
@@ -53,8 +38,8 @@ class IdleOutputs {
 
   void keep(void* data, int64_t bytes) {
     const std::unique_lock lock(mutex_, std::try_to_lock);
-    if (!kReuses || !lock || bytes > kMaxBytes) return std::free(data);
-    while (count_ == kMaxBlocks || bytes_ + bytes > kMaxBytes) std::free(remove(0));
+    if (!kReuses || !lock || bytes > kMaxBytes) return os::release(data);
+    while (count_ == kMaxBlocks || bytes_ + bytes > kMaxBytes) os::release(remove(0));
     blocks_[count_++] = {data, bytes};
     bytes_ += bytes;
   }
@@ -62,7 +47,7 @@ class IdleOutputs {
   void clear() {
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock) return;
-    while (count_ > 0) std::free(remove(count_ - 1));
+    while (count_ > 0) os::release(remove(count_ - 1));
   }
 
  private:
@@ -91,7 +76,7 @@ class IdleOutputs {
 IdleOutputs idle_outputs;
 
 struct ScratchBlock {
-  std::unique_ptr<void, void (*)(void*)> data{nullptr, std::free};
+  std::unique_ptr<void, void (*)(void*)> data{nullptr, os::release};
   int64_t floats = 0;
 };
 struct ScratchStack {
@@ -131,9 +116,7 @@ Scratch::~Scratch() {
 void release_free_memory() {
   idle_outputs.clear();
   scratch_stack.blocks.resize(scratch_stack.in_use);
-#ifdef __GLIBC__
-  malloc_trim(0);
-#endif
+  os::trim_heap();
 }
 
 }  // namespace pf::cpu

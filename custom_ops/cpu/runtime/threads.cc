@@ -1,5 +1,6 @@
 #include "cpu/runtime/threads.h"
 
+#include <algorithm>
 #include <atomic>
 #include <exception>
 #include <new>
@@ -10,6 +11,7 @@
 #include "cpu/runtime/census.h"
 #include "cpu/runtime/interruption.h"
 #include "cpu/runtime/memory.h"
+#include "cpu/runtime/pool.h"
 
 namespace pf::cpu {
 namespace {
@@ -18,6 +20,8 @@ std::atomic<int> chosen_threads{0};
 thread_local bool shares_work = false;  // this thread is one of several in a region
 void (*omp_parallel)(void (*)(void*), void*, unsigned, unsigned) = nullptr;
 int (*omp_max_threads)() = nullptr;
+Pool* pool = nullptr;  // it serves if there is no OpenMP
+int pool_threads = 1;
 
 // What the threads of a parallel region share.
 class Team {
@@ -30,6 +34,8 @@ class Team {
     if (census_threads() > 0) {
       const CountedRegion region(threads > 1 ? tasks_ : 1);
       enter(this);
+    } else if (is_shared_ && pool) {
+      pool->run(enter, this, static_cast<int>(std::min<int64_t>(threads, tasks_)));
     } else if (is_shared_) {
       // The team always has its full size: resizing it would stop and start threads.
       omp_parallel(enter, this, num_threads(), 0);
@@ -123,6 +129,13 @@ class ScratchTeam final : public Team {
 void use_openmp(void (*parallel)(void (*)(void*), void*, unsigned, unsigned), int (*max_threads)()) {
   omp_parallel = parallel;
   omp_max_threads = max_threads;
+  pool = nullptr;
+}
+
+void use_own_threads(int default_threads) {
+  use_openmp(nullptr, nullptr);
+  pool = new Pool;
+  pool_threads = default_threads;
 }
 
 void set_num_threads(int threads) { chosen_threads = threads; }
@@ -130,9 +143,9 @@ void set_num_threads(int threads) { chosen_threads = threads; }
 int num_threads() {
   if (shares_work) return 1;
   if (const int imagined = census_threads()) return imagined;
-  if (!omp_parallel) return 1;
-  const int chosen = chosen_threads;
-  return chosen > 0 ? chosen : omp_max_threads();
+  if (!omp_parallel && !pool) return 1;
+  if (const int chosen = chosen_threads) return chosen;
+  return pool ? pool_threads : omp_max_threads();
 }
 
 void run_tasks(int64_t tasks, int threads, void (*body)(const void*, int64_t), const void* context) {

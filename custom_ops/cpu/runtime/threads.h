@@ -1,4 +1,4 @@
-// Running tasks on Paddle's own threads.
+// Running tasks on Paddle's threads, or on our own.
 #pragma once
 
 #include <cstdint>
@@ -8,10 +8,13 @@
 namespace pf::cpu {
 
 // Takes GOMP_parallel and omp_get_max_threads of the runtime that Paddle's matmul uses. A second pool
-// of threads would spin against that one. Before this call, or given nulls, every job runs on its caller.
+// of threads would spin against that one. Before this call or the next, every job runs on its caller.
 PF_EXPORT void use_openmp(void (*parallel)(void (*)(void*), void*, unsigned, unsigned), int (*max_threads)());
 
-PF_EXPORT void set_num_threads(int threads);  // 0 follows the OpenMP runtime
+// Starts afresh with threads of our own, as a forked child must. No job may be running.
+PF_EXPORT void use_own_threads(int default_threads);
+
+PF_EXPORT void set_num_threads(int threads);  // 0 for the OpenMP runtime's count, or the default
 PF_EXPORT int num_threads();                  // 1 within a task, so that a kernel can call another
 
 // Calls body(context, i) for i in [0, tasks) on `threads` threads, which claim tasks in rising order.

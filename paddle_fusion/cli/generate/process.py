@@ -10,12 +10,13 @@ import sys
 from collections.abc import Callable
 
 from paddle_fusion.core.threads import set_num_threads
+from paddle_fusion.native.system import usable_cpus
 
 
 def run(command: Callable[[], int], install: str | None = None) -> int:
     """The exit status of `command`, with no traceback. `install` is the remedy for a missing package."""
     if not os.environ.get("PADDLE_FUSION_NUM_THREADS", "").strip():
-        set_num_threads(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
+        set_num_threads(usable_cpus())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack an answer's characters
     gc.freeze()  # or every full collection walks Paddle's modules, which takes 0.3 s at exit alone
