@@ -57,6 +57,8 @@ class Scheduler:
             if row.generation.finish:
                 self._cache.release(row)
         self._running = [row for row in self._running if not row.generation.finish]
+        while self._waiting and self._waiting[0].generation.finish:
+            self._cache.release(self._waiting.popleft())  # it has pages if memory ran out as it entered
 
     def _pending(self, row: Row) -> int:
         return len(row) - self._cache.length(row)

@@ -28,12 +28,18 @@ def _import_kernels(folder: Path) -> Any:
 def _start_threads(module: Any) -> None:
     """Paddle's own where it has some to borrow. A forked child inherits no thread of ours or of GNU's."""
     openmp = system.paddles_openmp(build.paddle_root())
+
+    def restart() -> None:
+        if openmp and openmp.survives_fork:
+            module.use_openmp(openmp.parallel, openmp.max_threads)
+        else:
+            module.use_own_threads(module.num_threads())
+
     if openmp:
         module.use_openmp(openmp.parallel, openmp.max_threads)
     else:
         module.use_own_threads(system.usable_cpus())
-    if not (openmp and openmp.survives_fork):
-        system.in_forked_children(lambda: module.use_own_threads(module.num_threads()))
+    system.in_forked_children(restart)
 
 
 def _load() -> tuple[Any, Path | None, str | None]:

@@ -5,17 +5,20 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+import sysconfig
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+# The libraries' platform: this one, or in a cross build that of _PYTHON_HOST_PLATFORM.
+_TARGET = sysconfig.get_platform().partition("-")[0]
 # Paddle for Windows has the C++ ABI of MSVC, which cannot compile the kernels' vector types. So there are no
 # custom ops there, and the module holds the kernels itself.
-HAS_CUSTOM_OPS = sys.platform != "win32"
-MODULE = "_kernels.pyd" if sys.platform == "win32" else "_kernels.abi3.so"
-KERNELS = {"win32": MODULE, "darwin": "libpaddle_fusion_kernels.dylib"}.get(
-    sys.platform, "libpaddle_fusion_kernels.so"
+HAS_CUSTOM_OPS = _TARGET != "win"
+MODULE = "_kernels.pyd" if _TARGET == "win" else "_kernels.abi3.so"
+KERNELS = (
+    MODULE if _TARGET == "win" else f"libpaddle_fusion_kernels.{'dylib' if _TARGET == 'macosx' else 'so'}"
 )
 
 

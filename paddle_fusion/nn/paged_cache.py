@@ -91,7 +91,9 @@ class PagedKVCache:
             )
         for row, count in missing.items():
             for _ in range(count):
-                self._pages.setdefault(row, []).append(heapq.heappop(self._free))
+                # A page joins one list before it leaves the other, so that a MemoryError loses none.
+                self._pages.setdefault(row, []).append(self._free[0])
+                heapq.heappop(self._free)
 
     @contextmanager
     def append(self, counts: Mapping[Any, int]) -> Iterator[PagedBatch]:
@@ -145,11 +147,12 @@ class PagedKVCache:
         return f"PagedKVCache({', '.join(f'{name}={getattr(self, name)}' for name in names)})"
 
     def _keep_pages(self, row: Hashable, count: int) -> None:
-        pages = self._pages.pop(row, [])
-        for page in pages[count:]:
-            heapq.heappush(self._free, page)
-        if count:
-            self._pages[row] = pages[:count]
+        pages = self._pages.get(row, [])
+        while len(pages) > count:
+            heapq.heappush(self._free, pages[-1])
+            pages.pop()
+        if not pages:
+            self._pages.pop(row, None)
 
     def _batch(self, ends: dict[Hashable, int]) -> PagedBatch:
         size, slots, offsets = self.page_size, [], [0]

@@ -11,6 +11,9 @@ from paddle_fusion.testing.cases import DTYPES
 from paddle_fusion.testing.inputs import additive, fixed, ids, keep, normal, tables, weight
 from paddle_fusion.testing.operators.attention import attention, packed
 from paddle_fusion.testing.operators.cross_entropy import loss
+from paddle_fusion.testing.operators.linear import linear_case
+from paddle_fusion.testing.operators.moe import mixture
+from paddle_fusion.testing.operators.paged import attending
 from paddle_fusion.testing.reference import expect
 from paddle_fusion.testing.spec import case
 from paddle_fusion.testing.verify import to_tensor, verify
@@ -156,3 +159,76 @@ def test_linear_cross_entropy(data):
     labels = [pick * (vocab_size - 1) // 99 if pick > 0 else pick for pick in picks]
     options = {"labels": fixed(labels, "int64"), "reduction": draw(st.sampled_from(["mean", "sum", "none"]))}
     assert_backends_agree(draw, loss("drawn", (rows,), draw(widths), vocab_size, ignore_index=-1, **options))
+
+
+@seeded
+def test_rope_with_head_norms(data):
+    draw = data.draw
+    tokens, half, kv_heads = draw(st.integers(1, 9)), draw(st.integers(1, 40)), draw(st.integers(1, 3))
+    d, heads = 2 * half + draw(st.integers(0, 3)), kv_heads * draw(st.integers(1, 5))
+    norms = {name: draw(st.sampled_from([None, weight(d, draw(dtypes))])) for name in ("q_norm", "k_norm")}
+    options = {"interleaved": draw(st.booleans()), "weight_offset": draw(st.sampled_from([0.0, 1.0]))}
+    options |= {"num_heads": heads, "num_kv_heads": kv_heads, "eps": 0.1, **tables(tokens, 2 * half)}
+    qkv = normal(2, tokens, (heads + 2 * kv_heads) * d)
+    assert_backends_agree(draw, case("rope_qkv", "drawn", qkv=qkv, **norms, **options))
+
+
+@seeded
+def test_paged_attention(data):
+    draw = data.draw
+    held = draw(st.lists(st.just(0) | lengths, min_size=1, max_size=4))
+    counts = [draw(st.integers(0, min(n, 70))) for n in held] if draw(st.booleans()) else None
+    kv_heads, d = draw(st.integers(1, 2)), draw(widths)
+    options = {
+        "window": draw(st.none() | st.tuples(st.integers(0, 70), st.just(0))),
+        "softcap": draw(st.sampled_from([None, 3.0])),
+        "scale": scale_for(draw, d),
+        "index_dtype": draw(st.sampled_from(["int32", "int64"])),
+    }
+    heads = kv_heads * draw(st.integers(1, 9)), kv_heads
+    assert_backends_agree(
+        draw, attending("drawn", held, counts, heads, d, draw(st.integers(1, 33)), **options)
+    )
+
+
+@seeded
+def test_linears(data):
+    draw = data.draw
+    activation = draw(st.sampled_from([None, "gelu", "silu", "swiglu", "geglu"]))
+    parts = (draw(widths),) * (2 if activation in ("swiglu", "geglu") else draw(st.integers(1, 3)))
+    stored = draw(st.sampled_from([None, "float32", "bfloat16", "float16", "int8"]))
+    operator = draw(st.sampled_from(["linear", "normed_linear"]))
+    options = {"activation": activation, "biases": (0,) * draw(st.booleans())}
+    shape = draw(lengths), draw(widths) + 1
+    assert_backends_agree(draw, linear_case(operator, "drawn", shape, parts, stored, **options))
+
+
+@seeded
+def test_experts(data):
+    draw = data.draw
+    experts = draw(st.integers(1, 6))
+    top_k, scoring = draw(st.integers(1, experts)), draw(st.sampled_from(["softmax", "sigmoid"]))
+    options = {"scoring": scoring, "renormalize": draw(st.booleans())}
+    shape = draw(st.integers(1, 20)), draw(widths)
+    calls = [
+        case("moe_route", "drawn", logits=normal(shape[0], experts + shape[1]), top_k=top_k, **options),
+        mixture("drawn", shape, experts, draw(widths), top_k, **options),
+        mixture(
+            "drawn", shape, experts, draw(widths), top_k, weight_dtype="bfloat16", shared=True, **options
+        ),
+    ]
+    assert_backends_agree(draw, calls[draw(st.integers(0, 2))])
+
+
+@seeded
+def test_sample(data):
+    draw = data.draw
+    options = {
+        "temperature": draw(st.sampled_from([0, 0.3, 1.0, 5.0])),
+        "top_k": draw(st.integers(0, 70)),
+        "top_p": draw(st.sampled_from([0.0, 0.37, 0.91, 1.0])),
+        "min_p": draw(st.sampled_from([0.0, 0.07])),
+        "seed": draw(st.integers(0, 99)),
+    }
+    logits = normal(draw(st.integers(1, 4)), draw(widths), spread=2.0, trainable=False)
+    assert_backends_agree(draw, case("sample", "drawn", logits=logits, **options))

@@ -1,38 +1,13 @@
 """The release's files, built once from a copy of the working tree, and fresh environments for them."""
 
-import os
 import shutil
-import subprocess
-import venv
 from pathlib import Path
 
 import pytest
 
+from tests.release.environments import Environment, run
+
 ROOT = Path(__file__).parents[2]
-
-
-def run(*command, cwd, environment=None):
-    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=1800)
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
-    return done
-
-
-class Environment:
-    """A new virtual environment with a cache of its own. Commands run in its folder."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        venv.create(folder, with_pip=True)
-
-    def run(self, program, *arguments, **variables):
-        inherited = {name: x for name, x in os.environ.items() if not name.startswith(("PYTHON", "PADDLE_"))}
-        environment = inherited | variables
-        if program != "pip":  # which keeps its downloads where it always does
-            environment["XDG_CACHE_HOME"] = str(self.folder / "cache")
-        return run(self.folder / "bin" / program, *arguments, cwd=self.folder, environment=environment)
-
-    def install(self, *requirements, **variables):
-        self.run("pip", "install", "--no-compile", *requirements, **variables)
 
 
 @pytest.fixture

@@ -4,45 +4,15 @@ import json
 import shutil
 import tarfile
 import zipfile
-from pathlib import Path
 
 import pytest
 
 from paddle_fusion.native import build
+from tests.release.commands import assert_generates, assert_native, check
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cpu_only")]
 
 RECORDS = (build.KERNELS_RECORD, build.CUSTOM_OPS_RECORD)
-REFERENCE = Path(__file__).parents[1] / "examples/reference.json"
-
-
-def check(environment, *options, **variables):
-    """Runs `check`. Returns its report, the backends that served, and what the package said on stderr."""
-    done = environment.run("python", "-m", "paddle_fusion", "check", "--json", *options, **variables)
-    report = json.loads(done.stdout)
-    assert report["passed"] > 0 and report["failed"] == report["skipped"] == 0
-    said = [line for line in done.stderr.splitlines() if "paddle_fusion" in line]
-    return report, {result["backend"] for result in report["results"]}, said
-
-
-def assert_native(report):
-    assert report["native_failure"] is None
-    typical = [
-        result for result in report["results"] if result["case"] == "model" and not result["gradients"]
-    ]
-    assert {result["backend"] for result in typical} == {"cpu"}
-
-
-def assert_generates(environment, **variables):
-    """The command, on the wheel's own photograph, answers as Transformers does."""
-    from tools import tiny_smolvlm
-
-    case = json.loads(REFERENCE.read_text())["tiny"]
-    model = tiny_smolvlm.write(environment.folder / "tiny")
-    options = ("--model", model, "--max-new-tokens", "7", "--json")  # the eighth token is markup
-    answer = json.loads(environment.run("paddle-fusion", "generate", *options, **variables).stdout)
-    assert answer["input"].startswith(str(environment.folder.resolve())) and answer["tokens"] == 7
-    assert answer["text"] and case["text"].startswith(answer["text"])
 
 
 def test_the_wheel_holds_the_package_its_libraries_and_their_sources(wheel, repository):
@@ -88,11 +58,13 @@ def test_one_wheel_serves_each_paddle_with_no_compiler(environment, wheel, paddl
 def test_the_sdist_installs(environment, sdist):
     environment.install(f"{shutil.copy(sdist, environment.folder)}[cpu]")  # pip caches builds by path
     assert_native(check(environment)[0])
+    assert_generates(environment)
 
 
 def test_a_git_url_installs(environment, repository):
     environment.install(f"git+{repository.as_uri()}", "paddlepaddle")
     assert_native(check(environment)[0])
+    assert_generates(environment)
 
 
 def test_with_no_compiler_it_installs_and_falls_back_with_one_warning(environment, sdist):

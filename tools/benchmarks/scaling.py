@@ -6,7 +6,10 @@ python -m tools.benchmarks.scaling [--quick]
 from __future__ import annotations
 
 import argparse
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -74,6 +77,25 @@ def thread_rows(tokens: int) -> Iterator[list[str]]:
     yield [f"The worst of {len(small)} small calls: {worst}", at_least(small[worst], 0.95)]  # 1, less noise
 
 
+def busy_rows(seconds: float) -> Iterator[list[str]]:
+    """Beside one and two processes that never rest. Each turn is long enough to span many time slices."""
+    linear: Any = pf.nn.FusedLinear(paddle.rand([768, 3072]), weight_dtype="bfloat16")
+    q, kv = draw([[1, 1, 12, 128], [1, 2048, 2, 128]])
+    calls = {
+        "RMSNorm, 256 tokens": partial(pf.rms_norm, *draw(SHAPES["rms_norm"](256))),
+        "Decode attention, 2048 keys": partial(pf.attention, q, kv, kv),
+        "Linear, one row": partial(linear, paddle.rand([1, 768])),
+        "Linear, 1024 rows": partial(linear, paddle.rand([1024, 768])),
+    }
+    for name, function in calls.items():
+        count, gains = 1 + int(seconds / interleaved({name: function})[name]), []
+        with ExitStack() as others:
+            for _ in range(2):
+                others.callback(subprocess.Popen([sys.executable, "-c", "while True: pass"]).kill)
+                gains.append(gain_from_two_threads(function, count))
+        yield [name, *(at_least(gain, 0.95) for gain in gains)]  # 1, less noise
+
+
 def size_rows(sizes: list[int]) -> Iterator[list[str]]:
     for name, shapes in SHAPES.items():
         leads = []
@@ -122,6 +144,8 @@ def main() -> None:
     print_machine()
     with pf.use_backend("cpu"):
         print_table(["Work", "One thread's time ÷ two's"], thread_rows(tokens))
+        header = ["One thread's time ÷ two's", "Beside one busy process", "Beside two"]
+        print_table(header, busy_rows(0.001 if quick else 0.05))
         for threads in (1, 2):
             pf.set_num_threads(threads)
             print_table(

@@ -1,4 +1,4 @@
-// Threads for systems on which Paddle has no OpenMP runtime to borrow.
+// Threads for systems on which Paddle has no OpenMP runtime to borrow, and for busy hosts.
 #pragma once
 
 #include <atomic>

@@ -12,6 +12,7 @@
 #include "cpu/runtime/interruption.h"
 #include "cpu/runtime/memory.h"
 #include "cpu/runtime/pool.h"
+#include "cpu/runtime/stalls.h"
 
 namespace pf::cpu {
 namespace {
@@ -20,8 +21,13 @@ std::atomic<int> chosen_threads{0};
 thread_local bool shares_work = false;  // this thread is one of several in a region
 void (*omp_parallel)(void (*)(void*), void*, unsigned, unsigned) = nullptr;
 int (*omp_max_threads)() = nullptr;
-Pool* pool = nullptr;  // it serves if there is no OpenMP
+Pool* pool = nullptr;
 int pool_threads = 1;
+
+using Clock = StallBalance::Clock;
+thread_local StallBalance stalls;
+constexpr std::chrono::milliseconds kLongRegion{
+    8};  // two time slices: one that lasts this long outweighs a stall
 
 // What the threads of a parallel region share.
 class Team {
@@ -34,11 +40,8 @@ class Team {
     if (census_threads() > 0) {
       const CountedRegion region(threads > 1 ? tasks_ : 1);
       enter(this);
-    } else if (is_shared_ && pool) {
-      pool->run(enter, this, static_cast<int>(std::min<int64_t>(threads, tasks_)));
     } else if (is_shared_) {
-      // The team always has its full size: resizing it would stop and start threads.
-      omp_parallel(enter, this, num_threads(), 0);
+      share(static_cast<int>(std::min<int64_t>(threads, tasks_)));
     } else {
       enter(this);
     }
@@ -50,11 +53,39 @@ class Team {
   virtual void work() = 0;
 
   // The next task; tasks_ or more when none is left.
-  int64_t claim() { return next_.fetch_add(1, std::memory_order_relaxed); }
+  int64_t claim() {
+    if (alone_until_ && Clock::now() > *alone_until_) return tasks_;
+    return next_.fetch_add(1, std::memory_order_relaxed);
+  }
+
+  bool is_caller() const { return std::this_thread::get_id() == caller_; }
 
   const int64_t tasks_;
 
  private:
+  void share(int threads) {
+    Clock::time_point start = Clock::now();
+    if (stalls.is_overdrawn(start)) {  // the others are called in only if the region proves long
+      alone_until_ = start + kLongRegion;
+      enter(this);
+      alone_until_.reset();
+      if (failed_ || next_ >= tasks_) return;
+      start = Clock::now();
+    }
+    // OpenMP waits for every thread to arrive, and then keeps them spinning on cores that others need.
+    if (!omp_parallel || stalls.host_is_busy(start)) {
+      pool->run(enter_together, this, threads);
+    } else {  // the team always has its full size: resizing it would stop and start threads
+      omp_parallel(enter_together, this, num_threads(), 0);
+    }
+    stalls.record(threads, start, caller_done_, Clock::now());
+  }
+
+  static void enter_together(void* self) {
+    enter(self);
+    if (Team& team = *static_cast<Team*>(self); team.is_caller()) team.caller_done_ = Clock::now();
+  }
+
   static void enter(void* self) {
     Team& team = *static_cast<Team*>(self);
     const Interruption* const outer = Interruption::exchange_current(team.interruption_);
@@ -69,7 +100,10 @@ class Team {
   }
 
   const Interruption* const interruption_ = Interruption::current();
+  const std::thread::id caller_ = std::this_thread::get_id();
   bool is_shared_ = false;
+  std::optional<Clock::time_point> alone_until_;
+  Clock::time_point caller_done_;
   std::atomic<int64_t> next_{0};
   std::atomic<bool> failed_{false};
   std::exception_ptr error_;
@@ -101,7 +135,7 @@ class ScratchTeam final : public Team {
 
  private:
   void work() override {
-    if (std::this_thread::get_id() == caller_) return work_with(callers_scratch_);
+    if (is_caller()) return work_with(callers_scratch_);
     if (workers_.fetch_add(1, std::memory_order_relaxed) >= tasks_) return;  // its scratch would go unused
     std::optional<Scratch> scratch;
     try {
@@ -120,7 +154,6 @@ class ScratchTeam final : public Team {
   void (*const body_)(const void*, int64_t, float*);
   const void* const context_;
   const Scratch callers_scratch_;
-  const std::thread::id caller_ = std::this_thread::get_id();
   std::atomic<int64_t> workers_{1};
 };
 
@@ -129,12 +162,11 @@ class ScratchTeam final : public Team {
 void use_openmp(void (*parallel)(void (*)(void*), void*, unsigned, unsigned), int (*max_threads)()) {
   omp_parallel = parallel;
   omp_max_threads = max_threads;
-  pool = nullptr;
+  pool = new Pool;
 }
 
 void use_own_threads(int default_threads) {
   use_openmp(nullptr, nullptr);
-  pool = new Pool;
   pool_threads = default_threads;
 }
 
@@ -143,9 +175,9 @@ void set_num_threads(int threads) { chosen_threads = threads; }
 int num_threads() {
   if (shares_work) return 1;
   if (const int imagined = census_threads()) return imagined;
-  if (!omp_parallel && !pool) return 1;
+  if (!pool) return 1;
   if (const int chosen = chosen_threads) return chosen;
-  return pool ? pool_threads : omp_max_threads();
+  return omp_parallel ? omp_max_threads() : pool_threads;
 }
 
 void run_tasks(int64_t tasks, int threads, void (*body)(const void*, int64_t), const void* context) {

@@ -8,10 +8,11 @@
 namespace pf::cpu {
 
 // Takes GOMP_parallel and omp_get_max_threads of the runtime that Paddle's matmul uses. A second pool
-// of threads would spin against that one. Before this call or the next, every job runs on its caller.
+// of threads would spin against that one. Ours serve only while the host is busy.
 PF_EXPORT void use_openmp(void (*parallel)(void (*)(void*), void*, unsigned, unsigned), int (*max_threads)());
 
-// Starts afresh with threads of our own, as a forked child must. No job may be running.
+// For a system with no such runtime. Until one of the two is called, every job runs on its caller. A forked
+// child must call one again; no job may be running.
 PF_EXPORT void use_own_threads(int default_threads);
 
 PF_EXPORT void set_num_threads(int threads);  // 0 for the OpenMP runtime's count, or the default

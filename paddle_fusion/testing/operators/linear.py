@@ -197,7 +197,7 @@ def _int8_weight(in_features: int, width: int) -> Input:
     return Input(draw, "float32", parameter=True)
 
 
-def _linear(
+def linear_case(
     operator: str,
     label: str,
     shape: tuple[int, ...],
@@ -229,7 +229,7 @@ def _linear(
 
 
 def _matmul_cases() -> Iterator[Case]:
-    matmul = partial(_linear, "matmul")
+    matmul = partial(linear_case, "matmul")
     yield matmul("model", (2, 8, 64), (96,), biases=(0,))
     yield matmul("width-17", (3, 5, 17), (17,))
     yield matmul("rank-1", (33,), (7,), biases=(0,))
@@ -244,7 +244,7 @@ def _matmul_cases() -> Iterator[Case]:
 
 
 def _linear_cases() -> Iterator[Case]:
-    linear = partial(_linear, "linear")
+    linear = partial(linear_case, "linear")
     yield linear("model", (2, 8, 64), (96,), biases=(0,), add_residual=True)
     yield linear("width-17", (3, 5, 17), (17,))
     yield linear("width-1", (4, 1), (1,), biases=(0,))
@@ -272,7 +272,7 @@ def _linear_cases() -> Iterator[Case]:
 
 
 def _normed_linear_cases() -> Iterator[Case]:
-    normed = partial(_linear, "normed_linear")
+    normed = partial(linear_case, "normed_linear")
     yield normed("model", (2, 8, 64), (96, 96), activation="swiglu")
     yield normed("gemma", (3, 35), (20, 20), activation="geglu", weight_offset=1.0)
     yield normed("width-17", (3, 5, 17), (17,), biases=(0,), add_residual=True, eps=0.1)
@@ -289,7 +289,7 @@ def _normed_linear_cases() -> Iterator[Case]:
 
 
 def _mlp_cases() -> Iterator[Case]:
-    mlp, norm = partial(_linear, "mlp"), _parameter(40, mean=1.0, spread=0.3)
+    mlp, norm = partial(linear_case, "mlp"), _parameter(40, mean=1.0, spread=0.3)
     down, frozen = _parameter(33, 40, spread=0.2), _parameter(33, 40, spread=0.2, trainable=False)
     yield mlp(
         "model",
@@ -321,13 +321,13 @@ OPERATORS = [
 ]
 CASES = [*_matmul_cases(), *_linear_cases(), *_normed_linear_cases(), *_mlp_cases()]
 BENCHMARKS = [
-    _linear("matmul", "1024x768x3072", (1024, 768), (3072,), biases=(0,)),
-    _linear("linear", "1024x768x3072", (1024, 768), (3072,), biases=(0,), add_residual=True),
-    _linear("linear", "1x1536x8960", (1, 1536), (8960,)),
-    _linear("linear", "1x1536x8960-bfloat16-weights", (1, 1536), (8960,), "bfloat16"),
-    _linear("linear", "1x1536x8960-int8-weights", (1, 1536), (8960,), "int8"),
-    _linear("normed_linear", "swiglu-1x1024x3072", (1, 1024), (3072, 3072), activation="swiglu"),
-    _linear(
+    linear_case("matmul", "1024x768x3072", (1024, 768), (3072,), biases=(0,)),
+    linear_case("linear", "1024x768x3072", (1024, 768), (3072,), biases=(0,), add_residual=True),
+    linear_case("linear", "1x1536x8960", (1, 1536), (8960,)),
+    linear_case("linear", "1x1536x8960-bfloat16-weights", (1, 1536), (8960,), "bfloat16"),
+    linear_case("linear", "1x1536x8960-int8-weights", (1, 1536), (8960,), "int8"),
+    linear_case("normed_linear", "swiglu-1x1024x3072", (1, 1024), (3072, 3072), activation="swiglu"),
+    linear_case(
         "mlp",
         "swiglu-1x1024x3072",
         (1, 1024),

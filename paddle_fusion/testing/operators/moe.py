@@ -133,7 +133,7 @@ def _route_cases() -> Iterator[Case]:
     yield route("no-rows", logits=normal(0, 8), top_k=2)
 
 
-def _moe(label: str, shape: tuple[int, ...], experts: int, width: int, top_k: int, **rest: Any) -> Case:
+def mixture(label: str, shape: tuple[int, ...], experts: int, width: int, top_k: int, **rest: Any) -> Case:
     def weight(*sizes: int) -> Input:
         return normal(*sizes, spread=sizes[0] ** -0.5, trainable="weight_dtype" not in rest)._replace(
             parameter=True
@@ -149,14 +149,14 @@ def _moe(label: str, shape: tuple[int, ...], experts: int, width: int, top_k: in
 
 
 def _moe_cases() -> Iterator[Case]:
-    yield _moe("model", (16, 64), 8, 32, 2)
-    yield _moe("residual", (2, 3, 20), 4, 9, 2, residual=normal(2, 3, 20))
-    yield _moe("unused-experts", (1, 21), 9, 10, 2, renormalize=False)
-    yield _moe("shared-geglu", (7, 21), 3, 17, 3, shared=True, activation="geglu", scoring="sigmoid")
-    yield _moe("many-tokens", (2100, 16), 3, 8, 2)
-    yield _moe("no-rows", (0, 8), 2, 4, 1)
+    yield mixture("model", (16, 64), 8, 32, 2)
+    yield mixture("residual", (2, 3, 20), 4, 9, 2, residual=normal(2, 3, 20))
+    yield mixture("unused-experts", (1, 21), 9, 10, 2, renormalize=False)
+    yield mixture("shared-geglu", (7, 21), 3, 17, 3, shared=True, activation="geglu", scoring="sigmoid")
+    yield mixture("many-tokens", (2100, 16), 3, 8, 2)
+    yield mixture("no-rows", (0, 8), 2, 4, 1)
     for weight_dtype in ("float32", "bfloat16", "float16"):
-        yield _moe(f"packed-{weight_dtype}", (11, 35), 5, 18, 2, shared=True, weight_dtype=weight_dtype)
+        yield mixture(f"packed-{weight_dtype}", (11, 35), 5, 18, 2, shared=True, weight_dtype=weight_dtype)
 
 
 OPERATORS = [
@@ -172,5 +172,5 @@ OPERATORS = [
 CASES = [*_route_cases(), *_moe_cases()]
 BENCHMARKS = [
     case("moe_route", "1024x128", logits=normal(1024, 128), top_k=8),
-    _moe("128x512-16-experts", (128, 512), 16, 256, 4),
+    mixture("128x512-16-experts", (128, 512), 16, 256, 4),
 ]
