@@ -145,7 +145,7 @@ def main() -> None:
     with pf.use_backend("cpu"):
         print_table(["Work", "One thread's time ÷ two's"], thread_rows(tokens))
         header = ["One thread's time ÷ two's", "Beside one busy process", "Beside two"]
-        print_table(header, busy_rows(0.001 if quick else 0.05))
+        print_table(header, busy_rows(0.001 if quick else 0.1))
         for threads in (1, 2):
             pf.set_num_threads(threads)
             print_table(

@@ -25,7 +25,11 @@ void Pool::run(void (*work)(void*), void* team, int threads) {
   }
   work(team);
   const int seated = seats - seats_.exchange(0);
-  while (finished_ != seated) std::this_thread::yield();
+  // On a busy host, a yield gives the core away for a whole time slice.
+  const auto patience = std::chrono::steady_clock::now() + kTimeAwake;
+  while (finished_ != seated) {
+    if (std::chrono::steady_clock::now() > patience) std::this_thread::yield();
+  }
   taken_ = false;
 }
 

@@ -19,7 +19,9 @@ class StallBalance {
 
   // The caller worked from `start` until `done`, and then waited for the others until `end`.
   void record(int threads, Clock::time_point start, Clock::time_point done, Clock::time_point end) {
-    credit_ = std::min(credit_ + (threads - 1) * (done - start) - (end - done), kMaxCredit);
+    // On a busy host the caller's own time includes stalls, and overstates the gain.
+    const Clock::duration most = host_is_busy(end) ? kMaxCredit / 10 : kMaxCredit;
+    credit_ = std::min(credit_ + (threads - 1) * (done - start) - (end - done), most);
     if (credit_ >= Clock::duration::zero()) return;
     overdrawn_until_ = end + std::min(-kRestPerLoss * credit_, kMaxRest);
     busy_until_ = end + std::chrono::seconds(5);
