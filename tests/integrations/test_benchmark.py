@@ -12,3 +12,7 @@ def test_the_benchmark_runs(run_python, cpu_only):
 def test_the_page_benchmark_runs(run_python, cpu_only):
     table = run_python("-m", "tools.benchmarks.ocr_page", "--quick").stdout
     assert table.count("| int8 arithmetic |") == 2 and "serial share" in table
+
+
+def test_the_lora_benchmark_runs(run_python):
+    assert "Stock ÷ patched" in run_python("-m", "tools.benchmarks.lora", "--quick").stdout

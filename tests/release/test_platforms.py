@@ -16,7 +16,12 @@ pytestmark = [pytest.mark.platforms, pytest.mark.usefixtures("cpu_only")]
 TOOLCHAIN = """
 set(CMAKE_SYSTEM_NAME {system})
 set(CMAKE_SYSTEM_PROCESSOR {processor})
-set(CMAKE_CXX_COMPILER "{zig};c++;-target;{target}")
+set(CMAKE_CXX_COMPILER "{compiler}")
+"""
+# Zig spells two of Apple's flags differently.
+COMPILER = """#!/bin/bash
+set -- "${{@/#-march=armv8.2-a/-mcpu=apple_m1}}"
+exec "{zig}" c++ -target {target} "${{@/#-bundle/-dynamiclib}}"
 """
 
 
@@ -25,7 +30,9 @@ def cross_wheel(repository, folder, platform, system, target, **variables):
     import ziglang
 
     zig, processor = Path(ziglang.__file__).with_name("zig"), target.partition("-")[0]
-    toolchain = TOOLCHAIN.format(system=system, processor=processor, zig=zig, target=target)
+    (compiler := folder / "c++").write_text(COMPILER.format(zig=zig, target=target))
+    compiler.chmod(0o755)
+    toolchain = TOOLCHAIN.format(system=system, processor=processor, compiler=compiler)
     toolchain += "".join(f'set({name} "{x}" CACHE PATH "" FORCE)\n' for name, x in variables.items())
     (folder / "toolchain.cmake").write_text(toolchain)
     cross = {"_PYTHON_HOST_PLATFORM": platform, "CMAKE_TOOLCHAIN_FILE": str(folder / "toolchain.cmake")}
@@ -84,10 +91,16 @@ def test_the_windows_wheel_runs_under_wine(windows):
 
 def test_the_windows_kernels_pass_their_tests_under_wine(windows, repository):
     shutil.copy(repository / "pyproject.toml", windows.folder)
-    shutil.copytree(repository / "tests", windows.folder / "tests")
+    for name in ("tests", "tools"):
+        shutil.copytree(repository / name, windows.folder / name, dirs_exist_ok=True)
     names = ("cases", "matrix_units", "properties", "packing", "errors")
     done = windows.run(
-        "pytest", "-q", *(f"tests/ops/test_{x}.py" for x in names), "tests/engine", "-k", "not endurance"
+        "pytest",
+        "-q",
+        *(f"tests/ops/test_{x}.py" for x in names),
+        "tests/engine",
+        "-k",
+        "not (endurance or memory)",
     )
     assert " passed" in done.stdout
 

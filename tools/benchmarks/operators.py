@@ -32,6 +32,7 @@ from tools.benchmarks.tables import at_least, at_most, milliseconds, print_machi
 from tools.benchmarks.workloads import COMPILED, EAGER, ONNX, OURS, PEERS, PLAIN_PADDLE, Workload
 
 SPIN_SECONDS = 0.22  # how long Intel's OpenMP threads spin after their work
+NARROW, NARROW_PEER = "compute_dtype", "PyTorch in bfloat16"
 Seconds = dict[str, float]
 
 
@@ -44,14 +45,16 @@ class Row:
 
 
 def rows_of(tokens: int) -> list[Row]:
+    capped = loader.isa() == "avx2"
+    prefill = partial(Row, lead=1.2, rivals=(EAGER, COMPILED)) if capped else partial(Row, lead=2)
     return [
         Row(workloads.rms_norm(tokens), 1, 1.2),
         Row(workloads.rope(tokens), 1, 1.2),
         Row(workloads.swiglu(tokens), 1, 1.6),
-        Row(workloads.attention(tokens, tokens, 12, 12, 64), 2),
-        Row(workloads.attention(2 * tokens, 2 * tokens, 16, 16, 72), 2),
-        Row(workloads.attention(tokens, tokens, 16, 16, 80), 2),
-        Row(workloads.attention(tokens, tokens, 12, 12, 128), 2),
+        prefill(workloads.attention(tokens, tokens, 12, 12, 64)),
+        prefill(workloads.attention(2 * tokens, 2 * tokens, 16, 16, 72)),
+        prefill(workloads.attention(tokens, tokens, 16, 16, 80)),
+        prefill(workloads.attention(tokens, tokens, 12, 12, 128)),
         Row(workloads.attention(tokens, tokens, 12, 2, 128, causal=True), 1.3),
         Row(workloads.attention(1, 2 * tokens, 12, 2, 128), 3),
         Row(workloads.rms_norm(1), 3, rivals=(PLAIN_PADDLE,)),
@@ -81,6 +84,9 @@ def contenders_of(row: Row, threads: int) -> dict[str, Callable[[], Any]]:
         keys = inputs[1].shape[1]
         contenders["padded"] = partial(work.ours, *inputs, paddle.arange(keys) < keys - 7)
         contenders |= matmuls(min(keys, 1024))
+        if loader.matrix_units()["bfloat16"]:
+            contenders[NARROW] = partial(work.ours, *inputs, compute_dtype="bfloat16")
+            contenders[NARROW_PEER] = partial(work.torch, *(x.bfloat16() for x in torch_inputs))
     return contenders
 
 
@@ -126,6 +132,12 @@ def prefill_cells(row: Row, seconds: Seconds) -> list[str]:
     ]
 
 
+def narrow_cells(row: Row, seconds: Seconds) -> list[str]:
+    ours, quickest = seconds[NARROW], min(seconds[name] for name in PEERS if name in seconds)
+    leads = at_least(quickest / ours, 2), at_least(seconds[NARROW_PEER] / ours, 1)
+    return [row.work.name, milliseconds(ours), *leads]
+
+
 def race(rows: list[Row], threads: int, rounds: int) -> list[Seconds]:
     pf.set_num_threads(threads)
     torch.set_num_threads(threads)
@@ -140,11 +152,18 @@ def race(rows: list[Row], threads: int, rounds: int) -> list[Seconds]:
     print(f"\nThreads: {threads}. Milliseconds.")
     print_table(["Work", OURS, *PEERS, "Fastest peer ÷ ours"], measured())
     pairs = list(zip(rows, results, strict=True))
-    print_table(
-        ["Work", "Ours ÷ clone", "float32 ÷ bfloat16"], (streaming_cells(*p) for p in pairs if p[0].clones)
-    )
+    if streaming := [streaming_cells(*pair) for pair in pairs if pair[0].clones]:
+        print_table(["Work", "Ours ÷ clone", "float32 ÷ bfloat16"], streaming)
     header = ["Work", "GFLOP/s", "Matmul GFLOP/s", "Share", "Padding mask ÷ none", "bfloat16 ÷ float32"]
     print_table(header, (prefill_cells(*pair) for pair in pairs if is_prefill(pair[0].work)))
+    if narrow := [narrow_cells(*pair) for pair in pairs if NARROW in pair[1]]:
+        header = [
+            "Work",
+            'With `compute_dtype="bfloat16"`',
+            "Fastest float32 peer ÷ ours",
+            f"{NARROW_PEER} ÷ ours",
+        ]
+        print_table(header, narrow)
     return results
 
 

@@ -20,9 +20,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def print_machine() -> None:
-    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1]
+    # A virtual machine may hide the model's name, but not its number.
+    pattern = r"cpu family\s*: (\d+)\nmodel\s*: (\d+)\nmodel name\s*: (.*)"
+    processors = re.findall(pattern, Path("/proc/cpuinfo").read_text())
     print(
-        *processor,
+        *(f"{name} (family {family}, model {model})" for family, model, name in processors[:1]),
         f"kernels {loader.isa()}",
         f"paddle_fusion {pf.__version__}",
         f"Paddle {paddle.__version__}",

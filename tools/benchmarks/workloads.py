@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -161,7 +162,7 @@ def attention(
     return Workload(
         f"{kind}, {keys} keys, {shown_heads} x {size}",
         arrays,
-        lambda q, k, v, mask=None: pf.attention(q, k, v, mask, causal=causal),
+        partial(pf.attention, causal=causal),
         lambda q, k, v: plain_attention(q, k, v, causal),
         lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(
             q, k, v, is_causal=causal, enable_gqa=heads != kv_heads

@@ -38,6 +38,8 @@ def compare(
                 seconds = race(contenders, settings.rounds(5))
                 row = {"Case": label, "Threads": str(threads)}
                 row |= {name: milliseconds(value) for name, value in seconds.items()}
+                if wide := [value for name, value in seconds.items() if ", float32" in name]:
+                    row["Quickest float32 peer / ours"] = at_least(min(wide) / seconds["float32"], 0.97)
                 for mode, target in targets.items():
                     row[f"float32 / {mode}"] = speedup(seconds["float32"] / seconds[mode], target)
                 rows.append(row)

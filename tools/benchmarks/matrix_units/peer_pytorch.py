@@ -58,7 +58,14 @@ def _narrowed(model: nn.Module, x: Tensor, rows: int) -> dict[str, Callable[[], 
 
 def linear(threads: int, rows: int, depth: int, width: int) -> Contenders:
     torch.set_num_threads(threads)
-    return dict(_narrowed(nn.Sequential(nn.Linear(depth, width)), torch.randn(rows, depth), rows))
+    layer, x = nn.Linear(depth, width), torch.randn(rows, depth)
+    contenders: Contenders = {"float32 oneDNN": partial(Packed(layer, rows), x)}
+    if torch.backends.mkl.is_available():
+        packed = torch.ops.mkl._mkl_reorder_linear_weight(layer.weight.to_mkldnn(), rows)
+        contenders["float32 MKL"] = partial(
+            torch.ops.mkl._mkl_linear, x, packed, layer.weight, layer.bias, rows
+        )
+    return contenders | _narrowed(nn.Sequential(layer), x, rows)
 
 
 def attention(threads: int, tokens: int, heads: int, key_heads: int, size: int, causal: bool) -> Contenders:
