@@ -90,6 +90,7 @@ def test_the_windows_wheel_runs_under_wine(windows):
 
 
 def test_the_windows_kernels_pass_their_tests_under_wine(windows, repository):
+    """Left out are those that read /proc, or need the custom ops."""
     shutil.copy(repository / "pyproject.toml", windows.folder)
     for name in ("tests", "tools"):
         shutil.copytree(repository / name, windows.folder / name, dirs_exist_ok=True)
@@ -100,7 +101,7 @@ def test_the_windows_kernels_pass_their_tests_under_wine(windows, repository):
         *(f"tests/ops/test_{x}.py" for x in names),
         "tests/engine",
         "-k",
-        "not (endurance or memory)",
+        "not (endurance or memory or exported)",
     )
     assert " passed" in done.stdout
 
