@@ -28,7 +28,7 @@ from paddle.nn import Layer
 import paddle_fusion as pf
 from paddle_fusion.testing.timing import interleaved
 from tools.benchmarks.memory import in_new_process, peak_rise_mib, resident_mib
-from tools.benchmarks.tables import at_most, print_table
+from tools.benchmarks.tables import at_most, print_machine, print_table
 
 os.environ["PADDLE_PDX_DISABLE_MODEL_SOURCE_CHECK"] = "True"
 
@@ -319,6 +319,7 @@ def main() -> None:
     job = Job(page, shrink, options.rounds, threads)
 
     widths = "real widths" if shrink == 1 else f"1/{shrink} of the real widths"
+    print_machine()
     print(f"{threads} thread(s); {widths}; random weights.")
     if options.only != "page":
         report_crop(job, 3 if options.quick else CROP_NEW_TOKENS)

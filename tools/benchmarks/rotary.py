@@ -25,6 +25,7 @@ from paddle_fusion.rotary import (
     grid_positions,
 )
 from paddle_fusion.testing.timing import interleaved
+from tools.benchmarks.tables import at_least, at_most, print_machine
 
 MAX_TIMES_A_COPY, MIN_SPEED_UP = 1.5, 5.0
 HEAD_SIZE, SECTIONS = 128, [16, 24, 24]
@@ -110,8 +111,8 @@ def row(workload: Workload, rounds: int) -> str:
         workload.name,
         pf.explain(workload.fused).backend,
         *(f"{time * 1e3:.2f}" for time in seconds.values()),
-        f"{cost:.2f} ({'met' if cost <= MAX_TIMES_A_COPY else 'MISSED'})",
-        f"{gain:.1f} ({'met' if gain >= MIN_SPEED_UP else 'MISSED'})",
+        at_most(cost, MAX_TIMES_A_COPY),
+        at_least(gain, MIN_SPEED_UP),
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -124,11 +125,9 @@ def main() -> None:
     paddle.set_device("cpu")
     paddle.seed(0)
     pf.set_num_threads(options.threads)
+    print_machine()
     print(f"float32 on the CPU, threads: {options.threads}\n")
-    print(
-        "| Workload | Backend | Fused, ms | Copy, ms | Plain Paddle, ms "
-        f"| Fused / copy (at most {MAX_TIMES_A_COPY}) | Plain / fused (at least {MIN_SPEED_UP:g}) |"
-    )
+    print("| Workload | Backend | Fused, ms | Copy, ms | Plain Paddle, ms | Fused / copy | Plain / fused |")
     print("|---|---|---:|---:|---:|---:|---:|")
     # Tensors stay under 32 MiB: above that, a copy spends most of its time on page faults.
     for build, tokens in ((packed, 2048), (packed_qkv, 1024), (multimodal, 2048)):

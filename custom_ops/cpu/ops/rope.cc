@@ -15,6 +15,8 @@ namespace {
 
 constexpr int64_t kRopePrefetch = 1024;  // elements ahead
 constexpr int64_t kNormedHeads = 4;
+// Earlier than other kernels, from 4 MiB: attention reads the output next, and is bound by arithmetic.
+constexpr int64_t kMinStreamedHeadFloats = kMinStreamedFloats / 4;
 
 // As for_each_vector, but a tail is covered by one more whole vector, which overlaps the one before.
 template <class Body>
@@ -204,7 +206,7 @@ void rotate_heads(Tag<R>, const RopeArgs& a, const RopeStream& s, const Token& t
   }
 }
 
-// `large` says that the job outgrows the caches.
+// `large` says that the job outgrows a core's own caches.
 void rotate_token(const RopeArgs& a, const RopeStream& s, const Token& token, bool large) {
   const bool whole_lines = starts_a_line_of_floats(s.target.base) && a.head_dim % kLineFloats == 0 &&
                            s.width / 2 % kLineFloats == 0;
@@ -261,7 +263,7 @@ void rope_rotate(const RopeArgs& a) {
   int64_t heads = 0;
   for (int i = 0; i < a.stream_count; ++i) heads += a.streams[i].groups * a.streams[i].heads;
   const int64_t rows = a.batch * a.tokens, row_elements = heads * a.head_dim;
-  const bool large = rows * row_elements >= kMinStreamedFloats;
+  const bool large = rows * row_elements >= kMinStreamedHeadFloats;
   parallel_rows(rows, row_elements, [&](int64_t begin, int64_t end) { rotate_rows(a, begin, end, large); });
 }
 
