@@ -28,7 +28,7 @@ from paddle.nn import Layer
 import paddle_fusion as pf
 from paddle_fusion.testing.timing import interleaved
 from tools.benchmarks.memory import in_new_process, peak_rise_mib, resident_mib
-from tools.benchmarks.tables import at_most, print_machine, print_table
+from tools.benchmarks.tables import at_least, at_most, print_machine, print_table
 
 os.environ["PADDLE_PDX_DISABLE_MODEL_SOURCE_CHECK"] = "True"
 
@@ -222,8 +222,8 @@ def prefill_mib(job: Job, patched: bool) -> float:
 
 def row(name: str, stock: float, patched: float, unit: str, target: float) -> str:
     ratio = stock / patched
-    cells = [name, f"{stock:.4g} {unit}", f"{patched:.4g} {unit}", f"{ratio:.2f}", f"≥ {target}"]
-    return f"| {' | '.join(cells)} | {'yes' if ratio >= target else 'no'} |"
+    cells = [name, f"{stock:.4g} {unit}", f"{patched:.4g} {unit}", at_least(ratio, target)]
+    return f"| {' | '.join(cells)} |"
 
 
 def read_crop(job: Job, new_tokens: int, weight_dtype: str | None) -> CropResult:
@@ -304,7 +304,7 @@ def report_page(job: Job) -> None:
 
     print(f"\nA page of {job.page[0]} x {job.page[1]} patches.")
     print("Layers are vision + text. Scaled rows multiply each layer's measured time by its real count.\n")
-    print("| Case | Stock | Patched | Ratio | Target | Met |", "|---" * 6 + "|", *rows, sep="\n")
+    print("| Case | Stock | Patched | Ratio |", "|---" * 4 + "|", *rows, sep="\n")
 
 
 def main() -> None:

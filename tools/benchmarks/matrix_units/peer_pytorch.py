@@ -61,7 +61,7 @@ def linear(threads: int, rows: int, depth: int, width: int) -> Contenders:
     layer, x = nn.Linear(depth, width), torch.randn(rows, depth)
     contenders: Contenders = {"float32 oneDNN": partial(Packed(layer, rows), x)}
     if torch.backends.mkl.is_available():
-        packed = torch.ops.mkl._mkl_reorder_linear_weight(layer.weight.to_mkldnn(), rows)
+        packed = torch.ops.mkl._mkl_reorder_linear_weight(layer.weight, rows)
         contenders["float32 MKL"] = partial(
             torch.ops.mkl._mkl_linear, x, packed, layer.weight, layer.bias, rows
         )
