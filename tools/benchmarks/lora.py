@@ -78,7 +78,7 @@ def product_flops(model: Layer, step: Callable[[], None], patches: int) -> float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to prove that it runs")
-    shrink, page, rounds = (8, (4, 4), 1) if parser.parse_args().quick else (1, (12, 48), 3)
+    shrink, page, rounds = (8, (4, 4), 1) if parser.parse_args().quick else (1, (12, 48), 1)
     logging.disable(logging.WARNING)
     pf.set_num_threads(THREADS)
     stock, patched = adapted_model(shrink), adapted_model(shrink)

@@ -14,7 +14,7 @@ constexpr int kTileQueries = std::max(kTileN, 16);  // whole tiles, and whole pa
 
 // A multiple of the tile height and of every vector width. A tile's scores then fit the first-level
 // cache, and the product with V is deep enough to pay for rescaling its sums.
-constexpr int64_t kKeyBlock = 96;
+constexpr int64_t kKeyBlock = kLanes == 8 ? 192 : 96;
 
 // Up to kTileQueries consecutive rows of a group.
 struct QueryTile {
