@@ -104,7 +104,10 @@ def build_kernels(sources: Path, folder: Path, **variables: Any) -> None:
     for name in (KERNELS, MODULE):
         (folder / name).unlink(missing_ok=True)
     record = {"sources": sources_digest(sources)}
-    own = {"PF_PYTHON_INCLUDE": Path(sysconfig.get_path("include")).as_posix(), **system.toolchain()}
+    own: dict[str, Any] = {
+        "PF_PYTHON_INCLUDE": Path(sysconfig.get_path("include")).as_posix(),
+        **system.toolchain(),
+    }
     try:
         cmake(sources, folder, **own | variables)
     except BuildError as error:

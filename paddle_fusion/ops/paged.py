@@ -89,7 +89,13 @@ class PagedAttention(Operator, name="paged_attention"):
         self.scores.check()
 
     def native(self, run: Run) -> Tensor:
-        inputs = self.q, self.k_pages, self.v_pages, self.page_table, self.kv_lengths, self.cu_seqlens_q
+        rows = self.page_table, self.kv_lengths, self.cu_seqlens_q
+        inputs = (
+            self.q,
+            self.k_pages,
+            self.v_pages,
+            *(x if x is None else moved_beside(self.q, x) for x in rows),
+        )
         return run(_PAGED_ATTENTION, inputs, self.scores.native(self.q))[0]
 
     def compose(self) -> Tensor:

@@ -15,7 +15,7 @@ from .interface import ITEM_SIZES, Library
 from .operators import Operators, Shape, Tensor
 from .workloads import DECODINGS, Decoding, Workload, decode_attention, repetition_penalty_, workloads
 
-COPY_SHARE = 0.85  # of the copy's bandwidth: the target, with being no slower than torch.compile
+COPY_SHARE = 0.9  # of the copy's bandwidth: the target, with being no slower than torch.compile
 _ROUNDS, _CALLS, _HEAD_START_COPIES = 7, 10, 40
 
 

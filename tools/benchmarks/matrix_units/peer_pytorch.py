@@ -59,7 +59,7 @@ def _narrowed(model: nn.Module, x: Tensor, rows: int) -> dict[str, Callable[[], 
 def linear(threads: int, rows: int, depth: int, width: int) -> Contenders:
     torch.set_num_threads(threads)
     layer, x = nn.Linear(depth, width), torch.randn(rows, depth)
-    contenders: Contenders = {"float32 oneDNN": partial(Packed(layer, rows), x)}
+    contenders: Contenders = {"float32 oneDNN": partial(Packed(layer, rows).forward, x)}
     if torch.backends.mkl.is_available():
         packed = torch.ops.mkl._mkl_reorder_linear_weight(layer.weight, rows)
         contenders["float32 MKL"] = partial(
