@@ -243,6 +243,7 @@ def _on_device(device: Device, op: str, real: Callable[..., Any]) -> Callable[..
 
 def install(device: Device) -> None:
     """Gives the loaded plugin its built-in kernels, and the device type that it stands for."""
+    traffic.counters()  # found now, since a program may unset CUSTOM_DEVICE_ROOT
     registry = core._get_registered_phi_kernels("function")
     backend = {"gpu": "GPU", "rocm": "GPU", "xpu": "XPU"}.get(device.kind, device.kind)
     on_cpu = {(name, x.rstrip(")").split(", ")[2]) for name, keys in registry.items() for x in keys}

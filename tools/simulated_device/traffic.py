@@ -29,7 +29,7 @@ class Traffic:
 
 
 @cache
-def _variables() -> tuple[ctypes.c_bool, ctypes.c_int, ctypes.c_int]:
+def counters() -> tuple[ctypes.c_bool, ctypes.c_int, ctypes.c_int]:
     plugin = ctypes.CDLL(str(next(Path(os.environ["CUSTOM_DEVICE_ROOT"]).glob("*.so"))))
     log_level = ctypes.c_int.in_dll(ctypes.CDLL(libpaddle.__file__), "_ZN3fLI17FLAGS_minloglevelE")
     return (
@@ -41,7 +41,7 @@ def _variables() -> tuple[ctypes.c_bool, ctypes.c_int, ctypes.c_int]:
 
 @contextmanager
 def _counting(wanted: bool) -> Iterator[None]:
-    counts_reads, _, log_level = _variables()
+    counts_reads, _, log_level = counters()
     before = counts_reads.value, log_level.value
     counts_reads.value, log_level.value = wanted, _LOG_ALL if wanted else _LOG_ERRORS
     try:
@@ -59,7 +59,7 @@ def paused() -> Iterator[None]:
 @contextmanager
 def recorded() -> Iterator[Traffic]:
     """The result is filled in at the end of the block."""
-    traffic, reads = Traffic(), _variables()[1]
+    traffic, reads = Traffic(), counters()[1]
     reads.value, stderr = 0, os.dup(2)
     with tempfile.TemporaryFile("w+") as log:
         os.dup2(log.fileno(), 2)

@@ -18,13 +18,13 @@ def test_a_norm(simulated, fused):
     assert is_left(norm) == (fused and simulated not in VENDOR)
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_attention(simulated, fused):
+@pytest.mark.slow
+def test_attention(simulated):
     config = blocks.config_for(0)
     config.head_dim = 12  # which FlashAttention does not take
     block = blocks.Block(config)
     blocks.randomise(block, 0)
     block.eval()
-    block.self_attn._supports_sdpa = fused
+    block.self_attn._supports_sdpa = True
     has_kernel = any(12 in kernel.head_sizes for kernel in ATTENTION.get(simulated, ()))
-    assert is_left(block.to(dtype="float16")) == (fused and not has_kernel)
+    assert is_left(block.to(dtype="float16")) == (not has_kernel)

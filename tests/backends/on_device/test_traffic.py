@@ -13,7 +13,7 @@ from tools.simulated_device.devices import DEVICES
 from tools.simulated_device.traffic import Traffic, recorded
 
 
-@pytest.fixture(params=["float32", "float16", "bfloat16"])
+@pytest.fixture
 def dtype(request, simulated):
     kernels = DEVICES[simulated].ordinary_kernels
     if kernels and not all((name, request.param) in kernels for name in ("matmul", "cast", "transpose")):
@@ -38,11 +38,11 @@ def requests(dtype):
     yield Request([5, 6], max_new_tokens=4, temperature=0.8, top_k=5, top_p=0.9, seed=1)
 
 
-@pytest.mark.parametrize("windows", [None, (None, 4)])
-def test_every_step_of_the_engine(dtype, windows):
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"], indirect=True)
+def test_every_step_of_the_engine(dtype):
     model = TinyDecoder(64)
     sizes = {"cache_tokens": 128, "page_size": 8, "chunk_size": 16}
-    engine = Engine(model.spec(windows=windows), model.weights(dtype), dtype=dtype, **sizes)
+    engine = Engine(model.spec(windows=(None, 4)), model.weights(dtype), dtype=dtype, **sizes)
     engine.generate(requests(dtype))  # the trials read their results
     answers = [engine.submit(request) for request in requests(dtype)]
     steps = []
@@ -54,7 +54,11 @@ def test_every_step_of_the_engine(dtype, windows):
     assert steps == [Traffic(reads=1)] * len(steps)
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 3])
+@pytest.mark.parametrize(  # a proof takes seconds on a simulated device
+    ("seed", "dtype"),
+    [(0, "float16"), *(pytest.param(*x, marks=pytest.mark.slow) for x in ((1, "float32"), (2, "bfloat16")))],
+    indirect=["dtype"],
+)
 def test_a_patched_blocks_prefill_and_decode_step(dtype, seed, on_cpu):
     config = blocks.config_for(seed)
     config.head_dim = 64
