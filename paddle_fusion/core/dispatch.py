@@ -189,7 +189,8 @@ class Operator:
     def _check_one_place(self) -> None:
         if framework.ONLY_CPU_EXISTS:
             return
-        places = [(name, x.place) for name, x in self.tensors() if isinstance(x, Tensor)]
+        # Paddle's fallback for a kernel that a plugin lacks leaves an empty result on the CPU.
+        places = [(name, x.place) for name, x in self.tensors() if isinstance(x, Tensor) and 0 not in x.shape]
         places = [(name, at) for name, at in places if not (name in self.host_fields and at.is_cpu_place())]
         for name, place in places[1:]:
             if not place._equals(places[0][1]):

@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core.registry import lacks_kernel
-from paddle_fusion.core.tensors import dtype_name
+from paddle_fusion.core.tensors import dtype_name, needs_gradient
 
 
 def _needs_another_way(kernel: str, x: Tensor) -> bool:
@@ -30,7 +30,9 @@ def either(a: Tensor, b: Tensor) -> Tensor:
 
 
 def flatten(x: Tensor, first: int, last: int = -1) -> Tensor:
-    if not _needs_another_way("flatten", x) or 0 in x.shape:
+    if 0 in x.shape and isinstance(x, Tensor):  # it may have been left on a CPU, which has no float16 kernel
+        return x.astype("float64").flatten(first, last).astype(x.dtype)
+    if not _needs_another_way("flatten", x):
         return x.flatten(first, last)
     shape, stop = x.shape, last % x.ndim + 1
     return x.reshape([*shape[:first], math.prod(shape[first:stop]), *shape[stop:]])
@@ -48,7 +50,7 @@ def cut(x: Tensor, axis: int, span: slice) -> Tensor:
 
 def take(x: Tensor, indices: Tensor) -> Tensor:
     """x[indices], checked. Of Paddle's gathers, only `embedding` takes every dtype on a CPU."""
-    if _needs_another_way("embedding", x) and not lacks_kernel("gather_nd", x):
+    if _needs_another_way("embedding", x) and not (lacks_kernel("gather_nd", x) or needs_gradient(x)):
         return paddle.gather_nd(x, indices.unsqueeze(-1))
     rows = paddle.nn.functional.embedding(indices, flatten(x, 1))
     return rows.reshape([*[0] * len(indices.shape), *x.shape[1:]])

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.backends.on_device.contract import dtypes_of
 from tools.simulated_device.devices import DEVICES
 
 PLUGINS = ("npu", "mlu", "gcu", "intel_hpu")
@@ -45,11 +46,12 @@ def test_older_gcu_rope(simulate):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", PLUGINS)
 def test_check_passes_with_the_vendor_serving(simulate, device):
-    done = simulate(device, "-m", "paddle_fusion", "check", "--json", PADDLE_FUSION_DEVICE=device)
+    options = "--json", "--dtype", *dtypes_of(device)
+    done = simulate(device, "-m", "paddle_fusion", "check", *options, PADDLE_FUSION_DEVICE=device)
     report = json.loads(done.stdout)
     assert (report["device"], report["failed"], report["skipped"]) == (device, 0, 0)
     assert report["failed_trials"] == {}
-    assert sum(result["operator"] == "generation" for result in report["results"]) == 3
+    assert sum(result["operator"] == "generation" for result in report["results"]) == len(dtypes_of(device))
     served = {result["operator"] for result in report["results"] if result["backend"] == device}
     expected = {"rms_norm", "add_rms_norm", "rope", "rope_qkv", "attention", "attention_varlen"}
     expected |= {"rope_append", "cached_attention", "append_attention"}  # composed of those

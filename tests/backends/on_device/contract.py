@@ -38,6 +38,11 @@ INFERENCE_ONLY = ("gcu", "intel_hpu")
 HEAD_NORMS = {"q_norm", "k_norm"}
 
 
+def dtypes_of(device):
+    """An MLU has no bfloat16 sum, and nor has the CPU, so Paddle cannot add two such gradients."""
+    return ("float32", "float16") if device == "mlu" else ALL
+
+
 def _attends(kernel, case, arrays, dtype):
     options, size = case.options, arrays["q"].shape[-1]
     scale = options.get("scale", size**-0.5)
