@@ -14,5 +14,6 @@ def test_the_page_benchmark_runs(run_python, cpu_only):
     assert table.count("| int8 arithmetic |") == 2 and "serial share" in table
 
 
-def test_the_lora_benchmark_runs(run_python):
+@pytest.mark.integration
+def test_the_lora_benchmark_runs(run_python, cpu_only):
     assert "Stock ÷ patched" in run_python("-m", "tools.benchmarks.lora", "--quick").stdout
