@@ -26,7 +26,13 @@ def test_every_case_on_device(simulate, device):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "device",
+    [
+        x if x in ("mlu", "metax_gpu", "iluvatar_gpu") else pytest.param(x, marks=pytest.mark.platforms)
+        for x in DEVICES
+    ],
+)
 def test_a_patched_model_on_device(simulate, device):
     simulate(device, *PYTEST, f"{ON_DEVICE}/test_patched_model.py", "-m", "integration")
 

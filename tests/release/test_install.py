@@ -35,7 +35,7 @@ def test_the_sdist_holds_nothing_compiled(sdist):
         assert [name for name in archive.getnames() if name.endswith((".so", ".o", *RECORDS))] == []
 
 
-@pytest.mark.parametrize("paddle", ["3.0.0", "3.2.2", "3.3.1"])
+@pytest.mark.parametrize("paddle", ["3.0.0", pytest.param("3.2.2", marks=pytest.mark.platforms), "3.3.1"])
 def test_one_wheel_serves_each_paddle_with_no_compiler(environment, wheel, paddle):
     record = json.loads(zipfile.ZipFile(wheel).read(f"paddle_fusion/native/{build.CUSTOM_OPS_RECORD}"))
     is_the_wheels_own = record["paddle"].startswith(f"{paddle}-")
