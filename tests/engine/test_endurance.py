@@ -8,6 +8,7 @@ import numpy as np
 
 from paddle_fusion.core.dispatch import forget_decisions
 from tests.engine.tiny import tiny_engine, varied_requests
+from tools.benchmarks.memory import resident_mib
 
 # The address space is capped, so that every allocator, Paddle's and the kernels', really runs out.
 OUT_OF_MEMORY = """
@@ -57,8 +58,6 @@ def serve(engine, requests, expected, count, seed):
 
 
 def endure():
-    from tools.benchmarks.memory import resident_mib
-
     engine = tiny_engine(cache_tokens=512, page_size=8, chunk_size=48, batch_size=8)
     requests = varied_requests(150, longest=120)
     expected = [answer.tokens for answer in engine.generate(requests)]
