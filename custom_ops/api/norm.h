@@ -28,6 +28,17 @@ struct NormGradArgs {
 struct NormOptions {
   float eps, weight_offset;
   bool centred;
+
+  // Completes the arguments of either kernel.
+  template <class Args>
+  void launch(Context& context, Args& a, const Shape& shape) const {
+    a.rows = shape.rows();
+    a.width = shape.last();
+    a.eps = eps;
+    a.weight_offset = weight_offset;
+    a.centred = centred;
+    context.launch(&a);
+  }
 };
 
 // -> out, and the sum if there is a residual
@@ -42,12 +53,7 @@ inline void run_norm(Context& context, const Tensor& x, const Tensor& residual, 
   a.bias = context.read_optional("bias", bias, channels);
   a.out = context.output(shape, a.x.dtype);
   if (residual) a.sum = context.output(shape, a.x.dtype);
-  a.rows = shape.rows();
-  a.width = shape.last();
-  a.eps = options.eps;
-  a.weight_offset = options.weight_offset;
-  a.centred = options.centred;
-  context.launch(&a);
+  options.launch(context, a, shape);
 }
 
 struct Norm {
@@ -85,12 +91,7 @@ struct AddNormGrad {
     if (residual) a.residual_grad = context.output_gradient("residual", residual, shape);
     a.weight_grad = context.output_gradient("weight", weight, channels);
     a.bias_grad = context.output_gradient("bias", bias, channels);
-    a.rows = shape.rows();
-    a.width = shape.last();
-    a.eps = options.eps;
-    a.weight_offset = options.weight_offset;
-    a.centred = options.centred;
-    context.launch(&a);
+    options.launch(context, a, shape);
   }
 };
 

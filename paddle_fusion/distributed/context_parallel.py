@@ -225,9 +225,7 @@ class _Plan:
             middle = (rows.start + rows.stop) // 2
             if not self.causal or step == 0:
                 yield rows, keys
-            elif (
-                step <= self.ring.rank
-            ):  # a lower rank's early chunk precedes both of ours; its late one follows
+            elif step <= self.ring.rank:  # of a lower rank's chunks, only the early one precedes ours
                 yield rows, slice(keys.start, middle)
             else:  # both of a higher rank's chunks lie between ours
                 yield slice(middle, rows.stop), keys

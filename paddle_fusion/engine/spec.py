@@ -51,9 +51,10 @@ class DecoderSpec:
         check_heads("the spec", self.num_heads, self.num_kv_heads)
         checks.number("norm_eps", self.norm_eps, 0)
         checks.number("last_norm_eps", self.last_norm_eps or 0, 0)
-        for name in ("scale", "weight_offset", "embedding_scale"):
-            if name != "scale" or self.scale is not None:
-                checks.number(name, getattr(self, name))
+        checks.number("weight_offset", self.weight_offset)
+        checks.number("embedding_scale", self.embedding_scale)
+        if self.scale is not None:
+            checks.number("scale", self.scale)
         for name in ("softcap", "logit_softcap"):
             if getattr(self, name) is not None:
                 checks.number(name, getattr(self, name), 0, exclusive=True)

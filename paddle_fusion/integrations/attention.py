@@ -49,10 +49,8 @@ class DecoderAttention:
     interleaved: bool = False
     cache_layout: str = "bshd"
 
-    caches: ClassVar[tuple[Callable[[], Any] | None, ...]] = (
-        None,
-        GrowingCache,
-    )  # for probes; None is a pair
+    # For probes. None stands for a pair of tensors.
+    caches: ClassVar[tuple[Callable[[], Any] | None, ...]] = (None, GrowingCache)
 
     def plan(self, layer: Layer, plan: Plan) -> str:
         return fuse_attention(layer, plan, self.forms(layer))

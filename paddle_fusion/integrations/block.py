@@ -75,7 +75,10 @@ class FusedBlock(Form):
 
 @dataclass(frozen=True)
 class DecoderBlock:
-    """For a pre-norm block of attention and an MLP. What it returns is read from the block itself."""
+    """For a pre-norm block of attention and an MLP.
+
+    What it returns is read from the block itself, so these two fields have no effect.
+    """
 
     returns_cache: bool = True
     in_tuple: bool = False

@@ -11,6 +11,7 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_fusion.core.precision import narrow, widen
+from paddle_fusion.core.tensors import needs_gradient
 from paddle_fusion.integrations.form import Call, Declined, Form, Signature
 from paddle_fusion.integrations.mlp import FusedMLP
 from paddle_fusion.integrations.plan import Plan
@@ -110,22 +111,20 @@ class FusedMixture(Form):
 class PackedStack(watched.PackedCopy):
     """A copy of a weight that is [experts, in, out], beside the parameter's own values."""
 
+    rank = 3
+
     def __init__(self, weight: Tensor, weight_dtype: str, compute_dtype: str | None, gated: bool) -> None:
-        self._settings = weight_dtype, compute_dtype, gated
-        super().__init__(weight[0], *self._settings)
+        super().__init__(weight, weight_dtype, compute_dtype, gated)
         self.replaces_source = False
-        self.store(weight)
 
     def store(self, weight: Tensor, name: str = "weight") -> None:
-        if weight.ndim == 2:
-            return super().store(weight, name)
-        self.slices = [watched.PackedCopy(x, *self._settings) for x in weight]
+        self.slices = [
+            watched.PackedCopy(x, self.weight_dtype, self.compute_dtype, self.gated) for x in weight
+        ]
 
 
 def _slice_of(stack: Tensor, index: int) -> Operands:
-    if not isinstance(stack, watched.WatchedParameter) or (
-        paddle.is_grad_enabled() and not stack.stop_gradient
-    ):
+    if needs_gradient(stack) or not isinstance(stack, watched.WatchedParameter):
         return (row_major(stack[index]),), (None,)
     watched.follow_writes(stack)
     parts = stack.packed.slices[index].parts  # type: ignore[attr-defined]

@@ -32,6 +32,12 @@ def install(owner: Any, name: str, function: Callable[..., Any]) -> None:
     vars(owner)[name] = Override(owner, name, function)
 
 
+def installed(owner: Any, name: str, kind: type[T]) -> T | None:
+    """The function that overrides `owner`'s method, if it is of this kind."""
+    function = getattr(vars(owner).get(name), "function", None)
+    return function if isinstance(function, kind) else None
+
+
 def assign(owner: Any, name: str, value: Any) -> None:
     vars(owner)[_BEFORE] = {name: vars(owner)[name], **vars(owner).get(_BEFORE, {})}
     vars(owner)[name] = value

@@ -11,7 +11,7 @@ from paddle.nn import Layer
 
 from paddle_fusion.core.tensors import TENSOR_TYPES, untraced
 from paddle_fusion.integrations.form import Signature
-from paddle_fusion.integrations.overrides import Override
+from paddle_fusion.integrations.overrides import Override, installed
 from paddle_fusion.integrations.proof import Proof, same_setting
 from paddle_fusion.integrations.twin import absorbed, follow
 
@@ -56,8 +56,7 @@ class FusedForward:
 
 
 def fused_forward(layer: Layer) -> FusedForward | None:
-    function = getattr(vars(layer).get("forward"), "function", None)
-    return function if isinstance(function, FusedForward) else None
+    return installed(layer, "forward", FusedForward)
 
 
 def is_hooked(layer: Layer) -> bool:

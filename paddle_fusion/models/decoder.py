@@ -79,9 +79,8 @@ def decoder_spec(config: Config, family: Family) -> DecoderSpec:
         rope=rope,
         window_rope=None if window_rope == rope else window_rope,
         norm_eps=config["rms_norm_eps"],
-        windows=[
-            config["sliding_window"] - 1 if x else None for x in sliding
-        ],  # a config counts the query's key
+        # A config's window counts the query's own key.
+        windows=[config["sliding_window"] - 1 if x else None for x in sliding],
         **family.spec(config),
     )
 

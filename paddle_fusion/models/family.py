@@ -31,9 +31,8 @@ class Family:
     model_types: Sequence[str]
     defaults: Config  # of the fields that a config may omit; other sizes must be there
     supported: Mapping[str, Sequence[Any]] = field(default_factory=lambda: SILU)
-    norms: Mapping[str, str] = field(
-        default_factory=lambda: PRE_NORMS
-    )  # `LayerWeights`' name -> the checkpoint's
+    # From `LayerWeights`' names to the checkpoint's.
+    norms: Mapping[str, str] = field(default_factory=lambda: PRE_NORMS)
     activation: str = "swiglu"
     interleaved: bool = False
     spec: Callable[[Config], Mapping[str, Any]] = lambda config: {}  # what it adds to the spec

@@ -38,11 +38,9 @@ def _run(*command: str | Path, error: type[BuildError] = BuildError) -> None:
     environment = os.environ | {"PATH": path}
     if shutil.which("ninja", path=path):
         environment["CMAKE_GENERATOR"] = "Ninja"
+    # Windows does not look for a program in the PATH of `env`.
+    command = (shutil.which(command[0], path=path) or command[0], *command[1:])
     try:
-        command = (
-            shutil.which(command[0], path=path) or command[0],
-            *command[1:],
-        )  # Windows ignores `env` here
         subprocess.run(command, check=True, capture_output=True, text=True, errors="replace", env=environment)
     except OSError as cause:
         raise error(f"{command[0]} cannot be run ({cause.strerror})") from None

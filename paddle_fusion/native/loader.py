@@ -8,6 +8,8 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
+from paddle.base import core
+
 from paddle_fusion.native import build, framework, locations, system
 
 
@@ -26,14 +28,15 @@ def _import_kernels(folder: Path) -> Any:
 
 
 def _start_threads(module: Any) -> None:
-    """Paddle's own where it has some to borrow. A forked child inherits no thread of ours or of GNU's."""
+    """Paddle's own where it has some to borrow. A forked child inherits no thread, and must wait for none."""
     openmp = system.paddles_openmp(build.paddle_root())
 
     def restart() -> None:
-        if openmp and openmp.survives_fork:
+        if openmp and openmp.survives_fork():
             module.use_openmp(openmp.parallel, openmp.max_threads)
         else:
             module.use_own_threads(module.num_threads())
+            core.set_num_threads(1)  # of Paddle's matmul
 
     if openmp:
         module.use_openmp(openmp.parallel, openmp.max_threads)

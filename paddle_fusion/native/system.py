@@ -25,7 +25,11 @@ KERNELS = (
 class OpenMP(NamedTuple):
     parallel: int  # the address of GOMP_parallel
     max_threads: int  # and of omp_get_max_threads
-    survives_fork: bool
+    is_intels: bool
+
+    def survives_fork(self) -> bool:
+        """Intel's restarts in a child unless told not to, as importing joblib or scikit-learn tells it."""
+        return self.is_intels and "KMP_INIT_AT_FORK" not in os.environ
 
 
 def toolchain() -> dict[str, str]:
@@ -57,7 +61,7 @@ def paddles_openmp(paddle_root: Path) -> OpenMP | None:
         ctypes.cast(function, ctypes.c_void_p).value or 0
         for function in (runtime.GOMP_parallel, runtime.omp_get_max_threads)
     )
-    return OpenMP(parallel, max_threads, survives_fork=intel.exists())
+    return OpenMP(parallel, max_threads, is_intels=intel.exists())
 
 
 def in_forked_children(function: Callable[[], None]) -> None:

@@ -126,9 +126,7 @@ class PackedLayer(paddle.nn.Layer):
     def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
         # A parent's state_dict and set_state_dict both collect their tensors through this method.
         entries: dict[str, Tensor | None] = {name: getattr(self, name) for name in self._packed}
-        if (
-            not paddle.in_dynamic_mode()
-        ):  # jit.save, which keeps the packed form alone, as the program reads it
+        if not paddle.in_dynamic_mode():  # jit.save keeps the packed form alone, as the program reads it
             parts = [part for weight in self._packed.values() for part in weight.packed.exported_parts()]
             stored = [x for part in parts for x in (part.data, part.scales)]
             entries |= {f"packed_{index}": x for index, x in enumerate(stored)}

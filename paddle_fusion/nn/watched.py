@@ -30,10 +30,12 @@ _COMPARED_WHOLE, _SAMPLES = 2**16, 1021  # elements
 class PackedCopy:
     """A [K, N] weight as `weight_dtype`, in the kernel's form. A `gated` one is two parts, [gate | up]."""
 
+    rank = 2
+
     def __init__(
         self, weight: Tensor, weight_dtype: str, compute_dtype: str | None, gated: bool = False
     ) -> None:
-        checks.tensor("weight", weight, ranks=(2,))
+        checks.tensor("weight", weight, ranks=(self.rank,))
         self.weight_dtype, self.compute_dtype, self.gated = weight_dtype, compute_dtype, gated
         self.replaces_source = True  # else the parameter keeps its own values, as a tied embedding must
         self.transposed = False  # the parameter is [N, K]

@@ -22,9 +22,9 @@ def round_to(x: Array, dtype: str) -> Array:
     """The nearest values of `dtype`, ties to even. 16-bit values are held as float32."""
     if dtype != "bfloat16":
         return np.asarray(x).astype(dtype).astype(np.promote_types(dtype, "float32"))
-    bits = np.array(x, np.float32).view(np.uint32)
+    bits = np.array(x, np.float32, ndmin=1).view(np.uint32)  # NumPy 1 widens sums with a scalar
     rounded = (bits + (0x7FFF + (bits >> 16 & 1))) & np.uint32(0xFFFF0000)
-    return np.where(np.isnan(x), bits, rounded).view(np.float32)
+    return np.where(np.isnan(x), bits, rounded).view(np.float32).reshape(np.shape(x))
 
 
 def sum_to(x: Array, shape: Sequence[int]) -> Array:

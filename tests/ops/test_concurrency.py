@@ -3,14 +3,15 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import paddle
+import pytest
 
 from paddle_fusion.testing.cases import CASES
 from paddle_fusion.testing.verify import call, inputs_of, to_array
 
 FORK = """
-import os, signal, paddle, paddle_fusion as pf
+import paddle, paddle_fusion as pf
 pf.set_num_threads(2)
-x, q = paddle.randn([4096, 1024]), paddle.randn([1, 300, 4, 32])
+x, q = paddle.randn([4096, 1024]).round(), paddle.randn([1, 300, 4, 32])
 
 def work():
     return [y.numpy().tobytes() for y in (pf.rms_norm(x), pf.attention(q, q, q), x[:256] @ x[:1024])]
@@ -37,5 +38,7 @@ def test_calls_from_several_threads_give_what_one_thread_gets(set_threads):
         assert list(pool.map(run, jobs * 4)) == expected * 4
 
 
-def test_a_child_forked_after_threaded_work_gets_the_same_results(native, run_python):
-    assert run_python("-c", FORK).stdout.split() == ["0", "True"]
+@pytest.mark.parametrize("first", ["", "import joblib"])  # which stops Intel's OpenMP restarting in a child
+def test_a_child_forked_after_threaded_work_gets_the_same_results(native, run_python, monkeypatch, first):
+    monkeypatch.delenv("KMP_INIT_AT_FORK", raising=False)
+    assert run_python("-c", f"import os, signal\n{first}{FORK}").stdout.split() == ["0", "True"]

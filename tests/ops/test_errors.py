@@ -121,9 +121,8 @@ def over_rows(table):
 def assert_refused(name, argument, value, error, received):
     case = BY_NAME[name]
     operator, tensors = getattr(pf, case.operator), inputs_of(case, "float32")
-    operator(
-        **inputs_of(case, "float32") | case.options
-    )  # a cached decision must not let the bad call through
+    # A cached decision must not let the bad call through.
+    operator(**inputs_of(case, "float32") | case.options)
     arguments = tensors | case.options | {argument: value() if callable(value) else value}
     with pytest.raises(error) as chosen:
         operator(**arguments)

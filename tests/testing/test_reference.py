@@ -22,6 +22,7 @@ def test_the_reference_and_the_cases_load_without_paddle(run_python):
 def test_rounding_to_bfloat16_is_to_nearest_even():
     values = np.array([257, 259, 1.003, -np.inf, np.nan, 3.4e38])
     np.testing.assert_array_equal(round_to(values, "bfloat16"), [256, 260, 1, -np.inf, np.nan, np.inf])
+    assert round_to(np.float32(259), "bfloat16").tolist() == 260
 
 
 @over(case for case in CASES if case.label != "blocks")  # too slow, and no formula of its own

@@ -156,9 +156,8 @@ class StandIns:
             mask = None  # accepted and ignored
         if mask is not None:
             (batch, length, heads, _), keys = q.shape, k.shape[1]
-            shapes = [
-                [batch, h, length, keys] for h in (1, heads)
-            ]  # one row passes, and is read past its end
+            # Upstream lets one row pass, and reads past its end.
+            shapes = [[batch, h, length, keys] for h in (1, heads)]
             enforce(not causal and mask.shape in shapes, "the mask must be [B, 1 or H, S, K]")
             enforce(self.kind not in _CLOSED_ATTENTION or mask.shape[1] == heads, "broadcasting is unknown")
         return _attend(q, k, v, mask, causal, q.shape[3] ** -0.5), None, None, None

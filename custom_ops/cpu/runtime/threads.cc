@@ -26,8 +26,8 @@ int pool_threads = 1;
 
 using Clock = StallBalance::Clock;
 thread_local StallBalance stalls;
-constexpr std::chrono::milliseconds kLongRegion{
-    8};  // two time slices: one that lasts this long outweighs a stall
+// Two time slices: a region that lasts this long outweighs a stall.
+constexpr std::chrono::milliseconds kLongRegion{8};
 
 // What the threads of a parallel region share.
 class Team {

@@ -146,7 +146,8 @@ def _layer_weights(block: Layer, form: FusedBlock) -> LayerWeights:
     parts: dict[str, Any] = dict(
         zip(names, (norm.weight for norm in form.norm_operands(block)), strict=False)
     )
-    parts |= {name: form.attention.head_norms(attention).get(name) for name in ("q_norm", "k_norm")}
+    head_norms = form.attention.head_norms(attention)
+    parts |= {name: head_norms.get(name) for name in ("q_norm", "k_norm")}
     dense: Any = form.mlp
     if isinstance(dense, FusedMixture):
         parts["moe"] = dense.mixture(mlp)

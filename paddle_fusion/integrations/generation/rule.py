@@ -17,6 +17,7 @@ from paddle_fusion.integrations.generation.rehearsal import MAX_TOKENS
 from paddle_fusion.integrations.generation.search import SEARCHES, Search
 from paddle_fusion.integrations.generation.stack import Prompt, prompts_of
 from paddle_fusion.integrations.linears import FusedHead, Head
+from paddle_fusion.integrations.overrides import installed
 from paddle_fusion.integrations.plan import Plan, decline_if_parallel
 from paddle_fusion.nn.penalty import RepetitionPenalty
 
@@ -129,8 +130,7 @@ class Runner:
 
 
 def runner_of(model: Layer) -> Runner | None:
-    function = getattr(vars(model).get("greedy_search"), "function", None)
-    return function if isinstance(function, Runner) else None
+    return installed(model, "greedy_search", Runner)
 
 
 def _finish(engine: Engine, search: Search, answers: list[Generation]) -> None:

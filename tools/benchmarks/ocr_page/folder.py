@@ -13,13 +13,13 @@ import numpy as np
 from tools.benchmarks import patched_models
 
 NAME = "PaddleOCR-VL-0.9B"
-_SYMBOLS = [
+_SYMBOLS = [  # their ids are 3 to 7
     "<|IMAGE_END|>",
     "<|UNUSED|>",
     "<|IMAGE_PLACEHOLDER|>",
     "<|video_pad|>",
     "<|IMAGE_START|>",
-]  # 3 to 7
+]
 _TEMPLATE = "<|IMAGE_START|><|IMAGE_PLACEHOLDER|><|IMAGE_END|>{{ messages[0].content[1].text }}"
 
 
