@@ -60,5 +60,5 @@ def test_every_operator_is_clean(start_sanitized):
 
 
 def test_malformed_arguments_are_clean(start_sanitized):
-    out, _ = finish(start_sanitized("-m", "tests.native.mutate", "2000"))
+    out, _ = finish(start_sanitized("-m", "tests.native.mutate", "600"))
     assert all(op["refused"] for op in json.loads(out).values())

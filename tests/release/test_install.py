@@ -9,6 +9,7 @@ import pytest
 
 from paddle_fusion.native import build
 from tests.release.commands import assert_generates, assert_native, check
+from tests.release.environments import run
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cpu_only")]
 
@@ -19,9 +20,7 @@ def test_the_wheel_holds_the_package_its_libraries_and_their_sources(wheel, repo
     names = set(zipfile.ZipFile(wheel).namelist())
 
     def files(folder):
-        return {
-            str(path.relative_to(repository)) for path in (repository / folder).rglob("*") if path.is_file()
-        }
+        return set(run("git", "ls-files", folder, cwd=repository).stdout.splitlines())
 
     built = {build.KERNELS, build.MODULE, build.CUSTOM_OPS, *RECORDS, *files("custom_ops")}
     expected = files("paddle_fusion") | {f"paddle_fusion/native/{name}" for name in built}
