@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any, ClassVar
 
 from paddle import Tensor, in_dynamic_mode
@@ -102,7 +101,6 @@ class Operator:
     """
 
     name: ClassVar[str]
-    arguments: ClassVar[attrgetter[tuple[Any, ...]]]  # of a call: its fields' values
     native_constraints: ClassVar[tuple[Constraint, ...]] = ()
     native_is_direct: ClassVar[bool] = True
     host_fields: ClassVar[tuple[str, ...]] = ()
@@ -112,7 +110,7 @@ class Operator:
     def __init_subclass__(cls, name: str) -> None:
         record: Any = cls
         cls._parameters = tuple(field.name for field in dataclasses.fields(dataclass(eq=False)(record)))
-        cls.name, cls.arguments, cls._decisions = name, attrgetter(*cls._parameters), {}
+        cls.name, cls._decisions = name, {}
         OPERATORS[name] = cls
 
     def check(self) -> None:
@@ -133,6 +131,11 @@ class Operator:
             for observe in observers:
                 observe(explanation)
         return function(call)
+
+    @classmethod
+    def arguments(cls, call: Operator) -> list[Any]:
+        """The values in `call` of this operator's fields."""
+        return [getattr(call, name) for name in cls._parameters]
 
     @property
     def device(self) -> str:

@@ -93,3 +93,13 @@ def test_without_the_native_libraries_the_fallback_serves_and_says_why(cpu_only,
     dispatch.forget_decisions()
     explanation = pf.explain(pf.rms_norm, randn(2, 8))
     assert (explanation.backend, explanation.rejected) == ("paddle", {"cpu": "no compiler"})
+
+
+def test_an_operator_may_have_one_argument(monkeypatch):
+    monkeypatch.setattr(dispatch, "OPERATORS", {})
+
+    class Unary(dispatch.Operator, name="unary"):
+        x: paddle.Tensor
+
+    (argument,) = Unary.arguments(Unary(x := randn(3, 2)))
+    assert argument is x
