@@ -15,8 +15,6 @@ namespace {
 
 constexpr int64_t kRopePrefetch = 1024;  // elements ahead
 constexpr int64_t kNormedHeads = 4;
-// Earlier than other kernels, from 4 MiB: attention reads the output next, and is bound by arithmetic.
-constexpr int64_t kMinStreamedHeadFloats = kMinStreamedFloats / 4;
 
 // As for_each_vector, but a tail is covered by one more whole vector, which overlaps the one before.
 template <class Body>
@@ -263,7 +261,7 @@ void rope_rotate(const RopeArgs& a) {
   int64_t heads = 0;
   for (int i = 0; i < a.stream_count; ++i) heads += a.streams[i].groups * a.streams[i].heads;
   const int64_t rows = a.batch * a.tokens, row_elements = heads * a.head_dim;
-  const bool large = rows * row_elements >= kMinStreamedHeadFloats;
+  const bool large = rows * row_elements >= kMinStreamedFloats;
   parallel_rows(rows, row_elements, [&](int64_t begin, int64_t end) { rotate_rows(a, begin, end, large); });
 }
 
