@@ -41,7 +41,7 @@ class Linear:
     def plan(self, layer: nn.Layer, plan: Plan) -> str:
         weight, packed = layer._parameters["weight"], packed_weight(layer)
         weight_dtype = plan.weight_dtype or (packed and packed.weight_dtype)
-        if weight_dtype and weight not in plan.tied and "lora_A" in layer._parameters:
+        if weight not in plan.tied and "lora_A" in layer._parameters:
             description = plan.fuse(layer, [FusedLoRA()])
         elif reason := why_not_plain(layer):
             raise Declined(reason)
@@ -99,6 +99,10 @@ class FusedHead(Form):
         return not (self.transposed and needs_gradient(layer.weight))
 
     def run(self, layer: nn.Layer, call: Call) -> Tensor:
+        weight = layer._parameters["weight"]
+        if self.transposed and not isinstance(weight, watched.WatchedParameter):
+            y = call.x.matmul(weight, transpose_y=True)  # in a proof: turning the weight would take a second
+            return y if (bias := layer._parameters.get("bias")) is None else y + bias
         return linear(call.x, self.operands(layer))
 
 

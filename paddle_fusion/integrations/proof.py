@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -271,8 +272,11 @@ def _alike(layer: Layer, other: Layer, reads: set[Path]) -> bool:
         return [*shapes, *((path, type(part)) for path, part in absorbed(x))]
 
     def setting(x: Layer, path: Path) -> Any:
-        value = getattr(follow(x, path[:-1]), path[-1], None)
-        return getattr(value, "__func__", value)
+        value: Any = getattr(follow(x, path[:-1]), path[-1], None)
+        value = getattr(value, "__func__", value)
+        # Each layer may make its own lambda, as LoRA's do for no dropout.
+        is_pure = isinstance(value, FunctionType) and not (value.__closure__ or value.__defaults__)
+        return value.__code__ if is_pure and not value.__kwdefaults__ else value
 
     try:
         return structure(layer) == structure(other) and all(

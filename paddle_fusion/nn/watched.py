@@ -22,7 +22,7 @@ LOCK = threading.RLock()
 _METADATA = {"__class__", "__dict__", "packed", "name", "shape", "ndim", "dim", "size", "numel", "dtype"}
 _METADATA |= {"element_size", "place", "is_dense", "is_dist", "is_distributed", "_is_initialized"}
 _METADATA |= {"stop_gradient", "trainable", "grad", "clear_grad", "clear_gradient", "_grad_ivar", "need_clip"}
-_METADATA |= {"optimize_attr", "regularizer", "color", "inplace_version", "set_value"}
+_METADATA |= {"optimize_attr", "regularizer", "color", "inplace_version", "_inplace_version", "set_value"}
 _OPERATORS = ("add", "sub", "mul", "truediv", "pow", "matmul")
 _COMPARED_WHOLE, _SAMPLES = 2**16, 1021  # elements
 

@@ -104,8 +104,9 @@ def test_lora_trains_and_merges_in_any_order(weight_dtype, steps):
     (stock, _), (model, reports) = prepared("wrap freeze"), prepared(steps)
     inputs = prompts(tiny.formers_llama)
     assert_same_gradients(gradients(model, inputs), gradients(stock, inputs))
-    if weight_dtype and "patch" in steps.partition("wrap")[2]:
-        assert sum("LoRA, bfloat16" in text for text in reports[-1].replaced.values()) == 4
+    if "patch" in steps.partition("wrap")[2]:
+        served = f"LoRA, {weight_dtype} weights" if weight_dtype else "LoRA"
+        assert sum(text.endswith(served) for text in reports[-1].replaced.values()) == 4
     for change in (lambda x: x.eval(), lambda x: x.merge(), pf.unpatch):
         change(stock), change(model)
         assert_close(tiny.logits(model, inputs), tiny.logits(stock, inputs), 0.02 if weight_dtype else 1e-4)

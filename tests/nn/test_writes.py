@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_fusion.nn import FusedLinear
+from paddle_fusion.nn import FusedLinear, watched
 from paddle_fusion.nn.model_linears import pack_linear, restore_linear
 
 N = 8
@@ -130,3 +130,15 @@ def test_a_step_that_would_skip_a_packed_weight_raises():
     layer.weight.stop_gradient = True
     optimiser.step()
     assert layer.bias.tolist() == [-1] * N
+
+
+def test_a_weight_that_is_held_but_not_written_is_not_read_again(monkeypatch):
+    linear = packed_in_place("bfloat16")
+    held = linear.weight
+    linear(twos())
+    for method in ("store", "unpacked"):
+        monkeypatch.setattr(watched.PackedCopy, method, lambda *_: pytest.fail("the copy was checked anew"))
+    for _ in range(4):
+        assert linear(twos())[0].tolist() == [2 * N] * N
+        held.clear_gradient()
+    assert held._is_initialized()

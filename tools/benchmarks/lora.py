@@ -27,6 +27,7 @@ from tools.benchmarks.tables import at_least, print_machine, print_table
 
 THREADS, TEXT_LAYERS, VISION_LAYERS, ANSWER_TOKENS = 2, 6, 9, 75
 ADAPTED = [".*_proj", ".*fc[12]"]
+WEIGHT_DTYPES = {"`patch(model)`": None, '`patch(model, "float32")`': "float32"}
 
 
 def adapted_model(shrink: int) -> Layer:
@@ -78,23 +79,25 @@ def product_flops(model: Layer, step: Callable[[], None], patches: int) -> float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to prove that it runs")
-    shrink, page, rounds = (8, (4, 4), 1) if parser.parse_args().quick else (1, (12, 48), 1)
+    shrink, page, rounds = (8, (4, 4), 1) if parser.parse_args().quick else (1, (12, 48), 3)
     logging.disable(logging.WARNING)
     pf.set_num_threads(THREADS)
-    stock, patched = adapted_model(shrink), adapted_model(shrink)
-    pf.patch(patched, verbose=False)
+    stock, patched = adapted_model(shrink), {name: adapted_model(shrink) for name in WEIGHT_DTYPES}
+    for name, model in patched.items():
+        pf.patch(model, WEIGHT_DTYPES[name], verbose=False)
     flops = product_flops(stock, step_of(stock, page), page[0] * page[1])
     square = paddle.randn([1024, 1024])
     product = pf.nn.FusedLinear(square)
-    contenders = {"stock": step_of(stock, page), "patched": step_of(patched, page)}
+    contenders = {name: step_of(model, page) for name, model in ({"Stock": stock} | patched).items()}
     seconds = interleaved(contenders | {"product": lambda: product(square)}, rounds)
     at_full_rate = flops / (2 * 1024**3) * seconds["product"]
 
     print_machine()
-    times = [f"{seconds[name]:.2f}" for name in contenders]
-    ratios = at_least(seconds["stock"] / seconds["patched"], 1.5), f"{at_full_rate / seconds['patched']:.0%}"
-    header = ["Stock, s", "Patched, s", "Stock ÷ patched", "Products at our full rate ÷ the step"]
-    print_table(header, [[*times, *ratios]])
+    rows = [["Stock", f"{seconds['Stock']:.2f}", "", ""]]
+    for name in patched:
+        speed, share = seconds["Stock"] / seconds[name], at_full_rate / seconds[name]
+        rows.append([name, f"{seconds[name]:.2f}", at_least(speed, 1.5), f"{share:.0%}"])
+    print_table(["Two threads", "A step, s", "Stock ÷ patched", "Products at our full rate ÷ the step"], rows)
 
 
 if __name__ == "__main__":
