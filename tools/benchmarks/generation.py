@@ -37,7 +37,7 @@ from paddle_fusion.models.smolvlm.processor import Processor
 from paddle_fusion.testing.timing import interleaved
 from tools import tiny_smolvlm
 from tools.benchmarks.generators import Job, Process
-from tools.benchmarks.tables import print_table
+from tools.benchmarks.tables import at_least, print_machine, print_table
 
 QUESTION = "Describe this image in detail."
 TEXT = Path(__file__).with_name("opticks.txt")
@@ -156,11 +156,8 @@ def print_targets(results: dict[str, Result], limit: float, linear: dict[str, tu
         "PyTorch's peak memory / ours": (peer.peak_bytes / ours.peak_bytes, 1),
         **linear,
     }
-    rows = [
-        [name, f"≥ {target}", f"{value:.2f}", "yes" if value >= target else "no"]
-        for name, (value, target) in ratios.items()
-    ]
-    print_table(["Ratio, with bfloat16 weights", "Target", "Measured", "Met"], rows)
+    rows = [[name, at_least(value, target)] for name, (value, target) in ratios.items()]
+    print_table(["Ratio, with bfloat16 weights", "Measured"], rows)
 
 
 def main() -> None:
@@ -185,6 +182,7 @@ def main() -> None:
 
     size, predicted = bfloat16_bytes_per_token(job), len(results["pytorch"].choices)
     limit = bandwidth / size
+    print_machine()
     print(f"{threads} thread(s); one image, {len(job.ids)} tokens of prompt, {job.new_tokens} new; medians.")
     print(f"Limit: {bandwidth / 1e9:.1f} GB/s read / {size / 1e6:.1f} MB of weights = {limit:.0f} tokens/s.")
     print(f"Perplexity and agreement with PyTorch: {predicted} tokens of Newton's Opticks.")

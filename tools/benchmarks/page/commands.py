@@ -144,4 +144,4 @@ def report(options: argparse.Namespace) -> None:
             ["llama.cpp's time ÷ ours", at_least(min(r.seconds for r in peers) / own.seconds, 2)],
             ["Our tokens/s ÷ llama.cpp's", at_least(own.rate / max(r.rate for r in peers), 1.5)],
         ]
-    print_table(["In int8", "Measured (target)"], targets)
+    print_table(["In int8", "Measured"], targets)
