@@ -39,7 +39,7 @@ Seconds = dict[str, float]
 @dataclass
 class Row:
     work: Workload
-    lead: float  # the target: the fastest peer's time over ours
+    lead: float  # the target: the fastest rival's time over ours
     clones: float = 0  # the target for a streaming operator: our time over a clone's
     rivals: tuple[str, ...] = PEERS
 
@@ -100,13 +100,16 @@ def matmuls(size: int) -> dict[str, Callable[[], Any]]:
     }
 
 
-def lead_of(row: Row, seconds: Seconds) -> float:
-    return min(seconds[name] for name in row.rivals if name in seconds) / seconds[OURS]
+def lead_over(peers: tuple[str, ...], seconds: Seconds) -> float:
+    return min(seconds[name] for name in peers if name in seconds) / seconds[OURS]
 
 
 def peer_cells(row: Row, seconds: Seconds) -> list[str]:
     times = (milliseconds(seconds.get(name)) for name in (OURS, *PEERS))
-    return [row.work.name, *times, at_least(lead_of(row, seconds), row.lead)]
+    lead = at_least(lead_over(row.rivals, seconds), row.lead)
+    if row.rivals != PEERS:  # the column is about every peer, whichever the target names
+        lead = f"{lead_over(PEERS, seconds):.2f} (target over {row.rivals[0]}: {lead})"
+    return [row.work.name, *times, lead]
 
 
 def streaming_cells(row: Row, seconds: Seconds) -> list[str]:
