@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from timeit import timeit
 from typing import Any
 
 import paddle
@@ -77,6 +78,13 @@ def thread_rows(tokens: int) -> Iterator[list[str]]:
     yield [f"The worst of {len(small)} small calls: {worst}", at_least(small[worst], 0.95)]  # 1, less noise
 
 
+def gain_in_total(function: Callable[[], Any], calls: int) -> float:
+    """On a full host a turn gets either a whole core or half of one, so a median shows only the commoner."""
+    turns = [[timeit(on_threads(n, function, calls), number=1) for n in (1, 2)] for _ in range(30)]
+    one, two = map(sum, zip(*turns, strict=True))
+    return one / two
+
+
 def busy_rows(seconds: float) -> Iterator[list[str]]:
     """Beside one and two processes that never rest. Each turn is long enough to span many time slices."""
     linear: Any = pf.nn.FusedLinear(paddle.rand([768, 3072]), weight_dtype="bfloat16")
@@ -92,7 +100,7 @@ def busy_rows(seconds: float) -> Iterator[list[str]]:
         with ExitStack() as others:
             for _ in range(2):
                 others.callback(subprocess.Popen([sys.executable, "-c", "while True: pass"]).kill)
-                gains.append(gain_from_two_threads(function, count))
+                gains.append(gain_in_total(function, count))
         yield [name, *(at_least(gain, 0.95) for gain in gains)]  # 1, less noise
 
 
@@ -144,7 +152,7 @@ def main() -> None:
     print_machine()
     with pf.use_backend("cpu"):
         print_table(["Work", "One thread's time ÷ two's"], thread_rows(tokens))
-        header = ["One thread's time ÷ two's", "Beside one busy process", "Beside two"]
+        header = ["One thread's total time ÷ two's", "Beside one busy process", "Beside two"]
         print_table(header, busy_rows(0.001 if quick else 0.1))
         for threads in (1, 2):
             pf.set_num_threads(threads)
