@@ -45,7 +45,9 @@ def to_tensor(x: Array, dtype: str) -> Tensor:
 def to_array(x: Tensor) -> Array:
     """A copy of the values. NumPy has no bfloat16, so Paddle hands over its bits."""
     values = np.array(x.numpy())
-    return (values.astype(np.uint32) << 16).view(np.float32) if dtype_name(x) == "bfloat16" else values
+    if dtype_name(x) != "bfloat16":
+        return values
+    return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)  # NumPy 1 widens a scalar's `<<`
 
 
 def _with_parameters(case: Case, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
