@@ -16,6 +16,6 @@ def test_every_table_lies_in_a_section_that_a_benchmark_writes():
 
 def test_recording_replaces_one_section_and_drops_the_targets():
     page = "A\n<!-- a: x -->\nold\n<!-- end -->\nB\n<!-- b: y -->\nkept\n<!-- end -->\n"
-    row = "| 1.50 (≥ 2, MISSED) | 0.9 (≤ 1.2) | 1.1 (target over PyTorch: 1.3 (≥ 1.2)) | f(x) |"
+    row = "| 1.50 (≥ 2, MISSED) | 0.9 (≤ 1.2) | 1.1 (target over PyTorch: 1.3 (≥ 1.2)) | 2 (≥ 1), f(x) |"
     found = record.with_figures(page, "a", f"{row}\nNote\n")
-    assert found == page.replace("old\n", "| 1.50 | 0.9 | 1.1 | f(x) |\n\nNote\n\n")
+    assert found == page.replace("old\n", "| 1.50 | 0.9 | 1.1 | 2, f(x) |\n\nNote\n\n")

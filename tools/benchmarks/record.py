@@ -21,7 +21,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 PAGE = ROOT / "docs/performance.md"
 SECTION = re.compile(r"^<!-- (?P<name>[\w-]+): (?P<command>.*) -->\n(?P<figures>(?s:.*?))^<!-- end -->", re.M)
-TARGET = re.compile(r" \((?:[≥≤] |target )[^|\n]*\)")  # up to the end of its cell
+BOUND = r" \([≥≤] [\d.]+(?:, MISSED)?\)"
+TARGET = re.compile(rf"{BOUND}| \(target over [\w ]+: [\d.]+{BOUND}\)")
 
 
 def measure(command: str, more: Sequence[str]) -> str:
