@@ -272,3 +272,10 @@ def test_loading_names_what_is_wrong_and_leaves_paddlex_as_it_was(folder, tmp_pa
     assert type(held.infer.lm_head) is paddle.nn.Linear
     with pytest.raises(TypeError, match="`patch` takes"):
         pf.load(held)
+
+
+@pytest.mark.parametrize("create", ["lambda: paddle.nn.Linear(4, 4)", "PaddleOCRVL, **options"])
+def test_field_77_load_is_the_first_to_import_the_model_code(create, folder, run_python):
+    options = {"pipeline_version": "v1", "vl_rec_model_dir": folder, "use_layout_detection": False}
+    imports = "import paddle, paddle_fusion as pf" + "; from paddleocr import PaddleOCRVL" * ("OCR" in create)
+    run_python("-c", f"{imports}; options = {options}; pf.load({create}, compute_dtype='int8')")

@@ -12,8 +12,12 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import nn
-from paddlex.inference.models.common.transformers.generation import GenerationConfig
-from paddlex.inference.models.common.transformers.transformers.model_utils import no_init_weights
+
+# PaddleX's `generation` package is in an import cycle, and cannot be the first to be imported.
+from paddlex.inference.models.common.transformers.transformers.model_utils import (
+    GenerationConfig,
+    no_init_weights,
+)
 from paddlex.inference.models.doc_vlm.modeling import PaddleOCRVLForConditionalGeneration
 
 from paddle_fusion.integrations.plan import move_linear
