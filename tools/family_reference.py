@@ -38,6 +38,9 @@ def vlm(text: dict[str, Any], tower: dict[str, Any]) -> dict[str, Any]:
 
 GEMMA = {"sliding_window": 4, "query_pre_attn_scalar": 20, "final_logit_softcapping": 3.0}
 CONFIGS: dict[str, dict[str, Any]] = {
+    "llama": TEXT | {"attention_bias": True, "mlp_bias": True, "sliding_window": 3},  # which Llama ignores
+    "mistral": TEXT | {"sliding_window": 5},
+    "qwen2": TEXT | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
     "qwen3": TEXT | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2},
     "qwen3_moe": TEXT | QWEN_EXPERTS | {"mlp_only_layers": [1]},
     "qwen3_vl": vlm(rope(4, 2, 2), QWEN_TOWER),

@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from paddle_fusion.core import checks
+from paddle_fusion.engine.families.reading import decoder_config, spec_fields
 from paddle_fusion.ops.attention_options import check_heads
-from paddle_fusion.rotary.config import field, read_config
 from paddle_fusion.rotary.embedding import RotaryEmbedding
-
-_LLAMA_LIKE = (None, "llama", "vllama3", "mistral", "qwen2")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,35 +69,6 @@ class DecoderSpec:
                 raise ValueError("window_rope pairs other channels than rope; expected one `interleaved`")
 
     @classmethod
-    def from_config(cls, config: Any) -> DecoderSpec:
-        """Reads the config, dict or object, of a Llama, Mistral or Qwen2 decoder."""
-        checks.choice("model_type", checks.lowered(field(config, "model_type")), _LLAMA_LIKE)
-        checks.choice("hidden_act", checks.lowered(field(config, "hidden_act")), (None, "silu", "swish"))
-        hidden, heads = field(config, "hidden_size"), field(config, "num_attention_heads")
-        checks.integer("hidden_size", hidden, 1)
-        checks.integer("num_attention_heads", heads, 1)
-        checks.integer("max_position_embeddings", field(config, "max_position_embeddings"), 1)
-        return cls(
-            hidden_size=hidden,
-            num_heads=heads,
-            num_kv_heads=field(config, "num_key_value_heads", default=heads),
-            head_dim=field(config, "head_dim", default=hidden // heads),
-            max_length=field(config, "max_position_embeddings"),
-            rope=read_config(config, None),
-            norm_eps=field(config, "rms_norm_eps", default=1e-6),
-            windows=_windows(config),
-        )
-
-
-def _windows(config: Any) -> tuple[int | None, ...] | None:
-    """A config's `sliding_window` counts the query's own key. Llama has none, and Qwen2 only when asked."""
-    kind, size = checks.lowered(field(config, "model_type")), field(config, "sliding_window")
-    if size is None or kind not in (None, "mistral", "qwen2"):
-        return None
-    if not field(config, "use_sliding_window", default=kind != "qwen2"):
-        return None
-    layers = range(field(config, "num_hidden_layers"))
-    if kinds := field(config, "layer_types"):
-        return tuple(size - 1 if kinds[layer] == "sliding_attention" else None for layer in layers)
-    first = field(config, "max_window_layers", default=28 if kind == "qwen2" else 0)
-    return tuple(size - 1 if layer >= first else None for layer in layers)
+    def from_config(cls, config: object) -> DecoderSpec:
+        """Reads the config, dict or object, of any family in `engine.families`."""
+        return cls(**spec_fields(*decoder_config(config)))

@@ -90,6 +90,8 @@ class Checkpoint:
 def _entries_of(path: Path) -> dict[str, _Entry]:
     from safetensors import SafetensorError, safe_open
 
+    if not path.is_file():
+        raise ValueError(f"{path.parent} has no {path.name}; expected weights in the safetensors format")
     try:
         with safe_open(path, "np") as validated:
             names = validated.keys()

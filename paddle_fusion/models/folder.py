@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
-from typing import Any
+
+from paddle_fusion.core.config import Config
 
 _DOWNLOADED = ["*.json", "*.jinja", "*.safetensors"]
 # A whole model has its weights, and a file from each of these groups.
@@ -34,12 +35,30 @@ def model_folder(name_or_folder: str | os.PathLike[str]) -> Path:
         raise ValueError(f"{name} is no folder, and cannot be downloaded: {error}") from error
 
 
+def model_config(folder: Path) -> Config:
+    """config.json, unless the folder holds weights that would be read wrongly."""
+    if (folder / "adapter_config.json").is_file():
+        raise ValueError(
+            f"{folder} holds a LoRA or other PEFT adapter (adapter_config.json); "
+            "expected merged weights, as PEFT's merge_and_unload gives them"
+        )
+    config = read_json(folder / "config.json")
+    if not config.get("model_type"):
+        raise ValueError(f"{folder} has no config.json with a model_type; expected Hugging Face's format")
+    for key in ("quantization_config", "transformers_weights"):
+        if value := config.get(key):
+            raise ValueError(f"config.{key} is {value!r}; expected plain float weights in model.safetensors")
+    return config
+
+
 def weight_files(folder: Path) -> list[Path]:
-    shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
-    return [folder / name for name in sorted(set(shards.values())) or ["model.safetensors"]]
+    """A single file comes first: saving one over shards may leave their index behind."""
+    single = folder / "model.safetensors"
+    shards = {} if single.is_file() else read_json(folder / f"{single.name}.index.json").get("weight_map", {})
+    return [folder / name for name in sorted(set(shards.values()))] or [single]
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Config:
     """The object in a file, which is empty if there is no such file."""
     try:
         content = json.loads(path.read_bytes()) if path.is_file() else {}

@@ -98,7 +98,7 @@ def test_from_config(fields, windows):
     assert spec.windows == windows
 
 
-@pytest.mark.parametrize("field", [{"model_type": "qwen3"}, {"hidden_act": "gelu"}, {"hidden_size": None}])
+@pytest.mark.parametrize("field", [{"model_type": "mamba"}, {"hidden_act": "gelu"}, {"hidden_size": None}])
 def test_from_config_refuses_what_the_engine_would_not_obey(field):
     with pytest.raises((ValueError, TypeError), match=f"{next(iter(field))} is"):
         DecoderSpec.from_config(LLAMA | field)

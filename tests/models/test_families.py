@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import ml_dtypes  # noqa: F401 (it lets NumPy read bfloat16)
 import numpy as np
@@ -10,7 +11,7 @@ import paddle
 import pytest
 
 import paddle_fusion as pf
-from paddle_fusion.engine import Engine, Request
+from paddle_fusion.engine import DecoderSpec, Engine, Request
 from paddle_fusion.models import load_decoder
 
 safetensors = pytest.importorskip("safetensors.numpy")
@@ -58,6 +59,49 @@ def edited(name, folder, edit):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(edit(config)))
     return folder
+
+
+@each_family
+def test_a_config_gives_one_spec_in_every_form(name):
+    spec, config = load_decoder(FOLDER / name)[0], json.loads((FOLDER / name / "config.json").read_text())
+    assert DecoderSpec.from_config(config) == DecoderSpec.from_config(SimpleNamespace(**config)) == spec
+    transformers = pytest.importorskip("transformers", reason="needs the extra `examples`")
+    loaded = transformers.AutoConfig.from_pretrained(FOLDER / name)
+    assert DecoderSpec.from_config(loaded) == DecoderSpec.from_config(loaded.get_text_config()) == spec
+
+
+@pytest.mark.parametrize("model_type", ["mistral", "qwen2", "qwen3", "qwen3_moe", "gemma3_text"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"num_key_value_heads": 2, "sliding_window": 9},
+        {"use_sliding_window": True},
+        {"use_sliding_window": True, "sliding_window": None},
+    ],
+    ids=str,
+)
+def test_omitted_and_null_fields_mean_what_they_do_in_transformers(model_type, fields):
+    transformers = pytest.importorskip("transformers", reason="needs the extra `examples`")
+    given = {"hidden_size": 4096, "num_attention_heads": 64, "num_hidden_layers": 30} | fields
+    theirs = transformers.AutoConfig.for_model(model_type, **given)
+    spec = DecoderSpec.from_config(given | {"model_type": model_type})
+    assert (spec.num_kv_heads, spec.head_dim, spec.max_length, spec.norm_eps) == (
+        theirs.num_key_value_heads,
+        getattr(theirs, "head_dim", 64),
+        theirs.max_position_embeddings,
+        theirs.rms_norm_eps,
+    )
+    kinds = getattr(theirs, "layer_types", None) or ["sliding_attention"] * 30
+    sizes = [theirs.sliding_window if kind == "sliding_attention" else None for kind in kinds]
+    assert [window and window + 1 for window in spec.windows or [None] * 30] == sizes
+
+
+def test_a_tied_checkpoint_of_the_base_model_has_no_prefix(tmp_path):
+    path = edited("gemma3_text", tmp_path, dict) / "model.safetensors"
+    weights = safetensors.load_file(path)
+    safetensors.save_file({key.removeprefix("model."): x for key, x in weights.items()}, path)
+    assert_logits(Engine(*load_decoder(path.parent), cache_tokens=64), "gemma3_text")
 
 
 def test_the_older_spelling_of_ernie_vl(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from paddle_fusion.engine import Engine, Request
-from paddle_fusion.models import SmolVLM
+from paddle_fusion.models import SmolVLM, load_decoder
 from paddle_fusion.models.folder import model_folder
 from paddle_fusion.models.smolvlm.config import read_config
 
@@ -31,8 +31,8 @@ def weights(tiny_folder):
     [
         ("model_type", "gpt2", "is a gpt2 model; expected a SmolVLM"),
         ("quantization_config", {"bits": 4}, "config.quantization_config is"),
-        ("text_config", 3, "text_config is 3; expected a JSON object"),
-        ("text_config.model_type", "qwen2", "text_config.model_type is 'qwen2'; expected 'llama'"),
+        ("text_config", 3, "text_config is 3; expected a loaded config"),
+        ("text_config.model_type", "gpt2", "text_config.model_type is 'gpt2'; expected .*llama"),
         ("text_config.hidden_act", "gelu", "text_config.hidden_act is 'gelu'"),
         ("text_config.num_hidden_layers", 0, "text_config.num_hidden_layers is 0"),
         ("text_config.num_hidden_layers", 3, "the checkpoint has no model.text_model.layers.2"),
@@ -95,6 +95,29 @@ def test_a_tied_head_is_the_embedding_table(edited, weights):
     with pytest.raises(ValueError, match="the checkpoint has no lm_head"):
         SmolVLM(folder)
     np.testing.assert_array_equal(logits(edited(tie_word_embeddings=True)), expected)
+
+
+def test_a_tied_embedding_table_may_be_stored_as_the_head(edited, weights):
+    folder = edited(tie_word_embeddings=True)
+    save_file(weights | {EMBEDDING: weights["lm_head.weight"]}, folder / "model.safetensors")
+    expected = logits(folder)
+    del weights[EMBEDDING]
+    save_file(weights, folder / "model.safetensors")
+    np.testing.assert_array_equal(logits(folder), expected)
+
+
+def test_a_single_file_wins_over_an_index_that_was_left_behind(edited, tiny_folder, weights):
+    index = {"weight_map": dict.fromkeys(weights, "model-00001-of-00002.safetensors")}
+    (edited() / "model.safetensors.index.json").write_text(json.dumps(index))
+    np.testing.assert_array_equal(logits(edited()), logits(tiny_folder))
+
+
+@pytest.mark.parametrize("loader", [SmolVLM, load_decoder])
+def test_an_adapter_is_named_with_or_without_its_base(edited, tmp_path, loader):
+    for folder in (edited(), tmp_path):
+        (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+        with pytest.raises(ValueError, match=r"LoRA .*adapter_config\.json"):
+            loader(folder)
 
 
 def test_shards_of_any_float_dtype_are_read(edited, tiny_folder, weights):

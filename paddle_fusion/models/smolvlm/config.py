@@ -5,11 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from paddle_fusion.models.decoder import decoder_config
-from paddle_fusion.models.families import llama
-from paddle_fusion.models.folder import read_json
-from paddle_fusion.models.settings import Config, completed
+from paddle_fusion.core.config import Config, completed
+from paddle_fusion.engine.families.reading import decoder_config
+from paddle_fusion.models.folder import model_config
 
+MODEL_TYPES = ("idefics3", "smolvlm")
 _DEFAULTS = {"image_token_id": 128257, "scale_factor": 2, "tie_word_embeddings": False}
 _VISION_DEFAULTS = {
     "hidden_size": 1152,
@@ -27,14 +27,16 @@ _VISION_SUPPORTED: dict[str, tuple[Any, ...]] = {
 
 
 def read_config(folder: Path) -> Config:
-    if not (folder / "config.json").is_file():
-        raise ValueError(f"{folder} has no config.json; expected a SmolVLM in Hugging Face's format")
-    given = read_json(folder / "config.json")
-    if given.get("model_type") not in ("idefics3", "smolvlm"):
-        raise ValueError(f"{folder} is a {given.get('model_type', 'nameless')} model; expected a SmolVLM")
-    config = completed("config", given, _DEFAULTS, {"quantization_config": (None,)})
-    text = config["text_config"] = decoder_config("text_config", given.get("text_config"), llama.FAMILY)
+    given = model_config(folder)
+    if given["model_type"] not in MODEL_TYPES:
+        raise ValueError(f"{folder} is a {given['model_type']} model; expected a SmolVLM")
+    config = completed("config", given, _DEFAULTS, {})
+    text = config.get("text_config", {})
+    _, text = decoder_config(
+        {"model_type": "llama"} | text if isinstance(text, dict) else text, "text_config"
+    )
     text["tie_word_embeddings"] = text["tie_word_embeddings"] or config["tie_word_embeddings"]
+    config["text_config"] = text
     vision = completed("vision_config", given.get("vision_config"), _VISION_DEFAULTS, _VISION_SUPPORTED)
     config["vision_config"] = vision
 

@@ -13,7 +13,6 @@ from PIL import Image
 from paddle_fusion.engine import DecoderSpec, Request
 from paddle_fusion.models.checkpoint import Checkpoint
 from paddle_fusion.models.decoder import decoder_weights
-from paddle_fusion.models.families import llama
 from paddle_fusion.models.folder import model_folder
 from paddle_fusion.models.smolvlm import DEFAULT_MODEL
 from paddle_fusion.models.smolvlm.config import read_config
@@ -42,7 +41,7 @@ class SmolVLM:
         self.spec = DecoderSpec.from_config(config["text_config"])
         self.processor = Processor(folder, config)
         loader.release_free_memory()  # what parsing the tokenizer left behind
-        self.weights = decoder_weights(checkpoint, "model.text_model", config["text_config"], llama.FAMILY)
+        self.weights = decoder_weights(checkpoint, config["text_config"])
         self.tower = VisionTower(checkpoint, config)
 
     def request(

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from paddle_fusion.core.config import Config
 from paddle_fusion.models.chat import Chat
 from paddle_fusion.models.images import as_viewed
-from paddle_fusion.models.settings import Config
 from paddle_fusion.models.smolvlm.tiles import Size, Tiler
 
 _IMAGE, _BORDER, _WHOLE = "<image>", "<fake_token_around_image>", "<global-img>"

@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from paddle_fusion.core import checks
+from paddle_fusion.core.config import Config, completed
 from paddle_fusion.models.folder import read_json
-from paddle_fusion.models.settings import Config, completed
 
 _DEFAULTS = {
     "do_resize": True,

@@ -6,10 +6,10 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_fusion.core.config import Config
 from paddle_fusion.core.portable import take
 from paddle_fusion.core.tensors import beside
 from paddle_fusion.models.checkpoint import Checkpoint
-from paddle_fusion.models.settings import Config
 from paddle_fusion.ops.attention import attention
 
 _PREFIX = "model.vision_model"

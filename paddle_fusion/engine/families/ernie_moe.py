@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from paddle_fusion.models.family import SILU, Family, Mixture
-from paddle_fusion.models.settings import Config
+from paddle_fusion.core.config import Config
+from paddle_fusion.engine.families.family import SILU, ExpertLayout, Family
 
 BIAS = "moe_statics.e_score_correction_bias"
 
@@ -23,16 +23,16 @@ def has_experts(config: Config, layer: int) -> bool:
     )
 
 
-def _mixture(config: Config, layer: int) -> Mixture | None:
+def _experts(config: Config, layer: int) -> ExpertLayout | None:
     width = config["moe_intermediate_size"]
-    mixture = Mixture(
+    experts = ExpertLayout(
         config["moe_num_experts"],
         [width],
         {"top_k": config["moe_k"]},
         width * config.get("moe_num_shared_experts", 2),
         BIAS,
     )
-    return mixture if has_experts(config, layer) else None
+    return experts if has_experts(config, layer) else None
 
 
 FAMILY = Family(
@@ -50,5 +50,5 @@ FAMILY = Family(
     },
     supported=SILU | {"use_bias": (False,)},
     interleaved=True,
-    mixture=_mixture,
+    experts=_experts,
 )

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from paddle_fusion.models.families import ernie_moe
-from paddle_fusion.models.family import Mixture
-from paddle_fusion.models.settings import Config
+from paddle_fusion.core.config import Config
+from paddle_fusion.engine.families import ernie_moe
+from paddle_fusion.engine.families.family import ExpertLayout
 
 
-def _mixture(config: Config, layer: int) -> Mixture | None:
+def _experts(config: Config, layer: int) -> ExpertLayout | None:
     widths = config["moe_intermediate_size"]
-    mixture = Mixture(
+    experts = ExpertLayout(
         int(np.ravel(config["moe_num_experts"])[0]),
         widths,
         {"top_k": config["moe_k"]},
@@ -22,12 +22,12 @@ def _mixture(config: Config, layer: int) -> Mixture | None:
         routers=("gate.weight", "gate.weight_1"),
         router_is_transposed=False,
     )
-    return mixture if ernie_moe.has_experts(config, layer) else None
+    return experts if ernie_moe.has_experts(config, layer) else None
 
 
 FAMILY = replace(
     ernie_moe.FAMILY,
-    model_types=("ernie4_5_vl_moe", "ernie4_5_moe_vl"),
+    model_types=("ernie4_5_vl_moe", "ernie4_5_vl_moe_text", "ernie4_5_moe_vl"),
     defaults=ernie_moe.FAMILY.defaults | {"moe_num_experts": [64], "moe_intermediate_size": [1536, 512]},
-    mixture=_mixture,
+    experts=_experts,
 )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from paddle_fusion.models.settings import Config
+from paddle_fusion.core.config import Config
 
 PRE_NORMS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
 HEAD_NORMS = {"q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm"}
@@ -14,7 +14,7 @@ SILU = {"hidden_act": ("silu", "swish")}
 
 
 @dataclass(frozen=True)
-class Mixture:
+class ExpertLayout:
     """One layer's experts, under its `mlp`. `routing` has the options of `FusedMoE`."""
 
     count: int
@@ -24,6 +24,11 @@ class Mixture:
     bias: str | None = None  # the name of what shifts the choice
     routers: Sequence[str] = ("gate.weight",)
     router_is_transposed: bool = True  # [experts, hidden], as a Linear is stored
+
+
+def _biased_by_flags(config: Config) -> list[str]:
+    flags = {"qkv": "attention_bias", "out": "attention_bias", "mlp": "mlp_bias"}
+    return [part for part, flag in flags.items() if config.get(flag)]
 
 
 @dataclass(frozen=True)
@@ -36,5 +41,7 @@ class Family:
     activation: str = "swiglu"
     interleaved: bool = False
     spec: Callable[[Config], Mapping[str, Any]] = lambda config: {}  # what it adds to the spec
-    is_sliding: Callable[[Config, int], bool] = lambda config, layer: False  # where there is no `layer_types`
-    mixture: Callable[[Config, int], Mixture | None] = lambda config, layer: None
+    has_window: Callable[[Config], bool] = lambda config: False  # whether it obeys `sliding_window`
+    is_sliding: Callable[[Config, int], bool] = lambda config, layer: True  # where there is no `layer_types`
+    biased: Callable[[Config], Sequence[str]] = _biased_by_flags  # which of "qkv", "out" and "mlp"
+    experts: Callable[[Config, int], ExpertLayout | None] = lambda config, layer: None

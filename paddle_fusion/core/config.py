@@ -17,7 +17,7 @@ def completed(name: str, given: Any, defaults: Config, supported: Mapping[str, S
     config = defaults | {key: values[0] for key, values in supported.items()}
     config |= {key: value for key, value in (given or {}).items() if value is not None}
     for key, values in supported.items():
-        if config[key] not in values:
+        if checks.lowered(config[key]) not in values:
             raise ValueError(f"{name}.{key} is {config[key]!r}; expected {' or '.join(map(repr, values))}")
     for key, default in defaults.items():
         if type(default) is int:

@@ -1,6 +1,6 @@
 """Gemma 3 text."""
 
-from paddle_fusion.models.family import HEAD_NORMS, Family
+from paddle_fusion.engine.families.family import HEAD_NORMS, Family
 
 FAMILY = Family(
     model_types=("gemma3_text",),
@@ -29,5 +29,6 @@ FAMILY = Family(
         "scale": config["query_pre_attn_scalar"] ** -0.5,
         "logit_softcap": config.get("final_logit_softcapping"),
     },
+    has_window=lambda config: True,
     is_sliding=lambda config, layer: (layer + 1) % config["sliding_window_pattern"] > 0,
 )

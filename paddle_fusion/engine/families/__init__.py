@@ -1,0 +1,19 @@
+"""The only way from a config to a `DecoderSpec`: one file for each family of decoders."""
+
+from paddle_fusion.engine.families import ernie_moe, ernie_vl, gemma3, glm_ocr, llama, qwen, qwen3_moe
+
+FAMILIES = {
+    model_type: family
+    for family in (
+        ernie_moe.FAMILY,
+        ernie_vl.FAMILY,
+        gemma3.FAMILY,
+        glm_ocr.FAMILY,
+        llama.LLAMA,
+        llama.MISTRAL,
+        qwen.QWEN2,
+        qwen.QWEN3,
+        qwen3_moe.FAMILY,
+    )
+    for model_type in family.model_types
+}
