@@ -16,7 +16,7 @@ import paddle_fusion as pf
 from paddle_fusion.cli.served import served_by
 from paddle_fusion.cli.text import table
 from paddle_fusion.core.device import present_devices
-from paddle_fusion.native import custom_ops, loader
+from paddle_fusion.native import custom_ops, loader, system
 from paddle_fusion.testing.cases import CASES, DTYPES, Case
 from paddle_fusion.testing.verify import inputs_of, prepare
 
@@ -57,6 +57,7 @@ def environment() -> dict[str, Any]:
         "supported_isas": loader.supported_isas(),
         "matrix_units": loader.matrix_units(),
         "threads": pf.get_num_threads(),
+        "usable_cpus": system.usable_cpus(),
         "cores": os.cpu_count() or 1,
         "variables": {
             name: value
@@ -67,9 +68,7 @@ def environment() -> dict[str, Any]:
 
 
 def render_environment(facts: dict[str, Any]) -> str:
-    threads = f"{facts['threads']} of {facts['cores']} cores"
-    if facts["threads"] == 1 < facts["cores"] and "PADDLE_FUSION_NUM_THREADS" not in facts["variables"]:
-        threads += f" (Paddle's default; set PADDLE_FUSION_NUM_THREADS={facts['cores']} to use all)"
+    threads = f"{facts['threads']}, on {facts['usable_cpus']} usable of {facts['cores']} CPUs"
     present = ", ".join(f"{count} x {name}" for name, count in facts["devices"].items())
     kernels = f"{facts['isa']} (supported: {', '.join(facts['supported_isas'])})"
     units = ", ".join(

@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 from paddle import Tensor, in_dynamic_mode
 from typing_extensions import dataclass_transform
 
+from paddle_fusion.core import threads
 from paddle_fusion.core.device import device_of
 from paddle_fusion.core.kernel import Backend, Constraint, DirectCall
 from paddle_fusion.core.tensors import TENSOR_TYPES, is_empty
@@ -173,6 +174,7 @@ class Operator:
     def _decide(self, forced: str | None) -> Decision:
         self.check()
         self._check_one_place()
+        threads.update_default()
         device, rejected = self.device, {}
         for backend in [BACKENDS[forced]] if forced else candidates(device):
             if not backend.serves_device(device):

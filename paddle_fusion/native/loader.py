@@ -1,4 +1,4 @@
-"""Loads the module of CPU kernels, and holds its settings: instruction set and threads."""
+"""Loads the module of CPU kernels, and gives it threads and an instruction set."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def _start_threads(module: Any) -> None:
     if openmp:
         module.use_openmp(openmp.parallel, openmp.max_threads)
     else:
-        module.use_own_threads(system.usable_cpus())
+        module.use_own_threads(1)  # until core/threads.py sets the count
     system.in_forked_children(restart)
 
 
@@ -63,7 +63,6 @@ def _load() -> tuple[Any, Path | None, str | None]:
 
 
 kernels, folder, _failure = _load()
-_threads_without_kernels = 0
 
 
 def failure() -> str | None:
@@ -104,19 +103,6 @@ def set_isa(name: str | None, source: str = "the instruction set") -> None:
 def apply_isa_variable() -> None:
     cap = os.environ.get("PADDLE_FUSION_CPU_ISA", "").strip()
     set_isa(None if cap.lower() == "auto" else cap, "PADDLE_FUSION_CPU_ISA")
-
-
-def threads() -> int:
-    if not _failure:
-        return kernels.num_threads()
-    return _threads_without_kernels or int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or 1)
-
-
-def set_threads(n: int) -> None:
-    global _threads_without_kernels
-    _threads_without_kernels = n
-    if not _failure:
-        kernels.set_num_threads(n)
 
 
 def release_free_memory() -> None:

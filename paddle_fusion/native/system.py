@@ -71,6 +71,9 @@ def in_forked_children(function: Callable[[], None]) -> None:
 
 def usable_cpus() -> int:
     """Those within the process's affinity and its container's quota."""
+    was_set = "KMP_INIT_AT_FORK" in os.environ
     from joblib import cpu_count
 
+    if not was_set:  # joblib's import sets it, which would cost Paddle's matmul its threads in a forked child
+        os.environ.pop("KMP_INIT_AT_FORK", None)
     return cpu_count()

@@ -7,7 +7,7 @@ import pytest
 import paddle_fusion as pf
 from paddle_fusion.cli import bench, check, main
 from paddle_fusion.core import dispatch
-from paddle_fusion.native import loader
+from paddle_fusion.native import loader, system
 from paddle_fusion.nn import PagedKVCache
 from paddle_fusion.testing.cases import CASES
 from paddle_fusion.testing.inputs import normal, weight
@@ -48,12 +48,11 @@ def test_info_says_why_a_backend_is_missing(cpu_only, cli, monkeypatch, request)
     assert "not cpu: no compiler (rms_norm, " in text
 
 
-def test_info_points_out_idle_cores(cli, monkeypatch, set_threads):
+def test_info_gives_the_threads_beside_the_cpus(cli, monkeypatch, set_threads):
     monkeypatch.setattr("os.cpu_count", lambda: 8)
-    monkeypatch.delenv("PADDLE_FUSION_NUM_THREADS", raising=False)
-    for threads in (1, 2):
-        set_threads(threads)
-        assert ("PADDLE_FUSION_NUM_THREADS=8" in cli("info")[1]) == (threads == 1)
+    monkeypatch.setattr(system, "usable_cpus", lambda: 6)
+    set_threads(3)
+    assert "3, on 6 usable of 8 CPUs" in cli("info")[1]
 
 
 def test_check_runs_each_chosen_case_with_and_without_gradients(cli):

@@ -21,25 +21,24 @@ def work():
     return [y.numpy().tobytes() for y in (pf.rms_norm(x), pf.attention(q, q, q))]
 
 expected = work()
-os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 system.paddles_openmp = lambda _: None
 loader._start_threads(loader.kernels)
-default, before = pf.get_num_threads(), len(os.listdir("/proc/self/task"))
-loader.set_threads(3)
+before = len(os.listdir("/proc/self/task"))
+loader.kernels.set_num_threads(3)
 same, started = work() == expected, len(os.listdir("/proc/self/task")) - before
 if (child := os.fork()) == 0:
     os._exit(int(work() != expected or len(os.listdir("/proc/self/task")) != 3))
 status = os.waitpid(child, 0)[1]
 time.sleep(0.5)
 states = [open(f"/proc/self/task/{n}/stat").read().split()[2] for n in os.listdir("/proc/self/task")]
-print(json.dumps([default, started, same, status, states.count("R")]))
+print(json.dumps([started, same, status, states.count("R")]))
 """
 
 
 def test_they_give_the_same_bits_survive_a_fork_and_sleep_when_idle(run_python):
-    done = run_python("-c", WITHOUT_OPENMP, OMP_NUM_THREADS="1", PADDLE_FUSION_NUM_THREADS="")
-    default, started, same, child_status, running = json.loads(done.stdout)
-    assert (default, started, same, child_status, running) == (1, 2, True, 0, 1)
+    done = run_python("-c", WITHOUT_OPENMP, PADDLE_FUSION_NUM_THREADS="1")
+    started, same, child_status, running = json.loads(done.stdout)
+    assert (started, same, child_status, running) == (2, True, 0, 1)
 
 
 def test_the_default_count_keeps_to_a_containers_quota(monkeypatch, tmp_path):

@@ -26,8 +26,8 @@ def test_the_variables_take_effect_on_import_in_any_letter_case(native, run_pyth
 
 
 def test_empty_variables_leave_the_defaults(native, run_python):
-    done = run_python("-c", REPORT, **dict.fromkeys(NAMES, ""), OMP_NUM_THREADS="1")
-    assert json.loads(done.stdout) == ["cpu", "cpu", loader.supported_isas()[-1], 1, 1]
+    done = run_python("-c", REPORT, **dict.fromkeys(NAMES, ""), OMP_NUM_THREADS="2")
+    assert json.loads(done.stdout) == ["cpu", "cpu", loader.supported_isas()[-1], 2, 2]
 
 
 @pytest.mark.parametrize(
