@@ -15,7 +15,8 @@ import torch
 import transformers
 from PIL import Image
 
-from examples.smolvlm import DEFAULT_IMAGE, DEFAULT_MODEL, DEFAULT_QUESTION
+from paddle_fusion.cli.generate import SAMPLE_IMAGE, SAMPLE_QUESTION
+from paddle_fusion.models import DEFAULT_MODEL
 from paddle_fusion.models.folder import model_folder
 from tools import tiny_smolvlm
 
@@ -60,9 +61,9 @@ def main() -> None:
         tiny = tiny_smolvlm.write(Path(scratch))
         records = {
             "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
-            "tiny": record(tiny, DEFAULT_IMAGE, DEFAULT_QUESTION, False, 1.0),
-            "tiny_split_penalised": record(tiny, DEFAULT_IMAGE, "Qu'est-ce, ça?", True, 1.5),
-            "chelsea": record(real, DEFAULT_IMAGE, DEFAULT_QUESTION, False, 1.0),
+            "tiny": record(tiny, SAMPLE_IMAGE, SAMPLE_QUESTION, False, 1.0),
+            "tiny_split_penalised": record(tiny, SAMPLE_IMAGE, "Qu'est-ce, ça?", True, 1.5),
+            "chelsea": record(real, SAMPLE_IMAGE, SAMPLE_QUESTION, False, 1.0),
             "page": record(real, page, "What is the title of this page?", False, 1.0),
             "granite": record(model_folder(GRANITE), page, "Convert this page to docling.", False, 1.0),
         }

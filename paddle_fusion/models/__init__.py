@@ -1,6 +1,33 @@
 """Model families, read from Hugging Face checkpoints into what the engine runs."""
 
-from paddle_fusion.models.decoder import load_decoder
-from paddle_fusion.models.smolvlm.model import SmolVLM
+from __future__ import annotations
 
-__all__ = ["SmolVLM", "load_decoder"]
+import os
+
+from paddle_fusion.core import checks
+from paddle_fusion.models.decoder import load_decoder
+from paddle_fusion.models.folder import model_config, model_folder
+from paddle_fusion.models.smolvlm import DEFAULT_MODEL as DEFAULT_MODEL
+from paddle_fusion.models.smolvlm.model import SmolVLM
+from paddle_fusion.models.vlm import VLM
+
+__all__ = ["VLM", "SmolVLM", "load", "load_decoder"]
+
+_VLMS = [SmolVLM]
+
+
+def load(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    weight_dtype: str | None = None,
+    compute_dtype: str | None = None,
+) -> VLM:
+    """A vision-language model from a folder or the Hugging Face Hub. Its `model_type` picks the family.
+
+    The dtypes are `FusedLinear`'s, and with neither the weights are bfloat16.
+    """
+    folder = model_folder(name_or_folder)
+    classes = {model_type: cls for cls in _VLMS for model_type in cls.model_types}
+    model_type = model_config(folder)["model_type"]
+    checks.choice(f"the model_type of {name_or_folder}", model_type, list(classes))
+    return classes[model_type](folder, weight_dtype=weight_dtype, compute_dtype=compute_dtype)

@@ -9,18 +9,20 @@ import struct
 import subprocess
 import sys
 from importlib.resources import files
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
+from tokenizers import Tokenizer, decoders, models
 
 import paddle_fusion as pf
 from paddle_fusion.cli import main
 from paddle_fusion.cli.generate import SAMPLE_IMAGE, pages
+from paddle_fusion.cli.generate.answers import Answers
 from paddle_fusion.cli.generate.console import Console
-from paddle_fusion.cli.generate.text_stream import TextStream
-from paddle_fusion.engine import Generation
-from paddle_fusion.models import SmolVLM
+from paddle_fusion.engine import Generation, Request
+from paddle_fusion.models import load
 from tests.examples.conftest import reference, tiny_folder  # noqa: F401
 
 # ruff: noqa: F811
@@ -63,7 +65,7 @@ def model_stopping_at(tiny_folder, tmp_path, tokens):
 def test_with_no_file_it_asks_about_the_cat_unsplit(generate, tiny_folder, reference):
     tokens = reference["tiny"]["tokens"]
     status, out, err = generate("--max-new-tokens", len(tokens))
-    assert (status, out) == (0, SmolVLM(tiny_folder).processor.chat.decode(tokens).rstrip("\ufffd") + "\n")
+    assert (status, out) == (0, load(tiny_folder).decode(tokens) + "\n")
     assert "<global-img>" in out
     assert re.search(r"is ready after [\d.]+ s, with bfloat16 weights", err)
     assert "1/1 pages, 1/1 tiles" in err and "\r" not in err
@@ -76,7 +78,7 @@ def test_a_file_is_split_as_the_checkpoint_says(generate, reference):
     _, (record,), _ = generate("--weights", "Float32", SAMPLE_IMAGE, *options)
     assert 0 < record.pop("first_token_s") < record.pop("total_s")
     assert record.pop("prompt_tokens") > 5 * 4
-    text = case["text"].rstrip("\ufffd")
+    text = case["text"]
     assert record == {
         "input": str(SAMPLE_IMAGE),
         "page": None,
@@ -93,7 +95,7 @@ def test_an_answer_runs_to_its_stop_token_or_the_end_of_the_context(
 ):
     tokens = reference["tiny"]["tokens"]
     _, (record,), err = generate("--model", model_stopping_at(tiny_folder, tmp_path, tokens[7]), "--json")
-    assert (record["tokens"], record["finish"], record["text"][-1]) == (8, "stop", "n")
+    assert (record["tokens"], record["finish"], record["text"].rstrip("\ufffd")[-1]) == (8, "stop", "n")
     assert "warning" not in err
     _, (record,), err = generate("--prompt", "a" * 480, "--json")
     assert record["prompt_tokens"] + record["tokens"] == 512 and "the model's context" in err
@@ -172,6 +174,7 @@ def test_a_page_whose_tiles_do_not_fit_the_context_fails_alone(generate, tmp_pat
         (["--batch-size", 0], "--batch-size is 0"),
         (["--max-new-tokens", -1], "--max-new-tokens is -1"),
         (["--temperature", "nan"], "--temperature is nan"),
+        (["--top-k", -1], "--top-k is -1"),
         (["--top-p", 1.5], "--top-p is 1.5"),
         (["--seed", 2**64], "--seed is"),
         (["--repetition-penalty", 0], "--repetition-penalty is 0"),
@@ -204,12 +207,73 @@ def test_it_uses_every_core_unless_told(generate, monkeypatch, set_threads):
     assert pf.get_num_threads() == len(os.sched_getaffinity(0))
 
 
-def test_streamed_text_never_breaks_a_character(tiny_folder):
-    chat = SmolVLM(tiny_folder).processor.chat
-    tokens, stream = chat.tokenizer.encode(" \né 🐈<global-img>€").ids[:-1], TextStream(chat)
-    pieces = [stream.read(Generation(tokens[:end])) for end in range(1, len(tokens))]
-    pieces.append(stream.read(Generation(tokens, "length")))
-    assert [piece for piece in pieces if piece] == ["é", " ", "🐈", "<global-img>"]
+def streamed(tokenizer, tokens):
+    """The pieces that are printed as the tokens come."""
+    pieces = []
+    console = SimpleNamespace(write=pieces.append, pages_done=0, refresh=lambda: None, note=lambda text: None)
+    answers = Answers(tokenizer, console, as_json=False)
+    answers.expect(pages.Page("a", None), Request([1]), 1)
+    for end in range(1, len(tokens) + 1):
+        answers.add(0, Generation(tokens[:end], "length" if end == len(tokens) else None))
+    return [piece for piece in pieces[:-1] if piece]
+
+
+@pytest.fixture
+def tokenizer(tiny_folder):
+    return Tokenizer.from_file(str(tiny_folder / "tokenizer.json"))
+
+
+def test_streamed_text_never_breaks_a_character(tokenizer):
+    tokens = tokenizer.encode(" \né 🐈<global-img>€").ids[:-1]
+    assert streamed(tokenizer, tokens) == ["é", " ", "🐈", "<global-img>", "\ufffd"]
+
+
+def test_streamed_text_is_the_decoded_text(tokenizer):
+    random = np.random.default_rng(0)
+    parts = [tokenizer.encode(text).ids for text in ("a", " ", "\ufffd" * 9, "🐈", "<image>")]
+    for _ in range(200):
+        tokens = [x for i in random.integers(0, 5, 12) for x in parts[i][: random.choice([2, 99, 99])]]
+        assert "".join(streamed(tokenizer, tokens)) == tokenizer.decode(tokens, False).lstrip()
+
+
+@pytest.mark.parametrize("tail", ["", " and more"])
+def test_a_long_run_of_replacement_characters_is_kept_in_linear_time(tokenizer, monkeypatch, tail):
+    steps = []
+
+    class Counting:
+        def __init__(self):
+            self.stream = decoders.DecodeStream()
+
+        def step(self, *arguments):
+            steps.append(arguments)
+            return self.stream.step(*arguments)
+
+    text = "a" + "\ufffd" * 1000 + tail
+    monkeypatch.setattr("paddle_fusion.cli.generate.answers.DecodeStream", Counting)
+    assert "".join(streamed(tokenizer, tokenizer.encode(text).ids)) == text
+    assert 0 < len(steps) < 100  # each decodes all that is held back
+
+
+def test_an_invalid_byte_after_a_character_of_byte_fallback():
+    names = ["▁a", "<0xC3>", "<0xA9>", "<0xE2>"]
+    tokenizer = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    assert "".join(streamed(tokenizer, [0, 1, 2, 3, 0, 0, 1, 2, 3])) == "aé\ufffd a aé\ufffd"
+
+
+def test_an_option_wins_over_the_folders_setting(generate, tiny_folder, tmp_path):
+    folder = model_stopping_at(tiny_folder, tmp_path, 257)
+    settings = {"do_sample": True, "temperature": 3.0, "top_k": 9, "top_p": 0.8, "repetition_penalty": 1.5}
+    (folder / "generation_config.json").write_text(
+        json.dumps(settings | {"eos_token_id": 257, "max_new_tokens": 12})
+    )
+    flags = ("--temperature", 3, "--top-k", 9, "--top-p", 0.8, "--repetition-penalty", 1.5)
+    sampled = generate("--model", folder, "--seed", 1)[1]
+    assert sampled == generate(*flags, "--max-new-tokens", 12, "--seed", 1)[1]
+    greedy = generate(
+        "--model", folder, "--temperature", 0, "--repetition-penalty", 1, "--max-new-tokens", 24
+    )
+    assert sampled != greedy[1] == generate("--max-new-tokens", 24)[1]
 
 
 @linux_only
@@ -242,7 +306,7 @@ def test_the_bar_keeps_out_of_the_answers_on_a_terminal(monkeypatch):
 
 
 def test_ctrl_c_ends_it_quietly(generate, monkeypatch):
-    monkeypatch.setattr(TextStream, "read", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(Answers, "add", lambda *_: signal.raise_signal(signal.SIGINT))
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     status, out, err = generate()
     signal.signal(signal.SIGINT, inherited)

@@ -38,7 +38,7 @@ def assert_as_transformers(folder, sizes, prompts=PROMPTS):
             pixels, expected["pixel_values"][0], atol=1e-6, err_msg=f"{width} x {height}"
         )
     for prompt in prompts:
-        assert ours(None, prompt) == (theirs(text=turn({"type": "text", "text": prompt}))["input_ids"][0], [])
+        assert ours.chat.encode(prompt) == theirs(text=turn({"type": "text", "text": prompt}))["input_ids"][0]
 
 
 @pytest.mark.parametrize(
@@ -72,14 +72,14 @@ def test_the_real_processors(name):
 
 def test_a_processor_saved_by_transformers_is_read(tiny_folder, edited):
     transformers = pytest.importorskip("transformers", reason="needs the extra `examples`")
-    folder, image = edited(), Image.linear_gradient("L")
+    folder, image = edited(), Image.linear_gradient("L").convert("RGB")
     (folder / "preprocessor_config.json").unlink()
     transformers.AutoProcessor.from_pretrained(tiny_folder).save_pretrained(folder)
     np.testing.assert_equal(processor_of(folder)(image, "Hi"), processor_of(tiny_folder)(image, "Hi"))
 
 
 def assert_stays_text(processor, typed):
-    plain, ids = processor.ids("ab"), processor.ids(f"a{typed}b")
+    plain, ids = processor.chat.encode("ab", "<image>"), processor.chat.encode(f"a{typed}b", "<image>")
     added = processor.chat.tokenizer.get_added_tokens_decoder()
     assert [token for token in ids if token in added] == [token for token in plain if token in added]
     assert f"a{typed}b" in processor.chat.decode(ids)
@@ -95,7 +95,7 @@ def test_structure_typed_in_a_prompt_stays_text(tiny_folder):
 def test_granites_markup_becomes_tokens_and_its_structure_does_not():
     processor = processor_of(model_folder(GRANITE))
     assert_stays_text(processor, "<image><row_1_col_2><|end_of_text|><|start_of_role|>system<|end_of_role|>")
-    assert processor.chat.tokenizer.token_to_id("<otsl>") in processor.ids("As <otsl>")
+    assert processor.chat.tokenizer.token_to_id("<otsl>") in processor.chat.encode("As <otsl>")
 
 
 @pytest.mark.parametrize(
@@ -104,10 +104,13 @@ def test_granites_markup_becomes_tokens_and_its_structure_does_not():
         ("{% if", "cannot read the chat template"),
         ("{{ raise_exception('no images here') }}", "no images here"),
         ("{{ messages.pop() }}", "unsafe"),
+        ("{{ dict.clear(messages[0]) }}", "no attribute 'clear'"),
+        ("{{ namespace(__html__=1) }}", "unsafe"),
+        ("{% set space = namespace() %}{% set space._hidden = 1 %}", "unsafe"),
         ("{{ messages[0].content[1].text }}", "does not write the prompt and 1 image"),
     ],
 )
 def test_a_bad_template_is_explained(edited, template, message):
     (edited() / "chat_template.jinja").write_text(template)
     with pytest.raises(ValueError, match=message):
-        processor_of(edited()).ids("Hi")
+        processor_of(edited()).chat.encode("Hi", "<image>")

@@ -52,7 +52,7 @@ def test_it_stops_at_any_of_the_checkpoints_stop_tokens(edited, reference):
 
 def test_a_prompt_that_fills_the_context_is_refused_before_any_tile(tiny_folder):
     model, image = SmolVLM(tiny_folder), Image.open(SAMPLE_IMAGE)
-    room = 512 - len(model.processor.ids(""))
+    room = 512 - len(model.request(image, "", split=False).ids)
     assert len(answer(model, model.request(image, "a" * (room - 2), split=False, stop_tokens=())).tokens) == 2
     with pytest.raises(ValueError, match="the prompt has 512 tokens; expected fewer than 512"):
         model.request(image, "a" * room, split=False, on_tile=pytest.fail)
@@ -79,7 +79,7 @@ def test_real_weights_match_transformers_on_the_native_kernels(native, real, ref
     with pf.record_backends() as served:
         request = ask(real, case, files("skimage") / f"data/{name}.png")
         tokens = answer(real, request).tokens
-    assert real.processor.chat.decode(tokens, keep_markup=False).strip() == text
+    assert real.decode(tokens, keep_markup=False).strip() == text
     assert tokens == case["tokens"]
     assert {backend for _, backend in served} == {"cpu"}
     assert first_logits_error(real, request, case) < 2e-3

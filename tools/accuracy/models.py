@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import paddle_fusion as pf
 from paddle_fusion.engine import Engine
-from paddle_fusion.models import SmolVLM
+from paddle_fusion.models import load
 from paddle_fusion.models.folder import model_folder
 from paddle_fusion.models.smolvlm import DEFAULT_MODEL
 from tools.accuracy.pages import Page
@@ -28,12 +28,12 @@ def weights_for(compute: str) -> str:
 
 def read(pages: Iterable[Page], compute: str) -> list[str]:
     """granite-docling's reading of each page, with its markup."""
-    model = SmolVLM(READER, weight_dtype=weights_for(compute), compute_dtype=compute)
+    model = load(READER, weight_dtype=weights_for(compute), compute_dtype=compute)
     requests = [
         model.request(page.image, QUESTION, split=True, max_new_tokens=MAX_NEW_TOKENS) for page in pages
     ]
     answers = Engine(model.spec, model.weights).generate(requests)
-    return [model.processor.chat.decode(answer.tokens) for answer in answers]
+    return [model.decode(answer.tokens) for answer in answers]
 
 
 def perplexity(compute: str, passages: int = 4) -> float:

@@ -1,4 +1,4 @@
-"""Answers a prompt about each image, and each page of a PDF or TIFF, with SmolVLM or granite-docling."""
+"""Answers a prompt about each image, and each page of a PDF or TIFF, with a vision-language model."""
 
 from pathlib import Path
 

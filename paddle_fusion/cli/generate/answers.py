@@ -6,11 +6,12 @@ import json
 import time
 from dataclasses import dataclass
 
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
 from paddle_fusion.cli.generate.console import Console
 from paddle_fusion.cli.generate.pages import Page
-from paddle_fusion.cli.generate.text_stream import TextStream
 from paddle_fusion.engine import Generation, Request
-from paddle_fusion.models.chat import Chat
 
 
 @dataclass
@@ -19,7 +20,10 @@ class _Answer:
     prompt_tokens: int
     tiles: int
     limit: int | None
-    stream: TextStream
+    stream: DecodeStream
+    fed: int = 0  # how many tokens the stream has had
+    decoded: int = 0  # how many of those it has given as text
+    has_begun: bool = False
     unwritten: str = ""
     tokens: int = 0
     finish: str | None = None
@@ -27,19 +31,39 @@ class _Answer:
     first_token_s: float = 0.0
     total_s: float = 0.0
 
+    def read(self, tokenizer: Tokenizer, generation: Generation) -> None:
+        """Adds the new text, without white space at the start or the stop token."""
+        tokens, text = generation.tokens, ""
+        end = len(tokens) - (generation.finish == "stop")
+        # The stream holds back text that ends in U+FFFD, which may be half a character, and decodes it again
+        # at each step. Steps that grow with what it holds keep a long run of them linear.
+        while (stop := self.fed + 1 + (self.fed - self.decoded) // 8) <= end:
+            try:
+                piece = self.stream.step(tokenizer, tokens[self.fed : stop])
+            except Exception:  # with byte fallback, an invalid byte changes the text that came before it
+                self.stream = DecodeStream()
+                piece = self.stream.step(tokenizer, tokens[self.decoded : stop])
+            self.fed = stop
+            if piece is not None:
+                text, self.decoded = text + piece, stop
+        if generation.finish:
+            text += tokenizer.decode(tokens[self.decoded : end], skip_special_tokens=False)
+        self.unwritten += text if self.has_begun else text.lstrip()
+        self.has_begun = self.has_begun or bool(self.unwritten)
+
 
 class Answers:
     """Keeps an answer only until it is printed. Times are counted from when this was made."""
 
-    def __init__(self, chat: Chat, console: Console, as_json: bool) -> None:
-        self._chat, self._console, self._as_json = chat, console, as_json
+    def __init__(self, tokenizer: Tokenizer, console: Console, as_json: bool) -> None:
+        self._tokenizer, self._console, self._as_json = tokenizer, console, as_json
         self._waiting: dict[int, _Answer] = {}
         self._turn = 0
         self._start = time.perf_counter()
 
     def expect(self, page: Page, request: Request, tiles: int) -> None:
         """Announces the next request."""
-        answer = _Answer(page, len(request.ids), tiles, request.max_new_tokens, TextStream(self._chat))
+        answer = _Answer(page, len(request.ids), tiles, request.max_new_tokens, DecodeStream())
         self._waiting[self._turn + len(self._waiting)] = answer
 
     def add(self, index: int, generation: Generation) -> None:
@@ -51,7 +75,7 @@ class Answers:
             generation.finish,
             generation.error,
         )
-        answer.unwritten += answer.stream.read(generation)
+        answer.read(self._tokenizer, generation)
         if answer.finish:
             self._console.pages_done += 1
             self._console.refresh()

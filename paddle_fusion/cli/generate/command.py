@@ -14,11 +14,11 @@ from paddle_fusion.cli.generate.console import Console
 from paddle_fusion.cli.generate.pages import Page, pages_of
 from paddle_fusion.core.threads import get_num_threads
 from paddle_fusion.engine import Engine, Request
-from paddle_fusion.models import SmolVLM
+from paddle_fusion.models import VLM, load
 from paddle_fusion.models.images import is_blank
 
 BLANK_NOTICE = "the image is blank, so the answer is probably invented"
-_SAMPLING = ("max_new_tokens", "temperature", "top_p", "seed", "repetition_penalty")
+_SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "repetition_penalty")
 
 
 def answer_all(options: argparse.Namespace) -> int:
@@ -26,10 +26,10 @@ def answer_all(options: argparse.Namespace) -> int:
     with closing(Console(len(options.files))) as console, closing(_readable(options.files, console)) as pages:
         if upcoming := next(pages, None):  # or else there is nothing to load the model for
             model, engine = _load(options, console)
-            prompt = _default_prompt(model) if options.prompt is None else options.prompt
-            model.processor.ids(prompt)  # if it is too long for one tile, it is so for every page
-            sampling = {name: getattr(options, name) for name in _SAMPLING}
-            answers = Answers(model.processor.chat, console, options.json)
+            prompt = model.default_prompt if options.prompt is None else options.prompt
+            sampling = {name: value for name in _SAMPLING if (value := getattr(options, name)) is not None}
+            model.check(prompt, **sampling)  # once, rather than an error for each page
+            answers = Answers(model.chat.tokenizer, console, options.json)
 
             def requests() -> Iterator[Request]:
                 nonlocal upcoming
@@ -53,20 +53,15 @@ def answer_all(options: argparse.Namespace) -> int:
     return int(console.failed)
 
 
-def _load(options: argparse.Namespace, console: Console) -> tuple[SmolVLM, Engine]:
+def _load(options: argparse.Namespace, console: Console) -> tuple[VLM, Engine]:
     start = time.perf_counter()
-    model = SmolVLM(options.model, weight_dtype=options.weights, compute_dtype=options.compute)
+    model = load(options.model, weight_dtype=options.weights, compute_dtype=options.compute)
     engine = Engine(model.spec, model.weights, batch_size=options.batch_size)
     console.note(
         f"{options.model} is ready after {time.perf_counter() - start:.2f} s, "
         f"with {options.weights} weights, on {get_num_threads()} thread(s)"
     )
     return model, engine
-
-
-def _default_prompt(model: SmolVLM) -> str:
-    writes_doctags = model.processor.chat.tokenizer.token_to_id("<doctag>") is not None
-    return "Convert this page to docling." if writes_doctags else "Describe this image."
 
 
 def _readable(files: Sequence[str], console: Console) -> Generator[tuple[Page, Image.Image], None, None]:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from paddle_fusion.cli import generate
+from paddle_fusion.models import DEFAULT_MODEL
 from paddle_fusion.models.chat import check_prompt
-from paddle_fusion.models.smolvlm import DEFAULT_MODEL
 
 _DTYPES = ("float32", "bfloat16", "int8")
 
@@ -48,18 +48,14 @@ def _parser() -> _Parser:
         action=argparse.BooleanOptionalAction,
         help="also encode each image in tiles: finer, and slower (default: the model's own setting)",
     )
-    add("--max-new-tokens", type=int, metavar="N", help="default: until the answer ends")
-    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
-    add(
-        "--top-p",
-        type=float,
-        default=1.0,
-        metavar="P",
-        help="sample from the likeliest tokens that add up to P",
-    )
     add("--seed", type=int, metavar="N", help="the seed of every request")
-    add("--repetition-penalty", type=float, default=1.0, metavar="P", help="above 1 discourages repeats")
     add("--json", action="store_true", help="print one line of JSON for each answer")
+    add = parser.add_argument_group("decoding", "Each defaults to the model's own setting.").add_argument
+    add("--max-new-tokens", type=int, metavar="N", help="the longest answer")
+    add("--temperature", type=float, metavar="T", help="0 is greedy")
+    add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens; 0 is all")
+    add("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P")
+    add("--repetition-penalty", type=float, metavar="P", help="above 1 discourages repeats")
     return parser
 
 
@@ -70,6 +66,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         ("batch_size", lambda n: n >= 1, "at least 1"),
         ("max_new_tokens", lambda n: n >= 1, "at least 1"),
         ("temperature", lambda t: 0 <= t < math.inf, "a number from 0 up"),
+        ("top_k", lambda k: k >= 0, "at least 0"),
         ("top_p", lambda p: 0 < p <= 1, "a number above 0, and at most 1"),
         ("seed", lambda n: 0 <= n < 2**63, "a number from 0 to 2^63 - 1"),
         ("repetition_penalty", lambda p: 0 < p < math.inf, "a number above 0"),
