@@ -39,7 +39,7 @@ class GenerationConfig:
         self._given = given = _without_nulls(read_json(path)) if path.is_file() else config
         self._refuse(_UNSUPPORTED)
 
-        stop = given.get("eos_token_id", config.get("eos_token_id", []))
+        stop: Any = given.get("eos_token_id", config.get("eos_token_id", []))
         self.stop_tokens: tuple[int, ...] = tuple(stop) if isinstance(stop, list) else (stop,)
         for token in self.stop_tokens:
             checks.integer(f"eos_token_id in {self._source}", token)
