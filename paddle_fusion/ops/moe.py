@@ -89,7 +89,7 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> Any:
     if not (isinstance(logits, Tensor) and needs_gradient(logits)) or is_empty(logits):
         return MoeRoute.run(logits, bias, routing)
     _, chosen = MoeRoute.run(logits.detach(), bias, routing)
-    return narrow(_weights(_scores(logits, routing), chosen, routing), logits), chosen
+    return narrow(_weights(logits, _scores(logits, routing), chosen, routing), logits), chosen
 
 
 class MoeRoute(Operator, name="moe_route"):
@@ -122,7 +122,7 @@ class MoeRoute(Operator, name="moe_route"):
             excluded = _ranked(sums).argsort(-1) >= routing.kept_groups
             keys = paddle.where(excluded.unsqueeze(-1), -math.inf, grouped.clip(min=-3e38)).flatten(-2)
         chosen = _ranked(keys)[..., : routing.top_k].contiguous()
-        return narrow(_weights(scores, chosen, routing), logits), chosen
+        return narrow(_weights(logits, scores, chosen, routing), logits), chosen
 
 
 def _scores(logits: Tensor, routing: Routing) -> Tensor:
@@ -137,10 +137,19 @@ def _ranked(keys: Tensor) -> Tensor:
     return paddle.argsort(-keys, -1, stable=True)
 
 
-def _weights(scores: Tensor, chosen: Tensor, routing: Routing) -> Tensor:
-    weights = paddle.index_sample(scores.reshape([-1, scores.shape[-1]]), chosen.reshape([-1, routing.top_k]))
+def _weights(logits: Tensor, scores: Tensor, chosen: Tensor, routing: Routing) -> Tensor:
+    def picked(x: Tensor) -> Tensor:
+        return paddle.index_sample(x.reshape([-1, x.shape[-1]]), chosen.reshape([-1, routing.top_k]))
+
+    weights = picked(scores)
     if routing.renormalize:
-        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        # Scores so small that they may have underflowed are proportional to exp(logit) under either scoring.
+        is_tiny = weights.sum(-1, keepdim=True) < (1e-17 if dtype_name(weights) == "float64" else 1e-9)
+        x = masked_fill(picked(widen(logits)), ~is_tiny, 0)
+        largest = x.detach().max(-1, keepdim=True)
+        is_masked = largest == -math.inf  # then every weight is 0
+        weights = paddle.where(is_tiny, (x - masked_fill(largest, is_masked, 0)).exp(), weights)
+        weights = weights / masked_fill(weights.sum(-1, keepdim=True), is_masked, 1)
     return (weights * routing.scale).reshape([*scores.shape[:-1], routing.top_k])
 
 

@@ -46,6 +46,46 @@ def test_extreme_logits_keep_their_order(backend):
     assert routed([40, 50, -1e30], 2, scoring="sigmoid") == ([0.5, 0.5], [1, 0])
 
 
+@pytest.mark.parametrize("offset", [-15, -22, -55, -90, -200, -1000])
+def test_faint_scores_are_renormalised_in_full(backend, offset):
+    assert routed([offset, offset - 5], 1, scoring="sigmoid") == ([1], [0])
+    expected = [1 / (1 + np.exp(-1)), 1 / (1 + np.exp(1))]
+    assert routed([offset - 1, offset, offset - 5], 2, scoring="sigmoid") == (expected, [1, 0])
+    assert routed([offset, offset - 1, 0], 2, bias=paddle.to_tensor([3.0, 2, 0])) == (expected, [0, 1])
+
+
+def test_a_token_whose_experts_are_all_masked_has_weights_of_zero(backend):
+    assert routed([-np.inf] * 3, 2, scoring="sigmoid") == ([0, 0], [0, 1])
+
+
+def test_a_layer_with_faint_scores_gives_its_experts_whole_output(backend):
+    x = abs(X[:4])
+    faint = paddle.to_tensor(ROUTER - 1)  # the logits are near -100
+    moe = pf.nn.FusedMoE(faint, paddle.to_tensor(GATE_UP), paddle.to_tensor(DOWN), 1, scoring="sigmoid")
+    best = (x @ ROUTER).argmax(1)
+    gate, up = np.split(np.einsum("th,thw->tw", x, GATE_UP[best]), 2, 1)
+    expected = np.einsum("tw,twh->th", gate / (1 + np.exp(-gate)) * up, DOWN[best])
+    np.testing.assert_allclose(moe(paddle.to_tensor(x)).numpy(), expected, atol=1e-4)
+
+
+def test_the_engines_step_renormalises_faint_scores(backend):
+    """Equal experts are one dense MLP, whatever the router says: here about -1000 or 1000."""
+    like, ones = paddle.to_tensor, paddle.ones([136])
+    sizes = {"hidden_size": 136, "num_heads": 1, "num_kv_heads": 1, "head_dim": 8, "max_length": 71}
+    spec, linear = pf.engine.DecoderSpec(**sizes, rope={"dim": 8}), pf.nn.FusedLinear
+    shared = ones, linear(like(GATE_UP[1, :, :24])), linear(like(DOWN[1, :8])), ones
+
+    def logits(**mlp):
+        layers = [pf.engine.LayerWeights(*shared, **mlp)]
+        weights = pf.engine.DecoderWeights(like(X), layers, ones, linear(like(X.T)))
+        return pf.engine.Engine(spec, weights).logits(pf.engine.Request(list(range(70))))
+
+    gate_up, down = like(GATE_UP[0]), like(DOWN[0])
+    moe = pf.nn.FusedMoE(like(ROUTER[:, :2] * 1000), [gate_up] * 2, [down] * 2, 2, scoring="sigmoid")
+    dense = logits(gate_up=linear(gate_up, activation="swiglu"), down=linear(down))
+    np.testing.assert_allclose(logits(moe=moe), dense, atol=1e-3)
+
+
 @pytest.mark.parametrize("options", [{}, {"groups": 2, "top_groups": 1}, {"scoring": "sigmoid"}], ids=str)
 def test_a_nan_shows_in_the_weights(backend, options):
     weights, experts = pf.moe_route(paddle.to_tensor([[1.0, 2.0, np.nan, 3.0]]), 2, **options)

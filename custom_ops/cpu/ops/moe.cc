@@ -28,10 +28,9 @@ class Router {
     score(a_.logits + token * a_.experts);
     list_candidates();
     rank(candidates_, a_.top_k, keys_);
-    float total = 0;
-    for (int64_t i = 0; i < a_.top_k; ++i) total += keys_[i] = scores_[candidates_[i]];
-    for (int64_t i = 0; i < a_.top_k; ++i)
-      keys_[i] = (a_.renormalize ? keys_[i] / (total + 1e-20f) : keys_[i]) * a_.scale;
+    for (int64_t i = 0; i < a_.top_k; ++i) keys_[i] = scores_[candidates_[i]];
+    if (a_.renormalize) renormalize(a_.logits + token * a_.experts);
+    for (int64_t i = 0; i < a_.top_k; ++i) keys_[i] *= a_.scale;
     narrow(keys_, a_.top_k, a_.weights + token * a_.top_k);
     std::copy_n(candidates_.begin(), a_.top_k, a_.chosen + token * a_.top_k);
   }
@@ -54,6 +53,23 @@ class Router {
       if (a_.bias || a_.groups > 1) keys_[i] = scores_[i] + bias_[i];
       if (keys_[i] != keys_[i]) keys_[i] = kInfinity;  // so that the NaN is chosen, and shows
     }
+  }
+
+  // Divides the chosen scores, in keys_, by their sum. Scores so small that they may have underflowed are
+  // proportional to exp(logit) under either scoring, and are formed again relative to the largest.
+  void renormalize(Array logits) {
+    constexpr float kTiny = 1e-9f;
+    float* const weights = keys_;
+    float total = std::accumulate(weights, weights + a_.top_k, 0.f);
+    if (total < kTiny) {
+      for (int64_t i = 0; i < a_.top_k; ++i)
+        weights[i] = MixedRow(logits).load(candidates_[i], /*lanes=*/1)[0];
+      const float largest = *std::max_element(weights, weights + a_.top_k);
+      if (largest == -kInfinity) return void(std::fill_n(weights, a_.top_k, 0.f));
+      for (int64_t i = 0; i < a_.top_k; ++i) weights[i] = exp_no_overflow(splat(weights[i] - largest))[0];
+      total = std::accumulate(weights, weights + a_.top_k, 0.f);
+    }
+    for (int64_t i = 0; i < a_.top_k; ++i) weights[i] /= total;
   }
 
   void list_candidates() {

@@ -29,25 +29,33 @@ def route_formula(
 ) -> Result:
     def score(x: Array) -> Array:
         if scoring == "sigmoid":
-            return 1 / (1 + np.exp(-x))
-        return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+            return np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x)))
+        weights = np.exp(x - x.max(-1, keepdims=True))
+        return weights / weights.sum(-1, keepdims=True)
 
-    keys = score(logits.astype("float64")) + (0 if bias is None else bias)
+    keys = logits.astype("float64")  # their scores keep the order, but may round to one value
+    if bias is not None or groups > 1:
+        keys = score(keys) + (0 if bias is None else bias)
     for row in keys.reshape(-1, groups, keys.shape[-1] // groups):
         sums = np.sort(row)[:, -group_top:].sum(1)
         row[np.argsort(-sums, kind="stable")[top_groups:]] = -np.inf
     chosen = np.argsort(-keys, kind="stable")[..., :top_k]
     scores = r(score(logits))
     picked = np.take_along_axis(scores, chosen, -1)
-    total = r(picked.sum(-1, keepdims=True)) if renormalize else 1
+    total = 1
+    if renormalize:  # only ratios count, so the scores are taken relative to the largest, clear of underflow
+        x = np.take_along_axis(logits, chosen, -1)
+        logs = -np.logaddexp(0, -x) if scoring == "sigmoid" else x
+        picked = r(np.exp(logs - logs.max(-1, keepdims=True)))
+        total = r(picked.sum(-1, keepdims=True))
 
     def backward(dweights: Array, _: Array = None) -> dict[str, Array]:
-        d, dscores = dweights * scale / total, np.zeros_like(scores)
+        d, dlogs = dweights * scale / total, np.zeros_like(scores)
         d = d - (d * picked / total).sum(-1, keepdims=True) if renormalize else d
-        np.put_along_axis(dscores, chosen, r(d), -1)
+        np.put_along_axis(dlogs, chosen, r(d) * picked, -1)
         if scoring == "sigmoid":
-            return {"logits": dscores * scores * (1 - scores)}
-        return {"logits": scores * r(dscores - (dscores * scores).sum(-1, keepdims=True))}
+            return {"logits": dlogs * (1 - scores)}
+        return {"logits": r(dlogs - scores * dlogs.sum(-1, keepdims=True))}
 
     return (r(r(picked / total) * scale), chosen), backward
 
@@ -127,6 +135,8 @@ def _route_cases() -> Iterator[Case]:
     yield route("plain-scores", logits=normal(9, 7), top_k=3, renormalize=False, scale=2.5)
     yield route("all-experts", logits=normal(5), top_k=5, scoring="sigmoid")
     yield route("ties", logits=ties, top_k=5)
+    faint = Input(lambda random: random.normal(0, 2, (9, 12)) - np.arange(0, 180, 20)[:, None])
+    yield route("faint-scores", logits=faint, top_k=3, scoring="sigmoid")
     yield route("bias", logits=normal(9, 24), top_k=4, bias=bias)
     yield route("groups", logits=normal(9, 24), top_k=4, bias=bias, scoring="sigmoid", groups=4, top_groups=2)
     yield route("best-of-group", logits=normal(9, 24), top_k=3, groups=8, top_groups=1, group_top=1)
