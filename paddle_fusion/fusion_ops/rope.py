@@ -18,6 +18,7 @@ from paddle_fusion.distributed import zigzag
 from paddle_fusion.fusion_ops.groups import sequence_group
 from paddle_fusion.ops.rope import rope
 from paddle_fusion.rotary import RotaryEmbedding
+from paddle_fusion.rotary.embedding import read_only_tables
 
 _MAX_TABLE_ROWS = 2**16  # a few far positions do not call for a table that reaches them
 
@@ -42,14 +43,29 @@ def fusion_rope(
     ids, length = _positions(q, position_ids, past_key_value, context_parallel_degree)
     is_ours = isinstance(rotary_emb, RotaryEmbedding)
     is_long = isinstance(length, int) and length > _MAX_TABLE_ROWS
-    if is_ours and ids is not None and (is_long or rotary_emb.depends_on_length or len(ids.shape) == 3):
+    if is_ours and rotary_emb.rope_type == "axial":  # positions are rows and columns, and have no default
+        (cos, sin), ids = _token_tables(rotary_emb, value_states, position_ids, length, q.shape[1]), None
+    elif is_ours and ids is not None and (is_long or rotary_emb.depends_on_length or len(ids.shape) == 3):
         # Only these tokens' rows: M-RoPE has no other table, and dynamic NTK's changes at every step.
-        (cos, sin), ids = rotary_emb(value_states, ids, seq_len=length), None
+        (cos, sin), ids = _token_tables(rotary_emb, value_states, ids, length, q.shape[1]), None
+    elif is_ours:
+        cos, sin = read_only_tables(rotary_emb, value_states, None, length)
     elif hasattr(rotary_emb, "get_fused_cos_sin") and device_of(q) == "gcu":
         cos, sin = _unfuse(rotary_emb.get_fused_cos_sin(value_states, seq_len=length)[:length])
     else:
         cos, sin = rotary_emb(value_states, seq_len=length)
     return rope(q, k, cos, sin, ids, interleaved=is_ours and rotary_emb.interleaved, layout="bshd")
+
+
+@paddle.jit.not_to_static
+def _token_tables(
+    embedding: RotaryEmbedding, x: Tensor, ids: Tensor | None, length: int | Tensor, tokens: int
+) -> tuple[Tensor, Tensor]:
+    """A row for each token. `rope` would take too many for a table that starts at position 0."""
+    cos, sin = read_only_tables(embedding, x, ids, length)
+    if ids is not None and not checks.agree(cos.shape[-2], tokens):
+        raise ValueError(f"position_ids has shape {list(ids.shape)}; expected positions of {tokens} tokens")
+    return cos, sin
 
 
 def _unfuse(table: Tensor) -> tuple[Tensor, Tensor]:
@@ -110,7 +126,8 @@ def fused_rotary_position_embedding(
         like = paddle.empty_like(
             q[:1, :1, :1, :1], dtype="float64" if q.dtype == paddle.float64 else "float32"
         )
-        cos, sin = embedding(like, position_ids, seq_len=size_of(q, layout.index("s")))
+        axis = layout.index("s")
+        cos, sin = _token_tables(embedding, like, position_ids, size_of(q, axis), q.shape[axis])
         position_ids = None
     for name, table in (("sin", sin), ("cos", cos)):
         checks.tensor(name, table, ranks=(2, 3, 4))

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.core import checks
+from paddle_fusion.core import checks, portable
 from paddle_fusion.core.tensors import FLOAT_DTYPES, INDEX_DTYPES, TENSOR_TYPES, count_up, values_are_cheap
 from paddle_fusion.rotary.channels import axis_of_pair
 from paddle_fusion.rotary.config import read_config
@@ -107,7 +107,7 @@ class RotaryEmbedding(paddle.nn.Layer):
         return self._build(x, position_ids, seq_len)
 
     @paddle.jit.not_to_static
-    def _build(self, x: Tensor, position_ids: Any, seq_len: Any) -> Pair:
+    def _build(self, x: Tensor, position_ids: Any, seq_len: Any, copy: bool = True) -> Pair:
         checks.tensor("x", x, FLOAT_DTYPES, range(10))
         if seq_len is None and isinstance(position_ids, Integral):  # PaddleNLP's emb(x, n)
             position_ids, seq_len = None, position_ids
@@ -128,7 +128,8 @@ class RotaryEmbedding(paddle.nn.Layer):
             expected = "rows and columns" if self.rope_type == "axial" else "positions, or a seq_len"
             raise ValueError(f"position_ids is None; expected {expected}")
         if eager:
-            return self._tables.first_rows(x, self._spectrum.at(seq_len), seq_len)
+            cos, sin = self._tables.first_rows(x, self._spectrum.at(seq_len), seq_len)
+            return (portable.copy(cos), portable.copy(sin)) if copy else (cos, sin)
         return self._tables.on_device(x, self._spectrum, count_up(seq_len, x).unsqueeze([0, 1, 3]), seq_len)
 
     def _axes_first(self, ids: Any) -> Any:
@@ -154,6 +155,13 @@ class RotaryEmbedding(paddle.nn.Layer):
 
 def position_axes(embedding: RotaryEmbedding) -> int:
     return embedding._axes
+
+
+def read_only_tables(embedding: RotaryEmbedding, x: Tensor, ids: Tensor | None, length: int | Tensor) -> Pair:
+    """As `embedding(x, ids, length)`, without copying cached rows, for a caller that only reads them."""
+    if type(embedding) is not RotaryEmbedding:  # a subclass may have its own forward
+        return embedding(x, seq_len=length) if ids is None else embedding(x, ids, seq_len=length)
+    return embedding._build(x, ids, length, False)
 
 
 def tables_at(embedding: RotaryEmbedding, x: Tensor, positions: np.ndarray, length: int) -> Pair:

@@ -32,10 +32,6 @@ class _DeviceRows:
     cos: Tensor  # [N, R]
     sin: Tensor
 
-    def serve(self, spectrum: Spectrum) -> bool:
-        """Callers get views, so one of them may have written to these."""
-        return self.spectrum.equals(spectrum) and not (self.cos.inplace_version or self.sin.inplace_version)
-
 
 class Tables:
     """Builds and caches one embedding's tables. Not a Layer, so that `Layer.to` cannot round them."""
@@ -51,10 +47,10 @@ class Tables:
         self._device: dict[tuple[str, str], _DeviceRows] = {}
 
     def first_rows(self, x: Tensor, spectrum: Spectrum, count: int) -> Pair:
-        """Positions 0 to count - 1, as views [1, count, 1, R] of the cache."""
+        """Positions 0 to count - 1, as views [1, count, 1, R] of the cache. No user may get hold of them."""
         key = (dtype_name(x), str(x.place))
         rows = self._device.get(key)
-        held = rows.cos.shape[0] if rows is not None and rows.serve(spectrum) else 0
+        held = rows.cos.shape[0] if rows is not None and rows.spectrum.equals(spectrum) else 0
         if rows is None or not held or held < count:
             values = self._count_up(spectrum, max(count, 2 * held, 1), _host_dtype(x))
             rows = self._device[key] = _DeviceRows(spectrum, *_upload(x, values))

@@ -146,3 +146,25 @@ def test_paddles_defaults_pair_neighbours_and_leave_k_and_v_out():
 def test_sin_without_cos_is_named():
     with pytest.raises(TypeError, match="cos is of type NoneType"):
         pf.fused_rotary_position_embedding(randn(1, 2, 1, 8), sin=randn(2, 8))
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_vision_tables_turn_by_row_and_column(batched):
+    grid, q = np.array([[0, 0], [0, 1], [1, 0], [7, 3], [2, 9]]), randn(2, 5, 3, 8)
+    turn = np.concatenate([angles([grid[:, 0]], 4), angles([grid[:, 1]], 4)], -1)
+    rotated, _ = rope(q, q, RotaryEmbedding.for_vision(8), grid.T[:, None] if batched else grid)
+    assert_close(rotated, rotate(q, turn))
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({}, "position_ids is None; expected rows and columns"),
+        ({"cached": 2}, "position_ids is None; expected rows and columns"),
+        ({"positions": [[0, 1, 2]]}, r"position_ids has shape \[1, 3\]; expected \[S, 2\]"),
+        ({"positions": [[0, 1]] * 4}, r"position_ids has shape \[4, 2\]; expected positions of 3 tokens"),
+    ],
+)
+def test_vision_tables_name_the_positions_that_they_need(given, message):
+    with pytest.raises(ValueError, match=message):
+        rope(randn(1, 3, 2, 8), randn(1, 3, 2, 8), RotaryEmbedding.for_vision(8), **given)

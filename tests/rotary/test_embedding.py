@@ -153,13 +153,23 @@ def test_no_call_depends_on_an_earlier_one(calls):
 
 
 @pytest.mark.parametrize("arguments", [{"seq_len": 20}, {"position_ids": ids(np.arange(20))}])
-def test_writing_to_a_table_does_not_reach_the_cache(arguments):
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda table: table.scale_(2.0),
+        lambda table: table.__setitem__((0, 3), 7.0),
+        lambda table: table.set_value(np.full(table.shape, 7, "float32")),
+        lambda table: table.detach().copy_(paddle.ones_like(table), True),
+    ],
+    ids=["scale_", "setitem", "set_value", "copy_"],
+)
+def test_writing_to_a_table_reaches_no_other(arguments, write):
     embedding = RotaryEmbedding(4)
-    expected = wide(embedding(X, **arguments)[0])
-    embedding(X, **arguments)[0].scale_(2.0)
-    assert_close(embedding(X, **arguments)[0], expected, 0)
-    embedding(X, **arguments)[0][0, 3] = 7.0
-    assert_close(embedding(X, **arguments)[0], expected, 0)
+    earlier = embedding(X, **arguments)
+    for table in embedding(X, **arguments):
+        write(table)
+    for tables in (earlier, embedding(X, **arguments)):
+        assert_tables([table.reshape([1, 20, 4]) for table in tables], angles([np.arange(20)], 4))
 
 
 def test_far_positions_are_exact_and_build_no_long_table(cpu_only):
