@@ -28,6 +28,15 @@ def tensor(name: str, x: Any, dtypes: Collection[str] = FLOAT_DTYPES, ranks: Seq
         raise ValueError(f"{name} has shape {list(x.shape)}; expected rank {expected}")
 
 
+@untraced
+def not_exporting(cache: object) -> None:
+    if not paddle.in_dynamic_mode():
+        raise TypeError(
+            f"a {type(cache).__name__} keeps its lengths in Python, so it cannot be exported or put in a "
+            "static graph; pass the past keys and values as tensors, and call `attention`"
+        )
+
+
 def agree(a: int, b: int) -> bool:
     return a == b or UNKNOWN in (a, b)
 

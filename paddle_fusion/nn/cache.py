@@ -40,6 +40,7 @@ class KVCache:
         window: int | None = None,
         value_dim: int | None = None,
     ) -> None:
+        checks.not_exporting(self)
         sizes = {
             "batch_size": batch_size,
             "num_kv_heads": num_kv_heads,
@@ -67,11 +68,13 @@ class KVCache:
     @property
     def keys(self) -> Tensor:
         """A [batch, tokens, heads, head size] view of those tokens that have not been dropped."""
+        checks.not_exporting(self)
         return self._keys[:, :, : self.length - self._dropped].transpose([0, 2, 1, 3])
 
     @property
     def values(self) -> Tensor:
         """As `keys`."""
+        checks.not_exporting(self)
         return self._values[:, :, : self.length - self._dropped, : self.value_dim].transpose([0, 2, 1, 3])
 
     def append_qkv(
@@ -103,6 +106,7 @@ class KVCache:
 
     def append(self, k: Tensor, v: Tensor) -> None:
         """Stores keys and values given as [B, S, heads, head size]."""
+        checks.not_exporting(self)
         for name, x, size in (("k", k, self.head_dim), ("v", v, self.value_dim)):
             checks.tensor(name, x, (self.dtype,), (4,))
             checks.shape(name, x, [self.batch_size, UNKNOWN, self.num_kv_heads, size], "as the cache holds")
@@ -132,6 +136,7 @@ class KVCache:
         compute_dtype: str | None = None,
     ) -> Tensor:
         """`attention` of q [B, S, H, D], the last S tokens, to the cache where it lies. -> [B, S, H * D]"""
+        checks.not_exporting(self)
         scores = score_options(causal, scale, window, softcap, compute_dtype)
         if self.window is not None:
             checks.tensor("q", q, ranks=(4,))
@@ -178,6 +183,7 @@ class KVCache:
 
     def reorder(self, indices: Tensor | Sequence[int]) -> None:
         """Row i becomes the old row `indices[i]`, as beam search needs. The batch may grow or shrink."""
+        checks.not_exporting(self)
         if isinstance(indices, Tensor):
             checks.tensor("indices", indices, INDEX_DTYPES, (1,))
             indices = indices.tolist()
@@ -191,6 +197,7 @@ class KVCache:
 
     def truncate(self, length: int) -> None:
         """Forgets every token after the first `length`."""
+        checks.not_exporting(self)
         checks.integer("length", length)
         if length > self.length:
             raise ValueError(f"length is {length}; expected at most the {self.length} tokens held")
@@ -200,6 +207,7 @@ class KVCache:
 
     def reset(self) -> None:
         """Forgets every token and keeps the buffers."""
+        checks.not_exporting(self)
         self.length = self._dropped = 0
 
     def __repr__(self) -> str:
@@ -210,6 +218,7 @@ class KVCache:
         self, qkv: Tensor, cos: Tensor | None, position_ids: Tensor | None
     ) -> tuple[int, Tensor | None]:
         """The length with `qkv` appended, and the rows of the tables that its tokens read."""
+        checks.not_exporting(self)
         shape = qkv.shape if isinstance(qkv, Tensor) else []
         if len(shape) != 3:
             checks.tensor("qkv", qkv, ranks=(3,))

@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
-from paddle_fusion.core.tensors import FLOAT_DTYPES, on_host
+from paddle_fusion.core.tensors import FLOAT_DTYPES, on_host, untraced
 from paddle_fusion.ops.paged import PagedWrite, paged_attention
 
 
@@ -47,6 +47,7 @@ class PagedKVCache:
         page_size: int = 64,
         place: Any = None,
     ) -> None:
+        checks.not_exporting(self)
         sizes = {
             "num_pages": num_pages,
             "num_kv_heads": num_kv_heads,
@@ -82,8 +83,10 @@ class PagedKVCache:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
+    @untraced
     def reserve(self, lengths: Mapping[Hashable, int]) -> None:
         """Gives each row the pages for that length. If too few are free, it raises and gives none."""
+        checks.not_exporting(self)
         missing = {row: self.pages_for(length) - self.pages_held(row) for row, length in lengths.items()}
         if (needed := sum(count for count in missing.values() if count > 0)) > len(self._free):
             raise ValueError(
@@ -117,6 +120,7 @@ class PagedKVCache:
 
     def write(self, layer: int, batch: PagedBatch, k: Tensor, v: Tensor) -> None:
         """Stores the new tokens' k and v, [tokens, heads, head size], rounded to the cache's dtype."""
+        checks.not_exporting(self)
         checks.integer("layer", layer)
         if layer >= len(self.k_pages):
             raise ValueError(f"layer is {layer}; expected one below {len(self.k_pages)}")
@@ -146,7 +150,9 @@ class PagedKVCache:
         names = ("dtype", "num_pages", "page_size", "free_pages")
         return f"PagedKVCache({', '.join(f'{name}={getattr(self, name)}' for name in names)})"
 
+    @untraced
     def _keep_pages(self, row: Hashable, count: int) -> None:
+        checks.not_exporting(self)
         pages = self._pages.get(row, [])
         while len(pages) > count:
             heapq.heappush(self._free, pages[-1])
