@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import re
-import subprocess
-import sys
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -116,35 +112,14 @@ class PyTorch(Generator):
         return self.model(input_ids=self.tensor([ids])).logits[0].numpy()
 
 
-class Process:
-    """Runs "pytorch", or our model with weights of the dtype `name`. Calling it calls that Generator."""
-
-    def __init__(self, name: str, job: Job) -> None:
-        environment = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
-        if name == "pytorch":
-            environment["OMP_NUM_THREADS"] = str(job.threads)  # importing Paddle has set it to 1
-        self._connection, theirs = Pipe()
-        with theirs:
-            command = [sys.executable, "-m", __name__, str(theirs.fileno())]
-            self._process = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()])
-        self._connection.send((name, job))
-
-    def __call__(self, method: str) -> Any:
-        self._connection.send(method)
-        return self._connection.recv()
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._connection.close()
+_generator: Generator  # in a contender's process
 
 
-def serve(connection: Connection) -> None:
-    name, job = connection.recv()
-    generator = PyTorch(job) if name == "pytorch" else Fused(job, name)
-    while True:
-        connection.send(getattr(generator, connection.recv())())
+def start(name: str, job: Job) -> None:
+    """Loads "pytorch", or our model with weights of the dtype `name`."""
+    global _generator
+    _generator = PyTorch(job) if name == "pytorch" else Fused(job, name)
 
 
-if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+def call(method: str) -> Any:
+    return getattr(_generator, method)()

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import multiprocessing
 import re
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
 
 import paddle
 
 import paddle_fusion as pf
-
-Result = TypeVar("Result")
 
 
 def resident_mib(field: str = "VmRSS") -> float:
@@ -35,8 +30,3 @@ def peak_rise_mib(work: Callable[[], object]) -> float:
     before = resident_mib()
     work()
     return resident_mib("VmHWM") - before
-
-
-def in_new_process(function: Callable[..., Result], *arguments: Any) -> Result:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()

@@ -2,8 +2,7 @@
 
 Widths are the real ones and weights are random. Needs the `paddlex` extra, Linux and about 12 GiB of memory.
 
-crop: PaddleOCR-VL at full depth reads one crop, as PaddleX feeds it. Each contender has a new process.
-page: a whole uncut page. Prefill runs one layer of each kind, and each layer's time is also scaled to the
+They read a whole uncut page. Prefill runs one layer of each kind, and each layer's time is also scaled to the
 real depth. Decoding runs every text layer, on a random cache of a page's length.
 """
 
@@ -27,16 +26,15 @@ from paddle.nn import Layer
 
 import paddle_fusion as pf
 from paddle_fusion.testing.timing import interleaved
-from tools.benchmarks.memory import in_new_process, peak_rise_mib, resident_mib
-from tools.benchmarks.tables import at_least, at_most, print_machine, print_table
+from tools.benchmarks.memory import peak_rise_mib
+from tools.benchmarks.processes import in_new_process
+from tools.benchmarks.tables import at_least, print_machine
 
 os.environ["PADDLE_PDX_DISABLE_MODEL_SOURCE_CHECK"] = "True"
 
 IMAGE, VIDEO, VISION_START, PROMPT_TOKENS = 5, 6, 7, 13
 WARM_UP = (4, 4)  # patches
 NEW_TOKENS = 12
-CROP, CROP_NEW_TOKENS = (12, 48), 75  # 144 image tokens, and a few lines of text
-PATCH_SECONDS = 2  # the target
 
 
 @dataclass(frozen=True)
@@ -59,29 +57,6 @@ class Job:
     shrink: int  # divides every width
     rounds: int
     threads: int
-
-
-@dataclass(frozen=True)
-class CropResult:
-    first_token: float  # seconds, as are the next two
-    decoding: float
-    patching: float
-    mib_before: float  # resident, around `patch`
-    mib_after: float
-
-    @property
-    def total(self) -> float:
-        return self.first_token + self.decoding
-
-
-class Clock(list[float]):
-    """A streamer that notes when each token comes."""
-
-    def put(self, tokens: Tensor) -> None:
-        self.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
 
 
 def modeling(name: str) -> Any:
@@ -226,66 +201,6 @@ def row(name: str, stock: float, patched: float, unit: str, target: float) -> st
     return f"| {' | '.join(cells)} |"
 
 
-def read_crop(job: Job, new_tokens: int, weight_dtype: str | None) -> CropResult:
-    """The quickest of the job's rounds. Without a `weight_dtype` the model stays stock."""
-    model = build(OCR_VL, job, OCR_VL.text[0], OCR_VL.vision_layers[0])
-    mib_before, start = resident_mib(), time.perf_counter()
-    if weight_dtype:
-        pf.patch(model, weight_dtype, verbose=False)
-    patching, mib_after = time.perf_counter() - start, resident_mib()
-    model.generate(inputs_of(OCR_VL, WARM_UP), max_new_tokens=2)
-
-    inputs, results = inputs_of(OCR_VL, CROP), []
-    for _ in range(job.rounds):
-        clock = Clock()
-        start = time.perf_counter()
-        model.generate(inputs | {"streamer": clock}, max_new_tokens=new_tokens)
-        if len(clock) != new_tokens:
-            raise RuntimeError(f"generate gave {len(clock)} tokens; expected {new_tokens}")
-        results.append(CropResult(clock[0] - start, clock[-1] - clock[0], patching, mib_before, mib_after))
-    return min(results, key=lambda result: result.total)
-
-
-def report_crop(job: Job, new_tokens: int) -> None:
-    results = {}
-    for weight_dtype in (None, "float32", "bfloat16", "int8"):
-        name = f"Patched, {weight_dtype} weights" if weight_dtype else "Stock"
-        print(f"Crop: {name}", file=sys.stderr)
-        results[name] = in_new_process(read_crop, job, new_tokens, weight_dtype)
-    stock = results["Stock"]
-    layers = f"{OCR_VL.vision_layers[0]} + {OCR_VL.text[0]} layers"
-    print(
-        f"\nPaddleOCR-VL, {layers}: a crop of {CROP[0] * CROP[1] // 4} image tokens, {new_tokens} new tokens."
-    )
-    print_table(
-        ["Contender", "First token, s", "Decoding, s", "ms a token", "Whole crop, s", "Times stock's speed"],
-        (
-            [
-                name,
-                f"{result.first_token:.2f}",
-                f"{result.decoding:.2f}",
-                f"{1000 * result.decoding / (new_tokens - 1):.1f}",
-                f"{result.total:.2f}",
-                f"{stock.total / result.total:.2f}",
-            ]
-            for name, result in results.items()
-        ),
-    )
-    print_table(
-        ["Contender", "`patch`, s", "Resident before, MiB", "After, MiB"],
-        (
-            [
-                name,
-                at_most(result.patching, PATCH_SECONDS),
-                f"{result.mib_before:.0f}",
-                f"{result.mib_after:.0f}",
-            ]
-            for name, result in results.items()
-            if result is not stock
-        ),
-    )
-
-
 def report_page(job: Job) -> None:
     print("Memory", file=sys.stderr)
     stock_mib, patched_mib = (in_new_process(prefill_mib, job, patched) for patched in (False, True))
@@ -309,7 +224,6 @@ def report_page(job: Job) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", choices=("crop", "page"), help="one of the two parts")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to prove that it runs")
     parser.add_argument(
         "--rounds", type=int, default=1, choices=range(1, 10), metavar="N", help="runs for each contender"
@@ -321,10 +235,7 @@ def main() -> None:
     widths = "real widths" if shrink == 1 else f"1/{shrink} of the real widths"
     print_machine()
     print(f"{threads} thread(s); {widths}; random weights.")
-    if options.only != "page":
-        report_crop(job, 3 if options.quick else CROP_NEW_TOKENS)
-    if options.only != "crop":
-        report_page(job)
+    report_page(job)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
     python -m tools.benchmarks.record SECTION [ARGUMENT ...]
 
 A section lies between `<!-- SECTION: COMMAND -->` and `<!-- end -->`. COMMAND is a module of tools.benchmarks
-with its arguments, after any VARIABLE=value. Further arguments, such as another checkout, are added to it.
+with its arguments, after any VARIABLE=value. Further arguments, such as a peer's files, are added to it.
 """
 
 from __future__ import annotations

@@ -20,7 +20,8 @@ from paddle import Tensor
 import paddle_fusion as pf
 from paddle_fusion.testing.operators import OPERATORS
 from paddle_fusion.testing.timing import interleaved
-from tools.benchmarks.memory import in_new_process, peak_rise_mib
+from tools.benchmarks.memory import peak_rise_mib
+from tools.benchmarks.processes import in_new_process
 from tools.benchmarks.tables import at_least, at_most, print_machine, print_table
 
 WIDTH = 1024

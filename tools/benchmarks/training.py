@@ -18,8 +18,9 @@ import torch
 import paddle_fusion as pf
 from paddle_fusion.testing.timing import interleaved
 from tools.benchmarks import llama, workloads
-from tools.benchmarks.memory import in_new_process, peak_rise_mib
+from tools.benchmarks.memory import peak_rise_mib
 from tools.benchmarks.operators import SPIN_SECONDS
+from tools.benchmarks.processes import in_new_process
 from tools.benchmarks.tables import at_least, milliseconds, print_machine, print_table
 from tools.benchmarks.workloads import COMPILED, EAGER, OURS, Function, Workload
 

@@ -104,8 +104,6 @@ PyMethodDef functions[] = {
     function<use_own_threads>("use_own_threads"),
     function<num_threads>("num_threads"),
     function<set_num_threads>("set_num_threads"),
-    function<start_census>("start_census"),
-    function<end_census>("end_census"),
     function<isa>("isa"),
     function<cap_isa>("cap_isa"),
     function<list_names<cpu::known_isas>>("known_isas"),

@@ -6,7 +6,6 @@
 
 #include "api/weight.h"
 #include "bindings/python/tensors.h"
-#include "cpu/runtime/census.h"
 #include "cpu/runtime/features.h"
 #include "cpu/runtime/memory.h"
 #include "cpu/runtime/threads.h"
@@ -51,20 +50,6 @@ inline Owned num_threads(Arguments, Py_ssize_t) { return own(PyLong_FromLong(cpu
 inline Owned set_num_threads(Arguments arguments, Py_ssize_t count) {
   cpu::set_num_threads(to_integer(only_argument(arguments, count)));
   return none();
-}
-
-inline Owned start_census(Arguments arguments, Py_ssize_t count) {
-  cpu::start_census(to_integer(only_argument(arguments, count)));
-  return none();
-}
-
-// -> [(tasks, seconds)]
-inline Owned end_census(Arguments, Py_ssize_t) {
-  Owned list = own(PyList_New(0));
-  for (const auto& [tasks, seconds] : cpu::end_census())
-    checked(
-        PyList_Append(list.get(), own(Py_BuildValue("Ld", static_cast<long long>(tasks), seconds)).get()));
-  return list;
 }
 
 inline Owned isa(Arguments, Py_ssize_t) { return own(PyUnicode_FromString(cpu::isa().c_str())); }

@@ -8,7 +8,6 @@
 #include <thread>
 #include <utility>
 
-#include "cpu/runtime/census.h"
 #include "cpu/runtime/interruption.h"
 #include "cpu/runtime/memory.h"
 #include "cpu/runtime/pool.h"
@@ -37,10 +36,7 @@ class Team {
   // Calls work() on every thread, the caller included, and rethrows the first exception.
   void run(int threads) {
     is_shared_ = threads > 1 && tasks_ > 1;
-    if (census_threads() > 0) {
-      const CountedRegion region(threads > 1 ? tasks_ : 1);
-      enter(this);
-    } else if (is_shared_) {
+    if (is_shared_) {
       share(static_cast<int>(std::min<int64_t>(threads, tasks_)));
     } else {
       enter(this);
@@ -174,7 +170,6 @@ void set_num_threads(int threads) { chosen_threads = threads; }
 
 int num_threads() {
   if (shares_work) return 1;
-  if (const int imagined = census_threads()) return imagined;
   if (!pool) return 1;
   if (const int chosen = chosen_threads) return chosen;
   return omp_parallel ? omp_max_threads() : pool_threads;

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import os
-import subprocess
-import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from concurrent.futures import Executor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
-from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from tools.benchmarks.matrix_units.race import Local, Settings
+from tools.benchmarks.processes import new_process
 
 # Each peer's module here, and the packages that it needs.
 PEERS = {
@@ -24,33 +22,30 @@ PEERS = {
 }
 
 
-class Peer:
-    def __init__(self, library: str, threads: int) -> None:
-        self.library = library
-        # Importing Paddle has set OpenMP's count to 1.
-        environment = os.environ | dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(threads))
-        self._connection, theirs = Pipe()
-        with theirs:
-            command = [sys.executable, "-m", __name__, str(theirs.fileno()), PEERS[library][0], str(threads)]
-            self._process = subprocess.Popen(
-                command, env=environment, pass_fds=[theirs.fileno()], stdout=sys.stderr
-            )
+_contenders: dict[str, Local] = {}  # in a peer's process
 
-    def ask(self, *message: Any) -> Any:
-        self._connection.send(message)
-        try:
-            return self._connection.recv()
-        except EOFError:
-            raise RuntimeError(f"{self.library}'s process has ended; its error is above") from None
+
+def _build(module: str, work: str, *arguments: Any) -> list[str]:
+    _contenders.clear()
+    runs = getattr(import_module(f"{__package__}.{module}"), work)(*arguments)
+    _contenders.update({mode: Local(run) for mode, run in runs.items()})
+    return list(_contenders)
+
+
+def _call(mode: str, method: str, *arguments: Any) -> Any:
+    return getattr(_contenders[mode], method)(*arguments)
+
+
+@dataclass(frozen=True)
+class Peer:
+    library: str
+    threads: int
+    process: Executor
 
     def build(self, work: str, *arguments: Any) -> dict[str, Remote]:
         """Calls the function `work` of the peer's module. Its contenders replace the earlier ones."""
-        return {f"{self.library}, {mode}": Remote(self, mode) for mode in self.ask("build", work, *arguments)}
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._connection.close()
+        modes = self.process.submit(_build, PEERS[self.library][0], work, self.threads, *arguments).result()
+        return {f"{self.library}, {mode}": Remote(self, mode) for mode in modes}
 
 
 @dataclass(frozen=True)
@@ -65,10 +60,10 @@ class Remote:
         return self.peer.library
 
     def result(self) -> Any:
-        return self.peer.ask("result", self.mode)
+        return self.peer.process.submit(_call, self.mode, "result").result()
 
     def seconds(self, burst: float) -> float:
-        return float(self.peer.ask("seconds", self.mode, burst))
+        return float(self.peer.process.submit(_call, self.mode, "seconds", burst).result())
 
 
 def available(settings: Settings, *libraries: str) -> list[str]:
@@ -86,22 +81,7 @@ def available(settings: Settings, *libraries: str) -> list[str]:
 
 @contextmanager
 def started(libraries: list[str], threads: int) -> Iterator[list[Peer]]:
+    # Importing Paddle has set OpenMP's count to 1.
+    variables = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(threads))
     with ExitStack() as stack:
-        yield [stack.enter_context(closing(Peer(library, threads))) for library in libraries]
-
-
-def serve(connection: Connection, module: str, threads: int) -> None:
-    peer = import_module(f"{__package__}.{module}")
-    contenders: dict[str, Local] = {}
-    while True:
-        request, name, *arguments = connection.recv()
-        if request == "build":
-            contenders = {mode: Local(run) for mode, run in getattr(peer, name)(threads, *arguments).items()}
-            connection.send(list(contenders))
-        else:
-            connection.send(getattr(contenders[name], request)(*arguments))
-
-
-if __name__ == "__main__":
-    with suppress(EOFError):
-        serve(Connection(int(sys.argv[1])), sys.argv[2], int(sys.argv[3]))
+        yield [Peer(library, threads, stack.enter_context(new_process(**variables))) for library in libraries]

@@ -1,11 +1,11 @@
-"""Where a page's time goes, and how finely its work is cut."""
+"""Where a page's time goes."""
 
 from __future__ import annotations
 
 import sys
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +17,6 @@ from paddle_fusion.native.loader import kernels
 from tools.benchmarks.ocr_page import reader
 
 PHASES = ("vision", "prefill", "decode")
-CORES = 32
 
 
 @contextmanager
@@ -68,25 +67,7 @@ def split(pipeline: Any, new_tokens: int) -> dict[str, float]:
     return dict(seconds)
 
 
-def census(pipeline: Any, new_tokens: int) -> tuple[dict[str, Counter[int]], dict[str, float]]:
-    """On one thread, cut for `CORES`: each phase's seconds in regions of each number of tasks, and in all."""
-    regions: dict[str, Counter[int]] = defaultdict(Counter)
-    seconds: dict[str, float] = defaultdict(float)
-
-    @contextmanager
-    def counted(phase: str) -> Iterator[None]:
-        start = time.perf_counter()
-        kernels.start_census(CORES)
-        yield
-        regions[phase].update(dict(kernels.end_census()))
-        seconds[phase] += time.perf_counter() - start
-
-    with _around_phases(counted):
-        seconds["all"] = reader.read(pipeline, reader.CROPS, new_tokens)
-    return dict(regions), dict(seconds)
-
-
-def measure(folder: str, dtypes: dict[str, str], threads: int, new_tokens: int, tasks: bool) -> Any:
-    pipeline, _ = reader.load(folder, "load", dtypes, threads)
+def measure(folder: str, dtypes: dict[str, str], threads: int, new_tokens: int) -> dict[str, float]:
+    pipeline, _ = reader.load(folder, dtypes, threads)
     reader.read(pipeline, 1, 2)
-    return split(pipeline, new_tokens), census(pipeline, new_tokens) if tasks else None
+    return split(pipeline, new_tokens)

@@ -1,13 +1,8 @@
-"""Loads the pipeline, reads the page, and prints what that took as JSON.
-
-It runs as a script under any checkout, and imports only what every release has.
-"""
+"""Loads the pipeline and reads the page."""
 
 from __future__ import annotations
 
-import json
 import re
-import sys
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -41,8 +36,8 @@ class Layout:
         )
 
 
-def load(folder: str, how: str, dtypes: dict[str, Any], threads: int) -> tuple[Any, float]:
-    """The pipeline, and the seconds from after the imports until it is ready."""
+def load(folder: str, dtypes: dict[str, Any] | None, threads: int) -> tuple[Any, float]:
+    """The pipeline, stock without `dtypes`, and the seconds from after the imports until it is ready."""
     from paddleocr import PaddleOCRVL
     from paddlex.inference.models.doc_vlm import modeling  # noqa: F401
 
@@ -52,9 +47,7 @@ def load(folder: str, how: str, dtypes: dict[str, Any], threads: int) -> tuple[A
     parts = {"use_layout_detection": False, "use_doc_orientation_classify": False, "use_doc_unwarping": False}
     create = partial(PaddleOCRVL, pipeline_version="v1", vl_rec_model_dir=folder, device="cpu", **parts)
     start = time.perf_counter()
-    pipeline = pf.load(create, **dtypes, verbose=False) if how == "load" else create()
-    if how == "patch":
-        pf.patch(pipeline, **dtypes, verbose=False)
+    pipeline = create() if dtypes is None else pf.load(create, **dtypes, verbose=False)
     return pipeline, time.perf_counter() - start
 
 
@@ -70,14 +63,12 @@ def read(pipeline: Any, crops: int, new_tokens: int, **options: Any) -> float:
     return seconds
 
 
-def main(folder: str, how: str, dtypes: dict[str, str], threads: int, crops: int, new_tokens: int) -> None:
-    pipeline, ready = load(folder, how, dtypes, threads)
+def measure(
+    folder: str, dtypes: dict[str, str] | None, threads: int, crops: int, new_tokens: int
+) -> dict[str, float]:
+    pipeline, ready = load(folder, dtypes, threads)
     read(pipeline, 1, 2, min_pixels=56 * 56, max_pixels=112 * 112)
     # Stock's worker thread would have one thread for its matmuls, so its best is with no queues.
-    seconds = read(pipeline, crops, new_tokens, use_queues=how != "stock")
+    seconds = read(pipeline, crops, new_tokens, use_queues=dtypes is not None)
     peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**20
-    print(json.dumps({"ready": ready, "page": seconds * CROPS / crops, "peak": peak}))
-
-
-if __name__ == "__main__":
-    main(*json.loads(sys.argv[1]))
+    return {"ready": ready, "page": seconds * CROPS / crops, "peak": peak}

@@ -1,13 +1,12 @@
-"""granite-docling's real weights beside llama.cpp and a release.
+"""granite-docling's real weights beside llama.cpp.
 
-    python -m tools.benchmarks.page [--llama BIN --gguf MODEL --projector MMPROJ] [--release CHECKOUT]
+    python -m tools.benchmarks.page [--llama BIN --gguf MODEL --projector MMPROJ]
 
 It needs Linux and the extras `examples` and `bench`. A peer that is not given is left out.
 
 Build llama.cpp with -DGGML_NATIVE=ON, and not with GCC 12 on a CPU with AMX: that drops the stores to its
 tile configuration. Its convert_hf_to_gguf.py makes MODEL (--outtype q8_0) and MMPROJ (--mmproj; try each
 type, and give the quickest). It runs with and without flash attention, and the better figure counts.
-CHECKOUT is a built one of commit 6ef1385.
 """
 
 from __future__ import annotations
@@ -30,7 +29,6 @@ def main() -> None:
     add("--llama", type=Path, metavar="BIN", help="the folder of llama-mtmd-cli and llama-batched-bench")
     add("--gguf", type=Path, metavar="MODEL")
     add("--projector", type=Path, metavar="MMPROJ")
-    add("--release", type=Path, metavar="CHECKOUT")
     add("--threads", type=int, default=2, metavar="N")
     add("--rounds", type=int, default=3, metavar="N")
     add("--quick", action="store_true", help="a few tokens and one round, to prove that it runs")

@@ -55,10 +55,10 @@ class Reading(NamedTuple):
     text: str
 
 
-def launch(options: argparse.Namespace, *command: object, folder: Path | None = None) -> Run:
+def launch(options: argparse.Namespace, *command: object) -> Run:
     environment = os.environ | {"PADDLE_FUSION_NUM_THREADS": str(options.threads)}
     launcher = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)]
-    done = subprocess.run(launcher, capture_output=True, text=True, cwd=folder, env=environment)
+    done = subprocess.run(launcher, capture_output=True, text=True, env=environment)
     if done.returncode:
         sys.exit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
     stdout, _, measured = done.stdout.rpartition("\n")
@@ -82,14 +82,6 @@ def ours(options: argparse.Namespace, page: Path, *flags: str) -> Reading:
     return Reading(run.seconds, answer["first_token_s"], rate, run.peak_mib, answer["text"])
 
 
-def release(options: argparse.Namespace, page: Path) -> Reading:
-    command = (sys.executable, "-m", "examples.smolvlm", page, PROMPT, "--model", MODEL, "--split-image")
-    flags = ("--weights", "int8", "--max-new-tokens", _limit(options))
-    run = launch(options, *command, *flags, folder=options.release)
-    first_token, rate = (_number(x, run.stderr) for x in (r"token after (\S+) s", r"(\S+) tokens/s"))
-    return Reading(run.seconds, first_token, rate, run.peak_mib, run.stdout)
-
-
 def llama(options: argparse.Namespace, page: Path, flash_attention: str) -> Reading:
     files = ("-m", options.gguf, "--mmproj", options.projector, "--image", page)
     flags = ("-t", options.threads, "-fa", flash_attention, "-c", 2048, "-n", _limit(options), "--temp", 0)
@@ -104,8 +96,6 @@ def contenders(options: argparse.Namespace, page: Path) -> Mapping[str, Callable
     if not options.quick:
         found["Ours, `--compute bfloat16`"] = partial(ours, options, page, "--compute", "bfloat16")
         found["Ours, by default"] = partial(ours, options, page)
-    if options.release:
-        found["Commit 6ef1385, `--weights int8`"] = partial(release, options, page)
     for mode in FLASH_ATTENTION if options.llama else ():
         found[f"llama.cpp Q8_0, flash attention {mode}"] = partial(llama, options, page, mode)
     return found

@@ -16,13 +16,14 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 import paddle
@@ -36,11 +37,13 @@ from paddle_fusion.models.smolvlm.config import read_config
 from paddle_fusion.models.smolvlm.processor import Processor
 from paddle_fusion.testing.timing import interleaved
 from tools import tiny_smolvlm
-from tools.benchmarks.generators import Job, Process
+from tools.benchmarks import generators
+from tools.benchmarks.generators import Job
+from tools.benchmarks.processes import new_process
 from tools.benchmarks.tables import at_least, print_machine, print_table
 
 QUESTION = "Describe this image in detail."
-TEXT = Path(__file__).with_name("opticks.txt")
+TEXT = Path(__file__).parents[1] / "opticks.txt"
 LABELS = {
     "pytorch": "Transformers on PyTorch, float32",
     "float32": "paddle_fusion, float32 weights",
@@ -96,11 +99,22 @@ def bandwidth_meter(size: int, threads: int, pool: ThreadPoolExecutor) -> Callab
     return lambda: size / min(interleaved(readers, rounds=3, burst=0.1, rest=0.05).values())
 
 
+@contextmanager
+def contender(name: str, job: Job) -> Iterator[Callable[[str], Any]]:
+    """A function that calls a method of that `Generator`, in a process of its own."""
+    variables = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+    if name == "pytorch":
+        variables["OMP_NUM_THREADS"] = str(job.threads)  # importing Paddle has set it to 1
+    with new_process(**variables) as process:
+        process.submit(generators.start, name, job).result()
+        yield lambda method: process.submit(generators.call, method).result()
+
+
 def race(job: Job, rounds: int) -> tuple[dict[str, Result], float]:
     """Each contender's result, and the read bandwidth. All take turns; a first round warms them up."""
     results: dict[str, Result] = defaultdict(Result)
     with ExitStack() as stack:
-        processes = {name: stack.enter_context(closing(Process(name, job))) for name in LABELS}
+        processes = {name: stack.enter_context(contender(name, job)) for name in LABELS}
         pool = stack.enter_context(ThreadPoolExecutor(job.threads))
         bandwidth, bandwidths = bandwidth_meter(bfloat16_bytes_per_token(job), job.threads, pool), []
         for process in processes.values():
@@ -190,7 +204,3 @@ def main() -> None:
     print_targets(results, limit, linear)
     if any(results[name].texts != results["pytorch"].texts for name in ("float32", "bfloat16")):
         sys.exit("error: the greedy text differs from PyTorch's")
-
-
-if __name__ == "__main__":
-    main()
