@@ -1,4 +1,7 @@
-"""What programs and exported models rely on. `python -m tests.native.signatures` rewrites the pins."""
+"""What programs and exported models rely on. `python -m tests.native.signatures` rewrites the pins.
+
+A Python name is promised, and so pinned, only if the code of the README or a docs page shows it.
+"""
 
 import enum
 import inspect
@@ -11,6 +14,7 @@ from paddle.base.proto import framework_pb2
 
 import paddle_fusion  # noqa: F401  (registers the ops)
 
+ROOT = Path(__file__).parents[2]
 PUBLIC_MODULES = ["", ".distributed", ".engine", ".fusion_ops", ".integrations", ".models", ".nn", ".rotary"]
 
 
@@ -46,10 +50,24 @@ def _lines(name, thing):
     return lines + [line for x in sorted(methods) for line in _lines(f"{name}.{x}", getattr(thing, x))]
 
 
+def documented(page):
+    """The identifiers in a page's code blocks and code spans."""
+    return set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", page, re.S))))
+
+
+def is_promised(name, pages):
+    """One page shows a top-level name or both a class and its member. Calling a layer is its forward."""
+    path = name.split(".")[1:]
+    own = path[1:] if len(path) > 1 else path
+    return any(set(own) - {"forward", "__call__"} <= page for page in pages)
+
+
 def python_names():
+    pages = [documented(path.read_text("utf-8")) for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))]
     modules = [import_module(f"paddle_fusion{suffix}") for suffix in PUBLIC_MODULES]
     named = [(f"{m.__name__}.{name}", getattr(m, name)) for m in modules for name in sorted(m.__all__)]
-    return [line for name, thing in named for line in _lines(name, thing)]
+    lines = [line for name, thing in named for line in _lines(name, thing)]
+    return [line for line in lines if is_promised(line.partition("(")[0], pages)]
 
 
 PINS = {
