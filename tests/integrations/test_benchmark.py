@@ -1,19 +1,14 @@
+"""The benchmarks print what docs/performance.md shows. No speed is asserted."""
+
 import pytest
 
-
-@pytest.mark.integration
-def test_the_benchmark_runs(run_python, cpu_only):
-    table = run_python("-m", "tools.benchmarks.patched_models", "--quick").stdout
-    assert table.count("≥") == 8
-    assert table.count("| Patched, int8 weights |") == 2  # the crop, and `patch` itself
+from tests.docs.figures import assert_as_documented
 
 
 @pytest.mark.integration
-def test_the_page_benchmark_runs(run_python, cpu_only):
-    table = run_python("-m", "tools.benchmarks.ocr_page", "--quick").stdout
-    assert table.count("| int8 arithmetic |") == 2 and "serial share" in table
-
-
-@pytest.mark.integration
-def test_the_lora_benchmark_runs(run_python, cpu_only):
-    assert "Stock ÷ patched" in run_python("-m", "tools.benchmarks.lora", "--quick").stdout
+@pytest.mark.parametrize(
+    ("module", "sections"),
+    [("patched_models", ["patched-models"]), ("ocr_page", ["ocr-page", "ocr-profile"]), ("lora", ["lora"])],
+)
+def test_a_benchmark_prints_its_documented_tables(run_python, cpu_only, module, sections):
+    assert_as_documented(run_python("-m", f"tools.benchmarks.{module}", "--quick").stdout, *sections)

@@ -1,15 +1,32 @@
+"""The benchmarks print what docs/performance.md shows. No speed is asserted."""
+
 import pytest
+
+from tests.docs.figures import SECTIONS, assert_as_documented, number, outline, tables
 
 
 @pytest.mark.model
-def test_the_page_benchmark_runs(run_python, cpu_only):
+def test_the_page_benchmark_counts_the_bytes_that_a_token_reads(run_python, cpu_only):
     pytest.importorskip("rapidfuzz")
-    tables = run_python("-m", "tools.benchmarks.page", "--quick").stdout
-    assert (tables.count("≥"), tables.count("≤")) == (2, 2)
-    assert "| int8 | 192 |" in tables  # 164 million weights, and 1200 tokens of 23,040 bytes
+    (page,), _, reading, batches = tables(run_python("-m", "tools.benchmarks.page", "--quick").stdout)
+    assert number(page["Whole command, s"]) > number(page["First token, s"]) > 0
+    assert [row["Rows"] for row in batches] == ["1", "4", "12", "20"]
+    # 164 million weights, and 1200 tokens of 23,040 bytes
+    assert [number(row["MB a token"]) for row in reading] == pytest.approx([355.5, 192], abs=1)
+    for row in reading:
+        share = number(row["MB a token"]) * number(row["Tokens/s"]) / number(row["Read limit, GB/s"]) / 1000
+        assert number(row["Share"]) == pytest.approx(share, rel=0.05, abs=0.01)
 
 
 @pytest.mark.slow
-def test_the_experts_benchmark_runs(run_python, cpu_only):
-    tables = run_python("-m", "tools.benchmarks.experts", "--quick").stdout
-    assert (tables.count("| int8 arithmetic |"), tables.count("≤")) == (2, 4)
+def test_the_experts_benchmark_prints_its_documented_tables(run_python, cpu_only):
+    assert_as_documented(run_python("-m", "tools.benchmarks.experts", "--quick").stdout, "experts")
+
+
+@pytest.mark.slow
+def test_the_generation_benchmark_agrees_with_pytorch(run_python, cpu_only):
+    pytest.importorskip("torch")
+    output = run_python("-m", "tools.benchmarks.generation", "--quick").stdout
+    assert outline(output)[0] == outline(SECTIONS["generation"]["figures"])[0]
+    pytorch, float32, *_ = tables(output)[0]
+    assert number(float32["Perplexity"]) == pytest.approx(number(pytorch["Perplexity"]), rel=1e-3)
