@@ -6,6 +6,7 @@ A Python name is promised, and so pinned, only if the code of the README or a do
 import enum
 import inspect
 import re
+from collections import ChainMap
 from importlib import import_module
 from pathlib import Path
 
@@ -45,7 +46,8 @@ def _lines(name, thing):
     lines = [name + _parameters(thing.__init__ if "__init__" in vars(thing) else thing)]
     if ".integrations." in name:  # a rule is only constructed; `patch` calls its methods
         return lines
-    own = {x: value for x, value in vars(thing).items() if not x.startswith("_") or x == "__call__"}
+    bases = [vars(base) for base in thing.__mro__ if base.__module__.startswith("paddle_fusion")]
+    own = {x: value for x, value in ChainMap(*bases).items() if not x.startswith("_") or x == "__call__"}
     methods = [x for x, value in own.items() if inspect.isroutine(value) or isinstance(value, property)]
     return lines + [line for x in sorted(methods) for line in _lines(f"{name}.{x}", getattr(thing, x))]
 
