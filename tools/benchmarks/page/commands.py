@@ -33,8 +33,8 @@ print(f"\\n{time.perf_counter() - start} {resource.getrusage(resource.RUSAGE_CHI
 _READY = f"""
 import paddle, time
 start = time.perf_counter()
-from paddle_fusion.cli.generate.command import Engine, SmolVLM
-model = SmolVLM({MODEL!r}, compute_dtype="int8")
+from paddle_fusion.cli.generate.command import Engine, load
+model = load({MODEL!r}, compute_dtype="int8")
 Engine(model.spec, model.weights)
 print(time.perf_counter() - start)
 """
