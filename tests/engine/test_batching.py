@@ -1,21 +1,27 @@
 """Who runs when: admission, chunks, the bounded cache, streaming and cancelling."""
 
 import gc
-import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
 from paddle_fusion.engine import Request
-from paddle_fusion.ops.decoder import DecoderStep
+from paddle_fusion.nn import PagedKVCache
+from paddle_fusion.ops.decoder import Decoder, DecoderStep
 from tests.engine.tiny import exact_answer, tiny_engine, varied_requests
 
 
 @pytest.fixture
 def steps(monkeypatch):
-    """(tokens, rows) of each step."""
-    sizes, run = [], DecoderStep.run
-    monkeypatch.setattr(DecoderStep, "run", lambda *a: sizes.append((len(a[0]), len(a[8]))) or run(*a))
+    """(tokens, sequences) of each step."""
+    sizes, append = [], PagedKVCache.append
+
+    def counted(cache, counts):
+        sizes.append((sum(counts.values()), len(counts)))
+        return append(cache, counts)
+
+    monkeypatch.setattr(PagedKVCache, "append", counted)
     return sizes
 
 
@@ -125,17 +131,34 @@ def test_two_threads_share_an_engine():
 
 
 def test_nothing_keeps_a_dropped_engines_memory():
-    engine = tiny_engine()
-    engine.generate([Request([1], max_new_tokens=2)])
-    decoder = weakref.ref(engine._stepper._decoder)
+    def holders():
+        """Of the weights and of the cache."""
+        return [sum(type(x) is kind for x in gc.get_objects()) for kind in (Decoder, PagedKVCache)]
+
+    gc.collect()
     gc.disable()
     try:
+        before, engine = holders(), tiny_engine()
+        engine.generate([Request([1], max_new_tokens=2)])
+        assert holders() == [count + 1 for count in before]
         del engine
-        assert decoder() is None
+        assert holders() == before
     finally:
         gc.enable()
 
 
-def test_the_cache_is_bfloat16_only_where_compute_dtype_permits():
-    modes = [{}, {"weight_dtype": "int8"}, {"compute_dtype": "int8"}, {"compute_dtype": "bfloat16"}]
-    assert [tiny_engine(**mode)._cache.dtype for mode in modes] == ["float32"] * 2 + ["bfloat16"] * 2
+@pytest.mark.parametrize(
+    ("mode", "dtype"),
+    [
+        ({}, "float32"),
+        ({"weight_dtype": "int8"}, "float32"),
+        ({"compute_dtype": "int8"}, "bfloat16"),
+        ({"compute_dtype": "bfloat16"}, "bfloat16"),
+    ],
+    ids=str,
+)
+def test_the_cache_is_bfloat16_only_where_compute_dtype_permits(mode, dtype):
+    with mock.patch.object(PagedKVCache, "append", autospec=True, side_effect=PagedKVCache.append) as append:
+        tiny_engine(**mode).generate([Request([1], max_new_tokens=1)])
+    cache, _ = append.call_args.args
+    assert cache.dtype == dtype
