@@ -15,6 +15,13 @@ ROOT = Path(__file__).parents[1]
 ON_CPU = pf.get_env_device() == "cpu"
 
 
+def pytest_configure():
+    """Tests and their child processes take one thread unless they ask for more: several may run at once."""
+    if not os.environ.get("PADDLE_FUSION_NUM_THREADS"):
+        os.environ["PADDLE_FUSION_NUM_THREADS"] = "1"
+        pf.set_num_threads(1)
+
+
 @pytest.fixture
 def cpu_only():
     if not ON_CPU:

@@ -93,6 +93,7 @@ def test_absent_device_is_an_error_that_lists_those_present(build, monkeypatch, 
     assert chosen == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plugin", "request_", "expected"),
     [

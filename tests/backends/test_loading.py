@@ -48,6 +48,7 @@ def on_npu(simulate, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_libraries_load_late_by_full_path_once_and_past_a_broken_one(on_npu, tmp_path):
     """PaddleX's fault 10: it loads by bare name, and one failure silently skips the rest."""
     root = Path(shutil.copytree(plugin_folder("npu"), tmp_path / "npu"))
@@ -60,6 +61,7 @@ def test_libraries_load_late_by_full_path_once_and_past_a_broken_one(on_npu, tmp
     assert f"fused_rope is not registered: {broken} failed to register" in facts["text"]
 
 
+@pytest.mark.slow
 def test_unset_variable_costs_the_custom_ops_alone(on_npu):
     facts = on_npu("del os.environ['CUSTOM_DEVICE_ROOT']")
     assert facts["lost"] == {"rms_norm", "rope", "attention"}
@@ -68,6 +70,7 @@ def test_unset_variable_costs_the_custom_ops_alone(on_npu):
     assert reason in facts["text"]
 
 
+@pytest.mark.slow
 def test_unknown_signature_is_never_called(on_npu):
     facts = on_npu(SIMULATED_NPU_ATTENTION="D", CUSTOM_DEVICE_BLACK_LIST="tanh,swiglu")
     assert facts["lost"] == {"attention", "swiglu"}

@@ -8,21 +8,14 @@ from tests.backends.on_device.contract import dtypes_of
 from tools.simulated_device.devices import DEVICES
 
 PLUGINS = ("npu", "mlu", "gcu", "intel_hpu")
-QUICK = (*PLUGINS, "gpu")
 PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "no:hypothesispytest")
 ON_DEVICE = "tests/backends/on_device"
-
-
-@pytest.mark.parametrize("device", QUICK)
-def test_quick_tests_on_device(simulate, device):
-    simulate(device, *PYTEST, ON_DEVICE)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_case_on_device(simulate, device):
-    markers = "slow" if device in QUICK else "not integration"
-    simulate(device, *PYTEST, ON_DEVICE, "-m", markers)
+    simulate(device, *PYTEST, ON_DEVICE, "-m", "not integration")
 
 
 @pytest.mark.integration

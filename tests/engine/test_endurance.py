@@ -5,6 +5,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 
 from paddle_fusion.core.dispatch import forget_decisions
 from tests.engine.tiny import tiny_engine, varied_requests
@@ -75,6 +76,7 @@ def endure():
     return cancelled, engine.pages_in_use, objects_after - objects, mib_after - mib
 
 
+@pytest.mark.slow
 def test_2000_requests_from_two_threads_leave_nothing_behind(native, run_python):
     cancelled, pages, new_objects, new_mib = json.loads(run_python("-c", ENDURANCE).stdout)
     assert cancelled > 100 and pages == 0

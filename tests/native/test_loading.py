@@ -14,7 +14,7 @@ import pytest
 from paddle_fusion.native import build, custom_ops, loader, locations
 from tests.native.installed import ROOT, Installed, compile_cxx, finish
 
-pytestmark = pytest.mark.usefixtures("native")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("native")]
 
 PROBE = """
 import json, sys, warnings, paddle

@@ -38,6 +38,7 @@ print(json.dumps(report))
 """
 
 
+@pytest.mark.slow
 def test_spoilt_arguments_raise_and_never_crash(run_python):
     done = run_python("-m", "tests.native.mutate", ROUNDS, check=False)
 
