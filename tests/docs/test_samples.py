@@ -1,68 +1,74 @@
-"""Runs the Python blocks of the README and the docs. The blocks of one file share a namespace, in order.
+"""Runs the Python samples of the README and the docs as they are typed, each page in a new process.
 
-`<!-- pytest: model -->` or `<!-- pytest: integration -->` on the line before a block gives it that marker:
-it then runs after the file's unmarked blocks that precede it. `<!-- pytest: skip -->` is only compiled.
+A sample that needs PaddleX, PaddleFormers or a download runs alone.
 """
 
+import os
 import re
-import textwrap
+import sysconfig
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^(?: *<!-- pytest: (\w+) -->\n+)? *```python\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
+from tests.docs import ocr_models
+from tests.docs.pages import BLOCK, NOT_CODE, PAGES, PYTHON, SHELL, blocks, needs, plain_script
 
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
-def blocks_of(text):
-    """(marker or None, code), the code moved down to its own line numbers."""
-    return [
-        (block[1], "\n" * text.count("\n", 0, block.start(2)) + textwrap.dedent(block[2]))
-        for block in BLOCK.finditer(text)
-    ]
-
-
-def script_for(page, marker):
-    blocks = blocks_of(page.read_text())
-    last = max(i for i, (own, _) in enumerate(blocks) if own == marker)
-    chosen = [code for own, code in blocks[: last + 1] if own in (None, marker)]
-    lines = [""] * max(code.count("\n") for code in chosen)
-    for code in chosen:
-        for number, line in enumerate(code.splitlines()):
-            lines[number] = line or lines[number]
-    return "\n".join(lines)
+# Runs after a sample that reads "page.png".
+THE_PAGE_WAS_READ_NATIVELY = """
+(page,) = pages
+assert [(x.label, bool(x.content)) for x in page["parsing_res_list"]] == [
+    ("paragraph_title", True), ("text", True)
+]
+with pf.record_backends() as served:
+    pipeline.predict("page.png", max_new_tokens=2)
+assert {("attention", "cpu"), ("decoder_step", "cpu")} <= set(served), served
+assert {backend for _, backend in served} == {"cpu"}, served
+"""
 
 
 def samples():
     for page in PAGES:
-        for marker in dict.fromkeys(own for own, _ in blocks_of(page.read_text()) if own != "skip"):
-            marks = [getattr(pytest.mark, marker)] if marker else []
-            yield pytest.param(page, marker, marks=marks, id=f"{page.name}-{marker or 'plain'}")
+        text = page.read_text("utf-8")
+        if script := plain_script(text):
+            yield pytest.param(script, id=page.name)
+        for code in filter(needs, blocks(text, PYTHON)):
+            line = len(code) - len(code.lstrip("\n"))
+            yield pytest.param(code, marks=needs(code), id=f"{page.name}:{line}")
 
 
-@pytest.mark.parametrize(("page", "marker"), list(samples()))
-def test_the_samples_run(page, marker, tmp_path, run_python):
-    script = tmp_path / f"sample_{page.stem}.py"  # a file, since `to_static` reads a function's source
-    script.write_text(script_for(page, marker))
-    in_its_folder = (
-        "import os, runpy, sys; os.chdir(sys.argv[1]); runpy.run_path(sys.argv[2], None, '__main__')"
-    )
-    run_python("-c", f"import sys; sys.path[0] = {str(ROOT)!r}; {in_its_folder}", tmp_path, script)
+@pytest.mark.docs
+@pytest.mark.parametrize("code", list(samples()))
+def test_the_sample_runs(code, folder, shell, tmp_path, offline):
+    variables = {"PADDLE_FUSION_NUM_THREADS": ""}  # the default count
+    if pytest.mark.model not in needs(code):
+        variables |= offline
+    if "PaddleOCRVL" in code:
+        variables["PADDLE_PDX_CACHE_HOME"] = str(ocr_models.write_cache(tmp_path / "paddlex"))
+        code += THE_PAGE_WAS_READ_NATIVELY
+    (folder / "sample.py").write_text(code, "utf-8")
+    shell("python sample.py", **variables)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_block_is_found_and_compiles(page):
-    text = page.read_text()
-    blocks = blocks_of(text)
-    assert len(blocks) == len(re.findall(r"```py", text, re.IGNORECASE))
-    assert sum(marker is not None for marker, _ in blocks) == text.count("<!-- pytest")
-    for _, code in blocks:
+@pytest.mark.docs
+def test_the_samples_get_the_native_kernels_and_in_ci_the_wheel(shell):
+    code = "from paddle_fusion.native import loader; print(loader.folder); raise SystemExit(loader.failure())"
+    kernels = Path(shell(f"python -c '{code}'").stdout.strip())
+    assert not os.environ.get("CI") or kernels.is_relative_to(Path(sysconfig.get_path("platlib")).resolve())
+
+
+@each_page
+def test_every_block_is_in_a_language_that_is_run(page):
+    text = page.read_text("utf-8")
+    assert not re.search("```|~~~", BLOCK.sub("", text))
+    assert {block[1] for block in BLOCK.finditer(text)} <= {*PYTHON, *SHELL, *NOT_CODE}
+    for code in blocks(text, PYTHON):
         compile(code, page, "exec")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@each_page
 def test_relative_links_lead_to_files(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!\w+:)([^)#\s]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []

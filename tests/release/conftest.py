@@ -1,5 +1,6 @@
 """The release's files, built once from a copy of the working tree, and fresh environments for them."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -33,7 +34,9 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def distributions(repository, tmp_path_factory):
-    """`build` makes the sdist, and the wheel from that."""
+    """`build` makes the sdist, and the wheel from that. CI has made them already."""
+    if folder := os.environ.get("PADDLE_FUSION_TEST_DIST"):
+        return Path(folder)
     builder = Environment(tmp_path_factory.mktemp("builder"))
     builder.install("build")
     builder.run("pyproject-build", "--outdir", "dist", repository)
