@@ -19,26 +19,6 @@ from paddle_fusion.ops.linear import GATED, Operands
 
 
 @dataclass(frozen=True)
-class BorrowedLinear:
-    """Stands for a `FusedLinear` where the operands belong to another model's layers."""
-
-    held: Operands
-    activation: str | None = None
-    compute_dtype: str | None = None
-
-    @property
-    def in_features(self) -> int:
-        return self.held[0][0].in_features
-
-    @property
-    def out_features(self) -> int:
-        return sum(weight.out_features for weight in self.held[0]) // (2 if self.activation else 1)
-
-
-Projection = FusedLinear | BorrowedLinear
-
-
-@dataclass(frozen=True)
 class LayerWeights:
     """The norms are RMSNorm weights. `qkv` gives q, k and v, and `gate_up` applies "swiglu" or "geglu".
 
@@ -47,11 +27,11 @@ class LayerWeights:
     """
 
     attention_norm: Tensor
-    qkv: Projection
-    out: Projection
+    qkv: FusedLinear
+    out: FusedLinear
     mlp_norm: Tensor
-    gate_up: Projection | None = None
-    down: Projection | None = None
+    gate_up: FusedLinear | None = None
+    down: FusedLinear | None = None
     _: KW_ONLY
     moe: FusedMoE | Mixture | None = None
     image_moe: FusedMoE | None = None
@@ -68,7 +48,7 @@ class DecoderWeights:
     embedding: Tensor
     layers: Sequence[LayerWeights]
     norm: Tensor
-    head: Projection
+    head: FusedLinear
 
     def __post_init__(self) -> None:
         checks.tensor("embedding", self.embedding, ranks=(2,))
@@ -176,12 +156,12 @@ def _norm(name: str, weight: Tensor, hidden: int, optional: bool = False) -> Ten
 
 
 def _operands(
-    name: str, layer: Projection | None, inputs: int, outputs: int | None, activation: str | None = None
+    name: str, layer: FusedLinear | None, inputs: int, outputs: int | None, activation: str | None = None
 ) -> Operands:
-    if not isinstance(layer, Projection):
+    if not isinstance(layer, FusedLinear):
         raise TypeError(f"{name} is a {type(layer).__name__}; expected a FusedLinear")
     found = layer.in_features, layer.out_features, layer.activation
     expected = inputs, outputs or layer.out_features, activation
     if found != expected:
         raise ValueError(f"{name} has (in_features, out_features, activation) {found}; expected {expected}")
-    return layer.held if isinstance(layer, BorrowedLinear) else layer._operands()
+    return layer.operands()

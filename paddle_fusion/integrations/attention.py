@@ -22,7 +22,8 @@ from paddle_fusion.integrations.norms import FusedNorm
 from paddle_fusion.integrations.past import cache_after, pair_of
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.probes import GrowingCache, Probe, Tokens
-from paddle_fusion.nn.model_linears import FusedView
+from paddle_fusion.nn.model_linears import project
+from paddle_fusion.nn.packed import compute_dtype_of
 from paddle_fusion.ops.head_norms import HeadNorms
 from paddle_fusion.ops.merged_qkv import split_merged
 from paddle_fusion.ops.rope import rope_qkv
@@ -64,24 +65,12 @@ class DecoderAttention:
             raise Declined(f"its projections do not divide into heads of {size}")
         scales = [getattr(layer, name, None) for name in ("scaling", "scale", "softmax_scale")]
         scales = [*(x for x in scales if isinstance(x, float)), None]
-        groups = dict.fromkeys([self.groups(layer), kv_heads if len(names) == 2 else 1])
+        groups = dict.fromkeys([1, kv_heads if len(names) == 2 else 1])
         ways = (False, False), (True, False), (False, True), (True, True)  # causal, packed
         return [
             FusedAttention(self, names, heads, kv_heads, size, count, scale, *way)
             for count, scale, way in product(groups, scales, ways)
         ]
-
-    def groups(self, layer: Layer) -> int:
-        """How many [q | k | v] runs the projection's output has."""
-        return 1
-
-    def dropout(self, layer: Layer) -> float:
-        """In training, a layer with dropout runs its own forward."""
-        return 0.0
-
-    def needs_stock(self, call: Call) -> bool:
-        """The fused kernel never holds the attention weights."""
-        return bool(call.get("output_attentions"))
 
     def read_tables(self, layer: Layer, source: Any, qkv: Tensor) -> rotary.Tables:
         return self.tables(layer, source)
@@ -217,7 +206,7 @@ class FusedAttention(Form):
         return len(shape), tables, mask, indices, get("cu_seqlens") is None, past, bool(get("use_cache"))
 
     def accepts(self, layer: Layer, call: Call) -> bool:
-        if self.rule.needs_stock(call) or (layer.training and self.rule.dropout(layer)):
+        if call.get("output_attentions"):  # the fused kernel never holds the attention weights
             return False
         if self.packed and call.x.ndim == 3 and call.x.shape[0] != 1:
             return False
@@ -229,8 +218,8 @@ class FusedAttention(Form):
 
     def output_and_pair(self, layer: Layer, call: Call) -> tuple[Tensor, Any]:
         rule, layout, x = self.rule, self.rule.cache_layout, call.x
-        project, output = FusedView(layer, *self.weights[:-1]), FusedView(layer, self.weights[-1])
-        qkv = project(x if x.ndim == 3 else x[None], norm=call.norm)
+        *inputs, output = (layer._sub_layers[name] for name in self.weights)
+        qkv = project(inputs, x if x.ndim == 3 else x[None], None, call.norm)
         source, past, call.causal = call.get(rule.positions), rule.past(layer, call), self.causal
         cos, sin = (None, None) if source is None else rule.read_tables(layer, source, qkv)
         split: dict[str, Any] = {
@@ -239,7 +228,7 @@ class FusedAttention(Form):
             "interleaved": rule.interleaved,
             **self.head_norms(layer),
         }
-        scores: dict[str, Any] = {"scale": self.scale, "compute_dtype": project.compute_dtype()}
+        scores: dict[str, Any] = {"scale": self.scale, "compute_dtype": compute_dtype_of(inputs[0])}
         if (
             rule.caches_in_place(layer, call)
             and not self.packed
@@ -262,4 +251,4 @@ class FusedAttention(Form):
             k, v = (relayout(y, layout, "bshd") for y in pair)
             packed = AttentionMask(causal=self.causal, offsets=call["cu_seqlens"]) if self.packed else None
             out = attend(q, k, v, packed or rule.sight(layer, call, qkv, k.shape[1], True), **scores)
-        return output(out if x.ndim == 3 else out[0], call.residual), pair
+        return project([output], out if x.ndim == 3 else out[0], call.residual), pair

@@ -18,6 +18,7 @@ from paddle_fusion.integrations.mlp import FusedMLP
 from paddle_fusion.integrations.norms import FusedNorm
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.probes import Probe
+from paddle_fusion.nn.packed import weights_in
 from paddle_fusion.ops.linear import Norm, epilogue, normalised
 
 
@@ -75,16 +76,10 @@ class FusedBlock(Form):
 
 @dataclass(frozen=True)
 class DecoderBlock:
-    """For a pre-norm block of attention and an MLP.
-
-    What it returns is read from the block itself, so these two fields have no effect.
-    """
-
-    returns_cache: bool = True
-    in_tuple: bool = False
+    """For a pre-norm block of attention and an MLP."""
 
     def plan(self, layer: Layer, plan: Plan) -> str:
-        parts = {name: x for name, x in layer._sub_layers.items() if x is not None and x.parameters()}
+        parts = {name: x for name, x in layer._sub_layers.items() if x is not None and weights_in(x)}
         for name, part in parts.items():
             if part not in plan.proofs:
                 raise Declined(f"its {name} is not fused")

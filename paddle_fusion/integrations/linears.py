@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 
 from paddle import Tensor, nn
 
-from paddle_fusion.core.tensors import needs_gradient
 from paddle_fusion.integrations.form import Call, Declined, Form, Signature
 from paddle_fusion.integrations.plan import Plan, decline_if_parallel
 from paddle_fusion.integrations.probes import Probe, Rows
-from paddle_fusion.nn import watched
-from paddle_fusion.nn.model_linears import packed_weight, why_not_plain
-from paddle_fusion.nn.packed import PackedLayer, operands_of
-from paddle_fusion.ops.linear import Operands, linear
-from paddle_fusion.ops.weight import row_major
+from paddle_fusion.integrations.serving import is_hooked
+from paddle_fusion.nn.frozen import FrozenWeight
+from paddle_fusion.nn.model_linears import why_not_plain
+from paddle_fusion.nn.packed import frozen_weights, operands_of, thaw, weight_of, weights_in
+from paddle_fusion.ops.linear import linear
+
+_HOLDS_UPDATE = "holds_lora_update"  # marks a parameter into which LoRA was merged after it had been packed
 
 
 def present(layer: nn.Layer, *choices: tuple[str, ...]) -> tuple[str, ...]:
@@ -28,7 +29,7 @@ def present(layer: nn.Layer, *choices: tuple[str, ...]) -> tuple[str, ...]:
 
 def shape_of(layer: nn.Layer, projection: str) -> list[int]:
     """[in, out], which under an adapter is that of the largest weight."""
-    shapes = [list(x.shape) for x in layer._sub_layers[projection].parameters() if x.ndim == 2]
+    shapes = [list(x.shape) for x in weights_in(layer._sub_layers[projection]).values() if x.ndim == 2]
     if not shapes:
         raise Declined(f"its {projection} has no matrix of weights")
     return max(shapes, key=lambda shape: shape[0] * shape[1])
@@ -39,18 +40,30 @@ class Linear:
     gated: bool = False
 
     def plan(self, layer: nn.Layer, plan: Plan) -> str:
-        weight, packed = layer._parameters["weight"], packed_weight(layer)
-        weight_dtype = plan.weight_dtype or (packed and packed.weight_dtype)
-        if weight not in plan.tied and "lora_A" in layer._parameters:
+        is_tied = bool(plan.sharers(layer))
+        if not is_tied and "lora_A" in layer._parameters:
             description = plan.fuse(layer, [FusedLoRA()])
+            plan.replace(
+                layer, **{name: _merge_unrounded for name in ("merge", "unmerge") if hasattr(layer, name)}
+            )
         elif reason := why_not_plain(layer):
             raise Declined(reason)
         else:
             description = "fused linear"
-        plan.pack(layer, weight not in plan.tied, self.gated and not why_not_plain(layer))
-        if weight in plan.tied:
-            return f"{description}, on a shared weight that is not narrowed"
-        return f"{description}, {weight_dtype} weights" if weight_dtype else description
+            plan.linears.append(layer)
+        if is_tied:
+            return f"{description}, on a shared weight that is not packed"
+        if plan.weight_dtype and hasattr(weight_of(layer), _HOLDS_UPDATE):
+            return f"{description}, not packed again: rounding would erase the LoRA update merged into it"
+        return description + plan.pack(layer, gated=self.gated and not why_not_plain(layer))
+
+
+def _merge_unrounded(layer: nn.Layer, merge: Callable[[], None]) -> None:
+    """An update is mostly below half a step of the packed values, so the sum has to be in full precision."""
+    if frozen_weights(layer):
+        thaw([layer])
+        setattr(layer.weight, _HOLDS_UPDATE, True)
+    merge()
 
 
 @dataclass(frozen=True)
@@ -59,10 +72,10 @@ class FusedLoRA(Form):
 
     description = "fused linear under LoRA"
     weights = ("weight", "bias", "lora_A", "lora_B")
-    follows = ("merged", "disable_lora", "scaling", "lora_dropout", "name", "_packed", "operands", "settle")
+    follows = ("merged", "disable_lora", "scaling", "lora_dropout", "name")
 
     def probes(self, layer: nn.Layer, signature: Signature) -> Iterable[Probe]:
-        rows = Rows((2, 3), layer._parameters["weight"].shape[0])
+        rows = Rows((2, 3), weight_of(layer).shape[0])
         off = [replace(rows, settings={(name,): True}) for name in self.follows[:2] if hasattr(layer, name)]
         return [replace(rows, settings={(name,): False for x in off for (name,) in x.settings}), *off]
 
@@ -74,7 +87,7 @@ class FusedLoRA(Form):
         if self.kind(layer, call) == (False, False):
             dropped = layer.lora_dropout(x) if hasattr(layer, "lora_dropout") else x
             adapted = dropped @ layer.lora_A @ layer.lora_B * layer.scaling
-        return linear(x, PackedLayer.operands(layer, "weight", "bias"), adapted)
+        return linear(x, operands_of(layer), adapted)
 
 
 @dataclass(frozen=True)
@@ -84,31 +97,21 @@ class FusedHead(Form):
     transposed: bool
     description = "fused linear"
     weights = ("weight", "bias")
+    arguments = ("tensor_parallel_output",)  # a head that is not split has nothing to gather
 
     def probes(self, layer: nn.Layer, signature: Signature) -> Iterable[Probe]:
         return [Rows(shape, layer.weight.shape[self.transposed]) for shape in ((1, 4), (4,))]
 
-    def operands(self, layer: nn.Layer) -> Operands:
-        weight, bias = layer._parameters["weight"], layer._parameters.get("bias")
-        if isinstance(weight, watched.WatchedParameter) and not needs_gradient(weight):
-            watched.follow_writes(weight)
-            return operands_of(weight.packed, bias)
-        return (row_major(weight.T if self.transposed else weight),), (bias,)
-
-    def accepts(self, layer: nn.Layer, call: Call) -> bool:
-        return not (self.transposed and needs_gradient(layer.weight))
-
     def run(self, layer: nn.Layer, call: Call) -> Tensor:
-        weight = layer._parameters["weight"]
-        if self.transposed and not isinstance(weight, watched.WatchedParameter):
-            y = call.x.matmul(weight, transpose_y=True)  # in a proof: turning the weight would take a second
+        if self.transposed and not isinstance(layer.weight, FrozenWeight):
+            y = call.x.matmul(layer.weight, transpose_y=True)  # transposing the weight would take a second
             return y if (bias := layer._parameters.get("bias")) is None else y + bias
-        return linear(call.x, self.operands(layer))
+        return linear(call.x, operands_of(layer))
 
 
 @dataclass(frozen=True)
 class Head:
-    """Its weight has to stay, since an embedding may share it, so a narrow one is a copy."""
+    """An embedding that shares its weight is frozen with it, and goes on reading the unrounded values."""
 
     transposed: bool = False  # for a layer with no `transpose_y`
 
@@ -117,18 +120,10 @@ class Head:
 
     def plan(self, layer: nn.Layer, plan: Plan) -> str:
         decline_if_parallel(layer)
-        weight, transposed = layer.weight, self.form(layer).transposed
-        packed = vars(weight).get("packed")
-        if transposed and not (packed or plan.weight_dtype):
+        form = self.form(layer)
+        can_pack = all(isinstance(x, nn.Embedding) and not is_hooked(x) for x in plan.sharers(layer))
+        if form.transposed and not (frozen_weights(layer) or (can_pack and plan.weight_dtype)):
             raise Declined(
-                "Paddle's matmul reads a [vocabulary, hidden] weight in place; ours needs a weight_dtype"
+                "Paddle's matmul reads a [vocabulary, hidden] weight in place; ours needs it packed"
             )
-        description = plan.fuse(layer, [FusedHead(transposed)])
-        if plan.weight_dtype:
-            values = watched.values_of(weight)
-            packed = watched.PackedCopy(
-                values.t() if transposed else values, plan.weight_dtype, plan.compute_dtype
-            )
-            packed.replaces_source, packed.transposed = False, transposed
-            plan.copies.append((weight, packed))
-        return f"{description}, on a {packed.weight_dtype} copy of the weight" if packed else description
+        return plan.fuse(layer, [form]) + (plan.pack(layer, transposed=form.transposed) if can_pack else "")

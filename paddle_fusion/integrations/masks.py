@@ -31,9 +31,6 @@ class AttentionMask:
     offsets: Tensor | None = None
 
 
-Sight = AttentionMask  # the name under which an override of `DecoderAttention.sight` may import it
-
-
 def attend(q: Tensor, k: Tensor, v: Tensor, visible: AttentionMask, **options: Any) -> Tensor:
     """[B, S, H, D] -> [B, S, H * D]"""
     if visible.offsets is None:

@@ -11,18 +11,17 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_fusion.core.precision import narrow, widen
-from paddle_fusion.core.tensors import needs_gradient
 from paddle_fusion.integrations.form import Call, Declined, Form, Signature
 from paddle_fusion.integrations.mlp import FusedMLP
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.probes import Probe, Rows
+from paddle_fusion.integrations.serving import is_hooked
 from paddle_fusion.integrations.twin import is_projection
-from paddle_fusion.nn import watched
-from paddle_fusion.nn.model_linears import FusedView
+from paddle_fusion.nn.model_linears import merged_operands
+from paddle_fusion.nn.packed import operands_of, weight_of
 from paddle_fusion.ops.decoder import Mixture
 from paddle_fusion.ops.linear import GATED, Operands, epilogue, linear, normalised
 from paddle_fusion.ops.moe import Expert, Routing, mix_experts, route
-from paddle_fusion.ops.weight import row_major
 
 ROUTERS = ("gate", "router")
 _SHARED = ("shared_experts", "shared_expert")
@@ -45,7 +44,7 @@ class FusedMixture(Form):
     description = "routing, and tokens sorted by expert"
 
     def probes(self, layer: nn.Layer, signature: Signature) -> Iterable[Probe]:
-        width = layer._sub_layers[self.weights[0]].parameters()[0].shape[0]
+        width = weight_of(layer._sub_layers[self.weights[0]]).shape[0]
         return [Rows(shape, width, (1, 0.3, 3)) for shape in ((2, 5), (7,))]
 
     def accepts(self, layer: nn.Layer, call: Call) -> bool:
@@ -91,44 +90,19 @@ class FusedMixture(Form):
 
     def _count(self, layer: nn.Layer) -> int:
         experts = layer._sub_layers[self.weights[1]]
-        return len(experts) if self.expert else experts._parameters[_STACKS[0]].shape[0]
+        return len(experts) if self.expert else weight_of(experts, _STACKS[0]).shape[0]
 
     def _router(self, layer: nn.Layer) -> Operands | None:
         router = layer._sub_layers[self.weights[0]]
-        if is_projection(router):
-            return FusedView(layer, self.weights[0]).operands()
-        return (row_major(router._parameters["weight"]),), (None,)
+        return merged_operands([router]) if is_projection(router) else operands_of(router, bias_name="")
 
     def _operands(self, layer: nn.Layer, index: int) -> Expert:
         experts, index = layer._sub_layers[self.weights[1]], int(index)
         if self.expert:
-            first, second = (view.operands() for view in self.expert.views(experts[index]))
+            first, second = self.expert.operands(experts[index])
         else:
-            first, second = (_slice_of(experts._parameters[name], index) for name in _STACKS)
+            first, second = (operands_of(experts, name, index=index) for name in _STACKS)
         return first, second  # type: ignore[return-value]
-
-
-class PackedStack(watched.PackedCopy):
-    """A copy of a weight that is [experts, in, out], beside the parameter's own values."""
-
-    rank = 3
-
-    def __init__(self, weight: Tensor, weight_dtype: str, compute_dtype: str | None, gated: bool) -> None:
-        super().__init__(weight, weight_dtype, compute_dtype, gated)
-        self.replaces_source = False
-
-    def store(self, weight: Tensor, name: str = "weight") -> None:
-        self.slices = [
-            watched.PackedCopy(x, self.weight_dtype, self.compute_dtype, self.gated) for x in weight
-        ]
-
-
-def _slice_of(stack: Tensor, index: int) -> Operands:
-    if needs_gradient(stack) or not isinstance(stack, watched.WatchedParameter):
-        return (row_major(stack[index]),), (None,)
-    watched.follow_writes(stack)
-    parts = stack.packed.slices[index].parts  # type: ignore[attr-defined]
-    return parts, (None,) * len(parts)
 
 
 def is_mixture(layer: nn.Layer) -> bool:
@@ -140,9 +114,7 @@ class AnyMixture:
         names = [name for name in (*ROUTERS, "experts", *_SHARED) if layer._sub_layers.get(name) is not None]
         router, experts, *shared = (layer._sub_layers[name] for name in names)
         stacked = experts._parameters.keys() == set(_STACKS)
-        if [x.ndim for x in router.parameters()][:1] != [2] or not (
-            stacked or isinstance(experts, nn.LayerList)
-        ):
+        if getattr(weight_of(router), "ndim", 0) != 2 or not (stacked or isinstance(experts, nn.LayerList)):
             raise Declined("its router and experts are not of a known kind")
         expert = None if stacked else _common_form(list(experts), plan)
         counts = [
@@ -158,14 +130,10 @@ class AnyMixture:
         choices = product(dict.fromkeys(counts), ("softmax", "sigmoid"), (True, False), activations)
         forms = [replace(form, top_k=k, scoring=s, renormalize=r, activation=a) for k, s, r, a in choices]
         description = plan.fuse(layer, forms)
-        if not (stacked and plan.weight_dtype):
+        if not stacked or is_hooked(experts) or any(plan.sharers(experts, name) for name in _STACKS):
             return description
-        for name, stack in experts._parameters.items():
-            values = watched.values_of(stack)
-            plan.copies.append(
-                (stack, PackedStack(values, plan.weight_dtype, plan.compute_dtype, name == _STACKS[0]))
-            )
-        return f"{description}, on a {plan.weight_dtype} copy of the weights"
+        plan.pack(experts, _STACKS[0], gated=True)
+        return description + plan.pack(experts, _STACKS[1])
 
 
 def _common_form(mlps: list[nn.Layer], plan: Plan) -> FusedMLP:

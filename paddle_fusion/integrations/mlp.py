@@ -5,17 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass
 from itertools import permutations
 
+import paddle
 from paddle import Tensor, nn
 
-from paddle_fusion.integrations.form import Call, Form
+from paddle_fusion.integrations.form import Call, Declined, Form
 from paddle_fusion.integrations.linears import present, shape_of
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.twin import is_projection
-from paddle_fusion.nn.model_linears import FusedView
+from paddle_fusion.nn.model_linears import merged_operands, project
+from paddle_fusion.nn.packed import compute_dtype_of, weights_in
 from paddle_fusion.ops.activation import ACTIVATIONS, bias_act
-from paddle_fusion.ops.linear import GATED, Norm, mlp
+from paddle_fusion.ops.linear import GATED, Norm, Operands, mlp
 
 _ACTIVATIONS = [name for name in ACTIVATIONS if name != "identity"]
+_GATES = {"swiglu": "silu", "geglu": "gelu_tanh"}
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,14 @@ class FusedMLP(Form):
     def width(self, layer: nn.Layer) -> int:
         return shape_of(layer, self.weights[0])[0]
 
-    def views(self, layer: nn.Layer) -> tuple[FusedView, FusedView]:
-        *first, last = self.weights
-        return FusedView(layer, *first, activation=self.activation), FusedView(layer, last)
+    def linears(self, layer: nn.Layer) -> tuple[list[nn.Layer], list[nn.Layer]]:
+        """Those before the activation, and the one after it."""
+        linears = [layer._sub_layers[name] for name in self.weights]
+        return linears[:-1], linears[-1:]
+
+    def operands(self, layer: nn.Layer) -> tuple[Operands | None, Operands | None]:
+        first, second = self.linears(layer)
+        return merged_operands(first, self.activation), merged_operands(second)
 
     def run(self, layer: nn.Layer, call: Call) -> Tensor:
         return self.apply(layer, call.x, call.residual, call.norm)
@@ -64,18 +72,20 @@ class FusedMLP(Form):
     def apply(
         self, layer: nn.Layer, x: Tensor, residual: Tensor | None = None, norm: Norm | None = None
     ) -> Tensor:
-        first, second = self.views(layer)
-        if first.compute_dtype() and (inner := first.operands()) and (outer := second.operands()):
-            return mlp(x, inner, outer, residual, self.activation, norm)
-        return second(first(x, norm=norm), residual)
+        first, second = self.linears(layer)
+        if compute_dtype_of(first[0]):
+            inner, outer = self.operands(layer)
+            if inner and outer:
+                return mlp(x, inner, outer, residual, self.activation, norm)
+        return project(second, project(first, x, None, norm, self.activation), residual)
 
 
-def mlp_forms(layer: nn.Layer, *orders: tuple[str, ...]) -> list[Form]:
+def mlp_forms(layer: nn.Layer, *orders: tuple[str, ...]) -> list[FusedMLP]:
     """For each order of the layer's two or three projections in which their shapes fit."""
-    names = [name for name, x in layer._sub_layers.items() if x is not None and x.parameters()]
+    names = [name for name, x in layer._sub_layers.items() if x is not None and weights_in(x)]
     if not orders and len(names) in (2, 3) and all(is_projection(layer._sub_layers[name]) for name in names):
         orders = tuple(permutations(names))
-    forms: list[Form] = []
+    forms = []
     for order in orders:
         *first, (hidden, _) = (shape_of(layer, name) for name in order)
         if first.count(first[0]) == len(first) and len(first) * first[0][1] == 2 * hidden:
@@ -94,19 +104,35 @@ class MLP:
     second: str
 
     def plan(self, layer: nn.Layer, plan: Plan) -> str:
-        return plan.fuse(layer, mlp_forms(layer, present(layer, (self.first, self.second))))
+        forms = mlp_forms(layer, present(layer, (self.first, self.second)))
+        return plan.fuse(layer, _with_activation(forms, layer, self.activation))
 
 
 @dataclass(frozen=True)
 class GatedMLP:
-    """For down(silu(gate(x)) * up(x)). The fields name sublayers; `merged` gives [gate | up] in one."""
+    """For down(activation(gate(x)) * up(x)). The fields name sublayers; `merged` gives [gate | up] in one."""
 
     gate: str = "gate_proj"
     up: str = "up_proj"
     down: str = "down_proj"
     merged: str = "up_gate_proj"
-    activation: str | None = "act_fn"
+    activation: str | None = None
 
     def plan(self, layer: nn.Layer, plan: Plan) -> str:
         order = present(layer, (self.merged, self.down), (self.gate, self.up, self.down))
-        return plan.fuse(layer, mlp_forms(layer, order))
+        return plan.fuse(layer, _with_activation(mlp_forms(layer, order), layer, self.activation))
+
+
+def _with_activation(forms: list[FusedMLP], layer: nn.Layer, name: str | None) -> list[FusedMLP]:
+    """Those whose activation is the layer's sublayer or function of that name."""
+    if name is None:
+        return forms
+    activation = getattr(layer, name, None)
+    if not callable(activation):
+        raise Declined(f"it has no {name}")
+    x = paddle.linspace(-8, 8, 64)[None]
+    y = type(activation).forward(activation, x) if isinstance(activation, nn.Layer) else activation(x)
+    same = {known for known in _ACTIVATIONS if paddle.allclose(bias_act(x, None, known), y, 1e-5, 1e-5)}
+    if not same:
+        raise Declined(f"its {name} is not one of {', '.join(_ACTIVATIONS)}")
+    return [form for form in forms if _GATES.get(form.activation, form.activation) in same]

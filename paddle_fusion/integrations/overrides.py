@@ -7,25 +7,28 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import paddle
+
+from paddle_fusion.nn.packed import InstanceMethod
+
 T = TypeVar("T")
 _BEFORE = "_before_patch"
 
 
-class Override:
-    """Takes the place of `owner`'s method `name`, and calls `function(owner, original method, ...)`.
-
-    Unlike a closure it follows its owner through `copy.deepcopy`, and it has the original signature.
-    """
+class Override(InstanceMethod):
+    """Takes the place of `owner`'s method `name`, and calls `function(owner, original method, ...)`."""
 
     def __init__(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
         self.owner = owner
         self.function = function
         self.shadowed = name in vars(owner)
         self.__wrapped__ = getattr(owner, name)
-        self.__name__ = name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.function(self.owner, self.__wrapped__, *args, **kwargs)
+        original = self.__wrapped__
+        if not paddle.in_dynamic_mode():  # `to_static` rewrites the model's own code, and not ours
+            original = paddle.jit.dy2static.Call(original)
+        return self.function(self.owner, original, *args, **kwargs)
 
 
 def install(owner: Any, name: str, function: Callable[..., Any]) -> None:

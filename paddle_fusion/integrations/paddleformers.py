@@ -5,6 +5,7 @@ Importing this module adds `attention_forward` to PaddleFormers' registry, as "p
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from paddle import Tensor
@@ -18,8 +19,9 @@ from paddle_fusion.integrations.form import Call, Declined, Form
 from paddle_fusion.integrations.generation.rule import Generate
 from paddle_fusion.integrations.linears import Head
 from paddle_fusion.integrations.masks import ROW_INDICES, AttentionMask, attend, mask_of, mask_of_row_indices
-from paddle_fusion.integrations.plan import Rule
+from paddle_fusion.integrations.plan import Plan, Rule
 from paddle_fusion.integrations.recognition import AnyAttention
+from paddle_fusion.nn.packed import thaw
 
 NAME = "paddle_fusion"
 
@@ -114,7 +116,22 @@ def _traps(model: Layer) -> list[str]:
     return [note] * name.startswith(("Qwen2_5_VL", "PaddleOCRVL"))
 
 
+class _LoRAModel:
+    """Taking the adapters off gives each base weight to a new Linear, which takes only a Parameter."""
+
+    def plan(self, model: Layer, plan: Plan) -> str:
+        plan.replace(model, restore_original_model=_restore_original_model)
+        return ""
+
+
+def _restore_original_model(model: Layer, original: Callable[[], Layer]) -> Layer:
+    thaw(layer for layer in model.sublayers() if "lora_A" in layer._parameters)
+    return original()
+
+
 def rule_for(x: Any, class_name: str) -> Rule | None:
+    if class_name == "LoRAModel":
+        return _LoRAModel()
     if class_name == "GenerationMixin" and "lm_head" in x._sub_layers:
         return Generate(_traps, Head(transposed=True))
     return Head(transposed=True) if class_name == "LMHead" else None

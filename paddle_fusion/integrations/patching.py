@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 from paddle import nn
 
 from paddle_fusion.core.device import get_env_device
-from paddle_fusion.core.threads import get_num_threads
 from paddle_fusion.integrations.discovery import contents, is_from_library, is_holder, rule_for, walk
 from paddle_fusion.integrations.form import Declined
 from paddle_fusion.integrations.linears import Linear
@@ -22,8 +21,7 @@ from paddle_fusion.integrations.proof import isolated, reads_weights
 from paddle_fusion.integrations.recognition import recognise_part
 from paddle_fusion.integrations.report import Report
 from paddle_fusion.integrations.twin import is_projection
-from paddle_fusion.nn.model_linears import tied_weights
-from paddle_fusion.nn.packed import dtypes_named
+from paddle_fusion.nn.packed import dtypes_named, weights_in
 from paddle_fusion.ops.compute import arithmetic_for
 from paddle_fusion.ops.linear import GATED
 
@@ -49,8 +47,7 @@ def patch(
     not recognised to rules from `paddle_fusion.integrations`. An error leaves the model as it was.
     """
     found = contents(model)
-    tied = set().union(*(tied_weights(x) for x in found.values() if isinstance(x, nn.Layer)))
-    plan = Plan(*dtypes_named(weight_dtype, compute_dtype), tied)
+    plan = Plan(*dtypes_named(weight_dtype, compute_dtype), _owners(found))
     rules, report = _checked(rules), Report(type(model).__name__)
     seen: set[nn.Layer] = set()
     with isolated():
@@ -59,14 +56,12 @@ def patch(
                 _plan_model(list(walk(path, x, None, seen)), rules, plan, report)
             elif rule := rule_for(x, rules):
                 _plan(path, x, rule, plan, report)
-    if report and get_env_device() == "cpu" and get_num_threads() == 1:
-        plan.notes.append("One thread does the work; paddle_fusion.set_num_threads(n) uses more cores.")
     if report and plan.compute_dtype:
         linears, attention = arithmetic_for(plan.compute_dtype, get_env_device())
         plan.notes.append(
             f"compute_dtype is {plan.compute_dtype}: linears use {linears}; attention uses {attention}."
         )
-    plan.carry_out(_owners(found))
+    plan.carry_out()
     report.notes = list(dict.fromkeys(plan.notes))
     if verbose:
         print(report)
@@ -156,7 +151,7 @@ def _plan_model(
             form: Any = plan.proofs[parent].form if parent in plan.proofs else None
             merged = isinstance(form, FusedMLP) and form.activation in GATED and len(form.weights) == 2
             _plan(path, layer, Linear(merged and layer is getattr(parent, form.weights[0])), plan, report)
-        elif not rules[layer] and layer.parameters() and not isinstance(layer, _CONTAINERS):
+        elif not rules[layer] and weights_in(layer) and not isinstance(layer, _CONTAINERS):
             if layer not in understood and not type(layer).__module__.startswith("paddle.nn."):
                 report.left[path] = f"{kind} is not recognised"
             elif not layer._sub_layers or layer not in understood:

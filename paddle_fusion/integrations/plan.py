@@ -6,20 +6,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from paddle import Tensor
-from paddle.nn import Layer
+from paddle.nn import Layer, Linear
 
 from paddle_fusion.integrations import overrides
 from paddle_fusion.integrations.form import Declined, Form
 from paddle_fusion.integrations.proof import Proof, Prover
 from paddle_fusion.integrations.serving import FusedForward
 from paddle_fusion.integrations.stock_kernels import decline_if_slower
-from paddle_fusion.nn import watched
-from paddle_fusion.nn.merge import MergedLinear
-from paddle_fusion.nn.model_linears import drop_wide_weights, install_packed, packed_copy, restore_linear
-from paddle_fusion.nn.packed import PackedLayer
+from paddle_fusion.native import loader
+from paddle_fusion.nn.frozen import FrozenWeight
+from paddle_fusion.nn.merge import is_merged
+from paddle_fusion.nn.model_linears import PackedLinear, holders_of, use_our_kernel
+from paddle_fusion.nn.packed import UnpackedForward, freeze, thaw, weight_of
 
-_MOVED_BY_PATCH = "_moved_by_patch"  # marks a Linear that `undo` must restore
+_MOVED_BY_PATCH = "_moved_by_patch"  # marks a layer that `undo` must restore
 _PARALLEL_SETTINGS = ("tensor_parallel_degree", "tensor_model_parallel_size")
 
 
@@ -29,15 +29,16 @@ class Rule(Protocol):
 
 
 class Plan:
-    def __init__(self, weight_dtype: str | None, compute_dtype: str | None, tied: set[Tensor]) -> None:
-        self.weight_dtype, self.compute_dtype, self.tied = weight_dtype, compute_dtype, tied
+    def __init__(self, weight_dtype: str | None, compute_dtype: str | None, owners: Sequence[Any]) -> None:
+        self.weight_dtype, self.compute_dtype, self.owners = weight_dtype, compute_dtype, owners
+        self._holders = holders_of(x for x in owners if isinstance(x, Layer))
         self.notes: list[str] = []
         self.prover = Prover()
         self.proofs: dict[Layer, Proof] = {}
         self.methods: list[tuple[Any, str, Callable[..., Any]]] = []
         self.attributes: list[tuple[Any, str, Any]] = []
-        self.copies: list[tuple[Tensor, watched.PackedCopy]] = []  # of parameters that keep their values
-        self._linears: list[tuple[Layer, watched.PackedCopy | None]] = []
+        self.linears: list[Linear] = []  # that move to our kernel
+        self._packed: list[tuple[Layer, str, FrozenWeight]] = []
 
     def fuse(self, layer: Layer, forms: Sequence[Form]) -> str:
         """The layer's forward will run those of `forms` that are proved to match it."""
@@ -53,64 +54,91 @@ class Plan:
 
     def replace(self, owner: Any, **functions: Callable[..., Any]) -> None:
         """Each named method will call its `function(owner, original method, ...)`."""
-        merged = any(isinstance(x, MergedLinear) for x in vars(owner).get("_sub_layers", {}).values())
+        merged = any(is_merged(x) for x in vars(owner).get("_sub_layers", {}).values())
         for name in functions.keys() & vars(owner).keys():
-            if not isinstance(vars(owner)[name], overrides.Override) and not merged:
+            if not isinstance(vars(owner)[name], overrides.Override | UnpackedForward) and not merged:
                 raise Declined(f"it has a {name} of its own")
         self.methods += [(owner, name, function) for name, function in functions.items()]
 
     def fused(self) -> dict[Layer, FusedForward]:
         return {owner: function for owner, _, function in self.methods if isinstance(function, FusedForward)}
 
-    def pack(self, linear: Layer, narrow: bool, gated: bool = False) -> None:
-        dtypes = (self.weight_dtype, self.compute_dtype) if narrow else (None, None)
-        self._linears.append((linear, packed_copy(linear, *dtypes, gated=gated)))
+    def sharers(self, layer: Layer, name: str = "weight") -> list[Layer]:
+        """The other layers that hold this weight."""
+        return [other for other, _ in self._holders[weight_of(layer, name)] if other is not layer]
 
-    def carry_out(self, owners: Sequence[Any]) -> None:
-        """The wide weights are let go only at the end, since a failure has to bring them back."""
-        with _all_or_nothing(owners):
-            for owner in owners:
+    def pack(
+        self, layer: Layer, name: str = "weight", *, gated: bool = False, transposed: bool = False
+    ) -> str:
+        """Packs the weight, in every layer that holds it. -> what the report says of it"""
+        old = weight = weight_of(layer, name)
+        dtypes = (old.weight_dtype, old.compute_dtype) if isinstance(old, FrozenWeight) else None
+        if self.weight_dtype and dtypes != (self.weight_dtype, self.compute_dtype):
+            options = {
+                "gated": gated,
+                "transposed": transposed,
+                "keep_values": bool(self.sharers(layer, name)),
+            }
+            weight = FrozenWeight(old, self.weight_dtype, self.compute_dtype, **options)
+            self._packed += [(*holder, weight) for holder in self._holders[old]]
+        return f", {weight.weight_dtype} weights" if isinstance(weight, FrozenWeight) else ""
+
+    def carry_out(self) -> None:
+        """The full-precision weights are let go only at the end, since a failure has to bring them back."""
+        with _all_or_nothing(self.owners):
+            for owner in self.owners:
                 overrides.remove_all(owner)
-            for linear, copy in self._linears:
-                move_linear(linear, copy)
-            for entry in self.copies:
-                watched.watch(*entry)
+            for linear in self.linears:
+                move_layer(linear)
+            for layer, name, weight in self._packed:
+                move_layer(layer, name, weight)
             for method in self.methods:
                 overrides.install(*method)
             for attribute in self.attributes:
                 overrides.assign(*attribute)
-        drop_wide_weights([linear for linear, copy in self._linears if copy])
+        self._holders.clear()
+        loader.release_free_memory()
 
 
-def move_linear(linear: Layer, copy: watched.PackedCopy | None) -> None:
-    """To our kernel, until `undo`."""
-    if not isinstance(linear, PackedLayer):
-        vars(linear)[_MOVED_BY_PATCH] = True
-    install_packed(linear, copy)
+def move_layer(layer: Layer, name: str = "weight", weight: FrozenWeight | None = None) -> None:
+    """Moves a Linear to our kernel, and gives any layer a packed weight, until `undo`."""
+    if weight is not None or type(layer) is Linear:
+        vars(layer)[_MOVED_BY_PATCH] = True
+    if type(layer) is Linear:
+        use_our_kernel(layer)
+    if weight is not None:
+        weight.replace(weight_of(layer, name))
+        freeze(layer, name, weight)
 
 
 def undo(owners: Sequence[Any]) -> None:
     with _all_or_nothing(owners):
         for owner in owners:
             overrides.remove_all(owner)
-            if vars(owner).pop(_MOVED_BY_PATCH, False):
-                restore_linear(owner)
-            elif not isinstance(owner, PackedLayer):
-                for parameter in vars(owner).get("_parameters", {}).values():
-                    watched.unwatch(parameter)
+        moved = [x for x in owners if vars(x).pop(_MOVED_BY_PATCH, False)]
+        thaw(moved)
+    for layer in moved:
+        if isinstance(layer, PackedLinear) and not is_merged(layer):
+            object.__setattr__(layer, "__class__", Linear)
 
 
 @contextmanager
 def _all_or_nothing(owners: Sequence[Any]) -> Iterator[None]:
     parameters = [x for owner in owners for x in vars(owner).get("_parameters", {}).values() if x is not None]
-    states = [(x, type(x), dict(vars(x))) for x in (*owners, *parameters)]
+    classes = [(x, type(x)) for x in owners]
+    dicts: list[Any] = [
+        *map(vars, (*owners, *parameters)),
+        *(x._parameters for x in owners if isinstance(x, Layer)),
+    ]
+    states = [(x, dict(x)) for x in dicts]
     try:
         yield
     except BaseException:
-        for x, cls, attributes in states:
+        for x, cls in classes:
             object.__setattr__(x, "__class__", cls)
-            vars(x).clear()
-            vars(x).update(attributes)
+        for entries, before in states:
+            entries.clear()
+            entries.update(before)
         raise
 
 

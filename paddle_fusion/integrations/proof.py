@@ -22,7 +22,7 @@ from paddle_fusion.core.tensors import beside
 from paddle_fusion.integrations.form import Declined, Form, Layout, Signature
 from paddle_fusion.integrations.probes import Probe, noise
 from paddle_fusion.integrations.twin import Path, Twin, absorbed, follow
-from paddle_fusion.nn.model_linears import packed_weight
+from paddle_fusion.nn.packed import compute_dtype_of, weights_in
 
 # The largest error in a row, over the row's largest value. Trained weights can magnify rounding, and so do
 # narrow arithmetic and an accelerator's TF32.
@@ -70,7 +70,7 @@ class Prover:
 
     def prove(self, layer: Layer, forms: Sequence[Form]) -> Proof:
         """Raises `Declined` if no form matches the layer."""
-        for name, _ in layer.named_parameters():
+        for name in weights_in(layer):
             if not any(f"{name}.".startswith(f"{known}.") for known in forms[0].accounted):
                 raise Declined(f"its {name.removesuffix('.weight')} is not part of any fused form")
         outcome = self._on_seeded_weights(layer, forms)
@@ -79,7 +79,7 @@ class Prover:
         probe, form = outcome.probes[0]
         if form.made_of_parts:  # it has no weights of its own, and each part has been proved on its own
             return outcome
-        narrow = any((x := packed_weight(part)) and x.compute_dtype for part in layer.sublayers(True))
+        narrow = any(map(compute_dtype_of, layer.sublayers(True)))
         with Twin(layer, seeded=False) as twin:
             trial = Trial(twin, forms, _NARROW if narrow else _TRAINED)
             trial.require(form, probe.shortest(), "on its own weights, ")
@@ -247,7 +247,7 @@ def _limits(layer: Layer, proof: Proof) -> Iterator[tuple[Path, Any]]:
     form = proof.form
     parts = form, getattr(form, "attention", form), getattr(form, "mlp", form)
     counts = [n for x in parts for n in vars(x).values() if type(n) is int]
-    sizes = {*counts, *map(math.sqrt, counts), *(n for x in layer.parameters() for n in x.shape)}
+    sizes = {*counts, *map(math.sqrt, counts), *(n for x in weights_in(layer).values() for n in x.shape)}
 
     def shrunk(name: str, x: Any) -> Any:
         if isinstance(x, Tensor | np.ndarray):
@@ -268,7 +268,7 @@ def _limits(layer: Layer, proof: Proof) -> Iterator[tuple[Path, Any]]:
 
 def _alike(layer: Layer, other: Layer, reads: set[Path]) -> bool:
     def structure(x: Layer) -> list[Any]:
-        shapes = [(name, parameter.shape) for name, parameter in x.named_parameters()]
+        shapes = [(name, parameter.shape) for name, parameter in weights_in(x).items()]
         return [*shapes, *((path, type(part)) for path, part in absorbed(x))]
 
     def setting(x: Layer, path: Path) -> Any:

@@ -14,6 +14,7 @@ from paddle_fusion.integrations.form import Signature
 from paddle_fusion.integrations.overrides import Override, installed
 from paddle_fusion.integrations.proof import Proof, same_setting
 from paddle_fusion.integrations.twin import absorbed, follow
+from paddle_fusion.nn.packed import UnpackedForward
 
 
 class FusedForward:
@@ -61,5 +62,5 @@ def fused_forward(layer: Layer) -> FusedForward | None:
 
 def is_hooked(layer: Layer) -> bool:
     forward = vars(layer).get("forward")
-    foreign = forward is not None and not isinstance(forward, Override)
+    foreign = forward is not None and not isinstance(forward, Override | UnpackedForward)
     return bool(foreign or layer._forward_pre_hooks or layer._forward_post_hooks)

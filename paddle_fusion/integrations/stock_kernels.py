@@ -8,8 +8,9 @@ import paddle
 from paddle.nn import Layer
 
 from paddle_fusion.core.dispatch import explain
-from paddle_fusion.core.tensors import dtype_name, moved_beside
+from paddle_fusion.core.tensors import dtype_name
 from paddle_fusion.integrations.form import Declined
+from paddle_fusion.nn.packed import weights_in
 from paddle_fusion.ops.attention import attention
 from paddle_fusion.ops.norm import rms_norm
 
@@ -19,7 +20,7 @@ _ATTENTION_SETTINGS = ("_supports_sdpa", "use_flash_attention")
 
 def decline_if_slower(layer: Layer, form: Any) -> None:
     """A fused norm or attention shows in the settings of the layer or its config."""
-    weight = next(iter(layer.parameters()), None)
+    weight = next(iter(weights_in(layer).values()), None)
     if weight is None or weight.place.is_cpu_place():
         return
     config = getattr(layer, "config", None)
@@ -32,7 +33,7 @@ def decline_if_slower(layer: Layer, form: Any) -> None:
     elif hasattr(form, "kv_heads") and dtype_name(weight) != "float32":  # Paddle composes float32 attention
         if not is_set(_ATTENTION_SETTINGS) and getattr(config, "_attn_implementation", "eager") == "eager":
             return
-        heads = moved_beside(weight, paddle.zeros([1, 16, form.heads, form.head_dim], weight.dtype))
+        heads = paddle.zeros([1, 16, form.heads, form.head_dim], weight.dtype).to(weight.place)
         served = explain(attention, heads, heads, heads, scale=form.scale)
     else:
         return

@@ -14,6 +14,7 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.integrations.form import Declined
+from paddle_fusion.nn.packed import weights_in
 
 Tables = tuple[Tensor, Tensor]
 TableReader = Callable[[Layer, Any], Tables]
@@ -26,7 +27,7 @@ def head_dim_of(layer: Layer) -> int:
     heads = getattr(layer, "num_heads", None) or getattr(layer, "num_attention_heads", None)
     if not heads:
         raise Declined("it has no head_dim or num_heads")
-    return [x for x in layer.parameters() if x.ndim == 2][-1].shape[0] // heads
+    return [x for x in weights_in(layer).values() if x.ndim == 2][-1].shape[0] // heads
 
 
 def kind_of(source: Any, length: int) -> Hashable:

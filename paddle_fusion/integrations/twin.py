@@ -14,9 +14,9 @@ from paddle import Tensor, nn
 from paddle_fusion.core.tensors import beside
 from paddle_fusion.integrations.overrides import shallow_copy
 from paddle_fusion.integrations.probes import noise
-from paddle_fusion.nn.model_linears import install_packed, is_packed
-from paddle_fusion.nn.packed import as_parameter
-from paddle_fusion.nn.watched import values_of
+from paddle_fusion.nn.frozen import FrozenWeight, as_parameter
+from paddle_fusion.nn.model_linears import PackedLinear, use_our_kernel
+from paddle_fusion.nn.packed import frozen_weights, weight_of
 
 Path = tuple[str, ...]  # of attributes, from the layer
 
@@ -50,8 +50,9 @@ class LowRankLinear(nn.Layer):
 
     def __init__(self, linear: nn.Layer, seed: int) -> None:
         super().__init__()
-        weight, bias = (linear._parameters.get(name) for name in ("weight", "bias"))
+        weight, bias = weight_of(linear), linear._parameters.get("bias")
         (k, n), self.bias = weight.shape, None
+        weight = weight.parts()[0].data if isinstance(weight, FrozenWeight) else weight
         self.down = beside(weight, noise(seed, k, _RANK) * k**-0.5)
         self.up = beside(weight, noise(seed + 1, _RANK, n) * _RANK**-0.5)
         if bias is not None:
@@ -111,12 +112,14 @@ class Twin:
         vars(twin).pop("forward", None)
         vars(twin).update(training=False, _forward_pre_hooks=OrderedDict(), _forward_post_hooks=OrderedDict())
         for name, parameter in layer._parameters.items():
-            if parameter is not None and not (name == "weight" and is_packed(layer)):
+            if name in frozen_weights(layer) and not isinstance(layer, PackedLinear):
+                parameter = vars(twin).pop(name).for_reading()
+            if parameter is not None:
                 twin._parameters[name] = self._parameter(parameter)
         for name, child in layer._sub_layers.items():
             twin._sub_layers[name] = None if child is None else self._copy(child)
         if type(twin) is nn.Linear:
-            install_packed(twin, None)  # our product is quicker on a few rows
+            use_our_kernel(twin)  # our product is quicker on a few rows
         return twin
 
     def _parameter(self, parameter: Tensor) -> Tensor:
@@ -125,7 +128,7 @@ class Twin:
             # Trainable, since Paddle's layer_norm on a CPU gives a wrong gradient under frozen weights.
             values = noise(self._seed, *parameter.shape) / 4 + (parameter.ndim == 1)
             return as_parameter(beside(parameter, values), trainable=True)
-        return as_parameter(values_of(parameter).astype("float32"), trainable=False)
+        return as_parameter(parameter.detach().astype("float32"), trainable=False)
 
     def _with_settings(self, x: Any, path: Path | None, depth: int = 2) -> Any:
         """A copy of a layer or a config, and of the configs in it. With a `path`, it records their use."""

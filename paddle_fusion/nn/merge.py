@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.core.tensors import is_empty, needs_gradient
-from paddle_fusion.nn.model_linears import FusedView, PackedLinear, pack_linear, why_not_plain
+from paddle_fusion.core.tensors import is_empty, needs_gradient, untraced
+from paddle_fusion.nn.model_linears import PackedLinear, merged_operands, use_our_kernel, why_not_plain
+from paddle_fusion.nn.packed import weight_of
 from paddle_fusion.ops.linear import linear
 
 Model = TypeVar("Model", bound=paddle.nn.Layer)
@@ -38,30 +39,24 @@ def merge_gate_up(model: Model) -> Model:
     return _merge(model, ("gate_proj", "up_proj"))
 
 
-class MergedLinear(PackedLinear):
-    """A projection that takes its output from its group's one call, where it can."""
-
-    _group: _Group
-
-    def forward(self, input: Tensor) -> Tensor:
-        y = self._group.output(self, input) if isinstance(input, Tensor) else None
-        return super().forward(input) if y is None else y
+def is_merged(layer: paddle.nn.Layer) -> bool:
+    return isinstance(layer, PackedLinear) and layer.merged_with is not None
 
 
 class _Group:
     """The first projection called computes all; each other takes its share once, if its input is the same."""
 
     def __init__(self, parent: paddle.nn.Layer, names: tuple[str, ...]) -> None:
-        self.view = FusedView(parent, *names)
         self.layers = parent._sub_layers
         self.names = names
         self.worthwhile = True  # until outputs go unused, as in cross-attention
 
-    def output(self, layer: MergedLinear, x: Tensor) -> Tensor | None:
+    @untraced
+    def output(self, layer: PackedLinear, x: Tensor) -> Tensor | None:
         pending = _pending.get()
-        if pending is None or not self.worthwhile:
+        if pending is None or not self.worthwhile or not isinstance(x, Tensor):
             return None
-        if (operands := self.view.operands()) is None:
+        if (operands := merged_operands([self.layers[name] for name in self.names])) is None:
             return None
         weights, biases = operands
         # The gradient kernels take one weight at a time, so merging would gain nothing.
@@ -106,19 +101,14 @@ def _merge(model: Model, names: tuple[str, ...]) -> Model:
         raise TypeError(f"model is of type {type(model).__name__}; expected a paddle.nn.Layer")
     for parent in model.sublayers(include_self=True):
         layers = [parent._sub_layers.get(name) for name in names]
-        if any(why_not_plain(layer) or isinstance(layer, MergedLinear) for layer in layers):
+        if any(why_not_plain(layer) or is_merged(layer) for layer in layers):
             continue
-        if len({id(layer) for layer in layers}) < len(layers) or len(set(map(_input_width, layers))) > 1:
+        if len(set(layers)) < len(layers) or len({weight_of(x).shape[0] for x in layers}) > 1:
             continue
         if "forward" not in parent.__dict__:  # one that `patch` or `to_static` put there stays
             parent.forward = MethodType(_scoped(type(parent).forward), parent)
         group = _Group(parent, names)
         for layer in layers:
-            pack_linear(layer, None)
-            object.__setattr__(layer, "__class__", MergedLinear)
-            layer._group = group
+            use_our_kernel(layer)
+            layer.merged_with = group
     return model
-
-
-def _input_width(layer: paddle.nn.Linear) -> int:
-    return layer._parameters["weight"].shape[0]

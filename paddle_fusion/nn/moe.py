@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any, TypeAlias
 
 import paddle
@@ -11,6 +10,7 @@ from paddle import Tensor
 
 from paddle_fusion.core import checks
 from paddle_fusion.core.precision import narrow, widen
+from paddle_fusion.nn.frozen import as_parameter
 from paddle_fusion.nn.linear import FusedLinear
 from paddle_fusion.nn.packed import dtypes_named
 from paddle_fusion.ops.linear import GATED
@@ -53,7 +53,12 @@ class FusedMoE(paddle.nn.Layer):
         checks.per_channel("bias", bias, count)
         self.register_buffer("bias", None if bias is None else bias.detach())
 
-        layer = partial(FusedLinear, weight_dtype=self.weight_dtype, compute_dtype=self.compute_dtype)
+        def layer(weights: GateUp, activation: str | None = None) -> FusedLinear:
+            own = weights if self.weight_dtype else paddle.utils.map_structure(_on_its_memory, weights)
+            return FusedLinear(
+                own, weight_dtype=weight_dtype, compute_dtype=compute_dtype, activation=activation
+            )
+
         self.router = FusedLinear(router, weight_dtype=self.weight_dtype and "float32")
         self.gate_up = paddle.nn.LayerList([layer(x, activation=self.activation) for x in gate_up])
         self.down = paddle.nn.LayerList([layer(x) for x in down])
@@ -90,7 +95,13 @@ class FusedMoE(paddle.nn.Layer):
 
     def _expert(self, index: int) -> Expert:
         layers, name = self._sub_layers, str(index)  # past Layer.__getattr__ and LayerList, which are slow
-        return layers["gate_up"]._sub_layers[name]._operands(), layers["down"]._sub_layers[name]._operands()
+        return layers["gate_up"]._sub_layers[name].operands(), layers["down"]._sub_layers[name].operands()
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.routing._asdict().items())
+
+
+def _on_its_memory(x: Tensor) -> Tensor:
+    """A slice of a trainable stack becomes a parameter, which trains that slice."""
+    is_slice = isinstance(x, Tensor) and not (x.stop_gradient or x.is_leaf)
+    return as_parameter(x, True) if is_slice and x.is_contiguous() else x

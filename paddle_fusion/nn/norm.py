@@ -39,8 +39,15 @@ class RMSNorm(paddle.nn.Layer):
         )
 
 
-def joinable(norm: paddle.nn.Layer, x: Tensor) -> Norm | None:
-    """What a linear needs to apply `norm` to `x` in its own call, or None if the layer has to be called."""
+def join_norm(x: Tensor, norm: paddle.nn.Layer | Norm | None) -> tuple[Tensor, Norm | None]:
+    """A linear's input and the norm to apply in its own call. A layer that cannot join it is called here."""
+    if not isinstance(norm, paddle.nn.Layer):
+        return x, norm
+    joined = _operands_of(norm, x)
+    return (norm(x), None) if joined is None else (x, joined)
+
+
+def _operands_of(norm: paddle.nn.Layer, x: Tensor) -> Norm | None:
     kind = type(norm)
     if (
         (kind is not RMSNorm and kind is not paddle.nn.LayerNorm)

@@ -1,32 +1,30 @@
-"""Layers with frozen weights in the kernel's own form, whose checkpoints still hold them as [K, N]."""
+"""How a layer holds a `FrozenWeight`: as an attribute, with None in its place among the parameters.
+
+So `parameters()` never lists it, checkpoints keep their order, and assigning a Parameter replaces it.
+"""
 
 from __future__ import annotations
 
-import sys
-from typing import Any
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from types import MethodType
 
 import paddle
 from paddle import Tensor
-from paddle.base.framework import EagerParamBase
+from paddle.nn import Layer
 
 from paddle_fusion.core import checks
-from paddle_fusion.core.tensors import FLOAT_DTYPES, dtype_name, untraced
-from paddle_fusion.nn import watched
-from paddle_fusion.nn.watched import PackedCopy, WatchedParameter
+from paddle_fusion.core.tensors import untraced
+from paddle_fusion.nn.frozen import FrozenWeight, Parts, refuse_training
 from paddle_fusion.ops.compute import compute_dtype_named
 from paddle_fusion.ops.linear import Operands
 from paddle_fusion.ops.weight import WEIGHT_DTYPES, row_major
 
-
-def joined(parts: list[Operands]) -> Operands:
-    """The operands of several layers side by side."""
-    weights, biases = parts[0]
-    for more_weights, more_biases in parts[1:]:
-        weights, biases = weights + more_weights, biases + more_biases
-    return weights, biases
+_BORROWED_METHODS = ("_apply", "_state_dict_impl")
 
 
-def dtypes_named(weight_dtype: Any, compute_dtype: Any) -> tuple[str | None, str | None]:
+def dtypes_named(weight_dtype: object, compute_dtype: object) -> tuple[str | None, str | None]:
     """The clean spellings of the two arguments. `compute_dtype` alone picks the weights' dtype too."""
     stored, computed = checks.dtype_spelt(weight_dtype), compute_dtype_named(compute_dtype)
     checks.choice("weight_dtype", stored, (None, *WEIGHT_DTYPES))
@@ -38,98 +36,146 @@ def dtypes_named(weight_dtype: Any, compute_dtype: Any) -> tuple[str | None, str
     return stored or computed, computed
 
 
-def as_parameter(x: Tensor, trainable: bool) -> Tensor:
-    """A Parameter on `x`'s memory."""
-    parameter = EagerParamBase(x.shape, x.dtype, trainable=trainable)
-    parameter.get_tensor()._share_data_with(x.contiguous().get_tensor())
-    return parameter
+@untraced
+def weight_of(layer: Layer, name: str = "weight") -> Tensor | FrozenWeight:
+    weight = layer._parameters.get(name)  # past Layer.__getattr__, which is slow
+    return getattr(layer, name, None) if weight is None else weight
 
 
-def frozen_parameter(like: Tensor, packed: PackedCopy) -> WatchedParameter:
-    """A new parameter for `packed`, with the name, shape and dtype of the weight that it was made from."""
-    parameter = EagerParamBase(list(like.shape), like.dtype, trainable=False, name=like.name)
-    packed.refuses_training = not like.stop_gradient
-    watched.watch(parameter, packed)
-    return parameter
+def weights_in(layer: Layer) -> dict[str, Tensor | FrozenWeight]:
+    """As `named_parameters`, with the frozen weights too."""
+    layers = layer.named_sublayers(include_self=True)
+    named = {f"{path}.{name}".lstrip("."): weight_of(x, name) for path, x in layers for name in x._parameters}
+    return {name: weight for name, weight in named.items() if weight is not None}
 
 
-def operands_of(packed: PackedCopy, bias: Tensor | None) -> Operands:
-    parts = packed.exported_parts() if packed.compute_dtype and not paddle.in_dynamic_mode() else packed.parts
-    if not packed.gated:
-        return parts, (bias,)
-    half = parts[0].out_features
-    return parts, (None, None) if bias is None else (bias[:half], bias[half:])
+def frozen_weights(layer: Layer) -> dict[str, FrozenWeight]:
+    weights = {name: x for name in layer._parameters if isinstance(x := vars(layer).get(name), FrozenWeight)}
+    if weights and layer._dtype is not None:  # the only trace that `astype` leaves on such a layer
+        for weight in weights.values():
+            weight.cast(layer._dtype)
+        layer._dtype = None
+    return weights
 
 
-class PackedLayer(paddle.nn.Layer):
-    """A layer whose weights in `_packed` hold their own values only while something else refers to them.
+@untraced
+def compute_dtype_of(layer: Layer, name: str = "weight") -> str | None:
+    weight = vars(layer).get(name)
+    return weight.compute_dtype if isinstance(weight, FrozenWeight) else None
 
-    `_parameters` has each of them too, or None.
-    """
 
-    _packed: dict[str, WatchedParameter]
+def operands_of(layer: Layer, name: str = "weight", bias_name: str = "bias", index: int = 0) -> Operands:
+    """What the operator `linear` takes, for one of the layer's weights or one matrix of a stack."""
+    weight, bias = _for_a_call(layer, name, bias_name, index)
+    if not isinstance(weight, tuple):
+        return (row_major(weight if weight.ndim == 2 else weight[index]),), (bias,)
+    if len(weight) == 1:
+        return weight, (bias,)
+    half = weight[0].out_features
+    return weight, (None, None) if bias is None else (bias[:half], bias[half:])
 
-    def operands(self, weight_name: str, bias_name: str) -> Operands:
-        weight, bias = PackedLayer._for_a_call(self, weight_name, bias_name)
-        return (
-            operands_of(weight, bias) if isinstance(weight, PackedCopy) else ((row_major(weight),), (bias,))
-        )
 
-    @untraced  # a static graph would take in every parameter that traced code sees
-    def _for_a_call(self, name: str, bias_name: str) -> tuple[Tensor | PackedCopy, Tensor | None]:
-        weights, bias = self.__dict__.get("_packed", ()), self._parameters.get(bias_name)
-        if name not in weights:
-            return self._parameters[name], bias
-        if weights[name]._is_initialized() and paddle.in_dynamic_mode():
-            self.settle(name)
-        packed = weights[name].packed
-        if paddle.is_grad_enabled() and (packed.refuses_training or not weights[name].stop_gradient):
-            if self.training:
-                raise watched.untrainable(packed)
-            packed.missed_gradient = True
-        return packed, bias
+@untraced  # a static graph would take in every parameter that traced code sees
+def _for_a_call(layer: Layer, name: str, bias_name: str, index: int) -> tuple[Tensor | Parts, Tensor | None]:
+    weight, bias = weight_of(layer, name), layer._parameters.get(bias_name)
+    if not isinstance(weight, FrozenWeight):
+        return weight, bias
+    _check_not_trained(layer, weight)
+    return weight.parts(index), bias
 
-    def settle(self, name: str) -> None:
-        """Takes in what was written to a weight, and frees its values unless something else refers to it."""
-        with watched.LOCK:
-            watched.follow_writes(self._packed[name])
-            ours = 2 if self._parameters[name] is None else 3  # with the argument of `getrefcount`
-            if self._packed[name]._is_initialized() and sys.getrefcount(self._packed[name]) == ours:
-                watched.release(self._packed[name])
 
-    def __getattr__(self, name: str) -> Any:
-        weight = self.__dict__.get("_packed", {}).get(name)
-        if weight is not None:
-            watched.fill(weight)
-        return super().__getattr__(name) if weight is None else weight
+def _check_not_trained(layer: Layer, weight: FrozenWeight) -> None:
+    if layer.training and not weight.stop_gradient and paddle.is_grad_enabled():
+        refuse_training(weight.weight_dtype)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        weights = self.__dict__.get("_packed", {})
-        if name in weights:
-            weights[name].set_value(value)
-            return
-        if name == "_dtype" and (dtype := str(value).rpartition(".")[2].lower()) in FLOAT_DTYPES:
-            for key in weights:  # `to` and `astype` both end here
-                if dtype_name(weights[key]) != dtype:
-                    watched.cast(weights[key], dtype)
-                self.settle(key)
-        super().__setattr__(name, value)
 
-    def _apply(self, func: Any, device: Any, dtype: Any, *args: Any, **kwargs: Any) -> None:
-        self._dtype = dtype
-        for name in self._packed if device is not None else ():
-            self.settle(name)
-            packed = self._packed[name].packed
-            packed.store(packed.unpacked()._copy_to(device, True))
-        super()._apply(func, device, dtype, *args, **kwargs)
+def joined(parts: list[Operands]) -> Operands:
+    """The operands of several layers side by side."""
+    weights, biases = parts[0]
+    for more_weights, more_biases in parts[1:]:
+        weights, biases = weights + more_weights, biases + more_biases
+    return weights, biases
 
-    def _state_dict_impl(self, *args: Any, **kwargs: Any) -> Any:
+
+class PackedLayer(Layer):
+    """A layer of ours that may hold frozen weights. `freeze` lends these methods to any other."""
+
+    def _apply(self, func: Callable[..., Tensor], device: object, *args: object, **kwargs: object) -> None:
+        for weight in frozen_weights(self).values() if device is not None else ():
+            weight.move(device)
+        Layer._apply(self, func, device, *args, **kwargs)
+        frozen_weights(self)
+
+    def _state_dict_impl(self, *args: object, **kwargs: object) -> dict[str, Tensor]:
         # A parent's state_dict and set_state_dict both collect their tensors through this method.
-        entries: dict[str, Tensor | None] = {name: getattr(self, name) for name in self._packed}
-        if not paddle.in_dynamic_mode():  # jit.save keeps the packed form alone, as the program reads it
-            parts = [part for weight in self._packed.values() for part in weight.packed.exported_parts()]
+        weights = frozen_weights(self)
+        if paddle.in_dynamic_mode():
+            entries = {name: weight.state_entry() for name, weight in weights.items()}
+        else:  # jit.save keeps the packed form alone, as the program reads it
+            parts = [part for weight in weights.values() for part in weight.exported_parts()]
             stored = [x for part in parts for x in (part.data, part.scales)]
-            entries |= {f"packed_{index}": x for index, x in enumerate(stored)}
-        plain = object.__new__(paddle.nn.Layer)
-        plain.__dict__.update(self.__dict__, _parameters={**self._parameters, **entries})
-        return plain._state_dict_impl(*args, **kwargs)
+            entries = {f"packed_{index}": x for index, x in enumerate(stored)}
+        return Layer._state_dict_impl(_with_parameters(self, entries), *args, **kwargs)
+
+
+class InstanceMethod:
+    """Stands for the method `__wrapped__` on one instance. Unlike a closure, it can be pickled and copied."""
+
+    __wrapped__: Callable[..., object]
+
+    @property
+    def __name__(self) -> str:
+        return self.__wrapped__.__name__
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__)
+
+
+for _name, _mark in vars(untraced(lambda: None)).items():  # the decorator takes only functions
+    setattr(InstanceMethod, _name, _mark)
+
+
+class UnpackedForward(InstanceMethod):
+    """The forward of a class that knows nothing of packing, run on a copy of the layer that has tensors."""
+
+    def __init__(self, layer: Layer) -> None:
+        self.layer, self.__wrapped__ = layer, MethodType(type(layer).forward, layer)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        weights = frozen_weights(self.layer)
+        for weight in weights.values():
+            _check_not_trained(self.layer, weight)
+        plain = _with_parameters(self.layer, {name: x.for_reading() for name, x in weights.items()})
+        return type(plain).forward(plain, *args, **kwargs)
+
+
+def _with_parameters(layer: Layer, tensors: Mapping[str, Tensor | None]) -> Layer:
+    other = object.__new__(type(layer))
+    vars(other).update({name: x for name, x in vars(layer).items() if name not in tensors})
+    vars(other)["_parameters"] = {**layer._parameters, **tensors}
+    return other
+
+
+def freeze(layer: Layer, name: str, weight: FrozenWeight) -> None:
+    """Puts `weight` in the place of the layer's parameter of that name."""
+    frozen_weights(layer)
+    layer._parameters[name] = None
+    vars(layer).update({name: weight, "_dtype": None})
+    if not isinstance(layer, PackedLayer):
+        vars(layer).update({x: partial(getattr(PackedLayer, x), layer) for x in _BORROWED_METHODS})
+        vars(layer).setdefault("forward", UnpackedForward(layer))
+
+
+def thaw(layers: Iterable[Layer]) -> None:
+    """Gives the layers ordinary parameters again, with the rounded values. An error changes none."""
+    held = [(layer, frozen_weights(layer)) for layer in layers]
+    values = {weight: weight.unpack() for _, weights in held for weight in weights.values()}
+    for layer, weights in held:
+        for name, weight in weights.items():
+            setattr(layer, name, weight.restored(values[weight]))
+            layer._dtype = weight.dtype
+        for name in _BORROWED_METHODS:
+            vars(layer).pop(name, None)
+        if isinstance(vars(layer).get("forward"), UnpackedForward):
+            del vars(layer)["forward"]

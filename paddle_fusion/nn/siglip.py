@@ -10,7 +10,8 @@ from paddle import Tensor
 
 from paddle_fusion.core import checks
 from paddle_fusion.core.tensors import UNKNOWN, dtype_name, is_empty, needs_gradient, values_are_cheap
-from paddle_fusion.nn.model_linears import FusedView, pack_linears
+from paddle_fusion.nn.model_linears import pack_linears, project
+from paddle_fusion.nn.packed import compute_dtype_of
 from paddle_fusion.ops.attention import attention
 from paddle_fusion.ops.linear import has_half_matmul
 from paddle_fusion.ops.merged_qkv import split_merged
@@ -40,8 +41,6 @@ class SiglipAttention(paddle.nn.Layer):
         self.k_proj, self.v_proj, self.q_proj, self.out_proj = (
             paddle.nn.Linear(hidden_size, hidden_size) for _ in range(4)
         )
-        self._qkv = FusedView(self, "q_proj", "k_proj", "v_proj")
-        self._out = FusedView(self, "out_proj")
 
     def pack(self, weight_dtype: str | None = None, compute_dtype: str | None = None) -> SiglipAttention:
         """Keeps the four weights packed and frozen, as `FusedLinear` does. Checkpoints stay as they were.
@@ -68,23 +67,20 @@ class SiglipAttention(paddle.nn.Layer):
         checks.shape(
             "hidden_states", hidden_states, [UNKNOWN, UNKNOWN, self.embed_dim], "the layer's width last"
         )
-        q, k, v = self._split(self._qkv(hidden_states, norm=norm))
+        q_proj, k_proj, v_proj, out_proj = map(
+            self._sub_layers.get, ("q_proj", "k_proj", "v_proj", "out_proj")
+        )
+        q, k, v = split_heads(project([q_proj, k_proj, v_proj], hidden_states, None, norm), self.num_heads)
         dropout = self.dropout if self.training else 0.0
         if output_attentions:
             context, weights = self._attend_keeping_weights(q, k, v, attention_mask, dropout)
         else:
-            compute_dtype = self._qkv.compute_dtype()
+            compute_dtype = compute_dtype_of(q_proj)
             context, weights = (
                 attention(q, k, v, attention_mask, dropout=dropout, compute_dtype=compute_dtype),
                 None,
             )
-        return self._out(context.flatten(2), residual), weights
-
-    def _split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        if not values_are_cheap(qkv) or is_empty(qkv) or needs_gradient(qkv):
-            return split_merged(qkv, self.num_heads, self.num_heads, 1)
-        heads = qkv.reshape([0, 0, 3, self.num_heads, self.head_dim])
-        return heads[:, :, 0], heads[:, :, 1], heads[:, :, 2]  # views, which the CPU's kernel reads in place
+        return project([out_proj], context.flatten(2), residual), weights
 
     def _attend_keeping_weights(
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float
@@ -97,6 +93,14 @@ class SiglipAttention(paddle.nn.Layer):
         if dropout:
             weights = paddle.nn.functional.dropout(weights, dropout)
         return paddle.matmul(weights, v).transpose([0, 2, 1, 3]).astype(dtype), weights.astype(dtype)
+
+
+def split_heads(qkv: Tensor, heads: int) -> tuple[Tensor, Tensor, Tensor]:
+    """[B, S, 3 * hidden] -> q, k and v, each [B, S, heads, D]"""
+    if not values_are_cheap(qkv) or is_empty(qkv) or needs_gradient(qkv):
+        return split_merged(qkv, heads, heads, 1)
+    views = qkv.reshape([0, 0, 3, heads, -1])
+    return views[:, :, 0], views[:, :, 1], views[:, :, 2]  # the CPU's kernel reads them in place
 
 
 def _read_config(config: Any, dropout: float) -> tuple[int, int, float]:

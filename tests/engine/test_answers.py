@@ -168,7 +168,7 @@ def test_nan_logits_fail_only_their_request(backend):
 def test_a_replaced_weight_serves_the_next_request(backend):
     engine, request = tiny_engine("float32"), Request([1, 2], max_new_tokens=1)
     before = engine.logits(request)
-    engine.weights.head.weight = tensor(-tiny.HEAD)
+    engine.weights.head.weight.set_value(tensor(-tiny.HEAD))
     np.testing.assert_allclose(engine.logits(request), -before, atol=1e-6)
 
 

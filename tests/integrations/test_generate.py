@@ -222,7 +222,7 @@ def test_a_window_that_no_probe_reaches_is_read_from_the_mask():
 def test_written_weights_and_copies_are_followed(family, dtypes):
     model, inputs = patched(build(family), **dtypes), prompts(family)
     before, twin = run(model, inputs), copy.deepcopy(model)
-    for name, parameter in model.named_parameters():
+    for name, parameter in model.state_dict().items():
         if name.endswith(("layers.0.mlp.down_proj.weight", "embed_tokens.weight")):
             parameter.set_value(parameter.numpy()[::-1].copy())
     ids, _, steps = run(model, inputs)

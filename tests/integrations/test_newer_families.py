@@ -73,10 +73,10 @@ def test_gemma_past_its_window():
     assert_same_when_patched(model, prompts(tiny.formers_gemma3, BATCH), use_cache=False)
 
 
-def test_a_write_to_stacked_experts_reaches_their_copy():
+def test_a_write_to_stacked_experts_takes_effect():
     family = tiny.formers_qwen3_vl_moe
     model, stock, inputs = patched(build(family), "float32"), build(family), prompts(family)
-    with paddle.no_grad():
-        for x in (model, stock):
-            x.model.language_model.layers[1].mlp.experts.down_proj.scale_(-3.0)
+    name = "model.language_model.layers.1.mlp.experts.down_proj"
+    for x in (model, stock):
+        x.state_dict()[name].set_value(-3 * x.state_dict()[name])
     assert_close(logits(model, inputs), logits(stock, inputs))

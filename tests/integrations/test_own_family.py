@@ -11,7 +11,7 @@ from paddle import nn
 import paddle_fusion as pf
 from paddle_fusion import integrations
 from paddle_fusion.integrations import overrides
-from paddle_fusion.integrations.masks import Sight, mask_of_row_indices
+from paddle_fusion.integrations.masks import AttentionMask, mask_of_row_indices
 from paddle_fusion.native import loader
 from tests.integrations.tiny import assert_close, patched
 
@@ -161,6 +161,35 @@ def test_a_layer_that_a_rule_declines_is_listed_and_still_right(block):
     assert_close(outputs(block), expected, 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("name", "reason"), [("act_fn", None), ("gelu", "no gelu"), ("tanh", "tanh is not one")]
+)
+def test_a_rule_names_the_activation(block, name, reason):
+    block.mlp.tanh = paddle.tanh
+    report = pf.patch(
+        block.mlp, rules={FeedForward: integrations.GatedMLP("w1", "w3", "w2", activation=name)}
+    )
+    assert reason in report.left[""] if reason else "SwiGLU" in report.replaced[""]
+
+
+@paddle.no_grad()
+@pytest.mark.parametrize("weight_dtype", [None, "bfloat16"])
+@pytest.mark.parametrize("full_graph", [False, True])
+def test_a_patched_model_compiles(block, weight_dtype, full_graph):
+    class Model(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.block = block
+
+        def forward(self, x, tables):
+            return self.block(x, tables)
+
+    model, inputs = Model(), (paddle.randn([2, 5, WIDTH]), paddle.randn([2, 5, HEAD]).unbind())
+    model.eval()
+    expected = patched(model, weight_dtype)(*inputs).numpy()
+    assert_close(paddle.jit.to_static(model, full_graph=full_graph)(*inputs).numpy(), expected)
+
+
 def test_a_model_with_nothing_to_patch_says_so():
     block = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
     before = structure(block)
@@ -201,21 +230,9 @@ def test_an_interrupted_unpatch_leaves_the_model_patched(block, monkeypatch, sto
     np.testing.assert_array_equal(outputs(block), expected)
 
 
-def test_an_optimiser_outlasts_narrowing(block):
-    parameters = block.parameters()
-    optimiser = paddle.optimizer.SGD(0.1, parameters=parameters)
-    outputs(patched(block, "bfloat16"))
-    assert all(x is y for x, y in zip(block.parameters(), parameters, strict=True))
-    pf.unpatch(block)
-    before = [x.numpy() for x in block.parameters()]
-    block(paddle.randn([1, 3, WIDTH]), paddle.randn([2, 3, HEAD]).unbind()).square().sum().backward()
-    optimiser.step()
-    assert all((x.numpy() != y).any() for x, y in zip(block.parameters(), before, strict=True))
-
-
 def test_weights_may_be_frozen_after_narrowing(block):
     patched(block, "bfloat16").train()
-    for name, parameter in block.named_parameters():
+    for name, parameter in block.state_dict().items():
         parameter.stop_gradient = "norm" not in name
     block(paddle.randn([1, 3, WIDTH]), paddle.randn([2, 3, HEAD]).unbind()).sum().backward()
     assert [x.grad is None for x in block.parameters()] == [x.stop_gradient for x in block.parameters()]
@@ -245,7 +262,7 @@ def test_an_override_of_sight_is_proved_too(block):
         causal: bool = True
 
         def sight(self, layer, call, qkv, keys, packable):
-            return Sight(causal=self.causal)
+            return AttentionMask(causal=self.causal)
 
     assert "self_attn" in pf.patch(block, rules={Attention: Seeing()}).replaced
     assert "self_attn" in pf.patch(block, rules={Attention: Seeing(causal=False)}).left

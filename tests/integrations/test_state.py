@@ -1,6 +1,7 @@
 """What patching changes, and what it must not: other instances, checkpoints, and everything once undone."""
 
 import copy
+import pickle
 import sys
 
 import numpy as np
@@ -8,9 +9,10 @@ import paddle
 import pytest
 
 import paddle_fusion as pf
+from paddle_fusion.nn.frozen import FrozenWeight
 from tests.integrations import tiny
 from tests.integrations.tiny import assert_close, build, generate, logits, patched, prompts
-from tests.nn.test_writes import WRITES, N
+from tests.nn.test_frozen import N, twos
 
 pytestmark = pytest.mark.integration
 
@@ -112,6 +114,13 @@ def test_save_pretrained(weight_dtype, tmp_path):
     assert_close(logits(patched(reloaded), inputs), expected)
 
 
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_no_call_unpacks_a_weight(family, monkeypatch):
+    model = patched(build(family), "int8")
+    monkeypatch.setattr(FrozenWeight, "unpack", lambda weight: pytest.fail(f"{weight} was unpacked"))
+    assert np.isfinite(generate(model, prompts(family))[1]).all()
+
+
 def test_an_error_in_the_last_layer_leaves_the_model_as_it_was():
     model, inputs = build(tiny.ocr_vl), prompts(tiny.ocr_vl)
     model.lm_head.weight.set_value(model.lm_head.weight * 1e7)
@@ -122,9 +131,11 @@ def test_an_error_in_the_last_layer_leaves_the_model_as_it_was():
     np.testing.assert_array_equal(logits(model, inputs), expected)
 
 
-def test_a_copy_is_patched_and_independent():
-    model, inputs = patched(build(tiny.qwen2), "bfloat16"), prompts(tiny.qwen2)
-    twin, expected = copy.deepcopy(model), logits(model, inputs)
+@pytest.mark.parametrize("copy_of", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.parametrize("family", [tiny.qwen2, tiny.formers_llama])
+def test_a_copy_is_patched_and_independent(family, copy_of):
+    model, inputs = patched(build(family), "bfloat16"), prompts(family)
+    twin, expected = copy_of(model), logits(model, inputs)
     model.set_state_dict({name: x * 2 for name, x in model.state_dict().items()})
     pf.unpatch(model)
     assert calls_of(twin, inputs)
@@ -191,24 +202,29 @@ def test_the_report_points_out_a_cache_that_is_off(family):
 
 
 @pytest.mark.parametrize(
-    ("family", "library"), [(tiny.qwen2, "paddlex"), (tiny.formers_llama, "paddleformers")]
+    "write",
+    [
+        lambda model: model.qwen2.embed_tokens.weight.set_value(twos()),
+        lambda model: model.lm_head.weight.set_value(twos()),
+        lambda model: model.set_state_dict(
+            dict.fromkeys(["qwen2.embed_tokens.weight", "lm_head.weight"], twos())
+        ),
+    ],
 )
-def test_another_version_of_a_library_is_proved_and_patched(family, library, monkeypatch):
-    expected = pf.patch(build(family))
-    monkeypatch.setattr(f"{library}.__version__", "9.0.1")
-    assert pf.patch(build(family)) == expected
-
-
-@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
-def test_a_write_to_a_tied_embedding_reaches_the_heads_narrow_copy(write):
+def test_a_tied_embedding_and_its_head_are_one_packed_weight(write):
     model = build(tiny.qwen2, tie_word_embeddings=True, vocab_size=N, hidden_size=N)
-    weight = model.qwen2.embed_tokens.weight
-    weight.set_value(paddle.ones([N, N]))
-    weight.stop_gradient = True
-    assert "bfloat16 copy" in pf.patch(model, "bfloat16").replaced["lm_head"]
-    assert model.lm_head(paddle.ones([1, N])).tolist() == [[N] * N]
-    write(weight)
-    assert model.lm_head(paddle.ones([1, N])).tolist() == [[2 * N] * N]
+    embedding, ids = model.qwen2.embed_tokens, paddle.arange(N)
+    table = embedding(ids).numpy()
+    assert "int8 weights" in pf.patch(model, "int8").replaced["lm_head"]
+    np.testing.assert_array_equal(embedding(ids).numpy(), table)
+    write(model)
+    assert_close(model.lm_head(paddle.ones([1, N])).numpy(), np.full([1, N], 2 * N))
+    assert embedding(ids).tolist() == twos().tolist()
+    pf.unpatch(model.lm_head)
+    with pytest.raises(RuntimeError, match="unpatch on the whole model"):
+        embedding(ids)
+    pf.unpatch(model)
+    assert embedding.weight is model.lm_head.weight and embedding.weight.tolist() == twos().tolist()
 
 
 def test_each_layer_keeps_its_own_rotary_tables():

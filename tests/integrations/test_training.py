@@ -101,15 +101,50 @@ def test_lora_trains_and_merges_in_any_order(weight_dtype, steps):
                 )
         return model, reports
 
+    if weight_dtype and steps.startswith("patch"):  # PaddleFormers hands the weight to a new layer
+        with pytest.raises(TypeError, match="unpatch"):
+            prepared(steps)
+        return
     (stock, _), (model, reports) = prepared("wrap freeze"), prepared(steps)
     inputs = prompts(tiny.formers_llama)
     assert_same_gradients(gradients(model, inputs), gradients(stock, inputs))
     if "patch" in steps.partition("wrap")[2]:
         served = f"LoRA, {weight_dtype} weights" if weight_dtype else "LoRA"
         assert sum(text.endswith(served) for text in reports[-1].replaced.values()) == 4
-    for change in (lambda x: x.eval(), lambda x: x.merge(), pf.unpatch):
+    for change in (lambda x: x.eval(), lambda x: x.merge(), lambda x: x.unmerge(), pf.unpatch):
         change(stock), change(model)
-        assert_close(tiny.logits(model, inputs), tiny.logits(stock, inputs), 0.02 if weight_dtype else 1e-4)
+        assert_close(tiny.logits(model, inputs), tiny.logits(stock, inputs))
+
+
+def with_small_update(weight_dtype):
+    from paddleformers.peft import LoRAConfig, LoRAModel
+
+    model = LoRAModel(build(tiny.formers_llama), LoRAConfig(target_modules=[".*_proj"], r=4))
+    model.mark_only_lora_as_trainable()
+    for name, parameter in model.named_parameters():
+        if "lora" in name:
+            parameter.set_value(np.random.default_rng(0).normal(0, 0.01, parameter.shape).astype("float32"))
+    model.eval()
+    return patched(model, weight_dtype)
+
+
+@pytest.mark.parametrize("weight_dtype", ["bfloat16", "int8"])
+def test_field_82_a_merge_keeps_an_update_that_rounding_would_erase(weight_dtype):
+    model, inputs = with_small_update(weight_dtype), prompts(tiny.formers_llama)
+    expected = tiny.logits(model, inputs)
+    model.merge()
+    assert_close(tiny.logits(model, inputs), expected)
+    plain = model.restore_original_model()
+    assert "not packed again" in str(pf.patch(plain, weight_dtype))
+    assert_close(tiny.logits(plain, inputs), expected)
+
+
+@pytest.mark.parametrize("weight_dtype", [None, "int8"])
+def test_field_83_the_adapters_come_off_a_patched_model(weight_dtype):
+    model, inputs = with_small_update(weight_dtype), prompts(tiny.formers_llama)
+    model.disable_lora()
+    expected = tiny.logits(model, inputs)
+    assert_close(tiny.logits(model.restore_original_model(), inputs), expected)
 
 
 def freeze_all_but(model, part):

@@ -7,7 +7,7 @@ from paddle.distributed.fleet.utils import recompute
 
 import paddle_fusion as pf
 from paddle_fusion.nn import merge
-from paddle_fusion.nn.model_linears import pack_linear
+from paddle_fusion.nn.model_linears import pack_linears
 from tests.nn.oracle import assert_close, wide
 
 
@@ -105,7 +105,7 @@ def test_layers_changed_before_or_after_merging_keep_their_behaviour(pair):
 def test_a_copy_and_packed_weights_merge_too(pair, merged_calls):
     twin, other = copy.deepcopy(pair[0]), Block()
     twin.set_state_dict(other.state_dict())
-    pack_linear(twin.k_proj, "float32")
+    pack_linears([twin.k_proj], "float32")
     assert_same(twin, other)
     assert_same(*pair)
     assert len(merged_calls) == 4

@@ -5,14 +5,8 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_fusion.nn.model_linears import (
-    FusedView,
-    is_packed,
-    pack_linear,
-    pack_linears,
-    restore_linear,
-    tied_weights,
-)
+from paddle_fusion.nn.model_linears import pack_linears, project
+from paddle_fusion.nn.packed import frozen_weights, thaw
 from tests.nn.oracle import as_kept, assert_close, swiglu, wide
 
 
@@ -30,6 +24,10 @@ class Mlp(paddle.nn.Layer):
 
     def plain(self, x):
         return swiglu(np.concatenate([wide(self.gate(x)), wide(self.up(x))], axis=-1))
+
+
+def pack_linear(linear, weight_dtype):
+    pack_linears([linear], weight_dtype)
 
 
 def layout(model):
@@ -50,34 +48,17 @@ def test_checkpoints_pass_through_packing(weight_dtype, tmp_path):
     paddle.save({"model": model.state_dict()}, str(tmp_path / "saved"))
     assert_close(paddle.load(str(tmp_path / "saved"))["model"]["0.gate.weight"], kept)
 
-    restore_linear(mlp.gate)
-    assert type(mlp.gate) is paddle.nn.Linear and not mlp.gate.weight.stop_gradient
+    thaw([mlp.gate])
+    assert not mlp.gate.weight.stop_gradient
     assert layout(model) == before
     assert_close(mlp.gate.weight, kept)
 
 
-def test_a_packed_weight_holds_values_only_while_it_is_held():
-    linear, x = paddle.nn.Linear(8, 8), paddle.ones([1, 8])
-    linear.eval()
+def test_packing_lets_the_parameter_go():
+    linear = paddle.nn.Linear(8, 8)
     weight = weakref.ref(linear.weight)
     pack_linear(linear, "bfloat16")
-    assert linear.parameters()[0] is weight() and weight().numel() == 64
-    assert not weight()._is_initialized()
-    held = linear.state_dict()
-    assert_close(linear(x), wide(paddle.matmul(x, held["weight"])))
-    del held
-    linear(x)
-    assert not weight()._is_initialized()
-
-
-def test_writing_a_packed_weight_takes_effect():
-    mlp, x = Mlp(), paddle.ones([1, 8])
-    pack_linear(mlp.up, "bfloat16")
-    entry = mlp.up.weight
-    entry.set_value(np.ones((8, 18), "float32"))
-    assert mlp.up(x).tolist() == [[8] * 18] and entry.sum().item() == 8 * 18
-    mlp.up.weight = paddle.full([8, 18], 2.0)
-    assert mlp.up(x).tolist() == [[16] * 18]
+    assert weight() is None
 
 
 def test_a_packed_linear_refuses_to_train_but_passes_gradients_when_frozen():
@@ -100,19 +81,11 @@ def test_packing_several_changes_all_or_none():
         pack_linears([plain, Doubled(2, 2)], "int8")
     with pytest.raises(ValueError, match="float16 can hold"):
         pack_linears([plain, huge], "float16")
-    assert not is_packed(plain)
+    assert not frozen_weights(plain)
 
 
-def test_finds_tied_weights():
-    mlp = Mlp()
-    assert not tied_weights(mlp)
-    mlp.up.weight = mlp.gate.weight
-    assert tied_weights(mlp) == {mlp.gate.weight}
-
-
-def test_a_view_follows_whatever_happens_to_its_layers():
+def test_a_merged_call_follows_whatever_happens_to_its_layers():
     mlp, x, residual = Mlp(), paddle.randn([3, 8]), paddle.randn([3, 18])
-    view = FusedView(mlp, "gate", "up", activation="swiglu")
     for change in (
         lambda: None,
         lambda: setattr(mlp.up, "weight", paddle.nn.Linear(8, 18).weight),
@@ -123,14 +96,14 @@ def test_a_view_follows_whatever_happens_to_its_layers():
     ):
         change()
         with paddle.no_grad():
-            assert_close(view(x, residual), mlp.plain(x) + wide(residual))
+            assert_close(
+                project([mlp.gate, mlp.up], x, residual, activation="swiglu"), mlp.plain(x) + wide(residual)
+            )
 
 
-@pytest.mark.parametrize("gated", [False, True])
-def test_a_view_of_one_packed_gate_and_up(gated):
+def test_gate_and_up_that_were_packed_as_one():
     mlp, x = Mlp(), paddle.randn([3, 8])
     y = wide(mlp.gate(x))
-    pack_linear(mlp.gate, "float32", gated=gated)
+    pack_linear(mlp.gate, "float32")
     with paddle.no_grad():
-        assert_close(mlp.gate(x), y)
-        assert_close(FusedView(mlp, "gate", activation="swiglu")(x), swiglu(y))
+        assert_close(project([mlp.gate], x, activation="swiglu"), swiglu(y))

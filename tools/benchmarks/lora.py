@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import logging
+import math
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -66,7 +67,7 @@ def product_flops(model: Layer, step: Callable[[], None], patches: int) -> float
     def count(layer: Layer, inputs: Any) -> None:
         nonlocal flops
         rows = int(inputs[0].size) // inputs[0].shape[-1]
-        flops += 2 * rows * int(layer.weight.size) * (1 + (not inputs[0].stop_gradient))
+        flops += 2 * rows * math.prod(layer.weight.shape) * (1 + (not inputs[0].stop_gradient))
 
     with ExitStack() as hooks:
         for layer in model.sublayers():

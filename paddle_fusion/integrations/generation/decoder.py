@@ -10,19 +10,19 @@ from paddle.nn import Layer
 
 from paddle_fusion.core.tensors import dtype_name
 from paddle_fusion.engine import DecoderSpec, DecoderWeights, Engine, LayerWeights
-from paddle_fusion.engine.weights import BorrowedLinear
 from paddle_fusion.integrations.block import FusedBlock
 from paddle_fusion.integrations.form import Declined
 from paddle_fusion.integrations.generation.rehearsal import MAX_TOKENS, Rehearsal
-from paddle_fusion.integrations.generation.stack import stack_path, sublayer
+from paddle_fusion.integrations.generation.stack import embedding_table, stack_path, sublayer
 from paddle_fusion.integrations.linears import FusedHead
 from paddle_fusion.integrations.mixture import FusedMixture
 from paddle_fusion.integrations.norms import FusedNorm
 from paddle_fusion.integrations.serving import FusedForward, fused_forward, is_hooked
-from paddle_fusion.nn.model_linears import FusedView, why_not_plain
-from paddle_fusion.nn.watched import values_of
+from paddle_fusion.nn import FusedLinear
+from paddle_fusion.nn.frozen import FrozenWeight
+from paddle_fusion.nn.model_linears import merged_operands, why_not_plain
+from paddle_fusion.nn.packed import weight_of
 from paddle_fusion.ops.linear import GATED
-from paddle_fusion.ops.weight import ROW_MAJOR, pack
 from paddle_fusion.rotary.config import read_config
 
 
@@ -75,7 +75,7 @@ class ModelDecoder:
 
     def engine(self, batch_size: int, cache_tokens: int = MAX_TOKENS) -> Engine:
         stack = sublayer(self.model, self.path)
-        table = values_of(stack.embed_tokens._parameters["weight"])
+        table = embedding_table(stack)
         layers = [_layer_weights(*block) for block in zip(stack.layers, self.blocks, strict=True)]
         head = self._head()
         if head.out_features > len(table):
@@ -83,13 +83,14 @@ class ModelDecoder:
         weights = DecoderWeights(table, layers, self.norm.operands(stack.norm)[0], head)
         return Engine(self.spec, weights, batch_size=batch_size, cache_tokens=cache_tokens, dtype=table.dtype)
 
-    def _head(self) -> BorrowedLinear:
-        if self.head is None:
-            return _borrowed(FusedView(self.model, "lm_head"))
-        (weight, *_), biases = operands = self.head.operands(self.model.lm_head)
-        if self.head.transposed and weight.format == ROW_MAJOR:  # packing is the quickest way to turn it
-            operands = (pack(weight.data, dtype_name(weight.data)),), biases
-        return BorrowedLinear(operands)
+    def _head(self) -> FusedLinear:
+        head = self.model.lm_head
+        weight, bias = weight_of(head), head._parameters.get("bias")
+        if self.head and self.head.transposed and not isinstance(weight, FrozenWeight):
+            return FusedLinear(
+                weight.detach().T, bias, weight_dtype=dtype_name(weight)
+            )  # quicker than a copy
+        return FusedLinear(weight, bias)
 
 
 def _parts(stack: Layer) -> list[tuple[str, Layer]]:
@@ -153,13 +154,13 @@ def _layer_weights(block: Layer, form: FusedBlock) -> LayerWeights:
         parts["moe"] = dense.mixture(mlp)
         mlp, dense = mlp._sub_layers[dense.weights[-1]], dense.shared
     if dense:
-        gate_up, down = dense.views(mlp)
-        parts |= {"gate_up": _borrowed(gate_up, dense.activation), "down": _borrowed(down)}
-    qkv, out = (_borrowed(FusedView(attention, *names)) for names in (projections, [output]))
+        gate_up, down = dense.linears(mlp)
+        parts |= {"gate_up": _sharing(gate_up, dense.activation), "down": _sharing(down)}
+    qkv, out = (_sharing([attention._sub_layers[x] for x in names]) for names in (projections, [output]))
     return LayerWeights(qkv=qkv, out=out, **parts)
 
 
-def _borrowed(view: FusedView, activation: str | None = None) -> BorrowedLinear:
-    if (operands := view.operands()) is None:
+def _sharing(linears: list[Layer], activation: str | None = None) -> FusedLinear:
+    if merged_operands(linears, activation) is None:
         raise Declined("one of its projections is not a plain Linear")
-    return BorrowedLinear(operands, activation, view.compute_dtype())
+    return FusedLinear.from_linear(*linears, activation=activation)

@@ -31,6 +31,7 @@ from paddle_fusion.integrations.generation.stack import (
     DEEP_MASK,
     Prompt,
     arguments_of,
+    embedding_table,
     prompts_in,
     sublayer,
 )
@@ -39,7 +40,6 @@ from paddle_fusion.integrations.overrides import Override, shallow_copy, with_fo
 from paddle_fusion.integrations.probes import noise
 from paddle_fusion.integrations.serving import FusedForward
 from paddle_fusion.integrations.twin import is_config
-from paddle_fusion.nn.watched import values_of
 from paddle_fusion.rotary.embedding import RotaryEmbedding, position_axes, tables_at
 
 MAX_TOKENS = 32768  # in a prompt and its answer, and in the cache
@@ -59,7 +59,7 @@ class Rehearsal:
     def __init__(self, model: Layer, path: str, fused: Sequence[FusedForward], rope: dict[str, Any]) -> None:
         self.model, self.path, self.stack = model, path, sublayer(model, path)
         self.fused, self.rope = fused, rope
-        self.table = values_of(self.stack.embed_tokens._parameters["weight"])
+        self.table = embedding_table(self.stack)
         self.padding_id = getattr(self.stack.embed_tokens, "_padding_idx", None)
         if self.padding_id is not None:
             self.padding_id %= len(self.table)

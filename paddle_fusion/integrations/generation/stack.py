@@ -16,6 +16,7 @@ from paddle_fusion.core.portable import take
 from paddle_fusion.core.tensors import beside
 from paddle_fusion.integrations.form import Declined
 from paddle_fusion.integrations.overrides import with_forward, with_replaced
+from paddle_fusion.nn.packed import frozen_weights
 
 _PARTS = {"embed_tokens", "layers", "norm"}
 DEEP_MASK, DEEP_FEATURES = "visual_pos_masks", "deepstack_visual_embeds"  # Qwen3-VL adds them after blocks
@@ -36,6 +37,11 @@ def stack_path(model: Layer) -> str:
     if len(paths) != 1:
         raise Declined("it does not have one layer that holds embed_tokens, layers and norm")
     return paths[0]
+
+
+def embedding_table(stack: Layer) -> Tensor:
+    tied = frozen_weights(stack.embed_tokens).get("weight")
+    return stack.embed_tokens.weight.detach() if tied is None else tied.for_reading()
 
 
 def arguments_of(stack: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

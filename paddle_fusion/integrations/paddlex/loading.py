@@ -1,4 +1,4 @@
-"""Builds PaddleOCR-VL from its checkpoint one tensor at a time, and never holds a wide copy of a linear."""
+"""Builds PaddleOCR-VL from its checkpoint one tensor at a time, and never holds a linear in float32."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from paddlex.inference.models.common.transformers.transformers.model_utils impor
 )
 from paddlex.inference.models.doc_vlm.modeling import PaddleOCRVLForConditionalGeneration
 
-from paddle_fusion.integrations.plan import move_linear
+from paddle_fusion.integrations.plan import move_layer
 from paddle_fusion.models.checkpoint import Checkpoint, as_tensor, widened
 from paddle_fusion.models.folder import weight_files
 from paddle_fusion.native import loader
-from paddle_fusion.nn.model_linears import tied_weights
-from paddle_fusion.nn.watched import PackedCopy
+from paddle_fusion.nn.frozen import FrozenWeight
+from paddle_fusion.nn.model_linears import holders_of
 
 _LOCK = threading.RLock()
 _POOLING = re.compile(r"(.*head\.attention\.)([qkv])_proj\.(\w+)")  # stored as one in_proj
@@ -66,16 +66,18 @@ def _model(folder: Path, weight_dtype: str | None, compute_dtype: str | None) ->
     with suppress(Exception):  # as in PaddleX, where the file is optional
         model.generation_config = GenerationConfig.from_pretrained(str(folder))
 
-    tied = tied_weights(model)
+    holders = holders_of(model.sublayers())
     for path, layer in model.named_sublayers():
-        for name, parameter in layer.named_parameters(include_sublayers=False):
+        for name, parameter in list(layer.named_parameters(include_sublayers=False)):
             is_matrix = isinstance(layer, nn.Linear) and name == "weight"
             shape = parameter.shape[::-1] if is_matrix else parameter.shape
             stored = _stored(checkpoint, config, f"{path}.{name}", shape)
             parameter._init_func = None
-            if is_matrix and weight_dtype and parameter not in tied and "head.attention" not in path:
+            if is_matrix and weight_dtype and len(holders[parameter]) == 1 and "head.attention" not in path:
                 gated = path.endswith("up_gate_proj")
-                move_linear(layer, PackedCopy(as_tensor(stored).T, weight_dtype, compute_dtype, gated))
+                weight = FrozenWeight(as_tensor(stored).T, weight_dtype, compute_dtype, gated=gated)
+                weight.name, weight.dtype, weight.stop_gradient = parameter.name, parameter.dtype, False
+                move_layer(layer, "weight", weight)
             else:
                 wide = as_tensor(widened(stored))
                 (wide.T if is_matrix else wide).contiguous()._share_underline_tensor_to(parameter)

@@ -10,28 +10,9 @@ from paddle_fusion.core.config import Config
 from paddle_fusion.core.portable import take
 from paddle_fusion.core.tensors import beside
 from paddle_fusion.models.checkpoint import Checkpoint
-from paddle_fusion.ops.attention import attention
+from paddle_fusion.models.siglip import SiglipBlock
 
 _PREFIX = "model.vision_model"
-
-
-class _Layer:
-    def __init__(self, checkpoint: Checkpoint, name: str, config: Config) -> None:
-        hidden, wide, eps = config["hidden_size"], config["intermediate_size"], config["layer_norm_eps"]
-        self.heads, self.compute_dtype = config["num_attention_heads"], checkpoint.compute_dtype
-        self.attention_norm = checkpoint.layer_norm(f"{name}.layer_norm1", hidden, eps)
-        qkv = {f"{name}.self_attn.{part}_proj": hidden for part in "qkv"}
-        self.qkv = checkpoint.linear(qkv, hidden, bias=True)
-        self.out = checkpoint.linear({f"{name}.self_attn.out_proj": hidden}, hidden, bias=True)
-        self.mlp_norm = checkpoint.layer_norm(f"{name}.layer_norm2", hidden, eps)
-        self.up = checkpoint.linear({f"{name}.mlp.fc1": wide}, hidden, bias=True, activation="gelu_tanh")
-        self.down = checkpoint.linear({f"{name}.mlp.fc2": hidden}, wide, bias=True)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        qkv = self.qkv(x, norm=self.attention_norm).reshape([0, 0, 3, self.heads, -1])
-        attended = attention(qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2], compute_dtype=self.compute_dtype)
-        x = self.out(attended.flatten(2), residual=x)
-        return self.up(x, norm=self.mlp_norm, then=self.down, residual=x)
 
 
 class VisionTower:
@@ -45,7 +26,7 @@ class VisionTower:
         self.embed = checkpoint.linear({f"{name}.patch_embedding": hidden}, 3, patch, patch, bias=True)
         self.positions = checkpoint.float32(f"{name}.position_embedding.weight", self.side**2, hidden)[None]
         self.layers = [
-            _Layer(checkpoint, f"{_PREFIX}.encoder.layers.{index}", vision)
+            SiglipBlock(checkpoint, f"{_PREFIX}.encoder.layers.{index}", vision)
             for index in range(vision["num_hidden_layers"])
         ]
         self.norm = checkpoint.layer_norm(f"{_PREFIX}.post_layernorm", hidden, vision["layer_norm_eps"])

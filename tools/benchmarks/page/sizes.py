@@ -27,7 +27,7 @@ def decoder_bytes(model: SmolVLM) -> int:
 
 
 def tower_bytes(model: SmolVLM) -> int:
-    linears = [x for layer in model.tower.layers for x in (layer.qkv, layer.out, layer.up, layer.down)]
+    linears = [x for layer in model.tower.layers for x in (layer.qkv, layer.out, layer.fc1, layer.fc2)]
     return _bytes_of([*linears, model.tower.embed, model.tower.connector])
 
 
