@@ -13,7 +13,7 @@ from paddle.base import core
 
 from paddle_fusion.core.device import device_of
 from paddle_fusion.core.portable import masked_fill
-from paddle_fusion.core.tensors import UNKNOWN, dtype_name, moved_beside, needs_gradient, size_of
+from paddle_fusion.core.tensors import UNKNOWN, dtype_name, moved_to_device_of, needs_gradient, size_of
 
 # On a CPU, Paddle's cast to float16 turns values near 2^-80 into values near 2^-15. Scaling down by this
 # and back makes them 0, and changes none that float16 can hold. Scaling up first does so to the gradient.
@@ -44,7 +44,7 @@ def connected_zeros(shape: Sequence[int], first: Tensor, *others: Tensor | None)
     zeros = paddle.zeros(sizes, first.dtype)
     if not isinstance(first, Tensor):
         return zeros
-    zeros = moved_beside(first, zeros)
+    zeros = moved_to_device_of(first, zeros)
     if not needs_gradient(first, *others):
         return zeros
     return _Connect.apply(zeros, *(x for x in (first, *others) if x is not None))

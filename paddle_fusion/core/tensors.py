@@ -52,14 +52,14 @@ def on_host(array: np.ndarray) -> Tensor:
     return framework.from_numpy(array) if array.size else Tensor(array, paddle.CPUPlace())
 
 
-def moved_beside(x: Tensor, other: Tensor) -> Tensor:
+def moved_to_device_of(x: Tensor, other: Tensor) -> Tensor:
     """`other` on `x`'s device."""
     return (
         other if not isinstance(x, Tensor) or other.place._equals(x.place) else other._copy_to(x.place, True)
     )
 
 
-def beside(x: Tensor, array: np.ndarray) -> Tensor:
+def to_device_of(x: Tensor, array: np.ndarray) -> Tensor:
     """A copy of `array` on `x`'s device, in the array's dtype; uint16 holds bfloat16 bits."""
     if isinstance(x, Tensor) and paddle.in_dynamic_mode():
         on_cpu = framework.ONLY_CPU_EXISTS or x.place.is_cpu_place()
@@ -70,5 +70,5 @@ def beside(x: Tensor, array: np.ndarray) -> Tensor:
 def count_up(length: int | Tensor, x: Tensor) -> Tensor:
     """0, 1, ..., length - 1 as int64, on `x`'s device."""
     if isinstance(x, Tensor) and paddle.in_dynamic_mode():
-        return beside(x, np.arange(int(length), dtype=np.int64))
+        return to_device_of(x, np.arange(int(length), dtype=np.int64))
     return paddle.arange(length, dtype="int64")

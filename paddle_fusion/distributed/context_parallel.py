@@ -20,10 +20,10 @@ from paddle_fusion.core.tensors import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
     UNKNOWN,
-    beside,
     dtype_name,
     is_empty,
     needs_gradient,
+    to_device_of,
 )
 from paddle_fusion.distributed import zigzag
 from paddle_fusion.ops.attention import attention
@@ -60,7 +60,7 @@ class _Ring:
 
     def check_agreement(self, x: Tensor, what: str, facts: list[int]) -> None:
         """Raises on every rank alike; a mismatch would otherwise hang or abort in the transport."""
-        rows = [row.tolist() for row in self.all_gather(beside(x, np.array(facts, np.int64)))]
+        rows = [row.tolist() for row in self.all_gather(to_device_of(x, np.array(facts, np.int64)))]
         for rank, row in enumerate(rows):
             if row != rows[0]:
                 raise ValueError(
@@ -128,7 +128,7 @@ def shard_sequence(
     """This rank's two chunks of the full `x`, or of each sequence that `cu_seqlens` packs into it."""
     axis, ring = _check_axis(x, axis), _Ring.of(group)
     rows = _rows_of(_lengths("x", x.shape[axis], cu_seqlens, ring.size), ring.size, ring.rank)
-    return paddle.index_select(_carried(x), beside(x, rows), axis).astype(x.dtype)
+    return paddle.index_select(_carried(x), to_device_of(x, rows), axis).astype(x.dtype)
 
 
 def gather_sequence(
@@ -147,7 +147,7 @@ def gather_sequence(
         parts[ring.rank] = own
     lengths = _lengths("the gathered x", x.shape[axis] * ring.size, cu_seqlens, ring.size)
     order = np.concatenate([_rows_of(lengths, ring.size, rank) for rank in range(ring.size)]).argsort()
-    return paddle.index_select(paddle.concat(parts, axis), beside(x, order), axis).astype(x.dtype)
+    return paddle.index_select(paddle.concat(parts, axis), to_device_of(x, order), axis).astype(x.dtype)
 
 
 def context_parallel_attention(

@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 
 from paddle_fusion.core import checks
-from paddle_fusion.core.tensors import FLOAT_DTYPES, beside
+from paddle_fusion.core.tensors import FLOAT_DTYPES, to_device_of
 from paddle_fusion.engine.prompt import read_prompt
 from paddle_fusion.engine.request import Generation, Request
 from paddle_fusion.engine.row import Row
@@ -60,7 +60,7 @@ class Engine:
             place=weights.embedding.place,
         )
         self._rotaries = [RotaryEmbedding(**rope) for rope in (spec.rope, spec.window_rope) if rope]
-        self._like = beside(weights.embedding, np.zeros(1, "float32")).astype(dtype)
+        self._like = to_device_of(weights.embedding, np.zeros(1, "float32")).astype(dtype)
         self._scheduler = Scheduler(self._cache, batch_size, chunk_size)
         self._lock = threading.Lock()
         self._stepper = self._read_weights()

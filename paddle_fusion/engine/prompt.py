@@ -10,7 +10,7 @@ from paddle import Tensor
 from paddle_fusion.core import checks
 from paddle_fusion.core.indices import check_values
 from paddle_fusion.core.portable import take
-from paddle_fusion.core.tensors import UNKNOWN, beside
+from paddle_fusion.core.tensors import UNKNOWN, to_device_of
 from paddle_fusion.engine.request import Request
 
 
@@ -72,7 +72,7 @@ def _embedded(
         return embedded, None
     # A copy, so that the caller may reuse its tensor while the request waits.
     planes = embeddings.detach().reshape([len(embeddings), -1, table.shape[1]])
-    return embedded, take(planes, beside(embeddings, np.flatnonzero(kept[embedded])))
+    return embedded, take(planes, to_device_of(embeddings, np.flatnonzero(kept[embedded])))
 
 
 def _integers(name: str, x: Any, *shapes: list[int], kinds: str = "iu") -> np.ndarray:

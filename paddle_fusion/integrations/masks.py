@@ -12,7 +12,7 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.core.portable import either, flatten, masked_fill
-from paddle_fusion.core.tensors import beside
+from paddle_fusion.core.tensors import to_device_of
 from paddle_fusion.integrations.form import Declined
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.ops.attention import attention, attention_varlen
@@ -64,7 +64,7 @@ def sees_nothing(additive: Tensor | None, queries: int) -> bool:
 def _later(queries: int, mask: Tensor) -> Tensor:
     """[queries, keys]: True where a key comes after the query."""
     keys = np.arange(mask.shape[-1], dtype="int32")
-    return beside(mask, keys) > beside(mask, keys[-queries:, None])
+    return to_device_of(mask, keys) > to_device_of(mask, keys[-queries:, None])
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.core.tensors import beside
+from paddle_fusion.core.tensors import to_device_of
 
 _POOL = 2**20 + 7
 _LONG = 2**19  # elements in a long probe's keys, which are some 8,000 in a small layer
@@ -46,7 +46,7 @@ class Rows:
 
     def arguments(self, form: Any, like: Tensor) -> dict[str, Any]:
         sizes = np.resize(np.array(self.sizes, "float32"), [*self.shape, 1])
-        return {"x": beside(like, (noise(1, *self.shape, self.width) + 0.25) * sizes)}
+        return {"x": to_device_of(like, (noise(1, *self.shape, self.width) + 0.25) * sizes)}
 
     def variations(self, form: Any) -> list[Probe]:
         """What `form` must match too, once it has matched this."""
@@ -94,7 +94,7 @@ class Tokens(Rows):
         return f"{self.shape[-1]} token(s){past}, with {'a' if self.mask else 'no'} mask"
 
     def arguments(self, form: Any, like: Tensor) -> dict[str, Any]:
-        tensor, attention = partial(beside, like), form.attention
+        tensor, attention = partial(to_device_of, like), form.attention
         batch, length = (1, *self.shape)[-2:]
         keys = self.held + length
         ids = (np.arange(3 * batch * length).reshape(3, batch, length) ** 2 + 2) % min(keys, 13)

@@ -18,7 +18,7 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.core.dispatch import in_scope
-from paddle_fusion.core.tensors import beside
+from paddle_fusion.core.tensors import to_device_of
 from paddle_fusion.integrations.form import Declined, Form, Layout, Signature
 from paddle_fusion.integrations.probes import Probe, noise
 from paddle_fusion.integrations.twin import Path, Twin, absorbed, follow
@@ -196,7 +196,7 @@ class Trial:
         seen = [result, x, call.get("past_key_value")]
         if backward:
             output = next(_tensors(result))
-            output.backward(beside(x, noise(7, *output.shape)))
+            output.backward(to_device_of(x, noise(7, *output.shape)))
             seen.append(x.grad.flatten())
         return kind, layout, [y.detach().contiguous().numpy() for y in _tensors(seen)]
 

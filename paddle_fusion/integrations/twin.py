@@ -11,7 +11,7 @@ from typing import Any
 
 from paddle import Tensor, nn
 
-from paddle_fusion.core.tensors import beside
+from paddle_fusion.core.tensors import to_device_of
 from paddle_fusion.integrations.overrides import shallow_copy
 from paddle_fusion.integrations.probes import noise
 from paddle_fusion.nn.frozen import FrozenWeight, as_parameter
@@ -53,10 +53,10 @@ class LowRankLinear(nn.Layer):
         weight, bias = weight_of(linear), linear._parameters.get("bias")
         (k, n), self.bias = weight.shape, None
         weight = weight.parts()[0].data if isinstance(weight, FrozenWeight) else weight
-        self.down = beside(weight, noise(seed, k, _RANK) * k**-0.5)
-        self.up = beside(weight, noise(seed + 1, _RANK, n) * _RANK**-0.5)
+        self.down = to_device_of(weight, noise(seed, k, _RANK) * k**-0.5)
+        self.up = to_device_of(weight, noise(seed + 1, _RANK, n) * _RANK**-0.5)
         if bias is not None:
-            self.bias = beside(weight, noise(seed + 2, n) / 4)
+            self.bias = to_device_of(weight, noise(seed + 2, n) / 4)
 
     @cached_property
     def weight(self) -> Tensor:
@@ -127,7 +127,7 @@ class Twin:
         if self._seeded and parameter.size <= _LARGEST_SEEDED:
             # Trainable, since Paddle's layer_norm on a CPU gives a wrong gradient under frozen weights.
             values = noise(self._seed, *parameter.shape) / 4 + (parameter.ndim == 1)
-            return as_parameter(beside(parameter, values), trainable=True)
+            return as_parameter(to_device_of(parameter, values), trainable=True)
         return as_parameter(parameter.detach().astype("float32"), trainable=False)
 
     def _with_settings(self, x: Any, path: Path | None, depth: int = 2) -> Any:

@@ -16,7 +16,7 @@ from paddle_fusion.core.dispatch import Operator
 from paddle_fusion.core.kernel import require
 from paddle_fusion.core.portable import flatten, masked_fill, take
 from paddle_fusion.core.precision import narrow, widen
-from paddle_fusion.core.tensors import KERNEL_DTYPES, beside, dtype_name, moved_beside
+from paddle_fusion.core.tensors import KERNEL_DTYPES, dtype_name, moved_to_device_of, to_device_of
 from paddle_fusion.native.loader import kernels
 from paddle_fusion.ops.attention_options import MAX_NATIVE_HEAD_DIM, ScoreOptions
 from paddle_fusion.ops.compute import COMPUTE
@@ -178,19 +178,19 @@ class DecoderStep(Operator, name="decoder_step"):
         if self.sampled is None:
             return ()
         norm = self._norm(decoder.norm)._replace(eps=decoder.options.last_norm_eps)
-        logits = linear(take(x, moved_beside(x, self.sampled)), decoder.head, norm=norm)
+        logits = linear(take(x, moved_to_device_of(x, self.sampled)), decoder.head, norm=norm)
         if cap := decoder.options.logit_softcap:
             logits = narrow((widen(logits) / cap).tanh() * cap, logits)
-        logits = moved_beside(self.filters, logits)
+        logits = moved_to_device_of(self.filters, logits)
         for history, penalty in zip(self.histories, self.penalties, strict=True):
             repetition_penalty_(logits, history, penalty)
         return Sample.run(logits, self.filters, self.draws), logits
 
     def _embed(self) -> Tensor:
         ids, options, table = self.ids.numpy(), self.decoder.options, self.decoder.embedding
-        x = widen(take(table, beside(table, ids.clip(min=0))), self.cos) * options.embedding_scale
+        x = widen(take(table, to_device_of(table, ids.clip(min=0))), self.cos) * options.embedding_scale
         if options.padding_id >= 0:
-            x = x * beside(x, ids[:, None] != options.padding_id).astype(x.dtype)
+            x = x * to_device_of(x, ids[:, None] != options.padding_id).astype(x.dtype)
         return self._with_given(narrow(x, self.cos), 0)
 
     def _with_given(self, x: Tensor, plane: int) -> Tensor:
@@ -198,7 +198,7 @@ class DecoderStep(Operator, name="decoder_step"):
         if self.embeddings is None:
             return x
         ids = self.ids.numpy()
-        rows = beside(x, np.where(ids < 0, len(ids) - 1 - ids, np.arange(len(ids))))
+        rows = to_device_of(x, np.where(ids < 0, len(ids) - 1 - ids, np.arange(len(ids))))
         return take(paddle.concat([x, self.embeddings[:, plane].astype(x.dtype)]), rows)
 
     def _norm(self, weight: Tensor) -> Norm:
@@ -221,7 +221,7 @@ class DecoderStep(Operator, name="decoder_step"):
             weights, chosen = route(linear(widen(x), router), bias, routing)
             if len(layer.mixtures) > 1:
                 types = np.zeros(len(x)) if self.token_types is None else self.token_types.numpy()
-                chosen = masked_fill(chosen, beside(x, types[:, None] != kind), -1)
+                chosen = masked_fill(chosen, to_device_of(x, types[:, None] != kind), -1)
             y = MoeExperts.run(x, weights, chosen, y, Experts(experts, activation))
         return y
 

@@ -16,7 +16,14 @@ from paddle_fusion.core.dispatch import Operator
 from paddle_fusion.core.kernel import no_gradient, require
 from paddle_fusion.core.portable import masked_fill, take
 from paddle_fusion.core.precision import connected_zeros, narrow, widen
-from paddle_fusion.core.tensors import KERNEL_DTYPES, beside, dtype_name, is_empty, needs_gradient, untraced
+from paddle_fusion.core.tensors import (
+    KERNEL_DTYPES,
+    dtype_name,
+    is_empty,
+    needs_gradient,
+    to_device_of,
+    untraced,
+)
 from paddle_fusion.native.loader import kernels
 from paddle_fusion.ops.linear import Operands, mlp
 from paddle_fusion.ops.native import EAGER_ONLY, NativeOp, Options, Run
@@ -184,7 +191,7 @@ def mix_experts(
     indices = chosen.numpy()
     used = sorted({*indices.ravel().tolist(), *range(trained)}) or [0]
     experts = Experts(map(expert, used), activation)
-    return MoeExperts.run(x, weights, beside(x, np.searchsorted(used, indices)), residual, experts)
+    return MoeExperts.run(x, weights, to_device_of(x, np.searchsorted(used, indices)), residual, experts)
 
 
 class MoeExperts(Operator, name="moe_experts"):
@@ -221,9 +228,9 @@ class MoeExperts(Operator, name="moe_experts"):
         for choices, expert in zip(runs, experts.experts, strict=True):
             if len(choices):
                 results.append(
-                    mlp(take(rows, beside(x, choices // top_k)), *expert, None, experts.activation)
+                    mlp(take(rows, to_device_of(x, choices // top_k)), *expert, None, experts.activation)
                 )
-        by_token = take(paddle.concat(results), beside(x, order.argsort().reshape(-1, top_k)))
+        by_token = take(paddle.concat(results), to_device_of(x, order.argsort().reshape(-1, top_k)))
         y = (by_token * widen(self.weights, x).reshape([-1, top_k, 1])).sum(1).reshape(x.shape)
         if experts.trained:
             y = y + connected_zeros([1], y, *experts.trained)

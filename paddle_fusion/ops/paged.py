@@ -17,13 +17,13 @@ from paddle_fusion.core.precision import connected_zeros, nan_where, narrow, wid
 from paddle_fusion.core.tensors import (
     INDEX_DTYPES,
     UNKNOWN,
-    beside,
     count_up,
     dtype_name,
     is_empty,
-    moved_beside,
+    moved_to_device_of,
     needs_gradient,
     size_of,
+    to_device_of,
     untraced,
     values_are_cheap,
 )
@@ -94,7 +94,7 @@ class PagedAttention(Operator, name="paged_attention"):
             self.q,
             self.k_pages,
             self.v_pages,
-            *(x if x is None else moved_beside(self.q, x) for x in rows),
+            *(x if x is None else moved_to_device_of(self.q, x) for x in rows),
         )
         return run(_PAGED_ATTENTION, inputs, self.scores.native(self.q))[0]
 
@@ -107,7 +107,7 @@ class PagedAttention(Operator, name="paged_attention"):
             table, lengths = table.numpy(), lengths.numpy()
             table = table[:, : check_page_table(table, lengths, pages, page_size)]
         else:
-            table, lengths = moved_beside(q, table), moved_beside(q, lengths)
+            table, lengths = moved_to_device_of(q, table), moved_to_device_of(q, lengths)
         if is_empty(q) or is_empty(table) or is_empty(self.k_pages):
             no_keys = connected_zeros([1, 0, *q.shape[1:]], q, self.k_pages, self.v_pages)
             arguments = no_keys, no_keys, None, None, self.scores, 0.0, "bshd", False
@@ -126,12 +126,12 @@ class PagedAttention(Operator, name="paged_attention"):
         for count in np.unique(counts[counts > 0]):
             rows = np.flatnonzero(counts == count)
             order.append((offsets[rows, None] + np.arange(count)).ravel())
-            queries = take(q, beside(q, order[-1])).reshape([len(rows), count, *q.shape[1:]])
+            queries = take(q, to_device_of(q, order[-1])).reshape([len(rows), count, *q.shape[1:]])
             outputs.append(flatten(widen(self._attend(queries, table[rows], lengths[rows])), 0, 1))
         if (used := int(offsets[-1])) < len(q):
             order.append(np.arange(used, len(q)))
             outputs.append(widen(connected_zeros([len(q) - used, *q.shape[1:]], q)))
-        return narrow(take(paddle.concat(outputs), beside(q, np.argsort(np.concatenate(order)))), q)
+        return narrow(take(paddle.concat(outputs), to_device_of(q, np.argsort(np.concatenate(order)))), q)
 
     def _attend_token_by_token(self, offsets: Tensor, table: Tensor, lengths: Tensor) -> Tensor:
         """A static graph cannot read the offsets, so each token becomes a row."""
@@ -177,7 +177,7 @@ def _count(length: int | Tensor, like: Indices) -> Indices:
 
 
 def _beside(q: Tensor, x: Indices) -> Tensor:
-    return beside(q, x) if isinstance(x, np.ndarray) else x
+    return to_device_of(q, x) if isinstance(x, np.ndarray) else x
 
 
 class PagedWrite(Operator, name="paged_write"):
@@ -218,7 +218,7 @@ class PagedWrite(Operator, name="paged_write"):
             return
         # Of the pages as one matrix, with a row for each head of each token.
         rows = ((slots // page_size * kv_heads + np.arange(kv_heads)) * page_size + slots % page_size).ravel()
-        rows = beside(self.k, rows)
+        rows = to_device_of(self.k, rows)
         for x, stored in ((self.k, self.k_pages), (self.v, self.v_pages)):
             values = x.detach() if x.dtype == stored.dtype else narrow(widen(x.detach()), stored)
             put_rows(stored, rows, values.reshape([-1, head_dim]))

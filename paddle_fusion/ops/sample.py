@@ -17,10 +17,10 @@ from paddle_fusion.core.dispatch import Operator
 from paddle_fusion.core.portable import masked_fill
 from paddle_fusion.core.tensors import (
     UNKNOWN,
-    beside,
     count_up,
     is_empty,
     size_of,
+    to_device_of,
     untraced,
     values_are_cheap,
 )
@@ -89,12 +89,12 @@ def sample(
         if unseeded.any():
             draws = np.where(unseeded, paddle.rand([count], "float32").numpy(), draws)
         operands = np.broadcast_to(filters, (count, 4)), np.broadcast_to(np.nan_to_num(draws), count)
-        tokens = Sample.run(logits.detach(), *(beside(logits, x.copy()) for x in operands))
+        tokens = Sample.run(logits.detach(), *(to_device_of(logits, x.copy()) for x in operands))
     else:
         random = paddle.rand([size_of(logits, 0)], "float32")
-        by_row = beside(logits, filters) + paddle.zeros_like(random).unsqueeze(1)
-        random = random * beside(logits, unseeded.astype("float32"))
-        tokens = Sample.run(logits, by_row, random + beside(logits, np.nan_to_num(draws)))
+        by_row = to_device_of(logits, filters) + paddle.zeros_like(random).unsqueeze(1)
+        random = random * to_device_of(logits, unseeded.astype("float32"))
+        tokens = Sample.run(logits, by_row, random + to_device_of(logits, np.nan_to_num(draws)))
     if values_are_cheap(tokens) and (bad := np.flatnonzero(tokens.numpy() == NO_TOKEN)).size:
         raise ValueError(f"logits holds a NaN, or only -inf, in row {bad[0]}; expected a token to choose")
     return tokens
@@ -140,7 +140,7 @@ class Sample(Operator, name="sample"):
 
     def fallback(self) -> Tensor:
         if is_empty(self.logits):
-            return beside(self.logits, np.zeros(0, "int64"))
+            return to_device_of(self.logits, np.zeros(0, "int64"))
         # A long cumulative sum needs float64, which only the CPU is sure to have.
         dtype = "float64" if device_of(self.logits) == "cpu" else "float32"
         logits = self.logits.astype(dtype)

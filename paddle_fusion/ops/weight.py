@@ -28,9 +28,9 @@ from paddle_fusion.core.tensors import (
 from paddle_fusion.native import loader
 from paddle_fusion.native.loader import kernels
 
-WEIGHT_DTYPES = ("float32", "bfloat16", "float16", "int8")
 ROW_MAJOR = 0  # [K, N], as Paddle stores it
 _PANEL_FORMATS = {"float32": 1, "bfloat16": 2, "float16": 3, "int8": 4}
+WEIGHT_DTYPES = tuple(_PANEL_FORMATS)
 _WORD_FORMATS = {5: "bfloat16", 6: "int8"}
 _PANEL, _WORD_BYTES = 16, 4
 _FINITE_BELOW = {"float16": 65520, "int8": math.inf}

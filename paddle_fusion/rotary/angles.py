@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from paddle_fusion.core.portable import masked_fill
 from paddle_fusion.core.precision import widen, without_amp
-from paddle_fusion.core.tensors import beside, is_empty, needs_gradient, values_are_cheap
+from paddle_fusion.core.tensors import is_empty, needs_gradient, to_device_of, values_are_cheap
 from paddle_fusion.ops.rope_tables import token_rows
 from paddle_fusion.rotary.positions import Positions
 
@@ -55,6 +55,6 @@ def _remembered(freqs: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
     memo = getattr(freqs, _MEMO, None)
     if memo is None or memo[0].dtype != values.dtype or not np.array_equal(memo[0][: len(values)], values):
         padded = np.pad(values, ((0, 1), (0, 0)))
-        memo = (values, beside(freqs, np.cos(padded)), beside(freqs, np.sin(padded)))
+        memo = (values, to_device_of(freqs, np.cos(padded)), to_device_of(freqs, np.sin(padded)))
         setattr(freqs, _MEMO, memo)
     return memo[1], memo[2]

@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.core.tensors import beside, count_up, is_empty, size_of, values_are_cheap
+from paddle_fusion.core.tensors import count_up, is_empty, size_of, to_device_of, values_are_cheap
 from paddle_fusion.distributed import zigzag
 
 
@@ -48,9 +48,9 @@ def _on_host(
         ids = zigzag.packed_positions(lengths, cp_size, cp_rank)[None]
         ids = ids if offsets is None else ids + np.repeat(offsets, lengths // cp_size)
         if ids.size < length:
-            in_use = beside(x, np.arange(length)[None] < ids.size)
+            in_use = to_device_of(x, np.arange(length)[None] < ids.size)
             ids = np.pad(ids, ((0, 0), (0, length - ids.size)))
-    return Positions(beside(x, ids), int(ids.max(initial=-1)) + 1, in_use)
+    return Positions(to_device_of(x, ids), int(ids.max(initial=-1)) + 1, in_use)
 
 
 def _on_device(

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.core.tensors import beside, dtype_name
+from paddle_fusion.core.tensors import dtype_name, to_device_of
 from paddle_fusion.rotary.settings import Settings
 
 
@@ -68,7 +68,7 @@ class _LongRoPE(Spectrum):
 
 
 def _constant(values: np.ndarray, like: Tensor) -> Tensor:
-    return beside(like, values.astype(dtype_name(like)))
+    return to_device_of(like, values.astype(dtype_name(like)))
 
 
 def plain_frequencies(dim: int, base: float) -> np.ndarray:

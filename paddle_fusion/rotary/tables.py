@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from paddle_fusion.core.device import device_of
 from paddle_fusion.core.precision import without_amp
-from paddle_fusion.core.tensors import beside, dtype_name, is_empty
+from paddle_fusion.core.tensors import dtype_name, is_empty, to_device_of
 from paddle_fusion.rotary.channels import pair_of_channel
 from paddle_fusion.rotary.scaling import Spectrum
 
@@ -82,14 +82,18 @@ class Tables:
         if length is None and type(spectrum) is not Spectrum and not is_empty(positions):
             length = positions.max() + 1
         if length is None or isinstance(length, int):
-            frequencies, magnitude = spectrum.on_device(beside(positions, np.array([length or 0], dtype)))
+            frequencies, magnitude = spectrum.on_device(
+                to_device_of(positions, np.array([length or 0], dtype))
+            )
         else:
             frequencies, magnitude = spectrum.on_device(length.astype(dtype))
         by_axis = positions.transpose([*range(1, len(positions.shape)), 0])
         if positions.shape[0] != 1:
-            by_axis = paddle.index_select(by_axis, beside(positions, self._axis_of_pair), axis=-1)
+            by_axis = paddle.index_select(by_axis, to_device_of(positions, self._axis_of_pair), axis=-1)
         # A product, not a matmul, which TF32 would round.
-        angles = paddle.index_select(by_axis * frequencies, beside(positions, self._pair_of_channel), axis=-1)
+        angles = paddle.index_select(
+            by_axis * frequencies, to_device_of(positions, self._pair_of_channel), axis=-1
+        )
         return (angles.cos() * magnitude).astype(x.dtype), (angles.sin() * magnitude).astype(x.dtype)
 
     def _rows_covering(self, spectrum: Spectrum, positions: np.ndarray, dtype: type) -> np.ndarray | None:
@@ -124,5 +128,5 @@ def _host_dtype(x: Tensor) -> type:
 
 
 def _upload(x: Tensor, values: np.ndarray) -> Pair:
-    cos, sin = beside(x, values[0]), beside(x, values[1])
+    cos, sin = to_device_of(x, values[0]), to_device_of(x, values[1])
     return (cos, sin) if cos.dtype == x.dtype else (cos.astype(x.dtype), sin.astype(x.dtype))

@@ -16,7 +16,6 @@ import pytest
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models
 
-import paddle_fusion as pf
 from paddle_fusion.cli import main
 from paddle_fusion.cli.generate import SAMPLE_IMAGE, pages
 from paddle_fusion.cli.generate.answers import Answers
@@ -199,12 +198,9 @@ def test_it_says_what_to_install(generate, monkeypatch, tmp_path):
 
 
 @linux_only
-def test_it_uses_every_core_unless_told(generate, monkeypatch, set_threads):
+def test_it_uses_the_threads_of_the_kernels(generate, set_threads):
     set_threads(5)
     assert "on 5 thread(s)" in generate("--max-new-tokens", 1)[2]
-    monkeypatch.delenv("PADDLE_FUSION_NUM_THREADS")
-    generate("--max-new-tokens", 1)
-    assert pf.get_num_threads() == len(os.sched_getaffinity(0))
 
 
 def streamed(tokenizer, tokens):

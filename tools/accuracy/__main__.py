@@ -11,7 +11,6 @@ import argparse
 import hashlib
 import json
 import logging
-import os
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -106,8 +105,7 @@ def main() -> None:
     logging.disable(logging.INFO)  # Paddle turns on every library's log
     if options.isa:
         loader.set_isa(options.isa)
-    if not os.environ.get("PADDLE_FUSION_NUM_THREADS"):
-        pf.set_num_threads(len(os.sched_getaffinity(0)))
+    pf.set_num_threads(pf.get_num_threads())  # for Paddle's own matmul too
 
     print_machine()
     print_units()

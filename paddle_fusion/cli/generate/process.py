@@ -9,14 +9,12 @@ import os
 import sys
 from collections.abc import Callable
 
-from paddle_fusion.core.threads import set_num_threads
-from paddle_fusion.native.system import usable_cpus
+from paddle_fusion.core.threads import get_num_threads, set_num_threads
 
 
 def run(command: Callable[[], int], install: str | None = None) -> int:
     """The exit status of `command`, with no traceback. `install` is the remedy for a missing package."""
-    if not os.environ.get("PADDLE_FUSION_NUM_THREADS", "").strip():
-        set_num_threads(usable_cpus())
+    set_num_threads(get_num_threads())  # for Paddle's own matmul too
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack an answer's characters
     gc.freeze()  # or every full collection walks Paddle's modules, which takes 0.3 s at exit alone

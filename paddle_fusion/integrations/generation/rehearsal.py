@@ -24,7 +24,7 @@ from paddle_fusion.core.dispatch import in_scope
 from paddle_fusion.core.layouts import relayout
 from paddle_fusion.core.portable import take
 from paddle_fusion.core.precision import widen
-from paddle_fusion.core.tensors import beside
+from paddle_fusion.core.tensors import to_device_of
 from paddle_fusion.integrations.form import Declined
 from paddle_fusion.integrations.generation.stack import (
     DEEP_FEATURES,
@@ -83,13 +83,13 @@ class Rehearsal:
 
     def run(self, use_cache: bool) -> list[Observed]:
         """Raises `Declined` at the first difference."""
-        model, ids = self._model(), beside(self.table, self.ids[None, :-1])
-        mask = beside(ids, (np.arange(_LENGTH)[None] >= _PADDING).astype("int64"))
+        model, ids = self._model(), to_device_of(self.table, self.ids[None, :-1])
+        mask = to_device_of(ids, (np.arange(_LENGTH)[None] >= _PADDING).astype("int64"))
         search = partial(type(model).greedy_search, model, ids, None, _LENGTH + 2, 0, None)
         inputs = {"attention_mask": mask, "use_cache": use_cache}
         if type(model).__module__.startswith("paddlex") and hasattr(model, "rope_deltas_var"):
             # This PaddleOCR-VL cannot go on from a prompt with no grid.
-            inputs["image_grid_thw"] = beside(ids, np.zeros([0, 3], "int64"))
+            inputs["image_grid_thw"] = to_device_of(ids, np.zeros([0, 3], "int64"))
         try:
             with in_scope((None, ())), paddle.no_grad():
                 tokens, score = contextvars.copy_context().run(search, **inputs)
@@ -143,12 +143,12 @@ class Rehearsal:
             offsets = (
                 np.array([0, *self.offsets])[-len(ids) :, None, None] if ids.ndim == 3 else self.offsets[:1]
             )
-            arguments["position_ids"] = ids + beside(ids, offsets).astype(ids.dtype)
+            arguments["position_ids"] = ids + to_device_of(ids, offsets).astype(ids.dtype)
         self._planes = []
         if DEEP_FEATURES in inspect.signature(type(stack).forward).parameters:
             x = arguments["inputs_embeds"]
             self._planes = [
-                beside(x, noise(i, *x.shape)).astype(x.dtype) for i in range(len(self.fused) // 2 + 1)
+                to_device_of(x, noise(i, *x.shape)).astype(x.dtype) for i in range(len(self.fused) // 2 + 1)
             ]
             arguments[DEEP_MASK] = paddle.ones_like(x[..., 0], "bool")
             arguments[DEEP_FEATURES] = [plane[0] for plane in self._planes]
@@ -162,16 +162,16 @@ class Rehearsal:
             self._check_embedding(x)
         elif (x is not terms[0] or len(terms) > 1) and not _close(x, sum(map(widen, terms))):
             raise Declined("it changes the hidden states between its parts")
-        self._next, self._handed_on = index + 1, beside(x, noise(index, *x.shape)).astype(x.dtype)
+        self._next, self._handed_on = index + 1, to_device_of(x, noise(index, *x.shape)).astype(x.dtype)
         return self._handed_on
 
     def _check_embedding(self, x: Tensor) -> None:
         ids = self.ids[: self._length][-x.shape[1] :]
-        rows = widen(take(self.table, beside(x, ids))) * beside(
+        rows = widen(take(self.table, to_device_of(x, ids))) * to_device_of(
             x, (ids != self.padding_id)[:, None].astype("float32")
         )
         root = (
-            beside(x, np.array(x.shape[2] ** 0.5, "float32"))
+            to_device_of(x, np.array(x.shape[2] ** 0.5, "float32"))
             .astype(self.table.dtype)
             .astype("float32")
             .item()
@@ -189,7 +189,7 @@ class Rehearsal:
         self._hand_on(len(self.fused) + 1, x)
         logits = np.zeros([*x.shape[:2], self.token + 1], "float32")
         logits[:, -1, self.token] = _LOGIT
-        return beside(x, logits)
+        return to_device_of(x, logits)
 
     def _block(self, index: int, block: Layer, /, *args: Any, **kwargs: Any) -> Any:
         fused = self.fused[index]
@@ -200,7 +200,7 @@ class Rehearsal:
         form: Any = case[0]
         attention, layer, x = form.attention, block._sub_layers[form.weights[1]], call.x
         rule, call.layout, call.causal = attention.rule, case[1], attention.causal
-        zeros = beside(x, np.zeros([1, x.shape[1], attention.kv_heads, attention.head_dim], "float32"))
+        zeros = to_device_of(x, np.zeros([1, x.shape[1], attention.kv_heads, attention.head_dim], "float32"))
         pair = rule.extend(layer, call, *[relayout(zeros.astype(x.dtype), "bshd", rule.cache_layout)] * 2)
         keys = pair[0].shape[rule.cache_layout.index("s")]
         given = [value for name, value in call.items() if "mask" in name or name == rule.positions]

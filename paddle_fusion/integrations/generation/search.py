@@ -14,7 +14,7 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.core.portable import masked_fill
-from paddle_fusion.core.tensors import beside
+from paddle_fusion.core.tensors import to_device_of
 from paddle_fusion.engine import Generation, Request
 from paddle_fusion.integrations.form import Declined
 from paddle_fusion.integrations.generation.stack import Prompt
@@ -147,8 +147,8 @@ class Search:
                 raise ValueError(answer.error)
         longest = max(len(x.tokens) for x in answers)
         padded = [x.tokens + [self.options["pad_token_id"]] * (longest - len(x.tokens)) for x in answers]
-        ids = beside(self.ids, np.array(padded, "int64")).astype(self.ids.dtype)
-        scores = beside(ids, np.array([[np.mean(x.scores or 0)] for x in answers], "float32"))
+        ids = to_device_of(self.ids, np.array(padded, "int64")).astype(self.ids.dtype)
+        scores = to_device_of(ids, np.array([[np.mean(x.scores or 0)] for x in answers], "float32"))
         ids = ids if self.options.get("trunc_input", True) else paddle.concat([self.ids, ids], axis=1)
         return ids, scores.astype(paddle.get_default_dtype())
 

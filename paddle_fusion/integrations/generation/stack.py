@@ -13,7 +13,7 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.core.portable import take
-from paddle_fusion.core.tensors import beside
+from paddle_fusion.core.tensors import to_device_of
 from paddle_fusion.integrations.form import Declined
 from paddle_fusion.integrations.overrides import with_forward, with_replaced
 from paddle_fusion.nn.packed import frozen_weights
@@ -70,7 +70,7 @@ def prompts_in(arguments: Mapping[str, Any]) -> list[Prompt]:
 def _with_planes(embeddings: Tensor, mask: Tensor, features: Sequence[Tensor]) -> Tensor:
     """[B, S, 1 + len(features), hidden]. Each of `features` has a row for each token that `mask` marks."""
     marked = mask.numpy().reshape(embeddings.shape[:2])
-    rows = beside(embeddings, marked.cumsum().reshape(marked.shape) * marked)
+    rows = to_device_of(embeddings, marked.cumsum().reshape(marked.shape) * marked)
     planes = [
         take(paddle.concat([paddle.zeros_like(x[:1]), x]), rows).astype(embeddings.dtype) for x in features
     ]

@@ -15,7 +15,7 @@ import paddle
 from paddle.nn import Layer
 
 from paddle_fusion.core.device import get_env_device
-from paddle_fusion.core.tensors import beside
+from paddle_fusion.core.tensors import to_device_of
 from paddle_fusion.core.threads import get_num_threads
 from paddle_fusion.integrations.block import FusedBlock
 from paddle_fusion.integrations.form import Declined
@@ -95,7 +95,7 @@ def _prompts_of_pack(packing: Layer, path: str, rows: list[Inputs]) -> Iterator[
     masks = [row["attention_mask"].numpy()[0] != 0 for row in rows]
     joined = {name: paddle.concat([row[name] for row in rows], axis) for name, axis in _JOINED.items()}
     # Padding is unmasked, so that the one row is plain. It only shifts the positions, which are moved back.
-    joined["attention_mask"] = beside(joined["input_ids"], np.ones(joined["input_ids"].shape, "int64"))
+    joined["attention_mask"] = to_device_of(joined["input_ids"], np.ones(joined["input_ids"].shape, "int64"))
     ((embeddings, positions, _),) = prompts_of(packing, path, {**rows[0], **joined})
     start = 0
     for kept in masks:

@@ -12,7 +12,7 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.core.portable import take
-from paddle_fusion.core.tensors import beside
+from paddle_fusion.core.tensors import to_device_of
 from paddle_fusion.integrations.form import Declined
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.probes import noise
@@ -32,8 +32,8 @@ class PositionTable:
 class Projector:
     def plan(self, layer: Layer, plan: Plan) -> str:
         def arguments(like: Tensor) -> list[tuple[Any, ...]]:
-            features = [beside(like, noise(count, count, len(like))) for count in (24, 8)]
-            return [(features, beside(like, np.array([[1, 4, 6], [2, 2, 2]])))]
+            features = [to_device_of(like, noise(count, count, len(like))) for count in (24, 8)]
+            return [(features, to_device_of(like, np.array([[1, 4, 6], [2, 2, 2]])))]
 
         _prove(layer, "forward", _project, layer.pre_norm.weight, arguments)
         plan.replace(layer, forward=_project)
@@ -72,7 +72,7 @@ def _interpolate(
     if not (is_after_patchify and table.dtype == paddle.float32 and table.place.is_cpu_place()):
         return original(embeddings, height, width, is_after_patchify)
     side = int(len(table) ** 0.5)
-    by_row, by_column = (beside(table, _blend(int(size), side)) for size in (height, width))
+    by_row, by_column = (to_device_of(table, _blend(int(size), side)) for size in (height, width))
     rows = (by_row @ table.reshape([side, -1])).reshape([len(by_row), side, -1])
     return (by_column @ rows).reshape([1, -1, table.shape[1]])
 
@@ -90,7 +90,7 @@ def _project(layer: Layer, original: Any, /, image_features: Any, image_grid_thw
     for x, grid in zip(image_features, image_grid_thw, strict=False):
         frames, height, width = map(int, grid)
         squares = np.arange(len(x)).reshape(frames * height // down, down, width // across, across)
-        x = take(layer.pre_norm(x), beside(x, squares.swapaxes(1, 2).ravel()))
+        x = take(layer.pre_norm(x), to_device_of(x, squares.swapaxes(1, 2).ravel()))
         projected.append(
             layer.linear_2(layer.act(layer.linear_1(x.reshape([-1, down * across * x.shape[1]]))))
         )

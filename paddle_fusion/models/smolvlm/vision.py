@@ -8,7 +8,7 @@ from paddle import Tensor
 
 from paddle_fusion.core.config import Config
 from paddle_fusion.core.portable import take
-from paddle_fusion.core.tensors import beside
+from paddle_fusion.core.tensors import to_device_of
 from paddle_fusion.models.checkpoint import Checkpoint
 from paddle_fusion.models.siglip import SiglipBlock
 
@@ -32,7 +32,7 @@ class VisionTower:
         self.norm = checkpoint.layer_norm(f"{_PREFIX}.post_layernorm", hidden, vision["layer_norm_eps"])
         # Each square of merge x merge patches becomes one token.
         squares = np.arange(self.side**2).reshape([self.side // self.merge, self.merge] * 2).swapaxes(1, 2)
-        self.by_square = beside(self.positions, squares.ravel())
+        self.by_square = to_device_of(self.positions, squares.ravel())
 
     def __call__(self, pixels: np.ndarray) -> Tensor:
         """One square tile [3, height, width] -> [tokens, the decoder's width]."""

@@ -6,12 +6,12 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.core.tensors import beside
+from paddle_fusion.core.tensors import to_device_of
 
 
 def _times(x: Tensor, factor: int) -> Tensor:
     # A Python scalar, or `full_like` in a static graph, would pass through float32.
-    return x * beside(x, np.array([factor], np.int64))
+    return x * to_device_of(x, np.array([factor], np.int64))
 
 
 def _mix(x: Tensor) -> Tensor:
