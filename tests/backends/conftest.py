@@ -14,6 +14,9 @@ from tools.simulated_device.build import variables
 
 collect_ignore = ["on_device"] if pf.get_env_device() == "cpu" else []
 
+# glibc then reuses the references' large arrays, and does not fault each one in anew.
+KEEP_FREED_MEMORY = dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(10**9))
+
 
 @pytest.fixture
 def simulate(run_python):
@@ -26,8 +29,7 @@ def simulate(run_python):
             environment = variables(device) | {"PADDLE_FUSION_DEVICE": "", "PADDLE_FUSION_BACKEND": ""}
         except BuildError as error:
             (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no simulated device: {error}")
-        return run_python(
-            "-m", "tools.simulated_device", device, *program, check=check, **environment | extra
-        )
+        environment |= KEEP_FREED_MEMORY | extra
+        return run_python("-m", "tools.simulated_device", device, *program, check=check, **environment)
 
     return run

@@ -21,7 +21,9 @@ def assert_right(case, dtype, **options):
     return verdict.backends
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(x, marks=() if x == "float32" else pytest.mark.slow) for x in DTYPES]
+)
 @over(CASES)
 def test_fallback(case, dtype):
     assert assert_right(case, dtype, gradients=True, backend="paddle") == ("paddle",)

@@ -78,6 +78,7 @@ def test_every_usable_cpu_serves_in_every_thread_and_child_and_paddle_is_left_al
 TWO_HOSTS = {"PADDLE_CURRENT_ENDPOINT": "a:2", "PADDLE_TRAINER_ENDPOINTS": "a:1,a:2,a:3,ab:1,ab:2,ab:3"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variables", "first", "expected"),
     [
