@@ -4,12 +4,13 @@ cmake_minimum_required(VERSION 3.21)
 project(paddle_fusion LANGUAGES CXX)
 
 set(PF_PYTHON_INCLUDE "" CACHE PATH "The folder of Python.h")
+set(PF_DLPACK_INCLUDE "" CACHE PATH "The folder that holds dlpack/dlpack.h")
 set(PF_PYTHON_LIBRARY "" CACHE FILEPATH "On Windows, python3.lib")
 
 add_subdirectory(cpu)
 
 add_library(_kernels MODULE bindings/python/module.cc)
-target_include_directories(_kernels SYSTEM PRIVATE ${PF_PYTHON_INCLUDE})
+target_include_directories(_kernels SYSTEM PRIVATE ${PF_PYTHON_INCLUDE} ${PF_DLPACK_INCLUDE})
 target_compile_definitions(_kernels PRIVATE Py_LIMITED_API=0x030A0000)
 target_compile_options(_kernels PRIVATE -Wall -Wno-missing-braces)
 target_link_libraries(_kernels PRIVATE paddle_fusion_kernels)

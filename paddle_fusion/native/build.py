@@ -10,6 +10,7 @@ import subprocess
 import sysconfig
 import tempfile
 from collections.abc import Callable
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -99,11 +100,13 @@ def kernels_digest(folder: Path) -> str:
 
 def build_kernels(sources: Path, folder: Path, **variables: Any) -> None:
     """Builds the kernel library and its Python module into `folder`. A failure is recorded there too."""
+    dlpack = distribution("apache-tvm-ffi").locate_file("tvm_ffi/include")  # Paddle ships no dlpack.h
     for name in (KERNELS, MODULE):
         (folder / name).unlink(missing_ok=True)
     record = {"sources": sources_digest(sources)}
     own: dict[str, Any] = {
         "PF_PYTHON_INCLUDE": Path(sysconfig.get_path("include")).as_posix(),
+        "PF_DLPACK_INCLUDE": Path(str(dlpack)).as_posix(),
         **system.toolchain(),
     }
     try:

@@ -1,10 +1,15 @@
 // Reading and making Paddle's tensors through their Python interface alone.
+//
+// From Paddle 3.3 inputs are read through DLPack's exchange API. Outputs never go through DLPack: Paddle
+// frees imported tensors under one lock, so exporting such an output and importing it again would deadlock on
+// release.
 #pragma once
+
+#include <dlpack/dlpack.h>
 
 #include <vector>
 
 #include "api/tensor.h"
-#include "bindings/python/dlpack.h"
 #include "bindings/python/object.h"
 #include "cpu/runtime/memory.h"
 
@@ -40,10 +45,10 @@ class Framework {
       known_dtypes_.push_back(
           {Py_TYPE(dtype), number_of(dtype), static_cast<DType>(to_integer(pair.next()))});
     }
-    if (PyObject* const capsule = get("EXCHANGE_API"); PyCapsule_IsValid(capsule, dlpack::kCapsuleName)) {
-      const auto* api =
-          static_cast<dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule, dlpack::kCapsuleName));
-      if (api->major_version == dlpack::kMajorVersion) borrow_ = api->borrow;
+    constexpr char kCapsuleName[] = "dlpack_exchange_api";
+    if (PyObject* const capsule = get("EXCHANGE_API"); PyCapsule_IsValid(capsule, kCapsuleName)) {
+      const auto* api = static_cast<DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule, kCapsuleName));
+      if (api->header.version.major == DLPACK_MAJOR_VERSION) borrow_ = api->dltensor_from_py_object_no_sync;
     }
   }
 
@@ -65,11 +70,11 @@ class Framework {
     Tensor tensor;
     tensor.handle = x;
     if (borrow_ && on_host && is_initialized_.holds(x)) {
-      dlpack::View view;
+      DLTensor view;
       checked(borrow_(x, &view));
-      tensor.shape = Shape(view.shape, view.rank);
-      tensor.array = {tensor.shape.is_empty() ? nullptr : view.data, view.dtype()};
-      tensor.set_strides(Shape(view.strides, view.rank));
+      tensor.shape = Shape(view.shape, view.ndim);
+      tensor.array = {tensor.shape.is_empty() ? nullptr : view.data, dtype_of(view.dtype)};
+      tensor.set_strides(Shape(view.strides, view.ndim));
       return tensor;
     }
     tensor.shape = sizes_in(attribute(x, shape_).get());
@@ -141,6 +146,16 @@ class Framework {
 
   PyObject* get(const char* name) const { return own(PyObject_GetAttrString(module_, name)).release(); }
 
+  static DType dtype_of(DLDataType type) {
+    if (type.code == kDLFloat && type.bits == 32) return DType::kFloat32;
+    if (type.code == kDLFloat && type.bits == 16) return DType::kFloat16;
+    if (type.code == kDLBfloat) return DType::kBFloat16;
+    if (type.code == kDLInt && type.bits == 8) return DType::kInt8;
+    if (type.code == kDLInt && type.bits == 32) return DType::kInt32;
+    if (type.code == kDLInt && type.bits == 64) return DType::kInt64;
+    return type.code == kDLBool ? DType::kBool : DType::kOther;
+  }
+
   DType dtype_of(PyObject* dtype) const {
     const int64_t number = number_of(dtype);
     for (const KnownDType& known : known_dtypes_) {
@@ -168,7 +183,7 @@ class Framework {
   const bool only_cpu_exists_ = to_bool(get("ONLY_CPU_EXISTS"));
   const unsigned long main_thread_ = PyLong_AsUnsignedLong(get("MAIN_THREAD"));
   std::vector<KnownDType> known_dtypes_;
-  int (*borrow_)(void*, dlpack::View*) = nullptr;
+  DLPackDLTensorFromPyObjectNoSync borrow_ = nullptr;
 };
 
 inline const Framework* the_framework = nullptr;
