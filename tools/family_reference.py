@@ -71,14 +71,14 @@ def inputs_and_logits(name: str, model: Any) -> dict[str, Any]:
         return {"ids": ids[0].numpy(), "logits": model(ids).logits[0].numpy()}
     is_image = torch.zeros([1, TOKENS], dtype=torch.bool)
     is_image[:, IMAGE] = True
-    positions, planes = (
+    positions, features = (
         torch.randint(0, 20, [3, 1, TOKENS]),
         torch.randn([3, 4, TEXT["hidden_size"]]).double(),
     )
     decoder, options = model.model.language_model, {}
-    embeddings = decoder.embed_tokens(ids).masked_scatter(is_image[..., None], planes[0])
+    embeddings = decoder.embed_tokens(ids).masked_scatter(is_image[..., None], features[0])
     if name.startswith("qwen3_vl"):
-        options = {"visual_pos_masks": is_image, "deepstack_visual_embeds": list(planes[1:])}
+        options = {"visual_pos_masks": is_image, "deepstack_visual_embeds": list(features[1:])}
     elif name.startswith("ernie"):
         options = {"moe_mm_token_type_ids": is_image.int()}
     hidden = decoder(
@@ -86,7 +86,7 @@ def inputs_and_logits(name: str, model: Any) -> dict[str, Any]:
     )[0]
     return {
         "ids": ids.masked_fill(is_image, 0)[0].numpy(),
-        "embeddings": planes[: 3 if name.startswith("qwen3_vl") else 1].transpose(0, 1).float().numpy(),
+        "embeddings": features[: 3 if name.startswith("qwen3_vl") else 1].transpose(0, 1).float().numpy(),
         "position_ids": positions[:, 0].numpy(),
         "token_types": is_image[0].numpy(),
         "logits": model.lm_head(hidden)[0].numpy(),

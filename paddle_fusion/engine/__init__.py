@@ -1,4 +1,4 @@
-"""Batched generation. A model is a `DecoderSpec` and its weights; an `Engine` answers `Request`s with it."""
+"""Batched generation. A model is a `DecoderSpec` and its weights; an `Engine` runs `Request`s on it."""
 
 from paddle_fusion.engine.engine import Engine
 from paddle_fusion.engine.request import Generation, Request

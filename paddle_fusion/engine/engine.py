@@ -12,10 +12,10 @@ import paddle
 
 from paddle_fusion.core import checks
 from paddle_fusion.core.tensors import FLOAT_DTYPES, to_device_of
-from paddle_fusion.engine.prompt import read_prompt
+from paddle_fusion.engine.prompt import checked_prompt
 from paddle_fusion.engine.request import Generation, Request
-from paddle_fusion.engine.row import Row
 from paddle_fusion.engine.scheduler import Scheduler
+from paddle_fusion.engine.sequence import Sequence
 from paddle_fusion.engine.spec import DecoderSpec
 from paddle_fusion.engine.step import Stepper
 from paddle_fusion.engine.weights import DecoderWeights, bind, compute_dtype_of
@@ -24,11 +24,11 @@ from paddle_fusion.rotary.embedding import RotaryEmbedding, position_axes
 
 
 class Engine:
-    """Answers up to `batch_size` requests at once, on the device that holds the weights.
+    """Runs up to `batch_size` requests at once, on the device that holds the weights.
 
     A finished request leaves the batch and a waiting one enters. The cache has room for `cache_tokens` in
-    all, in pages of `page_size`, and requests wait for it. A step reads at most `chunk_size` tokens of
-    prompts. `dtype` is the activations'. Any thread may call any method.
+    all, in pages of `page_size`, and requests wait for it. A step prefills at most `chunk_size`
+    tokens. `dtype` is the activations'. Any thread may call any method.
     """
 
     def __init__(
@@ -108,18 +108,18 @@ class Engine:
 
     def submit(self, request: Request) -> Generation:
         """Queues a request. Its answer grows as `step` is called."""
-        row = self._row_for(request)
-        self._add(row)
-        return row.generation
+        seq = self._sequence_for(request)
+        self._add(seq)
+        return seq.generation
 
     def step(self) -> list[Generation]:
         """Runs the model once. Returns the answers that grew or failed."""
         with self._lock:
             self._scheduler.remove_finished()
             counts = self._scheduler.next_step()
-            answered = self._stepper.run(counts) if counts else []
+            advanced = self._stepper.run(counts) if counts else []
             self._scheduler.remove_finished()
-        return [row.generation for row in answered]
+        return [seq.generation for seq in advanced]
 
     def cancel(self, generation: Generation) -> None:
         """Ends an unfinished answer. Its pages are free for the next step."""
@@ -127,30 +127,30 @@ class Engine:
 
     def logits(self, request: Request) -> np.ndarray:
         """The logits after each token of the prompt, [tokens, vocabulary], with no penalty."""
-        row = self._row_for(dataclasses.replace(request, max_new_tokens=1, repetition_penalty=1.0))
-        row.prompt_logits = []
-        self._add(row)
+        seq = self._sequence_for(dataclasses.replace(request, max_new_tokens=1, repetition_penalty=1.0))
+        seq.prompt_logits = []
+        self._add(seq)
         try:
-            while not row.generation.finish:
+            while not seq.generation.finish:
                 self.step()
         finally:
-            self.cancel(row.generation)
-        return np.stack(row.prompt_logits)
+            self.cancel(seq.generation)
+        return np.stack(seq.prompt_logits)
 
-    def _row_for(self, request: Request) -> Row:
+    def _sequence_for(self, request: Request) -> Sequence:
         if not isinstance(request, Request):
             raise TypeError(f"request is a {type(request).__name__}; expected a Request")
-        prompt = read_prompt(
+        prompt = checked_prompt(
             request, self.weights.embedding, position_axes(self._rotaries[0]), self.max_length
         )
-        return Row(request, prompt, self.weights.head.out_features, self.max_length)
+        return Sequence(request, prompt, self.weights.head.out_features, self.max_length)
 
-    def _add(self, row: Row) -> None:
+    def _add(self, seq: Sequence) -> None:
         with self._lock:
             self._scheduler.remove_finished()
             if not len(self._scheduler):  # a layer's weight may have been replaced since the last request
                 self._stepper = self._read_weights()
-            self._scheduler.add(row)
+            self._scheduler.add(seq)
 
     def _has_room(self) -> bool:
         with self._lock:

@@ -14,15 +14,15 @@ from paddle_fusion.core.tensors import UNKNOWN, to_device_of
 from paddle_fusion.engine.request import Request
 
 
-class Prompt(NamedTuple):
+class CheckedPrompt(NamedTuple):
     ids: np.ndarray  # [S]
     embedded: np.ndarray  # [S], bool: the tokens that take the next row of `embeddings`
-    embeddings: Tensor | None  # [n, planes, hidden]
+    embeddings: Tensor | None  # [n, 1 + deepstack layers, hidden]
     positions: np.ndarray  # [axes, S]
     types: np.ndarray  # [S]
 
 
-def read_prompt(request: Request, embedding: Tensor, axes: int, max_length: int) -> Prompt:
+def checked_prompt(request: Request, embedding: Tensor, axes: int, max_length: int) -> CheckedPrompt:
     ids = _integers("ids", request.ids, [UNKNOWN])
     kept = np.ones(len(ids), bool)
     if request.attention_mask is not None:
@@ -43,7 +43,7 @@ def read_prompt(request: Request, embedding: Tensor, axes: int, max_length: int)
     if request.token_types is not None:
         types = _integers("token_types", request.token_types, [len(ids)], kinds="iub")
         check_values("token_types", types, 2)
-    return Prompt(
+    return CheckedPrompt(
         ids[kept], embedded[kept], embeddings, np.broadcast_to(positions, (axes, length)), types[kept]
     )
 
@@ -65,14 +65,14 @@ def _embedded(
         "embeddings", embeddings, [int(embedded.sum()), *embeddings.shape[1:-1], table.shape[1]], why
     )
     if embeddings.shape[1] == 0:
-        raise ValueError(f"embeddings has shape {list(embeddings.shape)}; expected at least one plane")
+        raise ValueError(f"embeddings has shape {list(embeddings.shape)}; expected [n, 1 or more, hidden]")
     if not embeddings.place._equals(table.place):
         raise ValueError(f"embeddings is on {embeddings.place}; expected {table.place}, as the model is")
     if not embedded.any():
         return embedded, None
     # A copy, so that the caller may reuse its tensor while the request waits.
-    planes = embeddings.detach().reshape([len(embeddings), -1, table.shape[1]])
-    return embedded, take(planes, to_device_of(embeddings, np.flatnonzero(kept[embedded])))
+    stacked = embeddings.detach().reshape([len(embeddings), -1, table.shape[1]])
+    return embedded, take(stacked, to_device_of(embeddings, np.flatnonzero(kept[embedded])))
 
 
 def _integers(name: str, x: Any, *shapes: list[int], kinds: str = "iu") -> np.ndarray:

@@ -20,12 +20,12 @@ class Request:
     """One prompt, and how to continue it. By default it is greedy, and runs until the context is full.
 
     Each `image_token` among the `ids` takes the next row of `embeddings`; with no `image_token`, every id
-    does. If they are [n, 1 + d, hidden], the last d planes are added to their tokens after the first d
-    layers. `position_ids` is [S], or [axes, S] for M-RoPE, and the answer goes on from the largest. Tokens
-    where `attention_mask` is 0 are padding, and are dropped. The sampling options are those of `sample`, and
-    the penalty covers the prompt and the answer. So does `no_repeat_ngram_size`: no run of that many tokens
-    comes twice. `token_types` is 1 for the tokens that go to a layer's `image_moe`. `with_scores` asks for
-    the answer's `scores`.
+    does. If they are [n, 1 + d, hidden], the last d are deepstack features, added to their tokens after the
+    first d layers. `position_ids` is [S], or [axes, S] for M-RoPE, and decoding goes on from the largest.
+    Tokens where `attention_mask` is 0 are padding, and are dropped. The sampling options are those of
+    `sample`, and the penalty covers the prompt and the output. So does `no_repeat_ngram_size`: no run of that
+    many tokens comes twice. `token_types` is 1 for the tokens that go to a layer's `image_moe`. `with_scores`
+    asks for the generation's `scores`.
     """
 
     ids: Integers

@@ -1,8 +1,7 @@
-"""Packs some rows' next tokens into one `DecoderStep`, and hands each row its result."""
+"""Packs some sequences' next tokens into one `DecoderStep`, and hands each its result."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,30 +10,30 @@ from paddle import Tensor
 
 from paddle_fusion.core.precision import widen
 from paddle_fusion.core.tensors import on_host
-from paddle_fusion.engine.row import Row
+from paddle_fusion.engine.sequence import Sequence
 from paddle_fusion.nn.paged_cache import PagedKVCache
-from paddle_fusion.ops.decoder import Decoder, DecoderStep
+from paddle_fusion.ops.decoder import BoundDecoder, DecoderStep
 from paddle_fusion.ops.sample import Sample
 from paddle_fusion.rotary.embedding import RotaryEmbedding, tables_at
 
 _HISTORY_STEP = 256  # histories are padded to a multiple, so that dispatch sees few shapes
 
-Span = tuple[Row, int, int]  # the row's tokens from one number up to another
+Span = tuple[Sequence, int, int]  # the sequence's tokens from one number up to another
 
 
 class Stepper:
     """`like` has the activations' dtype and device. A second of `rotaries` is for layers with a window."""
 
     def __init__(
-        self, decoder: Decoder, cache: PagedKVCache, rotaries: Sequence[RotaryEmbedding], like: Tensor
+        self, decoder: BoundDecoder, cache: PagedKVCache, rotaries: list[RotaryEmbedding], like: Tensor
     ) -> None:
         self._decoder, self._cache, self._rotaries, self._like = decoder, cache, rotaries, like
         self._reads_types = any(len(layer.mixtures) > 1 for layer in decoder.layers)
 
-    def run(self, counts: dict[Row, int]) -> list[Row]:
-        """Returns the rows that got a token. If the step raises, it can be taken again."""
+    def run(self, counts: dict[Sequence, int]) -> list[Sequence]:
+        """Returns the sequences that got a token. If the step raises, it can be taken again."""
         cache = self._cache
-        spans = [(row, cache.length(row), cache.length(row) + count) for row, count in counts.items()]
+        spans = [(seq, cache.length(seq), cache.length(seq) + count) for seq, count in counts.items()]
         sampled = _sampled(spans)
         with cache.append(counts) as batch:
             sampling = self._sampling(sampled)
@@ -46,59 +45,59 @@ class Stepper:
                 return []
             tokens, logits = outputs
             _keep_prompt_logits(sampled, logits)
-            rows = list(sampled.values())
-            if any(row.ngrams.banned() for row in rows):
-                logits = _without_banned(rows, logits)
+            seqs = list(sampled.values())
+            if any(seq.ngrams.banned() for seq in seqs):
+                logits = _without_banned(seqs, logits)
                 tokens = Sample.run(logits, *sampling[1:3])
-            chosen = zip(tokens.tolist(), _scores(rows, tokens, logits), strict=True)
-            last = dict(zip(rows, chosen, strict=True))
-            answered = [row for row, _, stop in spans if stop == len(row)]
-            for row in answered:
-                row.accept(*last[row])
-        return answered
+            chosen = zip(tokens.tolist(), _scores(seqs, tokens, logits), strict=True)
+            last = dict(zip(seqs, chosen, strict=True))
+            advanced = [seq for seq, _, stop in spans if stop == len(seq)]
+            for seq in advanced:
+                seq.accept(*last[seq])
+        return advanced
 
     def _tokens(self, spans: list[Span]) -> tuple[Tensor, Tensor | None, Tensor | None]:
         ids: list[int] = []
         embeddings: list[Tensor] = []
-        for row, start, stop in spans:
-            own_ids, own_embeddings = row.inputs(start, stop, sum(map(len, embeddings)))
+        for seq, start, stop in spans:
+            own_ids, own_embeddings = seq.inputs(start, stop, sum(map(len, embeddings)))
             ids += own_ids
             if own_embeddings is not None:
                 embeddings.append(own_embeddings.astype(self._like.dtype))
-        types = [kind for row, *span in spans for kind in row.types(*span)] if self._reads_types else None
+        types = [kind for seq, *span in spans for kind in seq.types(*span)] if self._reads_types else None
         return _on_host(ids), _joined(embeddings), types and _on_host(types)
 
     def _tables(self, rotary: RotaryEmbedding, spans: list[Span]) -> tuple[Tensor, Tensor]:
-        """Where frequencies depend on the length, each row's are those for its own."""
+        """Where frequencies depend on the length, each sequence's are those for its own."""
         groups = [[span] for span in spans] if rotary.depends_on_length else [spans]
         tables = []
         for group in groups:
-            positions = np.array([axes for row, start, stop in group for axes in row.positions(start, stop)])
+            positions = np.array([axes for seq, start, stop in group for axes in seq.positions(start, stop)])
             tables.append(tables_at(rotary, self._like, positions.T, len(group[0][0])))
         if len(tables) == 1:
             return tables[0]
         return paddle.concat([cos for cos, _ in tables]), paddle.concat([sin for _, sin in tables])
 
-    def _sampling(self, sampled: dict[int, Row]) -> tuple[Any, ...]:
+    def _sampling(self, sampled: dict[int, Sequence]) -> tuple[Any, ...]:
         """The step's fields from `sampled` to `penalties`."""
         if not sampled:
             return None, None, None, (), ()
-        rows = list(sampled.values())
-        penalties = tuple({row.penalty for row in rows} - {1.0})
+        seqs = list(sampled.values())
+        penalties = tuple({seq.penalty for seq in seqs} - {1.0})
         return (
             _on_host(list(sampled)),
-            _on_host([row.filters for row in rows], "float32"),
-            _on_host([row.draw() for row in rows], "float32"),
-            tuple([self._history(rows, penalty) for penalty in penalties]),
+            _on_host([seq.filters for seq in seqs], "float32"),
+            _on_host([seq.draw() for seq in seqs], "float32"),
+            tuple([self._history(seqs, penalty) for penalty in penalties]),
             penalties,
         )
 
-    def _history(self, rows: list[Row], penalty: float) -> Tensor:
-        longest = max(len(row.seen) for row in rows if row.penalty == penalty)
-        history = np.full((len(rows), (longest // _HISTORY_STEP + 1) * _HISTORY_STEP), -1)
-        for ids, row in zip(history, rows, strict=True):
-            if row.penalty == penalty:
-                ids[: len(row.seen)] = list(row.seen)
+    def _history(self, seqs: list[Sequence], penalty: float) -> Tensor:
+        longest = max(len(seq.seen) for seq in seqs if seq.penalty == penalty)
+        history = np.full((len(seqs), (longest // _HISTORY_STEP + 1) * _HISTORY_STEP), -1)
+        for ids, seq in zip(history, seqs, strict=True):
+            if seq.penalty == penalty:
+                ids[: len(seq.seen)] = list(seq.seen)
         return _on_host(history)
 
 
@@ -107,49 +106,49 @@ def _on_host(values: Any, dtype: str = "int64") -> Tensor:
     return on_host(np.asarray(values, dtype))
 
 
-def _without_banned(rows: list[Row], logits: Tensor) -> Tensor:
+def _without_banned(seqs: list[Sequence], logits: Tensor) -> Tensor:
     values = np.array(widen(logits).numpy())
-    for own, row in zip(values, rows, strict=True):
-        own[[token for token in row.ngrams.banned() if 0 <= token < len(own)]] = -np.inf
+    for own, seq in zip(values, seqs, strict=True):
+        own[[token for token in seq.ngrams.banned() if 0 <= token < len(own)]] = -np.inf
     return on_host(values)
 
 
 def _joined(embeddings: list[Tensor]) -> Tensor | None:
-    """With zeros for the planes that some lack."""
+    """With zeros for the deepstack features that some lack."""
     if not embeddings:
         return None
-    planes = max(x.shape[1] for x in embeddings)
-    fillers = [[paddle.zeros_like(x[:, :1]) for _ in range(planes - x.shape[1])] for x in embeddings]
+    depth = max(x.shape[1] for x in embeddings)
+    fillers = [[paddle.zeros_like(x[:, :1]) for _ in range(depth - x.shape[1])] for x in embeddings]
     return paddle.concat(
         [paddle.concat([x, *zeros], 1) if zeros else x for x, zeros in zip(embeddings, fillers, strict=True)]
     )
 
 
-def _scores(rows: list[Row], tokens: Tensor, logits: Tensor) -> list[float]:
-    if not any(row.with_scores for row in rows):
-        return [0.0] * len(rows)
-    logits, drawn = widen(logits), [row.filters.temperature > 0 for row in rows]
+def _scores(seqs: list[Sequence], tokens: Tensor, logits: Tensor) -> list[float]:
+    if not any(seq.with_scores for seq in seqs):
+        return [0.0] * len(seqs)
+    logits, drawn = widen(logits), [seq.filters.temperature > 0 for seq in seqs]
     scores = paddle.index_sample(logits, tokens.clip(min=0).unsqueeze(1)).numpy()[:, 0]
     if any(drawn):
         scores -= np.where(drawn, paddle.logsumexp(logits, axis=1).numpy(), 0)
     return scores.tolist()
 
 
-def _sampled(spans: list[Span]) -> dict[int, Row]:
+def _sampled(spans: list[Span]) -> dict[int, Sequence]:
     """The step's tokens that need logits, and whose they are."""
     sampled, end = {}, 0
-    for row, start, stop in spans:
+    for seq, start, stop in spans:
         end += stop - start
-        if row.prompt_logits is not None:
-            sampled.update(dict.fromkeys(range(end - (stop - start), end), row))
-        elif stop == len(row):
-            sampled[end - 1] = row
+        if seq.prompt_logits is not None:
+            sampled.update(dict.fromkeys(range(end - (stop - start), end), seq))
+        elif stop == len(seq):
+            sampled[end - 1] = seq
     return sampled
 
 
-def _keep_prompt_logits(sampled: dict[int, Row], logits: Tensor) -> None:
-    if any(row.prompt_logits is not None for row in sampled.values()):
+def _keep_prompt_logits(sampled: dict[int, Sequence], logits: Tensor) -> None:
+    if any(seq.prompt_logits is not None for seq in sampled.values()):
         # All at once: `numpy` of one row would copy, and keep, the whole tensor.
-        for row, values in zip(sampled.values(), widen(logits).numpy(), strict=True):
-            if row.prompt_logits is not None:
-                row.prompt_logits.append(values)
+        for seq, values in zip(sampled.values(), widen(logits).numpy(), strict=True):
+            if seq.prompt_logits is not None:
+                seq.prompt_logits.append(values)

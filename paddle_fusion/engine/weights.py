@@ -1,4 +1,4 @@
-"""A decoder's weights, and how they join a spec and a cache to make the operator's `Decoder`."""
+"""A decoder's weights, and how they join a spec and a cache to make the operator's `BoundDecoder`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from paddle_fusion.engine.spec import DecoderSpec
 from paddle_fusion.nn.linear import FusedLinear
 from paddle_fusion.nn.moe import FusedMoE
 from paddle_fusion.nn.paged_cache import PagedKVCache
-from paddle_fusion.ops.decoder import Decoder, Layer, Mixture, Options
+from paddle_fusion.ops.decoder import BoundDecoder, Layer, Mixture, Options
 from paddle_fusion.ops.linear import GATED, Operands
 
 
@@ -62,7 +62,7 @@ def compute_dtype_of(weights: DecoderWeights) -> str | None:
     return permitted.pop() if len(permitted) == 1 else None
 
 
-def bind(spec: DecoderSpec, weights: DecoderWeights, cache: PagedKVCache) -> Decoder:
+def bind(spec: DecoderSpec, weights: DecoderWeights, cache: PagedKVCache) -> BoundDecoder:
     hidden, attended = spec.hidden_size, spec.num_heads * spec.head_dim
     projected = attended + 2 * spec.num_kv_heads * spec.head_dim
     windows = spec.windows or [None] * len(weights.layers)
@@ -115,7 +115,7 @@ def bind(spec: DecoderSpec, weights: DecoderWeights, cache: PagedKVCache) -> Dec
         -1 if spec.padding_id is None else int(spec.padding_id),
         compute_dtype_of(weights),
     )
-    return Decoder(options, weights.embedding, layers, norm, head)
+    return BoundDecoder(options, weights.embedding, layers, norm, head)
 
 
 def _dense_mlp(name: str, layer: LayerWeights, hidden: int) -> dict[str, Any]:

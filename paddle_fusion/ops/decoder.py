@@ -87,7 +87,7 @@ class Layer(NamedTuple):
         return (inputs, (-1 if self.window is None else self.window, self.activation)), *mixtures
 
 
-class Decoder:
+class BoundDecoder:
     """A model's operands and its cache, whose shapes the caller has checked.
 
     It holds their memory through tensors of its own, so nothing can free what the kernels point to.
@@ -126,7 +126,7 @@ class DecoderStep(Operator, name="decoder_step"):
     """
 
     ids: Tensor  # [T]; -1 - i stands for row i of `embeddings`
-    embeddings: Tensor | None  # [n, planes, hidden]; those after the first are added after the first layers
+    embeddings: Tensor | None  # [n, 1 + d, hidden]; deepstack features 1 to d follow the first d layers
     token_types: Tensor | None  # [T]
     cos: Tensor  # [T, rotary width]
     sin: Tensor
@@ -141,7 +141,7 @@ class DecoderStep(Operator, name="decoder_step"):
     draws: Tensor | None
     histories: tuple[Tensor, ...]  # [R, any], one for each penalty; negative ids are padding
     penalties: tuple[float, ...]
-    decoder: Decoder
+    decoder: BoundDecoder
 
     native_constraints = (
         require(
@@ -170,11 +170,11 @@ class DecoderStep(Operator, name="decoder_step"):
     @paddle.no_grad()
     def compose(self) -> Sequence[Tensor]:
         decoder, x = self.decoder, self._embed()
-        for plane, layer in enumerate(decoder.layers, 1):
+        for depth, layer in enumerate(decoder.layers, 1):
             x = self._add(x, layer.attention_out_norm, partial(self._attend, layer))
             x = self._add(x, layer.mlp_out_norm, partial(self._feed_forward, layer))
-            if self.embeddings is not None and plane < self.embeddings.shape[1]:
-                x = narrow(widen(x) + widen(self._with_given(paddle.zeros_like(x), plane)), x)
+            if self.embeddings is not None and depth < self.embeddings.shape[1]:
+                x = narrow(widen(x) + widen(self._with_given(paddle.zeros_like(x), depth)), x)
         if self.sampled is None:
             return ()
         norm = self._norm(decoder.norm)._replace(eps=decoder.options.last_norm_eps)
@@ -193,13 +193,13 @@ class DecoderStep(Operator, name="decoder_step"):
             x = x * to_device_of(x, ids[:, None] != options.padding_id).astype(x.dtype)
         return self._with_given(narrow(x, self.cos), 0)
 
-    def _with_given(self, x: Tensor, plane: int) -> Tensor:
-        """x, with that plane of `embeddings` in the rows of their tokens."""
+    def _with_given(self, x: Tensor, depth: int) -> Tensor:
+        """x, with `embeddings[:, depth]` in the rows of their tokens."""
         if self.embeddings is None:
             return x
         ids = self.ids.numpy()
         rows = to_device_of(x, np.where(ids < 0, len(ids) - 1 - ids, np.arange(len(ids))))
-        return take(paddle.concat([x, self.embeddings[:, plane].astype(x.dtype)]), rows)
+        return take(paddle.concat([x, self.embeddings[:, depth].astype(x.dtype)]), rows)
 
     def _norm(self, weight: Tensor) -> Norm:
         return Norm(weight, self.decoder.options.norm_eps, weight_offset=self.decoder.options.weight_offset)

@@ -58,7 +58,7 @@ def linear(
     if not isinstance(x, Tensor) and isinstance(x, Value):  # the second test is slow to fail
         operands = paddle.utils.map_structure(_convert_into_value, operands)  # the graph's parameters
     if norm is None:
-        return Linear.run(x, *operands, residual, activation)
+        return LinearOp.run(x, *operands, residual, activation)
     return NormedLinear.run(x, *operands, residual, activation, *norm)
 
 
@@ -122,7 +122,7 @@ class Matmul(Operator, name="matmul"):
         return (y if bias is None else y + bias.astype(y.dtype)).astype(x.dtype)
 
 
-class Linear(Operator, name="linear"):
+class LinearOp(Operator, name="linear"):
     x: Tensor
     weights: tuple[PackedWeight, ...]
     biases: tuple[Tensor | None, ...]
@@ -159,7 +159,7 @@ class Linear(Operator, name="linear"):
         return narrow(epilogue(parts, self.activation, self.residual), self.x)
 
 
-class NormedLinear(Linear, name="normed_linear"):
+class NormedLinear(LinearOp, name="normed_linear"):
     norm_weight: Tensor
     eps: float
     norm_bias: Tensor | None
@@ -167,7 +167,7 @@ class NormedLinear(Linear, name="normed_linear"):
     weight_offset: float
 
     native_constraints = (
-        *Linear.native_constraints,
+        *LinearOp.native_constraints,
         eager_if(lambda call: call.centred or call.weight_offset),
     )
 
@@ -196,8 +196,8 @@ class NormedLinear(Linear, name="normed_linear"):
         return run(_LINEAR, inputs, options)[0]
 
     def compose(self) -> Tensor:
-        x, *rest = Linear.arguments(self)
-        return Linear.run(normalised(x, self.norm), *rest)
+        x, *rest = LinearOp.arguments(self)
+        return LinearOp.run(normalised(x, self.norm), *rest)
 
 
 class Mlp(NormedLinear, name="mlp"):
@@ -206,7 +206,7 @@ class Mlp(NormedLinear, name="mlp"):
     second_weights: tuple[PackedWeight, ...]
     second_biases: tuple[Tensor | None, ...]
 
-    native_constraints = (*Linear.native_constraints, EAGER_ONLY)
+    native_constraints = (*LinearOp.native_constraints, EAGER_ONLY)
 
     def check(self) -> None:
         hidden = self.check_layer()

@@ -8,7 +8,7 @@ import pytest
 
 from paddle_fusion.engine import Request
 from paddle_fusion.nn import PagedKVCache
-from paddle_fusion.ops.decoder import Decoder, DecoderStep
+from paddle_fusion.ops.decoder import BoundDecoder, DecoderStep
 from tests.engine.tiny import exact_answer, tiny_engine, varied_requests
 
 
@@ -133,7 +133,7 @@ def test_two_threads_share_an_engine():
 def test_nothing_keeps_a_dropped_engines_memory():
     def holders():
         """Of the weights and of the cache."""
-        return [sum(type(x) is kind for x in gc.get_objects()) for kind in (Decoder, PagedKVCache)]
+        return [sum(type(x) is kind for x in gc.get_objects()) for kind in (BoundDecoder, PagedKVCache)]
 
     gc.collect()
     gc.disable()

@@ -1,4 +1,4 @@
-"""The engine's step. A prompt is read in chunks, and the output is the logits after each of its tokens."""
+"""The engine's step. A prompt is prefilled in chunks, and the output is the logits after each token."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A request while an engine works on it: one row of the batch and of the cache."""
+"""A request while an engine works on it, through prefill and decode."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.engine.ngrams import NGrams
-from paddle_fusion.engine.prompt import Prompt
+from paddle_fusion.engine.prompt import CheckedPrompt
 from paddle_fusion.engine.request import Generation, Request
 from paddle_fusion.ops.sample import NO_TOKEN, Filters, seeded_draw
 
 
-class Row:
-    """Its tokens are the prompt's and then the answer's, and are numbered together."""
+class Sequence:
+    """Its tokens are the prompt's and then the generated ones, and are numbered together."""
 
-    def __init__(self, request: Request, prompt: Prompt, vocab_size: int, max_length: int) -> None:
+    def __init__(self, request: Request, prompt: CheckedPrompt, vocab_size: int, max_length: int) -> None:
         self.generation = Generation()
         self.prompt, self.prompt_length = prompt, len(prompt.ids)
         self.max_length = min(max_length, self.prompt_length + (request.max_new_tokens or max_length))
@@ -36,20 +36,20 @@ class Row:
 
     def inputs(self, start: int, stop: int, first_embedding: int) -> tuple[list[int], Tensor | None]:
         """The ids of these tokens, with -1 - i for a step's embedding i, and their own embeddings."""
-        answer = slice(max(start - self.prompt_length, 0), max(stop - self.prompt_length, 0))
+        decoded = slice(max(start - self.prompt_length, 0), max(stop - self.prompt_length, 0))
         if start >= self.prompt_length:
-            return self.generation.tokens[answer], None
+            return self.generation.tokens[decoded], None
         ids, embedded, embeddings, *_ = self.prompt
         before, own = int(embedded[:start].sum()), embedded[start:stop]
         marked = np.where(own, -first_embedding - own.cumsum(), ids[start:stop])
         rows = embeddings[before : before + int(own.sum())] if embeddings is not None and own.any() else None
-        return marked.tolist() + self.generation.tokens[answer], rows
+        return marked.tolist() + self.generation.tokens[decoded], rows
 
     def positions(self, start: int, stop: int) -> list[list[int]]:
         """[tokens][axes]"""
         positions, offset = self.prompt.positions, self._next_position - self.prompt_length
-        answer = [[offset + i] * len(positions) for i in range(max(start, self.prompt_length), stop)]
-        return answer if start >= self.prompt_length else positions[:, start:stop].T.tolist() + answer
+        decoded = [[offset + i] * len(positions) for i in range(max(start, self.prompt_length), stop)]
+        return decoded if start >= self.prompt_length else positions[:, start:stop].T.tolist() + decoded
 
     def types(self, start: int, stop: int) -> list[int]:
         own = self.prompt.types[start:stop].tolist()
