@@ -14,10 +14,7 @@ from tests.distributed import worker
 pytestmark = pytest.mark.skipif(pf.get_env_device() != "cpu", reason="Gloo serves the CPU")
 
 
-@pytest.fixture(
-    scope="module",
-    params=[2, pytest.param(3, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.slow)],
-)
+@pytest.fixture(scope="module", params=[2, 3, 4])
 def outcomes(request, tmp_path_factory):
     folder, ranks = tmp_path_factory.mktemp("job"), request.param
     launch = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--log_dir", folder]
@@ -41,6 +38,7 @@ def outcomes(request, tmp_path_factory):
     return [json.loads(report.read_text()) for report in reports]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("check", worker.CHECKS)
 def test_ranks_reproduce_one_process(outcomes, check):
     for rank, outcome in enumerate(outcomes):

@@ -41,6 +41,7 @@ def test_a_plain_block_is_fused(seed):
     assert "attention" in operators
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "deviation"), list(enumerate(blocks.DEVIATIONS * 2)))
 def test_a_deviation_changes_no_answer(seed, deviation):
     report, _ = patch_and_compare(config_for(seed + seed // len(blocks.DEVIATIONS), deviation))
