@@ -33,10 +33,6 @@ class Case(NamedTuple):
         return f"{self.operator}-{self.label}"
 
     @property
-    def model_like(self) -> bool:
-        return self.label.startswith("model")
-
-    @property
     def trainable(self) -> list[str]:
         return [name for name, spec in self.tensors.items() if spec.trainable]
 
@@ -63,8 +59,8 @@ class Operator(NamedTuple):
 
     name: str
     formula: Callable[..., Result]  # see `numerics`
-    prepare: Callable[..., Prepared]
     baseline: Callable[..., Any]  # what a model writes in plain Paddle; takes only what the benchmarks need
+    prepare: Callable[..., Prepared] | None = None  # unless the call is `paddle_fusion.<name>(**arguments)`
     overwrites: str | None = None  # the input that becomes the first output
     # From the inputs' dtypes by name: the outputs, by index, that do not have the first input's dtype.
     output_dtypes: Callable[[dict[str, str]], dict[int, str]] = lambda dtypes: {}

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import paddle
@@ -60,7 +61,9 @@ def inputs_of(case: Case, dtype: str) -> dict[str, Tensor]:
 
 
 def prepare(case: Case, tensors: dict[str, Tensor]) -> Prepared:
-    return OPERATORS[case.operator].prepare(**tensors, **case.options)
+    if own := OPERATORS[case.operator].prepare:
+        return own(**tensors, **case.options)
+    return Prepared(partial(getattr(pf, case.operator), **tensors, **case.options))
 
 
 def call(case: Case, tensors: dict[str, Tensor]) -> list[Tensor]:

@@ -1,10 +1,93 @@
-"""Requests of every kind for the small random decoder, and what it must answer, in float64 NumPy."""
+"""A small random decoder, requests of every kind for it, and what it must answer, in float64 NumPy."""
 
 import numpy as np
 import paddle
 
-from paddle_fusion.engine import Engine, Request
-from paddle_fusion.testing.generation import HIDDEN, VOCABULARY, TinyDecoder
+from paddle_fusion.engine import DecoderSpec, DecoderWeights, Engine, LayerWeights, Request
+from paddle_fusion.nn import FusedLinear
+from paddle_fusion.testing.verify import to_tensor
+
+VOCABULARY, HIDDEN, INNER, HEADS, KV_HEADS, LAYERS, BASE = 61, 40, 136, 6, 2, 2, 50.0
+
+
+class TinyDecoder:
+    """Llama's blocks, with a bias on q, k and v, grouped heads and M-RoPE."""
+
+    def __init__(self, head_dim):
+        random, width = np.random.default_rng(0), (HEADS + 2 * KV_HEADS) * head_dim
+
+        def weight(rows, columns, gain=1.0):
+            return random.normal(0, gain * rows**-0.5, (rows, columns))
+
+        self.head_dim, self.sections = head_dim, [head_dim // 4, head_dim // 8, head_dim // 8]
+        self.layers = [
+            {
+                "attention_norm": random.normal(1, 0.2, HIDDEN),
+                "qkv": weight(HIDDEN, width, 1.5),
+                "out": weight(HEADS * head_dim, HIDDEN, 2),
+                "mlp_norm": random.normal(1, 0.2, HIDDEN),
+                "gate_up": weight(HIDDEN, 2 * INNER),
+                "down": weight(INNER, HIDDEN),
+            }
+            for _ in range(LAYERS)
+        ]
+        self.embedding, self.norm = random.normal(size=(VOCABULARY, HIDDEN)), random.normal(1, 0.2, HIDDEN)
+        self.head, self.qkv_bias = weight(HIDDEN, VOCABULARY), random.normal(size=width)
+
+    def spec(self, **changes):
+        scaling = {"rope_type": "default", "mrope_section": self.sections}
+        fields = {
+            "hidden_size": HIDDEN,
+            "num_heads": HEADS,
+            "num_kv_heads": KV_HEADS,
+            "head_dim": self.head_dim,
+            "max_length": 1024,
+            "rope": {"dim": self.head_dim, "base": BASE, "scaling": scaling},
+        }
+        return DecoderSpec(**fields | changes)
+
+    def weights(self, dtype="float32", **linear_options):
+        """On the current device."""
+
+        def linear(weight, **options):
+            return FusedLinear(to_tensor(weight, dtype), **options, **linear_options)
+
+        layers = [
+            LayerWeights(
+                to_tensor(layer["attention_norm"], dtype),
+                linear(layer["qkv"], biases=to_tensor(self.qkv_bias, dtype)),
+                linear(layer["out"]),
+                to_tensor(layer["mlp_norm"], dtype),
+                linear(layer["gate_up"], activation="swiglu"),
+                linear(layer["down"]),
+            )
+            for layer in self.layers
+        ]
+        embedding, norm = to_tensor(self.embedding, dtype), to_tensor(self.norm, dtype)
+        return DecoderWeights(embedding, layers, norm, linear(self.head))
+
+    def exact_logits(self, x, positions):
+        """x [S, hidden] at positions [3, S] -> [S, vocabulary]"""
+
+        def normed(x, weight):
+            return x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-6) * weight
+
+        size = self.head_dim
+        angles = np.repeat(positions, self.sections, 0).T * BASE ** (-np.arange(0, size, 2) / size)
+        for layer in self.layers:
+            heads = (normed(x, layer["attention_norm"]) @ layer["qkv"] + self.qkv_bias).reshape(
+                len(x), -1, size
+            )
+            turned = (heads[..., : size // 2] + 1j * heads[..., size // 2 :]) * np.exp(1j * angles)[:, None]
+            k = turned[:, HEADS:-KV_HEADS].repeat(HEADS // KV_HEADS, 1)
+            v = heads[:, -KV_HEADS:].repeat(HEADS // KV_HEADS, 1)
+            weights = np.tril(np.exp(np.einsum("qhd,khd->hqk", turned[:, :HEADS], k.conj()).real / size**0.5))
+            attended = np.einsum("hqk,khd->qhd", weights / weights.sum(2, keepdims=True), v)
+            x = x + attended.reshape(len(x), -1) @ layer["out"]
+            gate, up = np.split(normed(x, layer["mlp_norm"]) @ layer["gate_up"], 2, 1)
+            x = x + (gate / (1 + np.exp(-gate)) * up) @ layer["down"]
+        return normed(x, self.norm) @ self.head
+
 
 MODEL, IMAGE = TinyDecoder(16), 60
 EMBEDDING, HEAD = MODEL.embedding, MODEL.head

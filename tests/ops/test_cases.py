@@ -11,7 +11,7 @@ from paddle_fusion.testing.verify import call, inputs_of, to_array, verify
 from tests.ops.helpers import every_other, is_native, offset, over, transposed
 
 ON_CPU = pf.get_env_device() == "cpu"
-MODEL_LIKE = [case for case in CASES if case.model_like]
+MODEL_LIKE = [case for case in CASES if case.label.startswith("model")]
 THREADED = [case for case in CASES if case.label.startswith(("many-", "tiles", "decode-long", "few-"))]
 
 

@@ -8,10 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from ..framework import F, pf
+from ..framework import F
 from ..inputs import normal
 from ..numerics import Array, Result, Round, sum_to
-from ..spec import Case, Operator, Prepared, case
+from ..spec import Case, Operator, case
 
 
 def activate(r: Round, x: Array, activation: str) -> tuple[Array, Array]:
@@ -73,24 +73,9 @@ def _cases() -> Iterator[Case]:
 
 
 OPERATORS = [
-    Operator(
-        "swiglu",
-        partial(gated_formula, "silu"),
-        lambda **a: Prepared(partial(pf.swiglu, **a)),
-        lambda x, y: F.silu(x) * y,
-    ),
-    Operator(
-        "geglu",
-        _geglu_formula,
-        lambda **a: Prepared(partial(pf.geglu, **a)),
-        lambda x, y: F.gelu(x, approximate=True) * y,
-    ),
-    Operator(
-        "bias_act",
-        bias_act_formula,
-        lambda **a: Prepared(partial(pf.bias_act, **a)),
-        lambda x, bias: F.gelu(x + bias, approximate=True),
-    ),
+    Operator("swiglu", partial(gated_formula, "silu"), lambda x, y: F.silu(x) * y),
+    Operator("geglu", _geglu_formula, lambda x, y: F.gelu(x, approximate=True) * y),
+    Operator("bias_act", bias_act_formula, lambda x, bias: F.gelu(x + bias, approximate=True)),
 ]
 CASES = list(_cases())
 

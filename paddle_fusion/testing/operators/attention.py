@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..framework import F, Tensor, paddle, pf
+from ..framework import F, Tensor, paddle
 from ..inputs import additive, fixed, keep, normal, padding
 from ..numerics import Array, Result, Round, relayout, sum_to
-from ..spec import Case, Operator, Prepared, case
+from ..spec import Case, Operator, case
 from .softmax import softmax, softmax_backward
 
 
@@ -182,19 +181,8 @@ def _packed_cases() -> Iterator[Case]:
 
 
 OPERATORS = [
-    Operator(
-        "attention",
-        attention_formula,
-        lambda **a: Prepared(partial(pf.attention, **a)),
-        plain_attention,
-        output_dtypes=_lse_dtype,
-    ),
-    Operator(
-        "attention_varlen",
-        _varlen_formula,
-        lambda **a: Prepared(partial(pf.attention_varlen, **a)),
-        _plain_varlen,
-    ),
+    Operator("attention", attention_formula, plain_attention, output_dtypes=_lse_dtype),
+    Operator("attention_varlen", _varlen_formula, _plain_varlen),
 ]
 CASES = [*_cases(), *_packed_cases()]
 BENCHMARKS = [

@@ -24,35 +24,20 @@ _SPARE_ROWS = 3  # so that a kernel which takes the length for the capacity fail
 def _rope_append_formula(
     r: Round,
     qkv: Array,
-    num_heads: int,
-    num_kv_heads: int,
     past_k: Array = None,
     past_v: Array = None,
     cos: Array = None,
     sin: Array = None,
     position_ids: Array = None,
-    groups: int = 1,
-    interleaved: bool = False,
     capacity: int | None = None,  # must not matter
-    **norms: Any,
+    **options: Any,
 ) -> Result:
     start, tokens = 0 if past_k is None else past_k.shape[1], qkv.shape[1]
     if cos is None:
         cos = sin = np.empty((tokens, 0), qkv.dtype)
     if position_ids is None and cos.shape[-2] > tokens:  # longer tables start at position 0
         position_ids = np.arange(start, start + tokens)
-    (q, k, v), _ = rope_qkv_formula(
-        r,
-        qkv,
-        cos,
-        sin,
-        num_heads,
-        num_kv_heads,
-        position_ids,
-        groups=groups,
-        interleaved=interleaved,
-        **norms,
-    )
+    (q, k, v), _ = rope_qkv_formula(r, qkv, cos, sin, position_ids=position_ids, **options)
     if past_k is not None:
         k, v = np.concatenate([past_k, k], 1), np.concatenate([past_v, v], 1)
     return (q, k, v), lambda *_: {}
@@ -188,17 +173,17 @@ OPERATORS = [
     Operator(
         "rope_append",
         _rope_append_formula,
-        lambda **a: _prepare_appending(pf.nn.KVCache.append_qkv, **a),
         _plain_rope_append,
+        lambda **a: _prepare_appending(pf.nn.KVCache.append_qkv, **a),
     ),
     Operator(
-        "cached_attention", _cached_attention_formula, _prepare_cached_attention, _plain_cached_attention
+        "cached_attention", _cached_attention_formula, _plain_cached_attention, _prepare_cached_attention
     ),
     Operator(
         "append_attention",
         _append_attention_formula,
-        lambda **a: _prepare_appending(pf.nn.KVCache.attend_qkv, **a),
         lambda **a: _plain_cached_attention(*_plain_rope_append(**a)),
+        lambda **a: _prepare_appending(pf.nn.KVCache.attend_qkv, **a),
     ),
 ]
 CASES = [*_appending_cases(), *_attending_cases()]

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..framework import F, pf
+from ..framework import F
 from ..inputs import fixed, ids, normal
 from ..numerics import Array, Result, Round
-from ..spec import Case, Input, Operator, Prepared, case
+from ..spec import Case, Input, Operator, case
 from .softmax import softmax
 
 
@@ -75,7 +74,6 @@ OPERATORS = [
     Operator(
         "linear_cross_entropy",
         _formula,
-        lambda **a: Prepared(partial(pf.linear_cross_entropy, **a)),
         lambda hidden, weight, labels: F.cross_entropy(hidden @ weight, labels),
     ),
 ]

@@ -34,7 +34,8 @@ def _formula(
     down: Array,
     head: Array,
     heads: tuple[int, int],
-    chunk_size: int,  # must not matter
+    chunk_size: int | None = None,  # must not matter
+    qkv_bias: Array = 0.0,
     rotated: int | None = None,
     interleaved: bool = False,
     windows: tuple[int | None, ...] | None = None,
@@ -46,7 +47,7 @@ def _formula(
     angles = _angles(len(prompt), rotated or out.shape[1] // heads[0], interleaved)
     x, cos, sin = embedding[prompt][None], r(np.cos(angles)), r(np.sin(angles))
     for i, window in enumerate(windows or [None] * len(qkv)):
-        merged = r(normed(x, norms[2 * i]) @ qkv[i])
+        merged = r(normed(x, norms[2 * i]) @ qkv[i] + qkv_bias)
         q, k, v = rope_qkv_formula(r, merged, cos, sin, *heads, interleaved=interleaved)[0]
         (attended,), _ = attention_formula(r, q, k, v, causal=True, window=(window, 0), **scores)
         x = r(x + r(attended.reshape(1, len(prompt), -1) @ out[i]))
@@ -55,9 +56,8 @@ def _formula(
     return (r(normed(x[0], norms[-1]) @ head),), lambda *_: {}
 
 
-def _prepare(
+def engine_for(
     embedding: Tensor,
-    prompt: Tensor,
     norms: Tensor,
     qkv: Tensor,
     out: Tensor,
@@ -65,18 +65,21 @@ def _prepare(
     down: Tensor,
     head: Tensor,
     heads: tuple[int, int],
+    max_length: int,
     chunk_size: int,
+    batch_size: int = 1,
+    qkv_bias: Tensor | None = None,
     rotated: int | None = None,
     interleaved: bool = False,
     **options: Any,
-) -> Prepared:
+) -> pf.engine.Engine:
     head_dim, linear = out.shape[1] // heads[0], pf.nn.FusedLinear
     spec = pf.engine.DecoderSpec(
         hidden_size=embedding.shape[1],
         num_heads=heads[0],
         num_kv_heads=heads[1],
         head_dim=head_dim,
-        max_length=len(prompt) + 1,
+        max_length=max_length,
         rope={"dim": rotated or head_dim, "base": _BASE, "interleaved": interleaved},
         norm_eps=_EPS,
         **options,
@@ -84,7 +87,7 @@ def _prepare(
     layers = [
         pf.engine.LayerWeights(
             norms[2 * i],
-            linear(qkv[i]),
+            linear(qkv[i], qkv_bias),
             linear(out[i]),
             norms[2 * i + 1],
             linear(gate_up[i], activation="swiglu"),
@@ -93,10 +96,13 @@ def _prepare(
         for i in range(len(qkv))
     ]
     weights = pf.engine.DecoderWeights(embedding, layers, norms[-1], linear(head))
-    sizes = {"cache_tokens": spec.max_length, "page_size": 8, "chunk_size": chunk_size}
-    engine = pf.engine.Engine(spec, weights, **sizes, dtype=dtype_name(embedding))
-    request = pf.engine.Request(prompt.tolist())
-    return Prepared(lambda: paddle.to_tensor(engine.logits(request)).astype(embedding.dtype))
+    sizes = {"batch_size": batch_size, "cache_tokens": max_length, "page_size": 8, "chunk_size": chunk_size}
+    return pf.engine.Engine(spec, weights, **sizes, dtype=dtype_name(embedding))
+
+
+def _prepare(prompt: Tensor, **model: Any) -> Prepared:
+    engine, request = engine_for(max_length=len(prompt) + 1, **model), pf.engine.Request(prompt.tolist())
+    return Prepared(lambda: paddle.to_tensor(engine.logits(request)).astype(model["embedding"].dtype))
 
 
 def _plain(
@@ -122,7 +128,7 @@ def _plain(
     return plain_rms_norm(x[0], norms[-1]) @ head
 
 
-def _decoder(
+def decoder_case(
     label: str,
     tokens: int,
     heads: tuple[int, int],
@@ -131,10 +137,12 @@ def _decoder(
     inner: int = 40,
     vocab_size: int = 50,
     layers: int = 2,
+    qkv_gain: float = 1.0,
+    out_gain: float = 1.0,
     **options: Any,
 ) -> Case:
-    def weight(*shape: int) -> Input:
-        return normal(*shape, spread=shape[-2] ** -0.5, trainable=False)
+    def weight(*shape: int, gain: float = 1.0) -> Input:
+        return normal(*shape, spread=gain * shape[-2] ** -0.5, trainable=False)
 
     return case(
         "decoder_step",
@@ -142,8 +150,8 @@ def _decoder(
         embedding=normal(vocab_size, hidden, trainable=False),
         prompt=ids(tokens, below=vocab_size),
         norms=normal(2 * layers + 1, hidden, mean=1.0, spread=0.2, trainable=False),
-        qkv=weight(layers, hidden, (heads[0] + 2 * heads[1]) * head_dim),
-        out=weight(layers, heads[0] * head_dim, hidden),
+        qkv=weight(layers, hidden, (heads[0] + 2 * heads[1]) * head_dim, gain=qkv_gain),
+        out=weight(layers, heads[0] * head_dim, hidden, gain=out_gain),
         gate_up=weight(layers, hidden, 2 * inner),
         down=weight(layers, inner, hidden),
         head=weight(hidden, vocab_size),
@@ -152,11 +160,13 @@ def _decoder(
     )
 
 
-OPERATORS = [Operator("decoder_step", _formula, _prepare, _plain)]
+OPERATORS = [Operator("decoder_step", _formula, _plain, _prepare)]
 CASES = [
-    _decoder("model", 17, (4, 2), 64, chunk_size=16),
-    _decoder("token-by-token", 5, (3, 1), 10, hidden=21, inner=9, chunk_size=1, rotated=6, interleaved=True),
-    _decoder("windows", 21, (2, 2), 8, chunk_size=10, windows=(3, None), softcap=2.0, scale=0.5),
-    _decoder("many-tokens", 150, (4, 1), 16, hidden=96, inner=200, layers=1, chunk_size=128),
+    decoder_case("model", 17, (4, 2), 64, chunk_size=16),
+    decoder_case(
+        "token-by-token", 5, (3, 1), 10, hidden=21, inner=9, chunk_size=1, rotated=6, interleaved=True
+    ),
+    decoder_case("windows", 21, (2, 2), 8, chunk_size=10, windows=(3, None), softcap=2.0, scale=0.5),
+    decoder_case("many-tokens", 150, (4, 1), 16, hidden=96, inner=200, layers=1, chunk_size=128),
 ]
-BENCHMARKS = [_decoder("128x576-4-layers", 128, (9, 3), 64, 576, 1536, 4096, 4, chunk_size=512)]
+BENCHMARKS = [decoder_case("128x576-4-layers", 128, (9, 3), 64, 576, 1536, 4096, 4, chunk_size=512)]

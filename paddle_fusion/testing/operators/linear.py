@@ -128,11 +128,7 @@ def _prepare_matmul(x: Tensor, weight_dtype: str | None = None, **parts: Tensor)
     return Prepared(lambda: layer(x).detach())
 
 
-def _prepare_linear(x: Tensor, residual: Tensor | None = None, **layer: Any) -> Prepared:
-    return Prepared(partial(_layer(**layer), x, residual))
-
-
-def _prepare_normed_linear(
+def _prepare_linear(
     x: Tensor,
     norm_weight: Tensor | None = None,
     norm_bias: Tensor | None = None,
@@ -154,7 +150,7 @@ def _prepare_normed_linear(
 
 def _prepare_mlp(x: Tensor, down: Tensor, down_bias: Tensor | None = None, **first: Any) -> Prepared:
     then = _layer(first["weight_dtype"], weight_0=down, bias_0=down_bias)
-    return _prepare_normed_linear(x, then=then, **first)
+    return _prepare_linear(x, then=then, **first)
 
 
 def _plain_linear(
@@ -314,10 +310,10 @@ def _mlp_cases() -> Iterator[Case]:
 
 
 OPERATORS = [
-    Operator("matmul", _linear_formula, _prepare_matmul, _plain_linear),
-    Operator("linear", _linear_formula, _prepare_linear, _plain_linear),
-    Operator("normed_linear", _normed_linear_formula, _prepare_normed_linear, _plain_normed_linear),
-    Operator("mlp", _mlp_formula, _prepare_mlp, _plain_mlp),
+    Operator("matmul", _linear_formula, _plain_linear, _prepare_matmul),
+    Operator("linear", _linear_formula, _plain_linear, _prepare_linear),
+    Operator("normed_linear", _normed_linear_formula, _plain_normed_linear, _prepare_linear),
+    Operator("mlp", _mlp_formula, _plain_mlp, _prepare_mlp),
 ]
 CASES = [*_matmul_cases(), *_linear_cases(), *_normed_linear_cases(), *_mlp_cases()]
 BENCHMARKS = [

@@ -170,14 +170,8 @@ def _moe_cases() -> Iterator[Case]:
 
 
 OPERATORS = [
-    Operator(
-        "moe_route",
-        route_formula,
-        lambda **a: Prepared(partial(pf.moe_route, **a)),
-        _plain_route,
-        output_dtypes=lambda dtypes: {1: "int64"},
-    ),
-    Operator("moe_experts", moe_formula, _prepare, _plain_moe),
+    Operator("moe_route", route_formula, _plain_route, output_dtypes=lambda dtypes: {1: "int64"}),
+    Operator("moe_experts", moe_formula, _plain_moe, _prepare),
 ]
 CASES = [*_route_cases(), *_moe_cases()]
 BENCHMARKS = [

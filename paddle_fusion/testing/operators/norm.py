@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..framework import F, Tensor, paddle, pf
+from ..framework import F, Tensor, paddle
 from ..inputs import normal, weight
 from ..numerics import Array, Result, Round, sum_to
-from ..spec import Case, Operator, Prepared, case
+from ..spec import Case, Operator, case
 
 
 def norm_formula(
@@ -96,30 +96,10 @@ def _cases() -> Iterator[Case]:
 
 
 OPERATORS = [
-    Operator(
-        "rms_norm",
-        partial(norm_formula, False),
-        lambda **a: Prepared(partial(pf.rms_norm, **a)),
-        plain_rms_norm,
-    ),
-    Operator(
-        "add_rms_norm",
-        partial(norm_formula, False),
-        lambda **a: Prepared(partial(pf.add_rms_norm, **a)),
-        _plain_add_rms_norm,
-    ),
-    Operator(
-        "layer_norm",
-        partial(norm_formula, True),
-        lambda **a: Prepared(partial(pf.layer_norm, **a)),
-        _plain_layer_norm,
-    ),
-    Operator(
-        "add_layer_norm",
-        partial(norm_formula, True),
-        lambda **a: Prepared(partial(pf.add_layer_norm, **a)),
-        _plain_add_layer_norm,
-    ),
+    Operator("rms_norm", partial(norm_formula, False), plain_rms_norm),
+    Operator("add_rms_norm", partial(norm_formula, False), _plain_add_rms_norm),
+    Operator("layer_norm", partial(norm_formula, True), _plain_layer_norm),
+    Operator("add_layer_norm", partial(norm_formula, True), _plain_add_layer_norm),
 ]
 CASES = list(_cases())
 

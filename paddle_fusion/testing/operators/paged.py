@@ -149,13 +149,8 @@ def _writing(label: str, counts: tuple[int, ...], kv_heads: int, head_dim: int, 
 
 
 OPERATORS = [
-    Operator(
-        "paged_attention",
-        _attention_formula,
-        lambda **a: Prepared(partial(pf.paged_attention, **a)),
-        _plain_attention,
-    ),
-    Operator("paged_write", _write_formula, _prepare_write, _plain_write),
+    Operator("paged_attention", _attention_formula, _plain_attention),
+    Operator("paged_write", _write_formula, _plain_write, _prepare_write),
 ]
 CASES = [
     *_attending_cases(),

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
-from ..framework import Tensor, paddle, pf
+from ..framework import Tensor, paddle
 from ..inputs import ids, normal
 from ..numerics import Array, Result, Round
-from ..spec import Case, Operator, Prepared, case
+from ..spec import Case, Operator, case
 
 
 def _formula(r: Round, logits: Array, input_ids: Array, penalty: float) -> Result:
@@ -43,16 +42,8 @@ def _cases() -> Iterator[Case]:
 
 
 OPERATORS = [
-    Operator(
-        "repetition_penalty", _formula, lambda **a: Prepared(partial(pf.repetition_penalty, **a)), _plain
-    ),
-    Operator(
-        "repetition_penalty_",
-        _formula,
-        lambda **a: Prepared(partial(pf.repetition_penalty_, **a)),
-        _plain,
-        overwrites="logits",
-    ),
+    Operator("repetition_penalty", _formula, _plain),
+    Operator("repetition_penalty_", _formula, _plain, overwrites="logits"),
 ]
 CASES = list(_cases())
 

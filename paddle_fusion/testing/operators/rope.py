@@ -195,11 +195,10 @@ OPERATORS = [
     Operator(
         "rope",
         _rope_formula,
-        lambda **a: Prepared(partial(pf.rope, **a)),
         plain_rope,
         output_dtypes=lambda dtypes: {1: dtypes["k"]} if "k" in dtypes else {},
     ),
-    Operator("rope_qkv", rope_qkv_formula, _prepare_rope_qkv, plain_rope_qkv),
+    Operator("rope_qkv", rope_qkv_formula, plain_rope_qkv, _prepare_rope_qkv),
 ]
 CASES = list(_cases())
 

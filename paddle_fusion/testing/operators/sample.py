@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..framework import F, Tensor, paddle, pf
+from ..framework import F, Tensor, paddle
 from ..inputs import additive, normal
 from ..numerics import Array, Result, Round
-from ..spec import Case, Input, Operator, Prepared, case
+from ..spec import Case, Input, Operator, case
 
 
 def kept_probabilities(logits: Array, temperature: float, top_k: int, top_p: float, min_p: float) -> Array:
@@ -80,15 +79,7 @@ def _cases() -> Iterator[Case]:
     yield sample("no-rows", _logits(0, 9), 0)
 
 
-OPERATORS = [
-    Operator(
-        "sample",
-        _formula,
-        lambda **a: Prepared(partial(pf.sample, **a)),
-        _plain,
-        output_dtypes=lambda dtypes: {0: "int64"},
-    )
-]
+OPERATORS = [Operator("sample", _formula, _plain, output_dtypes=lambda dtypes: {0: "int64"})]
 CASES = list(_cases())
 BENCHMARKS = [
     case("sample", "4x151936", logits=_logits(4, 151936), temperature=0.8, top_k=50, top_p=0.9, seed=1)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
-from ..framework import F, Tensor, pf
+from ..framework import F, Tensor
 from ..inputs import additive, keep, normal
 from ..numerics import Array, Result, Round, sum_to
-from ..spec import Case, Operator, Prepared, case
+from ..spec import Case, Operator, case
 
 
 def softmax(r: Round, scores: Array, mask: Array) -> tuple[Array, Array]:
@@ -57,14 +56,8 @@ def _cases() -> Iterator[Case]:
 
 
 OPERATORS = [
-    Operator("masked_softmax", _formula, lambda **a: Prepared(partial(pf.masked_softmax, **a)), _plain),
-    Operator(
-        "masked_softmax_",
-        _formula,
-        lambda **a: Prepared(partial(pf.masked_softmax_, **a)),
-        _plain,
-        overwrites="x",
-    ),
+    Operator("masked_softmax", _formula, _plain),
+    Operator("masked_softmax_", _formula, _plain, overwrites="x"),
 ]
 CASES = list(_cases())
 BENCHMARKS = [

@@ -65,7 +65,9 @@ def assert_served_rightly(device, case, dtype):
     "case",
     [
         pytest.param(
-            case, id=case.name, marks=() if case.model_like and case.operator in ADAPTED else pytest.mark.slow
+            case,
+            id=case.name,
+            marks=() if case.label.startswith("model") and case.operator in ADAPTED else pytest.mark.slow,
         )
         for case in [*cases.CASES, *EXTRA]
     ],

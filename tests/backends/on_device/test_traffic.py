@@ -6,8 +6,8 @@ import pytest
 
 import paddle_fusion as pf
 from paddle_fusion.engine import Engine, Request
-from paddle_fusion.testing.generation import HIDDEN, TinyDecoder
 from paddle_fusion.testing.verify import to_array, to_tensor
+from tests.engine.tiny import HIDDEN, TinyDecoder
 from tests.integrations import blocks
 from tools.simulated_device.devices import DEVICES
 from tools.simulated_device.traffic import Traffic, recorded
