@@ -11,7 +11,14 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.core.tensors import FLOAT_DTYPES, TENSOR_TYPES, UNKNOWN, dtype_name, untraced
+from paddle_fusion.core.tensors import (
+    FLOAT_DTYPES,
+    TENSOR_TYPES,
+    UNKNOWN,
+    dtype_name,
+    needs_gradient,
+    untraced,
+)
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -37,6 +44,13 @@ def not_exporting(cache: object) -> None:
         )
 
 
+def cacheable(name: str, *tensors: Tensor | None) -> None:
+    if needs_gradient(*tensors):
+        raise ValueError(
+            f"{name} needs a gradient, which a cache cannot carry; generate under paddle.no_grad()"
+        )
+
+
 def agree(a: int, b: int) -> bool:
     return a == b or UNKNOWN in (a, b)
 
@@ -44,8 +58,8 @@ def agree(a: int, b: int) -> bool:
 def shape(name: str, x: Tensor, expected: Sequence[int], why: str) -> None:
     """`x` has this shape, in which `UNKNOWN` matches any size."""
     if len(x.shape) != len(expected) or not all(map(agree, x.shape, expected)):
-        sizes = ", ".join("any" if size == UNKNOWN else str(size) for size in expected)
-        raise ValueError(f"{name} has shape {list(x.shape)}; expected [{sizes}], {why}")
+        spelt = ", ".join("any" if size == UNKNOWN else str(size) for size in expected)
+        raise ValueError(f"{name} has shape {list(x.shape)}; expected [{spelt}], {why}")
 
 
 def like(name: str, x: Any, first_name: str, first: Tensor) -> None:
@@ -89,6 +103,12 @@ def integer(name: str, x: Any, minimum: int = 0) -> None:
         raise TypeError(f"{name} is {x!r}; expected an integer")
     if int(x) < minimum:
         raise ValueError(f"{name} is {x}; expected at least {minimum}")
+
+
+def sizes(**named: Any) -> None:
+    """Each is an integer of at least 1."""
+    for name, x in named.items():
+        integer(name, x, 1)
 
 
 def flag(name: str, x: Any) -> None:

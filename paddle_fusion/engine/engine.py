@@ -42,9 +42,7 @@ class Engine:
         chunk_size: int = 512,
         dtype: Any = "float32",
     ) -> None:
-        sizes = {"batch_size": batch_size, "page_size": page_size, "chunk_size": chunk_size}
-        for name, size in sizes.items():
-            checks.integer(name, size, 1)
+        checks.sizes(batch_size=batch_size, page_size=page_size, chunk_size=chunk_size)
         checks.integer("cache_tokens", cache_tokens, 2)
         dtype = checks.dtype_spelt(dtype)
         checks.choice("dtype", dtype, FLOAT_DTYPES)

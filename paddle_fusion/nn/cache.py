@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from paddle_fusion.core import checks
 from paddle_fusion.core.portable import take
-from paddle_fusion.core.tensors import FLOAT_DTYPES, INDEX_DTYPES, UNKNOWN, needs_gradient
+from paddle_fusion.core.tensors import FLOAT_DTYPES, INDEX_DTYPES, UNKNOWN
 from paddle_fusion.ops.attention_options import ScoreOptions, Window, score_options
 from paddle_fusion.ops.cache import AppendAttention, CachedAttention, RopeAppend, write_rows
 from paddle_fusion.ops.head_padding import with_head_dim
@@ -41,17 +41,10 @@ class KVCache:
         value_dim: int | None = None,
     ) -> None:
         checks.not_exporting(self)
-        sizes = {
-            "batch_size": batch_size,
-            "num_kv_heads": num_kv_heads,
-            "capacity": capacity,
-            "head_dim": head_dim,
-        }
-        for name, size in sizes.items():
-            checks.integer(name, size, 1)
+        checks.sizes(batch_size=batch_size, num_kv_heads=num_kv_heads, capacity=capacity, head_dim=head_dim)
         self.dtype = str(dtype).rpartition(".")[2].lower()
         checks.choice("dtype", self.dtype, FLOAT_DTYPES)
-        self.batch_size, self.num_kv_heads, capacity, self.head_dim = map(int, sizes.values())
+        self.batch_size, self.num_kv_heads, self.head_dim = int(batch_size), int(num_kv_heads), int(head_dim)
         if window is not None:
             checks.integer("window", window)
         self.window, self.value_dim = window, self.head_dim if value_dim is None else value_dim
@@ -59,7 +52,7 @@ class KVCache:
         if self.value_dim > self.head_dim:
             raise ValueError(f"value_dim is {value_dim}; expected at most head_dim, {head_dim}")
         self.length = self._dropped = 0
-        self._keys, self._values = (self._buffer(capacity, place) for _ in range(2))
+        self._keys, self._values = (self._buffer(int(capacity), place) for _ in range(2))
 
     @property
     def capacity(self) -> int:
@@ -112,10 +105,7 @@ class KVCache:
             checks.shape(name, x, [self.batch_size, UNKNOWN, self.num_kv_heads, size], "as the cache holds")
             if not x.place._equals(self._keys.place):
                 raise ValueError(f"{name} is on {x.place}; expected {self._keys.place}, as the cache is")
-            if needs_gradient(x):
-                raise ValueError(
-                    f"{name} needs a gradient, which a cache cannot carry; generate under paddle.no_grad()"
-                )
+            checks.cacheable(name, x)
         checks.shape("v", v, [*k.shape[:3], self.value_dim], "the shape of k")
         end = self.length + k.shape[1]
         keys, values, dropped = self._with_room(end)

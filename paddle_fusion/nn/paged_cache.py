@@ -48,18 +48,12 @@ class PagedKVCache:
         place: Any = None,
     ) -> None:
         checks.not_exporting(self)
-        sizes = {
-            "num_pages": num_pages,
-            "num_kv_heads": num_kv_heads,
-            "page_size": page_size,
-            "head_dim": head_dim,
-        }
-        for name, size in {"num_layers": num_layers, **sizes}.items():
-            checks.integer(name, size, 1)
+        checks.sizes(num_layers=num_layers, num_kv_heads=num_kv_heads, head_dim=head_dim)
+        checks.sizes(num_pages=num_pages, page_size=page_size)
         self.dtype = checks.dtype_spelt(dtype)
         checks.choice("dtype", self.dtype, FLOAT_DTYPES)
         self.num_pages, self.page_size = int(num_pages), int(page_size)
-        shape = [int(size) for size in sizes.values()]
+        shape = [self.num_pages, int(num_kv_heads), self.page_size, int(head_dim)]
         place = paddle.framework._get_paddle_place(place) or paddle.framework._current_expected_place()
         self.k_pages, self.v_pages = (
             [paddle._C_ops.empty(shape, getattr(paddle, self.dtype), place) for _ in range(num_layers)]

@@ -28,8 +28,7 @@ class SiglipAttention(paddle.nn.Layer):
     def __init__(self, hidden_size: Any, num_heads: int | None = None, dropout: float = 0.0) -> None:
         if num_heads is None:
             hidden_size, num_heads, dropout = _read_config(hidden_size, dropout)
-        checks.integer("hidden_size", hidden_size, 1)
-        checks.integer("num_heads", num_heads, 1)
+        checks.sizes(hidden_size=hidden_size, num_heads=num_heads)
         checks.number("dropout", dropout, 0)
         if hidden_size % num_heads:
             raise ValueError(f"num_heads is {num_heads}; expected a divisor of hidden_size, {hidden_size}")

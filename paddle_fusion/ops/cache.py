@@ -16,7 +16,6 @@ from paddle_fusion.core.tensors import (
     UNKNOWN,
     dtype_name,
     is_empty,
-    needs_gradient,
 )
 from paddle_fusion.native.loader import kernels
 from paddle_fusion.ops.attention import Attention
@@ -73,10 +72,7 @@ class RopeAppend(Operator, name="rope_append"):
             raise ValueError(
                 f"start is {self.start}; expected room for {tokens} tokens in a cache of {capacity}"
             )
-        if needs_gradient(qkv, self.cos, self.sin, *(self.norms or ())[:2]):
-            raise ValueError(
-                "qkv needs a gradient, which a cache cannot carry; generate under paddle.no_grad()"
-            )
+        checks.cacheable("qkv", qkv, self.cos, self.sin, self.q_norm, self.k_norm)
 
     def native_arguments(self) -> tuple[Inputs, Options]:
         inputs = self.qkv, self.cos, self.sin, self.position_ids, self.keys, self.values

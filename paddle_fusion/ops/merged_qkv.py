@@ -16,8 +16,7 @@ from paddle_fusion.core.tensors import (
 def check_merged(qkv: Tensor, num_heads: int, num_kv_heads: int, groups: int) -> int:
     """Returns the head size of a merged projection that can hold these heads."""
     checks.tensor("qkv", qkv, ranks=(3,))
-    for name, count in (("num_heads", num_heads), ("num_kv_heads", num_kv_heads), ("groups", groups)):
-        checks.integer(name, count, 1)
+    checks.sizes(num_heads=num_heads, num_kv_heads=num_kv_heads, groups=groups)
     if num_heads % groups or num_kv_heads % groups:
         raise ValueError(f"groups is {groups}; expected a divisor of {num_heads} and {num_kv_heads} heads")
     heads = num_heads + 2 * num_kv_heads

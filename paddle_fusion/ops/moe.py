@@ -46,9 +46,9 @@ class Routing(NamedTuple):
         checks.choice("scoring", self.scoring, ("softmax", "sigmoid"))
         checks.flag("renormalize", self.renormalize)
         checks.number("scale", self.scale)
-        counts = {"top_k": self.top_k, "groups": self.groups, "group_top": self.group_top}
-        for name, count in (counts | {"top_groups": self.kept_groups}).items():
-            checks.integer(name, count, 1)
+        checks.sizes(
+            top_k=self.top_k, groups=self.groups, group_top=self.group_top, top_groups=self.kept_groups
+        )
         if experts % self.groups:
             raise ValueError(f"groups is {self.groups}; expected a divisor of the {experts} experts")
         if self.kept_groups > self.groups:

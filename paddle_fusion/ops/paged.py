@@ -21,7 +21,6 @@ from paddle_fusion.core.tensors import (
     dtype_name,
     is_empty,
     moved_to_device_of,
-    needs_gradient,
     size_of,
     to_device_of,
     untraced,
@@ -202,10 +201,7 @@ class PagedWrite(Operator, name="paged_write"):
         checks.shape("v", self.v, self.k.shape, "the shape of k")
         checks.tensor("slots", self.slots, INDEX_DTYPES)
         checks.shape("k", self.k, [*self.slots.shape, kv_heads, head_dim], "one row for each new token")
-        if needs_gradient(self.k, self.v):
-            raise ValueError(
-                "k needs a gradient, which a cache cannot carry; generate under paddle.no_grad()"
-            )
+        checks.cacheable("k", self.k, self.v)
 
     def native(self, run: Run) -> None:
         run(_PAGED_WRITE, (self.k, self.v, self.k_pages, self.v_pages, self.slots), ())
