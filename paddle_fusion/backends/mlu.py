@@ -6,7 +6,7 @@ from paddle import Tensor
 
 from paddle_fusion.backends.vendor.attention import DenseKernel, dense_attention
 from paddle_fusion.backends.vendor.constraints import head_dim
-from paddle_fusion.backends.vendor.flash import flash_attn
+from paddle_fusion.backends.vendor.gpu_ops import flash_attn
 from paddle_fusion.backends.vendor.norm import custom_norm
 from paddle_fusion.backends.vendor.ops import BuiltIn, CustomOp
 from paddle_fusion.backends.vendor.packed import packed_attention

@@ -11,7 +11,7 @@ from paddle import Tensor
 
 from paddle_fusion.backends import fallback
 from paddle_fusion.core.dispatch import Operator
-from paddle_fusion.core.kernel import Constraint, DirectCall, Kernel, dtypes, require
+from paddle_fusion.core.kernel import NOT_EMPTY, Constraint, DirectCall, Kernel, dtypes
 from paddle_fusion.core.tensors import KERNEL_DTYPES, needs_gradient
 from paddle_fusion.ops.native import (
     Inputs,
@@ -22,8 +22,6 @@ from paddle_fusion.ops.native import (
     run_eagerly,
     run_with_gradient,
 )
-
-_NOT_EMPTY = require(lambda call: not call.has_empty_tensor(), "a tensor is empty")
 
 
 def needs_custom_op(call: Operator) -> bool:
@@ -71,5 +69,5 @@ def _trace(call: Any) -> DirectCall | None:
 def native_kernel(operator: Any, *constraints: Constraint) -> Kernel:
     constraints = (*constraints, *operator.native_constraints, dtypes(*KERNEL_DTYPES))
     return _NativeKernel(
-        operator.native, constraints if operator in fallback.KERNELS else (*constraints, _NOT_EMPTY)
+        operator.native, constraints if operator in fallback.KERNELS else (*constraints, NOT_EMPTY)
     )

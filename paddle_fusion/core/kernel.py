@@ -61,6 +61,9 @@ def require(holds: Callable[[Any], bool], reason: str) -> Constraint:
     return lambda call: None if holds(call) else reason
 
 
+NOT_EMPTY = require(lambda call: not call.has_empty_tensor(), "a tensor is empty")
+
+
 def dtypes(*supported: str) -> Constraint:
     """Every floating-point tensor has one of these dtypes."""
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import paddle
+from numpy.typing import ArrayLike
 from paddle import Tensor
 
 from paddle_fusion.native import framework
@@ -46,9 +47,9 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return paddle.is_grad_enabled() and any(x is not None and not x.stop_gradient for x in tensors)
 
 
-def on_host(array: np.ndarray) -> Tensor:
-    """A copy of `array` on the CPU, whatever the current device."""
-    array = np.ascontiguousarray(array)
+def on_host(values: ArrayLike, dtype: str | None = None) -> Tensor:
+    """A copy of `values` on the CPU, whatever the current device."""
+    array = np.ascontiguousarray(values, dtype)
     return framework.from_numpy(array) if array.size else Tensor(array, paddle.CPUPlace())
 
 

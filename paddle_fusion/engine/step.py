@@ -1,4 +1,7 @@
-"""Packs some sequences' next tokens into one `DecoderStep`, and hands each its result."""
+"""Packs some sequences' next tokens into one `DecoderStep`, and hands each its result.
+
+Indices and sampling stay on the host, so a step reads from an accelerator once: its logits.
+"""
 
 from __future__ import annotations
 
@@ -65,7 +68,7 @@ class Stepper:
             if own_embeddings is not None:
                 embeddings.append(own_embeddings.astype(self._like.dtype))
         types = [kind for seq, *span in spans for kind in seq.types(*span)] if self._reads_types else None
-        return _on_host(ids), _joined(embeddings), types and _on_host(types)
+        return on_host(ids, "int64"), _joined(embeddings), types and on_host(types, "int64")
 
     def _tables(self, rotary: RotaryEmbedding, spans: list[Span]) -> tuple[Tensor, Tensor]:
         """Where frequencies depend on the length, each sequence's are those for its own."""
@@ -85,9 +88,9 @@ class Stepper:
         seqs = list(sampled.values())
         penalties = tuple({seq.penalty for seq in seqs} - {1.0})
         return (
-            _on_host(list(sampled)),
-            _on_host([seq.filters for seq in seqs], "float32"),
-            _on_host([seq.draw() for seq in seqs], "float32"),
+            on_host(list(sampled), "int64"),
+            on_host([seq.filters for seq in seqs], "float32"),
+            on_host([seq.draw() for seq in seqs], "float32"),
             tuple([self._history(seqs, penalty) for penalty in penalties]),
             penalties,
         )
@@ -98,12 +101,7 @@ class Stepper:
         for ids, seq in zip(history, seqs, strict=True):
             if seq.penalty == penalty:
                 ids[: len(seq.seen)] = list(seq.seen)
-        return _on_host(history)
-
-
-def _on_host(values: Any, dtype: str = "int64") -> Tensor:
-    """Indices and sampling stay on the host, so a step reads from an accelerator once: its logits."""
-    return on_host(np.asarray(values, dtype))
+        return on_host(history, "int64")
 
 
 def _without_banned(seqs: list[Sequence], logits: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from paddle_fusion.distributed import context_parallel_attention
 from paddle_fusion.fusion_ops.groups import sequence_group
 from paddle_fusion.ops.attention import attention
 from paddle_fusion.ops.flashmask import visible_keys
+from paddle_fusion.ops.head_padding import to_one_head_dim
 from paddle_fusion.ops.softmax import masked_softmax
 from paddle_fusion.rotary.config import field
 
@@ -75,7 +76,8 @@ def fusion_flash_attention(
         checks.tensor(name, x, ranks=(4,))
     scale = max(q.shape[3], 1) ** -0.5 if q.shape[3] != v.shape[3] else None
     mask, causal = _mask(q, k, attention_mask, alibi, indices, npu_is_casual)
-    padded = _equally_wide(q, k, v)
+    checks.shape("key_states", k, [UNKNOWN, UNKNOWN, UNKNOWN, q.shape[3]], "with query_states' head size")
+    padded = to_one_head_dim(q, k, v)  # latent attention's values are narrower than its keys
     if (degree := field(config, "context_parallel_degree", default=1)) > 1:
         if mask is not None or output_attentions:
             raise ValueError(
@@ -91,18 +93,6 @@ def fusion_flash_attention(
         output = reshard_layer(output, split_axis=1, concat_axis=2)
     output = output.flatten(2).flatten(0, 1) if sequence_parallel else output.flatten(2)
     return (output, _weights(q, k, mask, causal, scale)) if output_attentions else output
-
-
-def _equally_wide(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Latent attention's values are narrower than its keys. Zero channels change no score or sum."""
-    checks.shape("key_states", k, [UNKNOWN, UNKNOWN, UNKNOWN, q.shape[3]], "with query_states' head size")
-    width = max(q.shape[3], v.shape[3])
-
-    def pad(x: Tensor) -> Tensor:
-        missing = width - x.shape[3]
-        return paddle.nn.functional.pad(widen(x), [0] * 7 + [missing]).astype(x.dtype) if missing else x
-
-    return pad(q), pad(k), pad(v)
 
 
 def _mask(

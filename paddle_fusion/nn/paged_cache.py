@@ -163,10 +163,7 @@ class PagedKVCache:
             slots += [pages[token // size] * size + token % size for token in range(self.length(row), end)]
             offsets.append(len(slots))
 
-        def placed(values: Any) -> Tensor:
-            return on_host(np.asarray(values, "int64"))
-
         one_each = offsets == list(range(len(offsets)))
-        return PagedBatch(
-            placed(slots), placed(table), placed(list(ends.values())), None if one_each else placed(offsets)
-        )
+        cu_seqlens_q = None if one_each else on_host(offsets, "int64")
+        kv_lengths = on_host(list(ends.values()), "int64")
+        return PagedBatch(on_host(slots, "int64"), on_host(table), kv_lengths, cu_seqlens_q)

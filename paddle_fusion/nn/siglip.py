@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import paddle
@@ -16,6 +15,7 @@ from paddle_fusion.ops.attention import attention
 from paddle_fusion.ops.linear import has_half_matmul
 from paddle_fusion.ops.merged_qkv import split_merged
 from paddle_fusion.ops.softmax import masked_softmax_
+from paddle_fusion.rotary.config import field
 
 
 class SiglipAttention(paddle.nn.Layer):
@@ -103,12 +103,10 @@ def split_heads(qkv: Tensor, heads: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _read_config(config: Any, dropout: float) -> tuple[int, int, float]:
-    def field(name: str, default: Any = None) -> Any:
-        return config.get(name, default) if isinstance(config, Mapping) else getattr(config, name, default)
-
-    if field("hidden_size") is None or field("num_attention_heads") is None:
+    hidden_size, num_heads = field(config, "hidden_size"), field(config, "num_attention_heads")
+    if hidden_size is None or num_heads is None:
         raise TypeError(
             f"hidden_size is {config!r} and num_heads is missing; "
             "expected both, or one config with hidden_size and num_attention_heads"
         )
-    return field("hidden_size"), field("num_attention_heads"), field("attention_dropout", dropout)
+    return hidden_size, num_heads, field(config, "attention_dropout", default=dropout)

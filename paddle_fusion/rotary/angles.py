@@ -8,9 +8,17 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_fusion.core import checks
 from paddle_fusion.core.portable import masked_fill
 from paddle_fusion.core.precision import widen, without_amp
-from paddle_fusion.core.tensors import is_empty, needs_gradient, to_device_of, values_are_cheap
+from paddle_fusion.core.tensors import (
+    UNKNOWN,
+    is_empty,
+    needs_gradient,
+    size_of,
+    to_device_of,
+    values_are_cheap,
+)
 from paddle_fusion.ops.rope_tables import token_rows
 from paddle_fusion.rotary.positions import Positions
 
@@ -20,9 +28,14 @@ _MEMO = "_paddle_fusion_tables"
 
 @without_amp
 def tables_for(
-    name: str, freqs: Tensor, positions: Positions, x: Tensor, length: int | Tensor
+    name: str, freqs: Tensor, positions: Positions, x: Tensor, layout: str, head_dim: int
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """`rope`'s (cos, sin, position_ids) for `length` tokens of x, from angles [N, 1, 1, R]."""
+    """`rope`'s (cos, sin, position_ids) for the tokens of x, from angles [N, 1, 1, R]."""
+    checks.tensor(name, freqs)
+    checks.shape(name, freqs, [UNKNOWN, 1, 1, UNKNOWN], "angles for each position")
+    width = freqs.shape[3]
+    if width != UNKNOWN and (width % 2 or width > head_dim != UNKNOWN):
+        raise ValueError(f"{name} has {width} channels; expected an even number of at most {head_dim}")
     ids, rows = positions.ids, positions.rows
     if rows is not None and 0 <= freqs.shape[0] < rows:
         raise ValueError(
@@ -39,7 +52,7 @@ def tables_for(
         return cos, sin, ids
     if is_empty(x):  # no row will be read
         return angles, angles, ids
-    angles = widen(token_rows(angles, ids, length, "bshd"), x)
+    angles = widen(token_rows(angles, ids, size_of(x, layout.index("s")), "bshd"), x)
     if positions.in_use is not None:
         angles = angles * positions.in_use.astype(angles.dtype).unsqueeze(2)
     return angles.cos(), angles.sin(), None

@@ -13,7 +13,7 @@ from paddle import Tensor
 from paddle_fusion.core import checks
 from paddle_fusion.core.dispatch import use_backend
 from paddle_fusion.core.precision import without_amp
-from paddle_fusion.core.tensors import INDEX_DTYPES, UNKNOWN, size_of
+from paddle_fusion.core.tensors import INDEX_DTYPES, UNKNOWN
 from paddle_fusion.distributed import zigzag
 from paddle_fusion.ops.rope import rope, rope_qkv
 from paddle_fusion.rotary.angles import tables_for
@@ -102,7 +102,7 @@ def apply_rotary_pos_emb(
     """
     checks.flag("fused", fused)
     x, layout, positions = _tokens("t", t, tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
-    cos, sin, ids = _tables("freqs", freqs, positions, x, layout, x.shape[3])
+    cos, sin, ids = tables_for("freqs", freqs, positions, x, layout, x.shape[3])
     with nullcontext() if fused else use_backend("paddle"):
         rotated, _ = rope(x, None, cos, sin, ids, interleaved=interleaved, layout=layout)
     return rotated if x is t else rotated.squeeze(0)
@@ -129,10 +129,10 @@ def apply_fused_qkv_rotary_pos_emb(
     x, layout, positions = _tokens("qkv", qkv, tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
     groups, width = x.shape[2:]
     queries, head_dim = _check_split(qkv_split_arg_list, width)
-    cos, sin, ids = _tables("q_freqs", q_freqs, positions, x, layout, head_dim)
+    cos, sin, ids = tables_for("q_freqs", q_freqs, positions, x, layout, head_dim)
     key_tables = None
     if k_freqs is not q_freqs:
-        key_cos, key_sin, key_ids = _tables("k_freqs", k_freqs, positions, x, layout, head_dim)
+        key_cos, key_sin, key_ids = tables_for("k_freqs", k_freqs, positions, x, layout, head_dim)
         if ids is not key_ids:  # one was looked up already, so the other must be too
             (cos, sin), (key_cos, key_sin) = _looked_up(cos, sin, ids), _looked_up(key_cos, key_sin, key_ids)
             ids = None
@@ -200,14 +200,3 @@ def _tokens(
         checks.tensor("start_positions", starts, INDEX_DTYPES)
         checks.shape("start_positions", starts, [sequences], "one entry per sequence")
     return x, layout, locate(x, layout.index("s"), starts, cu_seqlens, cp_size, cp_rank)
-
-
-def _tables(
-    name: str, freqs: Tensor, positions: Positions, x: Tensor, layout: str, head_dim: int
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    checks.tensor(name, freqs)
-    checks.shape(name, freqs, [UNKNOWN, 1, 1, UNKNOWN], "angles for each position")
-    width = freqs.shape[3]
-    if width != UNKNOWN and (width % 2 or width > head_dim != UNKNOWN):
-        raise ValueError(f"{name} has {width} channels; expected an even number of at most {head_dim}")
-    return tables_for(name, freqs, positions, x, size_of(x, layout.index("s")))

@@ -22,7 +22,8 @@ def afresh():
     def forget():
         for cached in (registry._kernel_registry, registry.registered_dtypes, ops.Extension.absence):
             cached.cache_clear()
-        trial.forget_trials()
+        trial._verdicts.clear()
+        trial.FAILURES.clear()
         dispatch.forget_decisions()
 
     forget()
