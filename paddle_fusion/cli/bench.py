@@ -10,8 +10,7 @@ from typing import Any
 import paddle
 
 import paddle_fusion as pf
-from paddle_fusion.cli.info import environment, render_environment
-from paddle_fusion.cli.served import served_by
+from paddle_fusion.cli.info import environment, render_environment, served_by
 from paddle_fusion.cli.text import table, with_progress
 from paddle_fusion.testing.cases import BENCHMARKS, Case
 from paddle_fusion.testing.operators import OPERATORS

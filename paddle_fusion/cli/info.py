@@ -6,6 +6,7 @@ import os
 import platform
 import re
 from argparse import Namespace
+from collections.abc import Callable
 from importlib.metadata import distributions
 from typing import Any
 
@@ -13,7 +14,6 @@ import numpy as np
 import paddle
 
 import paddle_fusion as pf
-from paddle_fusion.cli.served import served_by
 from paddle_fusion.cli.text import table
 from paddle_fusion.core.device import present_devices
 from paddle_fusion.native import custom_ops, loader, system
@@ -88,6 +88,16 @@ def render_environment(facts: dict[str, Any]) -> str:
             *(("variable", f"{name}={value}") for name, value in facts["variables"].items()),
         ]
     )
+
+
+def served_by(operator: str, run: Callable[[], object]) -> dict[str, Any]:
+    """Runs it once, and names its backends. `composed_of` is empty if one kernel served it all."""
+    with pf.record_backends() as served:
+        run()
+    return {
+        "backend": "+".join(sorted({backend for _, backend in served})),
+        "composed_of": {name: backend for name, backend in served if name != operator},
+    }
 
 
 def _choice(case: Case, dtype: str) -> dict[str, Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
 
 from paddle_fusion.testing.cases import Case
 
@@ -17,9 +16,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 def with_progress(verb: str, cases: Iterable[Case], operators: Sequence[str]) -> Iterator[Case]:
     """The cases of these operators, announced on stderr as their turn comes."""
     chosen = sorted((c for c in cases if c.operator in operators), key=lambda c: operators.index(c.operator))
-    done = 0
-    for operator, group in groupby(chosen, lambda case: case.operator):
-        print(f"[{done}/{len(chosen)}] {verb} {operator}", file=sys.stderr, flush=True)
-        for case in group:
-            yield case
-            done += 1
+    for done, case in enumerate(chosen):
+        if done == 0 or case.operator != chosen[done - 1].operator:
+            print(f"[{done}/{len(chosen)}] {verb} {case.operator}", file=sys.stderr, flush=True)
+        yield case

@@ -96,12 +96,9 @@ class Answers:
         if answer.finish == "error":
             self._console.error(f"{answer.page}: {answer.error}")
         elif answer.finish == "length":
-            self._console.note(f"warning: {answer.page}: {cut_notice(answer.tokens, answer.limit)}")
-
-
-def cut_notice(tokens: int, limit: int | None) -> str:
-    cause = "the limit of --max-new-tokens" if tokens == limit else "the limit of the model's context"
-    return f"the answer was cut at {tokens} token(s), {cause}"
+            limit = "--max-new-tokens" if answer.tokens == answer.limit else "the model's context"
+            cut = f"the answer was cut at {answer.tokens} token(s), the limit of {limit}"
+            self._console.note(f"warning: {answer.page}: {cut}")
 
 
 def _record(answer: _Answer) -> dict[str, object]:

@@ -17,7 +17,6 @@ from paddle_fusion.engine import Engine, Request
 from paddle_fusion.models import VLM, load
 from paddle_fusion.models.images import is_blank
 
-BLANK_NOTICE = "the image is blank, so the answer is probably invented"
 _SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "repetition_penalty")
 
 
@@ -81,7 +80,7 @@ def _readable(files: Sequence[str], console: Console) -> Generator[tuple[Page, I
 
 def _noticing_blank(page: Page, image: Image.Image, console: Console) -> Image.Image:
     if is_blank(image):
-        console.note(f"warning: {page}: {BLANK_NOTICE}")
+        console.note(f"warning: {page}: the image is blank, so the answer is probably invented")
     return image
 
 

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from paddle_fusion.core.threads import get_num_threads, set_num_threads
 
 
-def run(command: Callable[[], int], install: str | None = None) -> int:
-    """The exit status of `command`, with no traceback. `install` is the remedy for a missing package."""
+def run(command: Callable[[], int]) -> int:
+    """The exit status of `command`, with no traceback."""
     set_num_threads(get_num_threads())  # for Paddle's own matmul too
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack an answer's characters
@@ -27,7 +27,7 @@ def run(command: Callable[[], int], install: str | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it again on exit
         return 141
     except ModuleNotFoundError as error:
-        message = f"{error}; run: pip install {install or str(error.name).partition('.')[0]}"
+        message = f"{error}; run: pip install {str(error.name).partition('.')[0]}"
     except (OSError, TypeError, ValueError) as error:
         message = " ".join(str(error).split())
     finally:
