@@ -154,7 +154,7 @@ class PagedAttention(Operator, name="paged_attention"):
         if left is not None:
             mask &= behind <= min(left, 2**31 - 1)
         table, past_the_end, mask = (
-            _beside(q, x) for x in (table * in_use.astype("int64"), past_the_end, mask)
+            _placed_with(q, x) for x in (table * in_use.astype("int64"), past_the_end, mask)
         )
 
         # Paddle 3.0's CPU has no 16-bit masked_fill.
@@ -175,7 +175,7 @@ def _count(length: int | Tensor, like: Indices) -> Indices:
     return np.arange(length) if isinstance(like, np.ndarray) else count_up(length, like)
 
 
-def _beside(q: Tensor, x: Indices) -> Tensor:
+def _placed_with(q: Tensor, x: Indices) -> Tensor:
     return to_device_of(q, x) if isinstance(x, np.ndarray) else x
 
 

@@ -82,8 +82,11 @@ class Tables:
         if length is None and type(spectrum) is not Spectrum and not is_empty(positions):
             length = positions.max() + 1
         if length is None or isinstance(length, int):
-            length = to_device_of(positions, np.array([length or 0], dtype))
-        frequencies, magnitude = spectrum.on_device(length.astype(dtype))
+            frequencies, magnitude = spectrum.on_device(
+                to_device_of(positions, np.array([length or 0], dtype))
+            )
+        else:
+            frequencies, magnitude = spectrum.on_device(length.astype(dtype))
         by_axis = positions.transpose([*range(1, len(positions.shape)), 0])
         if positions.shape[0] != 1:
             by_axis = paddle.index_select(by_axis, to_device_of(positions, self._axis_of_pair), axis=-1)
