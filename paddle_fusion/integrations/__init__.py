@@ -1,10 +1,10 @@
 """The rules that describe a layer which `patch` does not recognise by itself, and its report."""
 
-from paddle_fusion.integrations.attention import DecoderAttention, VisionAttention
-from paddle_fusion.integrations.block import DecoderBlock
-from paddle_fusion.integrations.masks import Decoder
-from paddle_fusion.integrations.mlp import MLP, GatedMLP
-from paddle_fusion.integrations.norms import RMSNorm
+from paddle_fusion.integrations.forms.attention import DecoderAttention, VisionAttention
+from paddle_fusion.integrations.forms.block import DecoderBlock
+from paddle_fusion.integrations.forms.masks import Decoder
+from paddle_fusion.integrations.forms.mlp import MLP, GatedMLP
+from paddle_fusion.integrations.forms.norms import RMSNorm
 from paddle_fusion.integrations.report import Report
 
 __all__ = [

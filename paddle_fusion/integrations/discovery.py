@@ -11,8 +11,8 @@ from paddle.nn import Layer
 
 from paddle_fusion.integrations.plan import Rule
 from paddle_fusion.integrations.recognition import AnyAttention, recognise
+from paddle_fusion.integrations.verify.source import LIBRARIES, package_of
 
-_LIBRARIES = ("paddlex", "paddleformers")  # each has a module here of the same name
 _HOLDER_PACKAGES = ("paddlex", "paddleocr")
 
 
@@ -20,12 +20,8 @@ def join(path: str, name: object) -> str:
     return f"{path}.{name}" if path else str(name)
 
 
-def _package(cls: type) -> str:
-    return cls.__module__.partition(".")[0]
-
-
 def is_holder(x: Any) -> bool:
-    return hasattr(x, "__dict__") and any(_package(cls) in _HOLDER_PACKAGES for cls in type(x).__mro__)
+    return hasattr(x, "__dict__") and any(package_of(cls) in _HOLDER_PACKAGES for cls in type(x).__mro__)
 
 
 def contents(root: Any) -> dict[str, Any]:
@@ -68,7 +64,7 @@ def walk(path: str, layer: Layer, parent: Layer | None, seen: set[Layer]) -> Ite
 
 
 def is_from_library(x: Any) -> bool:
-    return _package(type(x)) in _LIBRARIES
+    return package_of(type(x)) in LIBRARIES
 
 
 def rule_for(x: Any, given: Mapping[type, Rule]) -> Rule | None:
@@ -77,8 +73,8 @@ def rule_for(x: Any, given: Mapping[type, Rule]) -> Rule | None:
     for cls in type(x).__mro__:
         if cls in given:
             return given[cls]
-        if _package(cls) in _LIBRARIES:
-            library = import_module(f"{__package__}.{_package(cls)}")
+        if package_of(cls) in LIBRARIES:
+            library = import_module(f"{__package__}.{package_of(cls)}")
             attention = library.ATTENTION
             if rule := library.rule_for(x, cls.__name__):
                 return rule

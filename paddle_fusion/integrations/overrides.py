@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import paddle
+from paddle.nn import Layer
 
 from paddle_fusion.nn.packed import InstanceMethod
 
@@ -21,14 +23,37 @@ class Override(InstanceMethod):
     def __init__(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
         self.owner = owner
         self.function = function
-        self.shadowed = name in vars(owner)
-        self.__wrapped__ = getattr(owner, name)
+        self.name, self.shadowed = name, vars(owner).get(name)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:  # type: ignore[override]
+        """The class's method is looked up at each call, since it may have been replaced."""
+        owner = self.owner
+        return self.shadowed or inspect.getattr_static(type(owner), self.name).__get__(owner, type(owner))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        original = self.__wrapped__
+        return self.function(self.owner, Original(self), *args, **kwargs)
+
+
+class Original:
+    """The method that an `Override` stands in for."""
+
+    def __init__(self, override: Override) -> None:
+        self._override, self.__name__ = override, override.name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        method = self._override.__wrapped__
         if not paddle.in_dynamic_mode():  # `to_static` rewrites the model's own code, and not ours
-            original = paddle.jit.dy2static.Call(original)
-        return self.function(self.owner, original, *args, **kwargs)
+            method = paddle.jit.dy2static.Call(method)
+        return method(*args, **kwargs)
+
+
+def is_hooked(layer: Layer) -> bool:
+    """Whether calling the layer may do more than its class's forward, or our form of it."""
+    attributes = vars(layer)
+    forward = attributes.get("forward")
+    is_foreign = forward is not None and not isinstance(forward, InstanceMethod)
+    return bool(is_foreign or attributes["_forward_pre_hooks"] or attributes["_forward_post_hooks"])
 
 
 def install(owner: Any, name: str, function: Callable[..., Any]) -> None:
@@ -52,7 +77,7 @@ def remove_all(owner: Any) -> None:
         if isinstance(method, Override) and method.owner is owner:
             del vars(owner)[name]
             if method.shadowed:
-                vars(owner)[name] = method.__wrapped__
+                vars(owner)[name] = method.shadowed
 
 
 def shallow_copy(x: T, cls: type | None = None) -> T:

@@ -14,13 +14,20 @@ from paddleformers.nn.attention.interface import ALL_ATTENTION_FUNCTIONS
 from paddleformers.transformers.cache_utils import DynamicCache, DynamicLayer
 
 from paddle_fusion.core.layouts import relayout
-from paddle_fusion.integrations.attention import DecoderAttention
-from paddle_fusion.integrations.form import Call, Declined, Form
+from paddle_fusion.integrations.forms.attention import DecoderAttention, FusedAttention
+from paddle_fusion.integrations.forms.form import Call, Declined
+from paddle_fusion.integrations.forms.linears import Head
+from paddle_fusion.integrations.forms.masks import (
+    ROW_INDICES,
+    AttentionMask,
+    attend,
+    mask_of,
+    mask_of_row_indices,
+)
 from paddle_fusion.integrations.generation.rule import Generate
-from paddle_fusion.integrations.linears import Head
-from paddle_fusion.integrations.masks import ROW_INDICES, AttentionMask, attend, mask_of, mask_of_row_indices
 from paddle_fusion.integrations.plan import Plan, Rule
 from paddle_fusion.integrations.recognition import AnyAttention
+from paddle_fusion.integrations.verify.source import package_of
 from paddle_fusion.nn.packed import thaw
 
 NAME = "paddle_fusion"
@@ -54,12 +61,16 @@ def attention_forward(
 ALL_ATTENTION_FUNCTIONS.register(NAME, attention_forward)
 
 
+def _is_librarys(function: object) -> bool:
+    return package_of(function) == "paddleformers"
+
+
 class _Attention(DecoderAttention):
     """Its cache is an object with an entry for each layer."""
 
     caches = (DynamicCache,)
 
-    def forms(self, layer: Layer) -> list[Form]:
+    def forms(self, layer: Layer) -> list[FusedAttention]:
         config = getattr(layer, "config", None)
         name = getattr(layer, "attn_implementation", getattr(config, "_attn_implementation", NAME))
         if name not in ("eager", "sdpa", "flashmask", NAME):
@@ -84,6 +95,11 @@ class _Attention(DecoderAttention):
             entries.append(DynamicLayer())  # as the cache's own `update` would
         entry = entries[layer.layer_idx] if layer.layer_idx < len(entries) else None
         return entry if type(entry) is DynamicLayer else None
+
+    def takes(self, cache: object) -> bool:
+        """A form skips this class's `update`, and gives no other class all the extras that it may read."""
+        updates = DynamicCache.update, DynamicLayer.update
+        return type(cache) is DynamicCache and "update" not in vars(cache) and all(map(_is_librarys, updates))
 
     def holds_tokens(self, layer: Layer, call: Call) -> bool:
         cache = call.get("past_key_value")

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from importlib import import_module
 from importlib.util import find_spec
+from types import FunctionType
 from typing import Any, TypeVar
 
 from paddle import nn
 
 from paddle_fusion.core.device import get_env_device
 from paddle_fusion.integrations.discovery import contents, is_from_library, is_holder, rule_for, walk
-from paddle_fusion.integrations.form import Declined
-from paddle_fusion.integrations.linears import Linear
-from paddle_fusion.integrations.mixture import ROUTERS, is_mixture
-from paddle_fusion.integrations.mlp import FusedMLP
+from paddle_fusion.integrations.forms.experts import ROUTERS, is_mixture
+from paddle_fusion.integrations.forms.form import Declined
+from paddle_fusion.integrations.forms.linears import AnyLinear
+from paddle_fusion.integrations.forms.mlp import FusedMLP
 from paddle_fusion.integrations.plan import Plan, Rule, undo
-from paddle_fusion.integrations.proof import isolated, reads_weights
 from paddle_fusion.integrations.recognition import recognise_part
 from paddle_fusion.integrations.report import Report
-from paddle_fusion.integrations.twin import is_projection
+from paddle_fusion.integrations.verify.source import LIBRARIES, is_frameworks, package_of
+from paddle_fusion.integrations.verify.twin import is_projection
+from paddle_fusion.integrations.verify.verifier import isolated
 from paddle_fusion.nn.packed import dtypes_named, weights_in
 from paddle_fusion.ops.compute import arithmetic_for
 from paddle_fusion.ops.linear import GATED
@@ -43,7 +46,7 @@ def patch(
     `model` is a layer, or a PaddleX or PaddleOCR predictor or pipeline. `weight_dtype` ("bfloat16",
     "float16" or the lossy "int8") narrows and freezes the linear layers' weights; None keeps them.
     `compute_dtype` ("bfloat16" or "int8") also lets the linears and attention run on a CPU's matrix unit.
-    A layer is replaced only by a form that has matched its own forward. `rules` maps layer classes that are
+    A forward is replaced only if all of its code is accounted for. `rules` maps layer classes that are
     not recognised to rules from `paddle_fusion.integrations`. An error leaves the model as it was.
     """
     found = contents(model)
@@ -60,6 +63,10 @@ def patch(
         linears, attention = arithmetic_for(plan.compute_dtype, get_env_device())
         plan.notes.append(
             f"compute_dtype is {plan.compute_dtype}: linears use {linears}; attention uses {attention}."
+        )
+    for error in dict.fromkeys(plan.verifier.errors):
+        warnings.warn(
+            f"{error}. Please report this; the layer runs its own forward.", RuntimeWarning, stacklevel=2
         )
     plan.carry_out()
     report.notes = list(dict.fromkeys(plan.notes))
@@ -133,24 +140,23 @@ def _plan_model(
         # Rounding a router's weights would send tokens to other experts.
         if isinstance(layer, nn.Linear) and (inside or name == "lm_head") and type(layer) not in given:
             rules[layer] = (
-                None if name in ROUTERS and (is_mixture(parent) or not rules.get(parent)) else Linear()
+                None if name in ROUTERS and (is_mixture(parent) or not rules.get(parent)) else AnyLinear()
             )
 
     for path, layer, _ in reversed(layers):  # a block's form is made of its parts' forms
         rule = rules[layer]
-        if rule and not isinstance(rule, Linear):
+        if rule and not isinstance(rule, AnyLinear):
             _plan(path, layer, rule, plan, report)
     for path, layer, parent in layers:
-        kind, proof = type(layer).__name__, plan.proofs.get(layer)
-        unfused_parent = parent is not None and parent not in plan.proofs
-        if proof and proof.drops_weights and unfused_parent and reads_weights(parent, layer, proof):
-            plan.methods = [method for method in plan.methods if method[0] is not layer]
-            report.left[path] = f"{kind}: its parent uses the attention weights"
-            del report.replaced[path]
-        if isinstance(rules[layer], Linear):
-            form: Any = plan.proofs[parent].form if parent in plan.proofs else None
-            merged = isinstance(form, FusedMLP) and form.activation in GATED and len(form.weights) == 2
-            _plan(path, layer, Linear(merged and layer is getattr(parent, form.weights[0])), plan, report)
+        kind = type(layer).__name__
+        if isinstance(rules[layer], AnyLinear):
+            form = plan.form_of(parent)
+            gated = (
+                isinstance(form, FusedMLP)
+                and form.activation in GATED
+                and form.first == (path.rpartition(".")[2],)
+            )
+            _plan(path, layer, AnyLinear(gated, form is None and _names_weights(parent)), plan, report)
         elif not rules[layer] and weights_in(layer) and not isinstance(layer, _CONTAINERS):
             if layer not in understood and not type(layer).__module__.startswith("paddle.nn."):
                 report.left[path] = f"{kind} is not recognised"
@@ -159,6 +165,15 @@ def _plan_model(
                 report.left[path] = f"{kind} {why}"
     for entries in (report.replaced, report.left):
         entries.update({path: entries.pop(path) for path, _, _ in layers if path in entries})
+
+
+def _names_weights(layer: nn.Layer | None) -> bool:
+    """Whether a user's class may read a sublayer's `weight` as a tensor, which a packed one is not."""
+    classes = [
+        cls for cls in type(layer).__mro__ if package_of(cls) not in LIBRARIES and not is_frameworks(cls)
+    ]
+    methods = [x for cls in classes for name, x in vars(cls).items() if name != "__init__"]
+    return any("weight" in x.__code__.co_names for x in methods if isinstance(x, FunctionType))
 
 
 def _plan(path: str, x: Any, rule: Rule, plan: Plan, report: Report) -> None:

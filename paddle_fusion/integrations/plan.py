@@ -9,10 +9,11 @@ from typing import Any, Protocol
 from paddle.nn import Layer, Linear
 
 from paddle_fusion.integrations import overrides
-from paddle_fusion.integrations.form import Declined, Form
-from paddle_fusion.integrations.proof import Proof, Prover
+from paddle_fusion.integrations.forms.form import Declined, Form
+from paddle_fusion.integrations.forms.stock_kernels import decline_if_slower
 from paddle_fusion.integrations.serving import FusedForward
-from paddle_fusion.integrations.stock_kernels import decline_if_slower
+from paddle_fusion.integrations.verify.case import Proof
+from paddle_fusion.integrations.verify.verifier import Verifier
 from paddle_fusion.native import loader
 from paddle_fusion.nn.frozen import FrozenWeight
 from paddle_fusion.nn.merge import is_merged
@@ -33,7 +34,7 @@ class Plan:
         self.weight_dtype, self.compute_dtype, self.owners = weight_dtype, compute_dtype, owners
         self._holders = holders_of(x for x in owners if isinstance(x, Layer))
         self.notes: list[str] = []
-        self.prover = Prover()
+        self.verifier, self._for_copies = Verifier(), Verifier()
         self.proofs: dict[Layer, Proof] = {}
         self.methods: list[tuple[Any, str, Callable[..., Any]]] = []
         self.attributes: list[tuple[Any, str, Any]] = []
@@ -41,16 +42,20 @@ class Plan:
         self._packed: list[tuple[Layer, str, FrozenWeight]] = []
 
     def fuse(self, layer: Layer, forms: Sequence[Form]) -> str:
-        """The layer's forward will run those of `forms` that are proved to match it."""
+        """The layer's forward will run those of `forms` that are verified for it."""
         if not forms:
             raise Declined("its sublayers do not fit any fused form")
-        if len(forms[0].weights) > 2 or layer._sub_layers:
+        if len(forms[0].members) > 2 or layer._sub_layers:
             decline_if_parallel(layer)
-        proof = self.prover.prove(layer, forms)
-        decline_if_slower(layer, proof.form)
-        self.replace(layer, forward=FusedForward(layer, proof))
-        self.proofs[layer] = proof
-        return proof.form.description + ", outside training" * (not proof.trains)
+        verified = self.verifier.verify(layer, forms)
+        decline_if_slower(layer, verified.form)
+        self.replace(layer, forward=FusedForward(verified, self._for_copies))
+        proof = self.proofs[layer] = verified.proof
+        exception = f", except where {proof.exception}" * bool(proof.exception)
+        return proof.form.description + ", outside training" * (not proof.trains) + exception
+
+    def form_of(self, layer: Layer | None) -> Form | None:
+        return self.proofs[layer].form if layer in self.proofs else None
 
     def replace(self, owner: Any, **functions: Callable[..., Any]) -> None:
         """Each named method will call its `function(owner, original method, ...)`."""

@@ -1,25 +1,24 @@
-"""The rule that a layer resembles, whoever wrote it. Resemblance only chooses what proof then tries."""
+"""The rule that a layer resembles, whoever wrote it. Resemblance only chooses the forms to verify."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
-from paddle_fusion.integrations import tables
-from paddle_fusion.integrations.attention import PROJECTIONS, DecoderAttention, fuse_attention
-from paddle_fusion.integrations.block import DecoderBlock
-from paddle_fusion.integrations.form import Declined, Form
-from paddle_fusion.integrations.masks import Decoder
-from paddle_fusion.integrations.mixture import AnyMixture, is_mixture
-from paddle_fusion.integrations.mlp import activation_forms, mlp_forms
-from paddle_fusion.integrations.norms import norm_forms
+from paddle_fusion.integrations.forms import tables
+from paddle_fusion.integrations.forms.attention import PROJECTIONS, DecoderAttention, fuse_attention
+from paddle_fusion.integrations.forms.block import DecoderBlock
+from paddle_fusion.integrations.forms.experts import AnyExperts, is_mixture
+from paddle_fusion.integrations.forms.form import Call, Declined, Form
+from paddle_fusion.integrations.forms.masks import Decoder
+from paddle_fusion.integrations.forms.mlp import activation_forms, mlp_forms
+from paddle_fusion.integrations.forms.norms import norm_forms
+from paddle_fusion.integrations.forms.vision import PatchConvolution
 from paddle_fusion.integrations.plan import Plan, Rule
-from paddle_fusion.integrations.vision import PatchConvolution
 
 _POSITIONS = ("position_embeddings", "rope_emb", "rotary_pos_emb", "rotary_emb", "rope", "cos_sin")
 _MASK_MAKERS = (
@@ -43,16 +42,22 @@ class AnyOf:
 class _OwnTables(DecoderAttention):
     """The layer's `rotary_emb(x, position_ids)` gives its tables."""
 
-    def read_tables(self, layer: nn.Layer, source: Any, qkv: Tensor) -> tables.Tables:
-        return self.tables(layer, layer.rotary_emb(qkv, source))
+    def own_tables(self, layer: nn.Layer, call: Call, qkv: Tensor) -> tables.Tables:
+        return layer.rotary_emb(qkv, call["position_ids"])
 
 
 class _OwnRows(DecoderAttention):
-    """Its `rotary_emb(x, seq_len=)` gives a row for each position up to that length."""
+    """Its `rotary_emb(x, seq_len)` gives a row for each key."""
 
-    def read_tables(self, layer: nn.Layer, source: Any, qkv: Tensor) -> tables.Tables:
-        rows = layer.rotary_emb(qkv, seq_len=int(source.max()) + 1)
-        return self.tables(layer, [paddle.nn.functional.embedding(source, x.flatten(0, -2)) for x in rows])
+    caches = (None,)
+
+    def own_tables(self, layer: nn.Layer, call: Call, qkv: Tensor) -> tables.Tables:
+        past = self.past(layer, call)
+        held = 0 if past is None else past[0].shape[self.cache_layout.index("s")]
+        return layer.rotary_emb(qkv, seq_len=max(held + qkv.shape[1], int(call["position_ids"].max()) + 1))
+
+    def at_positions(self, tables: tables.Tables, call: Call) -> list[Tensor]:
+        return [paddle.nn.functional.embedding(call["position_ids"], x.flatten(0, -2)) for x in tables]
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,7 @@ def recognise(layer: nn.Layer, attention: AnyAttention) -> Rule | None:
     if is_attention(layer):
         return attention
     if is_mixture(layer):
-        return AnyMixture()
+        return AnyExperts()
     attentions = [x for x in layer.children() if is_attention(x) and not x.parameters(False)]
     if attentions and sum(bool(norm_forms(x)) for x in layer.children()) > 1:
         return DecoderBlock()

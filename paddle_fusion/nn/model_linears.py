@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from paddle import Tensor
-from paddle.nn import Layer, Linear
+from paddle.nn import Layer, Linear, functional
 
 from paddle_fusion.core import checks
 from paddle_fusion.native import loader
@@ -16,6 +16,12 @@ from paddle_fusion.nn.packed import PackedLayer, dtypes_named, freeze, joined, o
 from paddle_fusion.ops import linear as ops
 from paddle_fusion.ops.activation import ACTIVATIONS
 
+_STOCK = [x for x in (Linear.forward, functional.linear) if x.__globals__["__name__"].startswith("paddle.")]
+
+
+def _is_paddles_linear() -> bool:
+    return [Linear.forward, functional.linear] == _STOCK
+
 
 class PackedLinear(PackedLayer, Linear):
     """A model's Linear on our kernel, with its own parameter or a `FrozenWeight`."""
@@ -23,6 +29,8 @@ class PackedLinear(PackedLayer, Linear):
     merged_with = None  # the group that `merge_qkv` has put it in
 
     def forward(self, input: Tensor) -> Tensor:
+        if not _is_paddles_linear():
+            return super().forward(input)
         y = None if self.merged_with is None else self.merged_with.output(self, input)
         return ops.linear(input, operands_of(self)) if y is None else y
 
@@ -36,6 +44,8 @@ def why_not_plain(layer: object) -> str | None:
     """None if calling `layer` is exactly x @ weight + bias; otherwise, what it may do besides."""
     if type(layer) is not Linear and type(layer) is not PackedLinear:
         return f"it is a {type(layer).__name__}, not a plain paddle.nn.Linear"
+    if not _is_paddles_linear():
+        return "Paddle's Linear has been monkey-patched"
     return "it has hooks or a forward of its own" if is_customised(layer) else None
 
 

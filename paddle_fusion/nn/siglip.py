@@ -72,7 +72,7 @@ class SiglipAttention(paddle.nn.Layer):
         q, k, v = split_heads(project([q_proj, k_proj, v_proj], hidden_states, None, norm), self.num_heads)
         dropout = self.dropout if self.training else 0.0
         if output_attentions:
-            context, weights = self._attend_keeping_weights(q, k, v, attention_mask, dropout)
+            context, weights = attention_and_weights(q, k, v, attention_mask, dropout=dropout)
         else:
             compute_dtype = compute_dtype_of(q_proj)
             context, weights = (
@@ -81,17 +81,20 @@ class SiglipAttention(paddle.nn.Layer):
             )
         return project([out_proj], context.flatten(2), residual), weights
 
-    def _attend_keeping_weights(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float
-    ) -> tuple[Tensor, Tensor]:
-        dtype = dtype_name(q)
-        # Unscaled scores can overflow float16, and not every device has a 16-bit matmul.
-        wide = "float32" if dtype == "float16" or (dtype == "bfloat16" and not has_half_matmul(q)) else dtype
-        q, k, v = (x.astype(wide).transpose([0, 2, 1, 3]) for x in (q, k, v))
-        weights = masked_softmax_(paddle.matmul(q, k, transpose_y=True), mask, scale=self.head_dim**-0.5)
-        if dropout:
-            weights = paddle.nn.functional.dropout(weights, dropout)
-        return paddle.matmul(weights, v).transpose([0, 2, 1, 3]).astype(dtype), weights.astype(dtype)
+
+def attention_and_weights(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None = None, dropout: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """[B, S, H, D] -> the output [B, S, H, D] and the weights [B, H, S, keys]"""
+    dtype = dtype_name(q)
+    # Unscaled scores can overflow float16, and not every device has a 16-bit matmul.
+    wide = "float32" if dtype == "float16" or (dtype == "bfloat16" and not has_half_matmul(q)) else dtype
+    q, k, v = (x.astype(wide).transpose([0, 2, 1, 3]) for x in (q, k, v))
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    weights = masked_softmax_(paddle.matmul(q, k, transpose_y=True), mask, scale=scale)
+    if dropout:
+        weights = paddle.nn.functional.dropout(weights, dropout)
+    return paddle.matmul(weights, v).transpose([0, 2, 1, 3]).astype(dtype), weights.astype(dtype)
 
 
 def split_heads(qkv: Tensor, heads: int) -> tuple[Tensor, Tensor, Tensor]:

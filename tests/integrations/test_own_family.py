@@ -11,7 +11,7 @@ from paddle import nn
 import paddle_fusion as pf
 from paddle_fusion import integrations
 from paddle_fusion.integrations import overrides
-from paddle_fusion.integrations.masks import AttentionMask, mask_of_row_indices
+from paddle_fusion.integrations.forms.masks import AttentionMask, mask_of_row_indices
 from paddle_fusion.native import loader
 from tests.integrations.tiny import assert_close, patched
 

@@ -330,3 +330,17 @@ def assert_close(found, expected, tolerance=1e-4):
 def never_stop(model):
     for config in filter(None, (model.generation_config, model.config)):
         config.eos_token_id = 10**6
+
+
+def formers_phi3(**options):
+    return formers("phi3", "Phi3ForCausalLM", "Phi3Config", **TEXT | options)
+
+
+def known_models():
+    """Between them they hold every class that `patch` knows."""
+    peft = import_module("paddleformers.peft")
+    for family in [*FAMILIES, *NEWER, formers_phi3]:
+        yield build(family)
+    yield build(ocr_vl, use_flash_attention=True)
+    yield build(formers_qwen3_moe, fd_fallback=True)
+    yield peft.LoRAModel(build(formers_llama), peft.LoRAConfig(target_modules=[".*o_proj"], r=2))

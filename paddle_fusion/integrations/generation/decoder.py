@@ -10,14 +10,16 @@ from paddle.nn import Layer
 
 from paddle_fusion.core.tensors import dtype_name
 from paddle_fusion.engine import DecoderSpec, DecoderWeights, Engine, LayerWeights
-from paddle_fusion.integrations.block import FusedBlock
-from paddle_fusion.integrations.form import Declined
+from paddle_fusion.integrations.forms.block import FusedBlock
+from paddle_fusion.integrations.forms.experts import FusedExperts
+from paddle_fusion.integrations.forms.form import Declined
+from paddle_fusion.integrations.forms.linears import FusedHead
+from paddle_fusion.integrations.forms.norms import FusedNorm
 from paddle_fusion.integrations.generation.rehearsal import MAX_TOKENS, Rehearsal
 from paddle_fusion.integrations.generation.stack import embedding_table, stack_path, sublayer
-from paddle_fusion.integrations.linears import FusedHead
-from paddle_fusion.integrations.mixture import FusedMixture
-from paddle_fusion.integrations.norms import FusedNorm
-from paddle_fusion.integrations.serving import FusedForward, fused_forward, is_hooked
+from paddle_fusion.integrations.overrides import is_hooked
+from paddle_fusion.integrations.serving import FusedForward, fused_forward
+from paddle_fusion.integrations.verify.case import Verified
 from paddle_fusion.nn import FusedLinear
 from paddle_fusion.nn.frozen import FrozenWeight
 from paddle_fusion.nn.model_linears import merged_operands, why_not_plain
@@ -100,10 +102,10 @@ def _parts(stack: Layer) -> list[tuple[str, Layer]]:
     ]
 
 
-def _fused_part(path: str, name: str, layer: Layer, fused: Callable[[Layer], Any]) -> FusedForward:
-    if (forward := fused(layer)) is None or not forward.still_holds(layer):
+def _fused_part(path: str, name: str, layer: Layer, fused: Callable[[Layer], Any]) -> Verified:
+    if (forward := fused(layer)) is None or (verified := forward.verified(layer)) is None:
         raise Declined(f"{path}.{name} is not fused")
-    return forward
+    return verified
 
 
 def _require_plain_layers(model: Layer, path: str, head: FusedHead | None) -> None:
@@ -120,7 +122,7 @@ def _require_plain_layers(model: Layer, path: str, head: FusedHead | None) -> No
 
 def _settings_of(block: FusedBlock, last_norm: FusedNorm) -> dict[str, Any]:
     attention = block.attention
-    norms = *block.norms, attention.norm or block.norms[0]
+    norms = *(x.form for x in block.norms.values()), attention.norm or block.attention_norm.form
     if len({x.eps for x in norms}) > 1 or {(x.centred, x.offset) for x in (*norms, last_norm)} != {
         (False, last_norm.offset)
     }:
@@ -141,18 +143,15 @@ def _settings_of(block: FusedBlock, last_norm: FusedNorm) -> dict[str, Any]:
 
 
 def _layer_weights(block: Layer, form: FusedBlock) -> LayerWeights:
-    attention, mlp = (block._sub_layers[name] for name in form.weights[1:4:2])
-    *projections, output = form.attention.weights
-    names = "attention_norm", "mlp_norm", "attention_out_norm", "mlp_out_norm"
-    parts: dict[str, Any] = dict(
-        zip(names, (norm.weight for norm in form.norm_operands(block)), strict=False)
-    )
+    attention, mlp = block._sub_layers[form.attention_name], block._sub_layers[form.mlp_name]
+    projections, output = form.attention.inputs, form.attention.output
+    parts: dict[str, Any] = {name: norm.operands(block).weight for name, norm in form.norms.items()}
     head_norms = form.attention.head_norms(attention)
     parts |= {name: head_norms.get(name) for name in ("q_norm", "k_norm")}
     dense: Any = form.mlp
-    if isinstance(dense, FusedMixture):
+    if isinstance(dense, FusedExperts):
         parts["moe"] = dense.mixture(mlp)
-        mlp, dense = mlp._sub_layers[dense.weights[-1]], dense.shared
+        mlp, dense = mlp._sub_layers.get(dense.shared_name), dense.shared
     if dense:
         gate_up, down = dense.linears(mlp)
         parts |= {"gate_up": _sharing(gate_up, dense.activation), "down": _sharing(down)}

@@ -25,7 +25,9 @@ from paddle_fusion.core.layouts import relayout
 from paddle_fusion.core.portable import take
 from paddle_fusion.core.precision import widen
 from paddle_fusion.core.tensors import to_device_of
-from paddle_fusion.integrations.form import Declined
+from paddle_fusion.integrations.forms.attention import returned_cache
+from paddle_fusion.integrations.forms.form import Declined
+from paddle_fusion.integrations.forms.masks import AttentionMask
 from paddle_fusion.integrations.generation.stack import (
     DEEP_FEATURES,
     DEEP_MASK,
@@ -35,11 +37,9 @@ from paddle_fusion.integrations.generation.stack import (
     prompts_in,
     sublayer,
 )
-from paddle_fusion.integrations.masks import AttentionMask
 from paddle_fusion.integrations.overrides import Override, shallow_copy, with_forward, with_replaced
-from paddle_fusion.integrations.probes import noise
 from paddle_fusion.integrations.serving import FusedForward
-from paddle_fusion.integrations.twin import is_config
+from paddle_fusion.integrations.verify.probes import noise
 from paddle_fusion.rotary.embedding import RotaryEmbedding, position_axes, tables_at
 
 MAX_TOKENS = 32768  # in a prompt and its answer, and in the cache
@@ -48,6 +48,10 @@ _LOGIT = 96.0  # large enough to show a cap
 _WINDOW = re.compile("(window|chunk|span)(_size)?$")
 _NO_PATTERN = -1
 _SMALL_WINDOWS = (3, 6, 9)  # each setting is shrunk to its own, so that a mask shows which one it follows
+
+
+def is_config(x: Any) -> bool:
+    return type(x).__name__.endswith("Config")
 
 
 class Observed(NamedTuple):
@@ -194,19 +198,19 @@ class Rehearsal:
     def _block(self, index: int, block: Layer, /, *args: Any, **kwargs: Any) -> Any:
         fused = self.fused[index]
         call: Any = fused.signature.bind(args, kwargs)
-        case = None if call is None else fused.proof.cases.get(fused.form.kind(block, call))
+        case = None if call is None else fused.case_for(block, call, call.x.dtype, False)
         if case is None:
             raise Declined("it calls its blocks in a way that is not fused")
-        form: Any = case[0]
-        attention, layer, x = form.attention, block._sub_layers[form.weights[1]], call.x
-        rule, call.layout, call.causal = attention.rule, case[1], attention.causal
+        form: Any = case.form
+        attention, layer, x = form.attention, block._sub_layers[form.attention_name], call.x
+        rule, call.convention, call.causal = attention.rule, case.convention, attention.causal
         zeros = to_device_of(x, np.zeros([1, x.shape[1], attention.kv_heads, attention.head_dim], "float32"))
         pair = rule.extend(layer, call, *[relayout(zeros.astype(x.dtype), "bshd", rule.cache_layout)] * 2)
         keys = pair[0].shape[rule.cache_layout.index("s")]
         given = [value for name, value in call.items() if "mask" in name or name == rule.positions]
         checked = attention, keys, *map(id, given), layer._sub_layers.get("rotary_emb")
         if self._checked is None or self._checked[0] != checked:
-            self._check_tables(rule.interleaved, rule.read_tables(layer, call[rule.positions], x))
+            self._check_tables(rule.interleaved, attention._tables(layer, call, x))
             self._checked = (
                 checked,
                 given,
@@ -220,7 +224,7 @@ class Rehearsal:
         elif window != self.observed[index].window:
             # Once it has dropped a key, PaddleFormers lays the mask's first columns over the last keys.
             self.max_length = min(self.max_length, (self.observed[index].window or 0) + 2)
-        return rule.result(call, self._hand_on(index, x), pair)
+        return call.result(self._hand_on(index, x), returned_cache(call, pair))
 
     def _real_tokens(self) -> np.ndarray:
         assert self._prompt is not None

@@ -11,12 +11,12 @@ import paddle
 from paddle.nn import Layer
 
 from paddle_fusion.engine import Engine, Generation
-from paddle_fusion.integrations.form import Declined
+from paddle_fusion.integrations.forms.form import Declined
+from paddle_fusion.integrations.forms.linears import FusedHead, Head
 from paddle_fusion.integrations.generation.decoder import ModelDecoder
 from paddle_fusion.integrations.generation.rehearsal import MAX_TOKENS
 from paddle_fusion.integrations.generation.search import SEARCHES, Search
 from paddle_fusion.integrations.generation.stack import Prompt, prompts_of
-from paddle_fusion.integrations.linears import FusedHead, Head
 from paddle_fusion.integrations.overrides import installed
 from paddle_fusion.integrations.plan import Plan, decline_if_parallel
 from paddle_fusion.nn.penalty import RepetitionPenalty
@@ -67,7 +67,7 @@ class Generate:
             return None
         form = self.head.form(head)
         try:
-            plan.proofs.get(head) or plan.prover.prove(head, [form])
+            plan.proofs.get(head) or plan.verifier.verify(head, [form])
         except Declined:
             return None
         return form

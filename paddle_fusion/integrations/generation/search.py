@@ -16,7 +16,7 @@ from paddle.nn import Layer
 from paddle_fusion.core.portable import masked_fill
 from paddle_fusion.core.tensors import to_device_of
 from paddle_fusion.engine import Generation, Request
-from paddle_fusion.integrations.form import Declined
+from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.generation.stack import Prompt
 from paddle_fusion.integrations.overrides import shallow_copy
 from paddle_fusion.nn.penalty import RepetitionPenalty

@@ -14,7 +14,7 @@ from paddle.nn import Layer
 
 from paddle_fusion.core.portable import take
 from paddle_fusion.core.tensors import to_device_of
-from paddle_fusion.integrations.form import Declined
+from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.overrides import with_forward, with_replaced
 from paddle_fusion.nn.packed import frozen_weights
 

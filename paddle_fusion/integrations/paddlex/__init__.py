@@ -6,14 +6,14 @@ from typing import Any
 
 from paddle.nn import Layer
 
+from paddle_fusion.integrations.forms.linears import Head
+from paddle_fusion.integrations.forms.vision import ChannelNorm, RelativeAttention
 from paddle_fusion.integrations.generation.rule import Generate
-from paddle_fusion.integrations.linears import Head
 from paddle_fusion.integrations.paddlex.crops import packed_prompts
 from paddle_fusion.integrations.paddlex.predictor import Pipeline, Predictor
 from paddle_fusion.integrations.paddlex.tower_ends import PositionTable, Projector
 from paddle_fusion.integrations.plan import Rule
 from paddle_fusion.integrations.recognition import AnyAttention, AnyOf
-from paddle_fusion.integrations.vision import ChannelNorm, RelativeAttention
 
 ATTENTION = AnyAttention()
 

@@ -17,11 +17,11 @@ from paddle.nn import Layer
 from paddle_fusion.core.device import get_env_device
 from paddle_fusion.core.tensors import to_device_of
 from paddle_fusion.core.threads import get_num_threads
-from paddle_fusion.integrations.block import FusedBlock
-from paddle_fusion.integrations.form import Declined
+from paddle_fusion.integrations.forms.block import FusedBlock
+from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.generation.stack import Prompt, is_padded_on_the_left, prompts_of, sublayer
-from paddle_fusion.integrations.overrides import with_forward, with_replaced
-from paddle_fusion.integrations.serving import FusedForward, fused_forward, is_hooked
+from paddle_fusion.integrations.overrides import is_hooked, with_forward, with_replaced
+from paddle_fusion.integrations.serving import FusedForward, fused_forward
 
 Inputs = Mapping[str, Any]
 
@@ -108,10 +108,10 @@ def _with_packing_tower(model: Layer) -> Layer | None:
     """None unless every block of the tower is fused."""
     blocks = {}
     for name, block in sublayer(model, _BLOCKS).named_children():
-        fused = fused_forward(block)
-        if not (fused and isinstance(fused.form, FusedBlock) and fused.still_holds(block)) or is_hooked(
-            block
-        ):
+        verified = (fused := fused_forward(block)) and fused.verified(block)
+        if not (
+            fused and verified and isinstance(verified.form, FusedBlock) and verified.proof.is_known
+        ) or is_hooked(block):
             return None
         blocks[f"{_BLOCKS}.{name}"] = with_forward(block, partial(_run_packed, block, fused))
     return with_replaced(model, blocks)
@@ -119,6 +119,11 @@ def _with_packing_tower(model: Layer) -> Layer | None:
 
 def _run_packed(block: Layer, fused: FusedForward, /, *args: Any, **kwargs: Any) -> Any:
     form, call = fused.form_for(block, args, kwargs)
-    if form is None or call.get("cu_seqlens") is None:
+    if (
+        not isinstance(form, FusedBlock)
+        or call is None
+        or call.get("cu_seqlens") is None
+        or not form.accepts(block, call)
+    ):
         raise Declined("its tower calls its blocks in a way that is not fused")
     return replace(form, attention=replace(form.attention, packed=True)).run(block, call)

@@ -68,7 +68,7 @@ class Predictor:
             one_by_one = shallow_copy(predictor)
             one_by_one.batch_sampler = lambda _: ([item] for item in items)
             one_by_one.process = lambda batch: predictor._format_result_dict([next(texts)], batch)
-            yield from original.__func__(one_by_one, input)
+            yield from type(predictor).apply(one_by_one, input)
 
 
 def _texts(predictor: Any, items: list[Any], batch_size: int, options: dict[str, Any]) -> Any:

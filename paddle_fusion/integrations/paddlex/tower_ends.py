@@ -1,8 +1,9 @@
-"""The two ends of PaddleOCR-VL's tower, where Paddle's copies of transposed tensors take most of the time."""
+"""PaddleOCR-VL's position-embedding resize and projector, where Paddle's transposed copies are slow."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,10 +14,12 @@ from paddle.nn import Layer
 
 from paddle_fusion.core.portable import take
 from paddle_fusion.core.tensors import to_device_of
-from paddle_fusion.integrations.form import Declined
+from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.plan import Plan
-from paddle_fusion.integrations.probes import noise
-from paddle_fusion.integrations.twin import Twin
+from paddle_fusion.integrations.verify.guards import Guards
+from paddle_fusion.integrations.verify.known import Walk
+from paddle_fusion.integrations.verify.probes import noise
+from paddle_fusion.integrations.verify.twin import Twin
 
 
 class PositionTable:
@@ -24,8 +27,9 @@ class PositionTable:
         def arguments(like: Tensor) -> list[tuple[Any, ...]]:
             return [(like, *size, True) for size in ((2, 44), (30, 4))]  # fewer and more than the table has
 
-        _prove(layer, "interpolate_pos_encoding", _interpolate, layer.position_embedding.weight, arguments)
-        plan.replace(layer, interpolate_pos_encoding=_interpolate)
+        _replace(
+            layer, plan, "interpolate_pos_encoding", _interpolate, layer.position_embedding.weight, arguments
+        )
         return "position table resized by two products"
 
 
@@ -35,27 +39,54 @@ class Projector:
             features = [to_device_of(like, noise(count, count, len(like))) for count in (24, 8)]
             return [(features, to_device_of(like, np.array([[1, 4, 6], [2, 2, 2]])))]
 
-        _prove(layer, "forward", _project, layer.pre_norm.weight, arguments)
-        plan.replace(layer, forward=_project)
+        _replace(layer, plan, "forward", _project, layer.pre_norm.weight, arguments)
         return "squares of patches gathered in one pass"
 
 
-def _prove(
-    layer: Layer, name: str, function: Any, like: Tensor, arguments: Callable[[Tensor], list[tuple[Any, ...]]]
+class _Guarded:
+    """Runs `function` in place of a known method, while all that the method reads stays the same."""
+
+    def __init__(self, name: str, function: Callable[..., Any], guards: Guards | None = None) -> None:
+        self.name, self.function, self.guards = name, function, guards
+
+    def __reduce__(self) -> tuple[type, tuple[str, Callable[..., Any]]]:
+        return _Guarded, (self.name, self.function)
+
+    def __call__(self, layer: Layer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.guards is None:  # in a copy of the model
+            with suppress(Declined):
+                self.guards = _known(layer, self.name)
+        if self.guards is None or not self.guards.hold():
+            return original(*args, **kwargs)
+        return self.function(layer, original, *args, **kwargs)
+
+
+def _known(layer: Layer, name: str) -> Guards:
+    guards = Guards(layer)
+    Walk(guards, is_apart=lambda _: True).run(layer, name)  # the replacements call the same sublayers
+    return guards
+
+
+def _replace(
+    layer: Layer,
+    plan: Plan,
+    name: str,
+    function: Callable[..., Any],
+    like: Tensor,
+    arguments: Callable[[Tensor], list[tuple[Any, ...]]],
 ) -> None:
-    with Twin(layer, seeded=True) as twin:
+    guards = _known(layer, name)
+    with Twin(layer) as twin:
         original = partial(getattr(type(layer), name), twin.layer)
         for given in arguments(like.astype("float32")):
-            try:
-                results = original(*given), function(twin.layer, original, *given)
-                expected, found = (paddle.concat(paddle.utils.flatten(x)).numpy() for x in results)
-            except Exception as error:
-                raise Declined(f"its {name} refuses a probe: {error!r:.120}") from error
+            results = original(*given), function(twin.layer, original, *given)
+            expected, found = (paddle.concat(paddle.utils.flatten(x)).numpy() for x in results)
             if (
                 found.shape != expected.shape
                 or np.abs(found - expected).max() > 3e-5 * np.abs(expected).max()
             ):
                 raise Declined(f"its {name} differs from the fused form")
+    plan.replace(layer, **{name: _Guarded(name, function, guards)})
 
 
 def _interpolate(

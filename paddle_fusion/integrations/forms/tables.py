@@ -6,18 +6,30 @@ attention layer and the argument from which that layer gets its tables.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from paddle_fusion.integrations.form import Declined
+from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.nn.packed import weights_in
 
 Tables = tuple[Tensor, Tensor]
 TableReader = Callable[[Layer, Any], Tables]
+
+
+@contextmanager
+def declining_misfits(is_probe: bool) -> Iterator[None]:
+    """Each reader is only a guess at how a layer has its tables, until a probe has confirmed it."""
+    try:
+        yield
+    except Exception as error:
+        if not is_probe:
+            raise
+        raise Declined("its tables are of another kind") from error
 
 
 def head_dim_of(layer: Layer) -> int:
@@ -32,7 +44,7 @@ def head_dim_of(layer: Layer) -> int:
 
 def kind_of(source: Any, length: int) -> Hashable:
     """Whether it is a pair, its rank and its width, if it has an entry for each of `length` tokens."""
-    x = source[0] if isinstance(source, tuple | list) else source
+    x = source[0] if isinstance(source, tuple | list) and len(source) == 2 else source
     if not hasattr(x, "shape"):
         return type(x).__name__
     *outer, width = x.shape

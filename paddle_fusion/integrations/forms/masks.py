@@ -1,10 +1,10 @@
-"""Who sees whom, said without a [queries, keys] matrix wherever that is possible."""
+"""Attention masks, as flags or offsets where possible."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -12,14 +12,16 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.core.portable import either, flatten, masked_fill
-from paddle_fusion.core.tensors import to_device_of
-from paddle_fusion.integrations.form import Declined
+from paddle_fusion.core.precision import widen
+from paddle_fusion.core.tensors import to_device_of, values_are_cheap
+from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.plan import Plan
+from paddle_fusion.integrations.verify.operations import HIDDEN
+from paddle_fusion.nn.siglip import attention_and_weights
 from paddle_fusion.ops.attention import attention, attention_varlen
 from paddle_fusion.ops.flashmask import visible_keys
 
 ROW_INDICES = "attn_mask_startend_row_indices"
-_HIDDEN = -1e4  # a score this far down has no weight left in float32
 
 
 @dataclass(frozen=True)
@@ -40,25 +42,60 @@ def attend(q: Tensor, k: Tensor, v: Tensor, visible: AttentionMask, **options: A
     return out.reshape([*q.shape[:2], q.shape[2] * q.shape[3]])
 
 
+def attend_with_weights(
+    q: Tensor, k: Tensor, v: Tensor, visible: AttentionMask, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """`attend`, and the weights [B, H, S, keys] too."""
+    if visible.offsets is not None:
+        raise Declined("it gives the weights of packed sequences")
+    mask = visible.mask
+    if mask is not None and mask.dtype == paddle.bool:
+        mask = masked_fill(mask.astype("float32") * 0, ~mask, -math.inf)
+    if visible.causal:
+        later = paddle.full([q.shape[1], k.shape[1]], -math.inf).triu(k.shape[1] - q.shape[1] + 1)
+        mask = later if mask is None else widen(mask) + later
+    k, v = (_repeated(x, q.shape[2]) for x in (k, v))
+    out, weights = attention_and_weights(q, k, v, mask, scale)
+    return flatten(out, 2), weights
+
+
+def _repeated(x: Tensor, heads: int) -> Tensor:
+    return x if x.shape[2] == heads else widen(x).repeat_interleave(heads // x.shape[2], 2).astype(x.dtype)
+
+
+class _Pattern(NamedTuple):
+    """What a dense mask was found to be, and how to tell that it has not been written to since."""
+
+    mask: AttentionMask
+    version: int
+    values: np.ndarray | None  # on the CPU
+
+
+def _pattern_of(additive: Tensor) -> AttentionMask | None:
+    pattern = vars(additive).get("pattern")
+    if pattern is None or pattern.version != additive.inplace_version:
+        return None
+    return (
+        pattern.mask if pattern.values is None or np.array_equal(additive.numpy(), pattern.values) else None
+    )
+
+
 def mask_of(additive: Tensor | None, keys: int, causal: bool) -> AttentionMask:
     if additive is None:
         return AttentionMask(causal=causal)
-    version, pattern = vars(additive).get("pattern", (None, None))
-    if version == additive.inplace_version and additive.shape[-1] == keys:
-        return pattern
-    return AttentionMask(additive if additive.shape[-1] == keys else additive[..., :keys], causal)
+    if additive.shape[-1] != keys:
+        return AttentionMask(additive[..., :keys], causal)
+    return _pattern_of(additive) or AttentionMask(additive, causal)
 
 
 def sees_nothing(additive: Tensor | None, queries: int) -> bool:
     """Whether the mask hides from some query every key up to its own."""
-    if additive is None or "pattern" in vars(additive):
+    if additive is None or _pattern_of(additive):
         return False
-    key = additive.inplace_version, queries
-    # Kept on the mask: every layer asks, and the answer waits for the device.
-    if vars(additive).get("blindness", (None,))[0] != key:
-        visible = masked_fill(additive.astype("float32"), _later(queries, additive), -math.inf)
-        additive.blindness = key, not visible.max(axis=-1).min().item() > _HIDDEN
-    return additive.blindness[1]
+    if additive[..., 0].astype("float32").min().item() > HIDDEN:  # all see the first key
+        return False
+    visible = masked_fill(additive.astype("float32"), _later(queries, additive), -math.inf)
+    return not visible.max(axis=-1).min().item() > HIDDEN
 
 
 def _later(queries: int, mask: Tensor) -> Tensor:
@@ -86,15 +123,16 @@ def _with_pattern(stack: Layer, original: Any, /, *args: Any, **kwargs: Any) -> 
     if isinstance(dense, Tensor) and dense.ndim == 4 and dense.is_floating_point():
         values = dense.astype("float32")
         last = values[:, :, -1:]
-        hidden = either(_later(dense.shape[2], dense), last <= _HIDDEN)
+        hidden = either(_later(dense.shape[2], dense), last <= HIDDEN)
         stray = paddle.where(
-            hidden, masked_fill(paddle.ones_like(values), values < 6 * _HIDDEN, 0.0), values.abs()
+            hidden, masked_fill(paddle.ones_like(values), values < 6 * HIDDEN, 0.0), values.abs()
         )
         summary = paddle.stack([stray.max(), last[..., 0].min(), last.min()])
         most_stray, least_first, least = summary.tolist()  # one wait for the device
-        if dense.shape[2] <= dense.shape[3] and most_stray == 0 and least_first > _HIDDEN:
-            keep = None if least > _HIDDEN else last > _HIDDEN
-            dense.pattern = dense.inplace_version, AttentionMask(keep, causal=True)
+        if dense.shape[2] <= dense.shape[3] and most_stray == 0 and least_first > HIDDEN:
+            keep = None if least > HIDDEN else last > HIDDEN
+            values = dense.numpy() if values_are_cheap(dense) else None
+            dense.pattern = _Pattern(AttentionMask(keep, causal=True), dense.inplace_version, values)
     return dense
 
 

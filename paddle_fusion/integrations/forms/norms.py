@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from paddle import Tensor
 from paddle.nn import Layer
 
-from paddle_fusion.integrations.form import Call, Declined, Form
+from paddle_fusion.integrations.forms.form import Call, Declined, Expected, Form, Signature
 from paddle_fusion.integrations.plan import Plan
+from paddle_fusion.integrations.verify import formula as f
+from paddle_fusion.integrations.verify.probes import Probe
 from paddle_fusion.ops.linear import Norm, normalised
 
 _USUAL_EPS = (1e-6, 1e-5)  # for a forward that has it written in
@@ -27,11 +31,27 @@ class FusedNorm(Form):
         return "layer_norm" if self.centred else "rms_norm"
 
     @property
-    def weights(self) -> tuple[str, ...]:  # type: ignore[override]
+    def members(self) -> tuple[str, ...]:  # type: ignore[override]
         return self.weight, "bias"
 
     def width(self, layer: Layer) -> int:
         return layer._parameters[self.weight].shape[0]
+
+    def formulas(self, call: Call) -> Iterable[Expected]:
+        weight = f.Formula.named(self.weight)
+        y = f.normalised(f.centred(f.INPUT) if self.centred else f.INPUT) * (
+            weight + f.CONSTANT if self.offset else weight
+        )
+        return [Expected(y), *[Expected(y + f.Formula.named("bias"))] * self.centred]
+
+    def probes(self, layer: Layer, signature: Signature) -> Iterable[Probe]:
+        """Whatever eps is, it counts in one of these rows."""
+        sizes = tuple(10.0**-power for power in range(-1, 14))
+        return [replace(probe, sizes=sizes) for probe in super().probes(layer, signature)]
+
+    def accepts(self, layer: Layer, call: Call) -> bool:
+        """Plain code was traced with one dtype for the input and the weight."""
+        return call.is_known or layer._parameters[self.weight].dtype == call.x.dtype
 
     def operands(self, layer: Layer) -> Norm:
         parameters = layer._parameters  # past Layer.__getattr__, which is slow
@@ -41,7 +61,7 @@ class FusedNorm(Form):
     def run(self, layer: Layer, call: Call) -> Tensor:
         norm = self.operands(layer)
         y = normalised(call.x, norm)
-        return y if self.centred or y.dtype == norm[0].dtype else y.astype(norm[0].dtype)
+        return y if self.centred or y.dtype == norm.weight.dtype else y.astype(norm.weight.dtype)
 
 
 def norm_forms(layer: Layer, eps: Any = None) -> list[Form]:
@@ -50,8 +70,13 @@ def norm_forms(layer: Layer, eps: Any = None) -> list[Form]:
     if len(weights) != 1 or layer._parameters[weights[0]].ndim != 1 or layer._sub_layers:
         return []
     settings = [eps, *vars(layer).values(), *vars(type(layer)).values(), *_USUAL_EPS]
-    settings += getattr(vars(layer).get("config"), "__dict__", {}).values()
-    values = dict.fromkeys(x for x in settings if isinstance(x, float) and 0 <= x < 0.5)
+    config = vars(layer).get("config")
+    settings += (
+        config.values()
+        if isinstance(config, dict)
+        else [getattr(config, x, None) for x in dir(config) if "eps" in x]
+    )
+    values = dict.fromkeys(float(x) for x in settings if isinstance(x, float | np.floating) and 0 <= x < 0.5)
     kinds = (False, 0.0), (True, 0.0), (False, 1.0)  # RMSNorm, LayerNorm, and Gemma's RMSNorm by 1 + weight
     return [FusedNorm(weights[0], value, *kind) for value in values for kind in kinds]
 

@@ -9,7 +9,7 @@ from paddle.nn import Layer
 
 from paddle_fusion.core.dispatch import explain
 from paddle_fusion.core.tensors import dtype_name
-from paddle_fusion.integrations.form import Declined
+from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.nn.packed import weights_in
 from paddle_fusion.ops.attention import attention
 from paddle_fusion.ops.norm import rms_norm

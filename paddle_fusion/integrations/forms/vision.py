@@ -9,10 +9,10 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from paddle_fusion.integrations.form import Call, Form, Signature
-from paddle_fusion.integrations.linears import shape_of
-from paddle_fusion.integrations.norms import FusedNorm
-from paddle_fusion.integrations.probes import Probe, Rows
+from paddle_fusion.integrations.forms.form import Call, Form, Signature
+from paddle_fusion.integrations.forms.linears import shape_of
+from paddle_fusion.integrations.forms.norms import FusedNorm
+from paddle_fusion.integrations.verify.probes import Probe, Rows
 from paddle_fusion.ops.attention import attention
 from paddle_fusion.ops.linear import linear, normalised
 from paddle_fusion.ops.merged_qkv import split_merged
@@ -28,7 +28,7 @@ class RelativeAttention(Form):
     """
 
     description = "attention with relative positions"
-    weights = ("qkv", "proj", "rel_pos_h", "rel_pos_w")
+    members = ("qkv", "proj", "rel_pos_h", "rel_pos_w")
 
     def probes(self, layer: Layer, signature: Signature) -> Iterable[Probe]:
         return [Rows((2, 3, 4), shape_of(layer, "qkv")[0], (1, 0.5, 2))]
@@ -62,7 +62,7 @@ class ChannelNorm(FusedNorm):
     """Over axis 1 of [B, channels, H, W]."""
 
     def probes(self, layer: Layer, signature: Signature) -> Iterable[Probe]:
-        return [Rows((2, self.width(layer), 3), 7, (1, 0.5, 2), resizable=False)]
+        return [Rows((2, self.width(layer), 3), 7, (1, 0.5, 2))]
 
     def run(self, layer: Layer, call: Call) -> Tensor:
         return normalised(call.x.transpose([0, 2, 3, 1]), self.operands(layer)).transpose([0, 3, 1, 2])
@@ -73,11 +73,11 @@ class PatchConvolution(Form):
     """A convolution that is given one whole patch at a time, which makes it a linear."""
 
     description = "fused linear over whole patches"
-    weights = ("weight", "bias")
+    members = ("weight", "bias")
 
     def probes(self, layer: Layer, signature: Signature) -> Iterable[Probe]:
         *outer, width = layer.weight.shape[1:]
-        return [Rows((3, *outer), width, (1,), resizable=False)]
+        return [Rows((3, *outer), width, (1,))]
 
     def kind(self, layer: Layer, call: Call) -> Hashable:
         return call.x.shape[1:] == layer.weight.shape[1:]

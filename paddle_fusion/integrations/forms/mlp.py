@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from itertools import permutations
 
 import paddle
 from paddle import Tensor, nn
 
-from paddle_fusion.integrations.form import Call, Declined, Form
-from paddle_fusion.integrations.linears import present, shape_of
+from paddle_fusion.integrations.forms.form import Call, Declined, Expected, Form, Signature
+from paddle_fusion.integrations.forms.linears import present, shape_of
 from paddle_fusion.integrations.plan import Plan
-from paddle_fusion.integrations.twin import is_projection
+from paddle_fusion.integrations.verify import formula as f
+from paddle_fusion.integrations.verify.probes import Probe
+from paddle_fusion.integrations.verify.twin import is_projection
 from paddle_fusion.nn.model_linears import merged_operands, project
 from paddle_fusion.nn.packed import compute_dtype_of, weights_in
 from paddle_fusion.ops.activation import ACTIVATIONS, bias_act
@@ -21,13 +24,30 @@ _ACTIVATIONS = [name for name in ACTIVATIONS if name != "identity"]
 _GATES = {"swiglu": "silu", "geglu": "gelu_tanh"}
 
 
+def _spellings(activation: str, x: f.Formula) -> list[f.Formula]:
+    gelu = f.applied("gelu", x)
+    return {
+        "silu": [f.applied("silu", x), x * f.applied("sigmoid", x)],
+        "quick_gelu": [x * f.applied("sigmoid", x)],
+        "gelu": [gelu, x + x * f.applied("erf", x)],
+        "gelu_tanh": [gelu, x + x * f.applied("tanh", x + x * x * x)],
+        "relu": [f.applied("relu", x)],
+    }[activation]
+
+
 @dataclass(frozen=True)
 class FusedActivation(Form):
     description: str
-    weights = ()
+    members = ()
 
     def width(self, layer: nn.Layer) -> int:
         return 64
+
+    def formulas(self, call: Call) -> Iterable[Expected]:
+        return map(Expected, _spellings(self.description, f.INPUT))
+
+    def probes(self, layer: nn.Layer, signature: Signature) -> Iterable[Probe]:
+        return [replace(probe, any_width=True) for probe in super().probes(layer, signature)]
 
     def run(self, layer: nn.Layer, call: Call) -> Tensor:
         return bias_act(call.x, None, self.description)
@@ -41,9 +61,10 @@ def activation_forms(layer: nn.Layer) -> list[Form]:
 
 @dataclass(frozen=True)
 class FusedMLP(Form):
-    """weights[-1](activation([each of the other weights applied to x]))"""
+    """last(activation([each of `first` applied to x])), which name the layer's projections."""
 
-    weights: tuple[str, ...]
+    first: tuple[str, ...]
+    last: str
     activation: str
 
     @property
@@ -52,13 +73,21 @@ class FusedMLP(Form):
             return f"gate, up and {'SwiGLU' if self.activation == 'swiglu' else 'GeGLU'} in one call"
         return f"{self.activation} inside the first linear"
 
+    @property
+    def members(self) -> tuple[str, ...]:  # type: ignore[override]
+        return *self.first, self.last
+
     def width(self, layer: nn.Layer) -> int:
-        return shape_of(layer, self.weights[0])[0]
+        return shape_of(layer, self.first[0])[0]
+
+    def formulas(self, call: Call) -> Iterable[Expected]:
+        gate, up = (f.applied(name, f.INPUT) for name in (self.first[0], self.first[-1]))
+        for hidden in _spellings(_GATES.get(self.activation, self.activation), gate):
+            yield Expected(f.applied(self.last, hidden * up if self.activation in GATED else hidden))
 
     def linears(self, layer: nn.Layer) -> tuple[list[nn.Layer], list[nn.Layer]]:
         """Those before the activation, and the one after it."""
-        linears = [layer._sub_layers[name] for name in self.weights]
-        return linears[:-1], linears[-1:]
+        return [layer._sub_layers[name] for name in self.first], [layer._sub_layers[self.last]]
 
     def operands(self, layer: nn.Layer) -> tuple[Operands | None, Operands | None]:
         first, second = self.linears(layer)
@@ -89,9 +118,9 @@ def mlp_forms(layer: nn.Layer, *orders: tuple[str, ...]) -> list[FusedMLP]:
     for order in orders:
         *first, (hidden, _) = (shape_of(layer, name) for name in order)
         if first.count(first[0]) == len(first) and len(first) * first[0][1] == 2 * hidden:
-            forms += [FusedMLP(order, activation) for activation in GATED]
+            forms += [FusedMLP(order[:-1], order[-1], activation) for activation in GATED]
         elif len(first) == 1 and first[0][1] == hidden:
-            forms += [FusedMLP(order, activation) for activation in _ACTIVATIONS]
+            forms += [FusedMLP(order[:-1], order[-1], activation) for activation in _ACTIVATIONS]
     return forms
 
 
@@ -130,9 +159,13 @@ def _with_activation(forms: list[FusedMLP], layer: nn.Layer, name: str | None) -
     activation = getattr(layer, name, None)
     if not callable(activation):
         raise Declined(f"it has no {name}")
-    x = paddle.linspace(-8, 8, 64)[None]
-    y = type(activation).forward(activation, x) if isinstance(activation, nn.Layer) else activation(x)
-    same = {known for known in _ACTIVATIONS if paddle.allclose(bias_act(x, None, known), y, 1e-5, 1e-5)}
-    if not same:
+    known = [name for name in _ACTIVATIONS if _is_activation(activation, name)]
+    if not known:
         raise Declined(f"its {name} is not one of {', '.join(_ACTIVATIONS)}")
-    return [form for form in forms if _GATES.get(form.activation, form.activation) in same]
+    return [form for form in forms if _GATES.get(form.activation, form.activation) in known]
+
+
+def _is_activation(function: Callable[[Tensor], Tensor], name: str) -> bool:
+    x = paddle.linspace(-8, 8, 64)[None]
+    y = type(function).forward(function, x) if isinstance(function, nn.Layer) else function(x)
+    return bool(paddle.allclose(bias_act(x, None, name), y, 1e-5, 1e-5))

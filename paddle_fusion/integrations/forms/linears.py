@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 
 from paddle import Tensor, nn
 
-from paddle_fusion.integrations.form import Call, Declined, Form, Signature
+from paddle_fusion.integrations.forms.form import Call, Declined, Form, Signature
+from paddle_fusion.integrations.overrides import is_hooked
 from paddle_fusion.integrations.plan import Plan, decline_if_parallel
-from paddle_fusion.integrations.probes import Probe, Rows
-from paddle_fusion.integrations.serving import is_hooked
+from paddle_fusion.integrations.verify.probes import Probe, Rows
+from paddle_fusion.integrations.verify.twin import matrix_shape
 from paddle_fusion.nn.frozen import FrozenWeight
 from paddle_fusion.nn.model_linears import why_not_plain
-from paddle_fusion.nn.packed import frozen_weights, operands_of, thaw, weight_of, weights_in
+from paddle_fusion.nn.packed import frozen_weights, operands_of, thaw, weight_of
 from paddle_fusion.ops.linear import linear
 
 _HOLDS_UPDATE = "holds_lora_update"  # marks a parameter into which LoRA was merged after it had been packed
@@ -28,16 +29,13 @@ def present(layer: nn.Layer, *choices: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def shape_of(layer: nn.Layer, projection: str) -> list[int]:
-    """[in, out], which under an adapter is that of the largest weight."""
-    shapes = [list(x.shape) for x in weights_in(layer._sub_layers[projection]).values() if x.ndim == 2]
-    if not shapes:
-        raise Declined(f"its {projection} has no matrix of weights")
-    return max(shapes, key=lambda shape: shape[0] * shape[1])
+    return matrix_shape(layer._sub_layers[projection])
 
 
 @dataclass(frozen=True)
-class Linear:
-    gated: bool = False
+class AnyLinear:
+    gated: bool = False  # its output is [gate | up]
+    is_read: bool = False  # code that is not accounted for reads its weight
 
     def plan(self, layer: nn.Layer, plan: Plan) -> str:
         is_tied = bool(plan.sharers(layer))
@@ -51,6 +49,8 @@ class Linear:
         else:
             description = "fused linear"
             plan.linears.append(layer)
+        if self.is_read and not frozen_weights(layer):
+            return description + ", not packed: its parent reads the weight" * bool(plan.weight_dtype)
         if is_tied:
             return f"{description}, on a shared weight that is not packed"
         if plan.weight_dtype and hasattr(weight_of(layer), _HOLDS_UPDATE):
@@ -71,13 +71,13 @@ class FusedLoRA(Form):
     """x @ weight + bias + dropout(x) @ A @ B * scaling, whose last term may be merged or switched off."""
 
     description = "fused linear under LoRA"
-    weights = ("weight", "bias", "lora_A", "lora_B")
-    follows = ("merged", "disable_lora", "scaling", "lora_dropout", "name")
+    members = ("weight", "bias", "lora_A", "lora_B")
+    live = ("merged", "disable_lora", "scaling", "lora_dropout", "name")
 
     def probes(self, layer: nn.Layer, signature: Signature) -> Iterable[Probe]:
         rows = Rows((2, 3), weight_of(layer).shape[0])
-        off = [replace(rows, settings={(name,): True}) for name in self.follows[:2] if hasattr(layer, name)]
-        return [replace(rows, settings={(name,): False for x in off for (name,) in x.settings}), *off]
+        off = [replace(rows, settings={name: True}) for name in self.live[:2] if hasattr(layer, name)]
+        return [replace(rows, settings={name: False for x in off for name in x.settings}), *off]
 
     def kind(self, layer: nn.Layer, call: Call) -> Hashable:
         return vars(layer).get("merged", False), vars(layer).get("disable_lora", False)
@@ -96,7 +96,7 @@ class FusedHead(Form):
 
     transposed: bool
     description = "fused linear"
-    weights = ("weight", "bias")
+    members = ("weight", "bias")
     arguments = ("tensor_parallel_output",)  # a head that is not split has nothing to gather
 
     def probes(self, layer: nn.Layer, signature: Signature) -> Iterable[Probe]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, ClassVar
@@ -13,15 +14,23 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.core.layouts import relayout
-from paddle_fusion.core.tensors import needs_gradient
-from paddle_fusion.integrations import tables as rotary
-from paddle_fusion.integrations.form import Call, Declined, Form, Signature
-from paddle_fusion.integrations.linears import present, shape_of
-from paddle_fusion.integrations.masks import ROW_INDICES, AttentionMask, attend, mask_of, sees_nothing
-from paddle_fusion.integrations.norms import FusedNorm
-from paddle_fusion.integrations.past import cache_after, pair_of
+from paddle_fusion.core.tensors import TENSOR_TYPES, needs_gradient
+from paddle_fusion.integrations.forms import tables as rotary
+from paddle_fusion.integrations.forms.form import Call, Declined, Expected, Form, Signature
+from paddle_fusion.integrations.forms.linears import present, shape_of
+from paddle_fusion.integrations.forms.masks import (
+    ROW_INDICES,
+    AttentionMask,
+    attend,
+    attend_with_weights,
+    mask_of,
+    sees_nothing,
+)
+from paddle_fusion.integrations.forms.norms import FusedNorm
+from paddle_fusion.integrations.forms.past import cache_after, pair_of
 from paddle_fusion.integrations.plan import Plan
-from paddle_fusion.integrations.probes import GrowingCache, Probe, Tokens
+from paddle_fusion.integrations.verify import formula as f
+from paddle_fusion.integrations.verify.probes import GrowingCache, Probe, Tokens
 from paddle_fusion.nn.model_linears import project
 from paddle_fusion.nn.packed import compute_dtype_of
 from paddle_fusion.ops.head_norms import HeadNorms
@@ -32,9 +41,20 @@ _INPUTS = ("q_proj", "k_proj", "v_proj"), ("qkv_proj",), ("qkv",), ("wq", "wk", 
 _OUTPUTS = "o_proj", "out_proj", "proj", "wo", "dense"
 _HEAD_NORMS = ("q_norm", "k_norm"), ("q_layernorm", "k_layernorm"), ("query_layernorm", "key_layernorm")
 PROJECTIONS = [(*inputs, output) for inputs in _INPUTS for output in _OUTPUTS]
-# Probes set all of these, so a layer that makes more of one than the form does is found out.
 _ARGUMENTS: tuple[str, ...] = ("attention_mask", "past_key_value", "use_cache", "cu_seqlens", ROW_INDICES)
 _ARGUMENTS += ("position_ids", "cache_position", "token_type_ids", "batch_size", "return_dict")
+
+_weights_unused: ContextVar[Layer | None] = ContextVar("weights_unused", default=None)
+
+
+@contextmanager
+def weights_unused(layer: Layer) -> Iterator[None]:
+    """The caller of this attention layer has been verified to drop its weights, so they are not computed."""
+    token = _weights_unused.set(layer)
+    try:
+        yield
+    finally:
+        _weights_unused.reset(token)
 
 
 @dataclass(frozen=True)
@@ -56,21 +76,28 @@ class DecoderAttention:
     def plan(self, layer: Layer, plan: Plan) -> str:
         return fuse_attention(layer, plan, self.forms(layer))
 
-    def forms(self, layer: Layer) -> list[Form]:
+    def forms(self, layer: Layer) -> list[FusedAttention]:
         """One for each scale, grouping and causality that the layer may have."""
-        names, size = present(layer, *PROJECTIONS), rotary.head_dim_of(layer)
-        heads = shape_of(layer, names[-1])[0] // size
-        kv_heads = (sum(shape_of(layer, name)[1] for name in names[:-1]) // size - heads) // 2
+        (*inputs, output), size = present(layer, *PROJECTIONS), rotary.head_dim_of(layer)
+        heads = shape_of(layer, output)[0] // size
+        kv_heads = (sum(shape_of(layer, name)[1] for name in inputs) // size - heads) // 2
         if kv_heads < 1:
             raise Declined(f"its projections do not divide into heads of {size}")
         scales = [getattr(layer, name, None) for name in ("scaling", "scale", "softmax_scale")]
-        scales = [*(x for x in scales if isinstance(x, float)), None]
-        groups = dict.fromkeys([1, kv_heads if len(names) == 2 else 1])
-        ways = (False, False), (True, False), (False, True), (True, True)  # causal, packed
+        scales = [*(float(x) for x in scales if isinstance(x, float)), None]
+        groups = dict.fromkeys([1, kv_heads if len(inputs) == 1 else 1])
         return [
-            FusedAttention(self, names, heads, kv_heads, size, count, scale, *way)
-            for count, scale, way in product(groups, scales, ways)
+            FusedAttention(self, tuple(inputs), output, heads, kv_heads, size, count, scale, causal, packed)
+            for count, scale, packed, causal in product(groups, scales, (False, True), (False, True))
         ]
+
+    def own_tables(self, layer: Layer, call: Call, qkv: Tensor) -> Any:
+        """The rotary tables as the layer has them, or None."""
+        return call.get(self.positions)
+
+    def at_positions(self, tables: Any, call: Call) -> Any:
+        """Their rows for the tokens of this call."""
+        return tables
 
     def read_tables(self, layer: Layer, source: Any, qkv: Tensor) -> rotary.Tables:
         return self.tables(layer, source)
@@ -78,6 +105,10 @@ class DecoderAttention:
     def sight(self, layer: Layer, call: Call, qkv: Tensor, keys: int, packable: bool) -> AttentionMask:
         """Which of `keys` keys each query sees. It may have offsets only if `packable`."""
         return mask_of(call.get("attention_mask"), keys, call.causal)
+
+    def takes(self, cache: object) -> bool:
+        """Whether a cache object may be of this class."""
+        return True
 
     def past(self, layer: Layer, call: Call) -> Any:
         """The pair of earlier keys and values, if it can be had without a change to the cache."""
@@ -87,7 +118,7 @@ class DecoderAttention:
         return call.get("past_key_value") is not None
 
     def caches_in_place(self, layer: Layer, call: Call) -> bool:
-        return "cache" in (call.layout or ()) and not _is_object(call.get("past_key_value"))
+        return "cache" in call.convention.results and not _is_object(call.get("past_key_value"))
 
     def keep(self, layer: Layer, call: Call, pair: Any) -> Any:
         """Hands over the pair that the in-place cache now holds."""
@@ -97,16 +128,17 @@ class DecoderAttention:
         """All keys and values, given the new ones, where the cache is not in place."""
         cache: Any = call.get("past_key_value")
         if _is_object(cache):
-            position = call.get("cache_position")  # where a cache of fixed size puts them
-            extras = [{"cache_position": position}] * (position is not None and _takes_extras(cache))
-            return cache.update(k, v, layer.layer_idx, *extras)
+            if (keys := call.convention.cache_extras) is None:
+                return cache.update(k, v, layer.layer_idx)
+            tables = zip(
+                ("cos", "sin"), call.tables if isinstance(call.tables, list | tuple) else (), strict=False
+            )
+            extras = {"cache_position": call.get("cache_position"), **dict(tables)}
+            return cache.update(k, v, layer.layer_idx, {key: extras.get(key) for key in keys})
         if (past := self.past(layer, call)) is None:
             return k, v
         axis = self.cache_layout.index("s")
         return paddle.concat([past[0], k], axis), paddle.concat([past[1], v], axis)
-
-    def result(self, call: Call, output: Tensor, pair: Any) -> Any:
-        return call.result(output, past if _is_object(past := call.get("past_key_value")) else pair)
 
 
 @dataclass(frozen=True)
@@ -120,32 +152,32 @@ class VisionAttention:
         return DecoderAttention(self.positions, self.tables).plan(layer, plan)
 
 
-def fuse_attention(layer: Layer, plan: Plan, forms: list[Any]) -> str:
-    """The forms also get the layer's norms of q and k, if both are proved to be one RMSNorm of a head."""
+def fuse_attention(layer: Layer, plan: Plan, forms: list[FusedAttention]) -> str:
+    """The forms also get the layer's norms of q and k, if both are verified to be one RMSNorm of a head."""
     for names in _HEAD_NORMS:
-        parts = [layer._sub_layers.get(name) for name in names]
-        q, k = (plan.proofs[x].form if x in plan.proofs else None for x in parts)
+        q, k = (plan.form_of(layer._sub_layers.get(name)) for name in names)
         if isinstance(q, FusedNorm) and q == k and not q.centred:
             forms = [replace(form, norm_names=names, norm=q) for form in forms]
     return plan.fuse(layer, forms)
 
 
-def _is_object(past: Any) -> bool:
+def _is_object(past: object) -> bool:
     return past is not None and not isinstance(past, tuple | list)
 
 
-def _takes_extras(cache: Any) -> bool:
-    return len(inspect.signature(cache.update).parameters) > 3
+def returned_cache(call: Call, pair: object) -> object:
+    return past if _is_object(past := call.get("past_key_value")) else pair
 
 
 @dataclass(frozen=True)
 class FusedAttention(Form):
     rule: DecoderAttention
-    weights: tuple[str, ...]  # the projections: of q, k and v, and then of the output
+    inputs: tuple[str, ...]  # the projections of q, k and v, or the one of all three
+    output: str
     heads: int
     kv_heads: int
     head_dim: int
-    groups: int
+    groups: int  # of [q | k | v] runs in the projection's output
     scale: float | None
     causal: bool
     packed: bool  # `cu_seqlens` cuts the tokens into sequences
@@ -157,8 +189,20 @@ class FusedAttention(Form):
         return f"merged QKV, {'q/k norm, ' * bool(self.norm)}RoPE, attention"
 
     @property
-    def accounted(self) -> tuple[str, ...]:
-        return self.weights + self.norm_names
+    def members(self) -> tuple[str, ...]:  # type: ignore[override]
+        return *self.inputs, self.output, *self.norm_names
+
+    @property
+    def arguments(self) -> tuple[str, ...]:  # type: ignore[override]
+        return *_ARGUMENTS, "output_attentions", self.positions
+
+    @property
+    def positions(self) -> str:
+        return self.rule.positions
+
+    @property
+    def attention(self) -> FusedAttention:
+        return self
 
     def head_norms(self, layer: Layer) -> dict[str, Any]:
         """As `rope_qkv` takes them."""
@@ -167,26 +211,32 @@ class FusedAttention(Form):
         q, k = (self.norm.operands(layer._sub_layers[name]).weight for name in self.norm_names)
         return {"q_norm": q, "k_norm": k, "eps": self.norm.eps, "weight_offset": self.norm.offset}
 
-    @property
-    def attention(self) -> FusedAttention:
-        return self
-
-    @property
-    def arguments(self) -> tuple[str, ...]:  # type: ignore[override]
-        return (*_ARGUMENTS, "output_attentions", self.rule.positions)
+    def formulas(self, call: Call) -> Iterable[Expected]:
+        q, k, v = (f.applied(name, f.INPUT) for name in (self.inputs * 3)[:3])
+        if self.norm_names:
+            q, k = map(f.applied, self.norm_names, (q, k))
+        q_twice, k_twice = (x * f.TABLE + x * f.TABLE for x in (q, k))  # by cos and by sin
+        rotated = [(q_twice, k_twice), (q_twice | q, k_twice | k)]  # all channels, or the first ones
+        for queries, keys in rotated if call.get(self.positions) is not None else [(q, k)]:
+            keys, values = (keys, v) if call.get("past_key_value") is None else (keys | f.PAST, v | f.PAST)
+            scores = f.applied("matmul", queries, keys)
+            scores = scores if call.get("attention_mask") is None else scores + f.MASK
+            weights = f.applied("softmax", scores + f.CAUSAL if self.causal else scores)
+            output = f.applied(self.output, f.applied("matmul", weights, values))
+            yield Expected(output, (keys, values, weights))
 
     def probes(self, layer: Layer, signature: Signature) -> Iterable[Probe]:
-        takes, size, width = signature.takes, self.head_dim, shape_of(layer, self.weights[0])[0]
+        takes, size, width = signature.takes, self.head_dim, shape_of(layer, self.inputs[0])[0]
         tables: list[Any] = [("pair", rank, size) for rank in (3, 2, 4)]
         tables += [("pair", 3, size // 2), ("pair", 2, size // 2), ("angles", 2, size // 2)]
-        if self.rule.positions == "position_ids":
+        if self.positions == "position_ids":
             tables = [("ids", 2, 0), ("ids", 3, 0)]
         masks = [*["dense"] * takes("attention_mask"), None, *"124" * takes(ROW_INDICES)]
         shapes = [((2, 9), False), *[((1, 9), True), ((9,), True)] * takes("cu_seqlens")]
         past = takes("past_key_value") or takes("use_cache")
         return [
             Tokens(shape, width, (1, 0.5, 3), takes_past=past, tables=table, mask=mask, packed=packed)
-            for table in [*tables * takes(self.rule.positions), None]
+            for table in [*tables * takes(self.positions), None]
             for mask, (shape, packed) in product(masks, shapes)
         ]
 
@@ -197,31 +247,37 @@ class FusedAttention(Form):
             None if mask is None else isinstance(mask, Tensor) and mask.ndim == 4 and mask.is_floating_point()
         )
         indices = None if indices is None else indices.shape[3] if indices.ndim == 4 else 1
-        past = get("past_key_value")
-        past = (
-            None if past is None else _is_object(past),
-            self.rule.holds_tokens(layer, call) and (length > 1,),
-        )
-        tables = rotary.kind_of(get(self.rule.positions), length)
-        return len(shape), tables, mask, indices, get("cu_seqlens") is None, past, bool(get("use_cache"))
+        if _is_object(past := get("past_key_value")):
+            past = self.rule.takes(past)
+        elif past is not None:
+            past = tuple([isinstance(x, TENSOR_TYPES) for x in past])
+        past = past, self.rule.holds_tokens(layer, call) and (length > 1,)
+        tables = rotary.kind_of(get(self.positions), length)
+        flags = get("cu_seqlens") is None, bool(get("use_cache")), bool(get("output_attentions"))
+        return len(shape), tables, mask, indices, past, flags
 
     def accepts(self, layer: Layer, call: Call) -> bool:
-        if call.get("output_attentions"):  # the fused kernel never holds the attention weights
-            return False
         if self.packed and call.x.ndim == 3 and call.x.shape[0] != 1:
             return False
         # What a query that sees no key gets depends on how the layer adds its two masks up.
         return not (self.causal and sees_nothing(call.get("attention_mask"), call.x.shape[-2]))
 
     def run(self, layer: Layer, call: Call) -> Any:
-        return self.rule.result(call, *self.output_and_pair(layer, call))
+        gives_weights = "tensor" in call.convention.results and _weights_unused.get() is not layer
+        output, pair, weights = self.compute(layer, call, gives_weights)
+        return call.result(output, returned_cache(call, pair), weights)
 
-    def output_and_pair(self, layer: Layer, call: Call) -> tuple[Tensor, Any]:
+    def compute(
+        self, layer: Layer, call: Call, with_weights: bool = False
+    ) -> tuple[Tensor, Any, Tensor | None]:
+        """The output, the pair of all keys and values, and the attention weights if they are asked for."""
+        if self.packed and call.get("cu_seqlens") is None:
+            raise Declined("it has no cu_seqlens")
         rule, layout, x = self.rule, self.rule.cache_layout, call.x
-        *inputs, output = (layer._sub_layers[name] for name in self.weights)
+        inputs = [layer._sub_layers[name] for name in self.inputs]
         qkv = project(inputs, x if x.ndim == 3 else x[None], None, call.norm)
-        source, past, call.causal = call.get(rule.positions), rule.past(layer, call), self.causal
-        cos, sin = (None, None) if source is None else rule.read_tables(layer, source, qkv)
+        call.causal, past, weights = self.causal, rule.past(layer, call), None
+        cos, sin = self._tables(layer, call, qkv)
         split: dict[str, Any] = {
             "num_heads": self.heads,
             "groups": self.groups,
@@ -230,16 +286,17 @@ class FusedAttention(Form):
         }
         scores: dict[str, Any] = {"scale": self.scale, "compute_dtype": compute_dtype_of(inputs[0])}
         if (
-            rule.caches_in_place(layer, call)
-            and not self.packed
+            not (self.packed or with_weights)
+            and rule.caches_in_place(layer, call)
+            and isinstance(qkv, Tensor)
             and not needs_gradient(qkv, split.get("q_norm"), split.get("k_norm"), *past or ())
         ):
-            cache = cache_after(past, layout, qkv, self.kv_heads, self.head_dim)
+            cache = cache_after(layer, past, layout, qkv, self.kv_heads, self.head_dim)
             visible = rule.sight(layer, call, qkv, cache.length + qkv.shape[1], False)
             out = cache.attend_qkv(
                 qkv, cos, sin, None, visible.mask, causal=visible.causal, **split, **scores
             )
-            pair = rule.keep(layer, call, pair_of(cache, layout))
+            pair = rule.keep(layer, call, pair_of(layer, cache, layout))
         else:
             if cos is None:
                 q, k, v = split_merged(qkv, self.heads, self.kv_heads, self.groups)
@@ -249,6 +306,21 @@ class FusedAttention(Form):
                 q, k, v = rope_qkv(qkv, cos, sin, num_kv_heads=self.kv_heads, **split)
             pair = rule.extend(layer, call, relayout(k, "bshd", layout), relayout(v, "bshd", layout))
             k, v = (relayout(y, layout, "bshd") for y in pair)
-            packed = AttentionMask(causal=self.causal, offsets=call["cu_seqlens"]) if self.packed else None
-            out = attend(q, k, v, packed or rule.sight(layer, call, qkv, k.shape[1], True), **scores)
-        return project([output], out if x.ndim == 3 else out[0], call.residual), pair
+            visible = AttentionMask(causal=self.causal, offsets=call["cu_seqlens"]) if self.packed else None
+            visible = visible or rule.sight(layer, call, qkv, k.shape[1], not with_weights)
+            if with_weights:
+                out, weights = attend_with_weights(q, k, v, visible, self.scale)
+            else:
+                out = attend(q, k, v, visible, **scores)
+        return (
+            project([layer._sub_layers[self.output]], out if x.ndim == 3 else out[0], call.residual),
+            pair,
+            weights,
+        )
+
+    def _tables(self, layer: Layer, call: Call, qkv: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        if call.get(self.positions) is None:
+            return None, None
+        with rotary.declining_misfits(call.is_probe):
+            call.tables = self.rule.own_tables(layer, call, qkv)
+            return self.rule.read_tables(layer, self.rule.at_positions(call.tables, call), qkv)

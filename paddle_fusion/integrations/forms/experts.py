@@ -11,12 +11,12 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_fusion.core.precision import narrow, widen
-from paddle_fusion.integrations.form import Call, Declined, Form, Signature
-from paddle_fusion.integrations.mlp import FusedMLP
+from paddle_fusion.integrations.forms.form import Call, Declined, Form, Signature
+from paddle_fusion.integrations.forms.mlp import FusedMLP
+from paddle_fusion.integrations.overrides import is_hooked
 from paddle_fusion.integrations.plan import Plan
-from paddle_fusion.integrations.probes import Probe, Rows
-from paddle_fusion.integrations.serving import is_hooked
-from paddle_fusion.integrations.twin import is_projection
+from paddle_fusion.integrations.verify.probes import Probe, Rows
+from paddle_fusion.integrations.verify.twin import is_projection
 from paddle_fusion.nn.model_linears import merged_operands
 from paddle_fusion.nn.packed import operands_of, weight_of
 from paddle_fusion.ops.decoder import Mixture
@@ -30,10 +30,11 @@ _TOP_K = ("top_k", "num_experts_per_tok", "k")
 
 
 @dataclass(frozen=True)
-class FusedMixture(Form):
-    """`weights` names the router, the experts and any shared ones. A second result is the router's logits."""
+class FusedExperts(Form):
+    """A second result is the router's logits."""
 
-    weights: tuple[str, ...]
+    router: str
+    shared_name: str | None
     top_k: int
     scoring: str
     renormalize: bool
@@ -43,8 +44,12 @@ class FusedMixture(Form):
 
     description = "routing, and tokens sorted by expert"
 
+    @property
+    def members(self) -> tuple[str, ...]:  # type: ignore[override]
+        return self.router, "experts", self.shared_name or "experts"
+
     def probes(self, layer: nn.Layer, signature: Signature) -> Iterable[Probe]:
-        width = weight_of(layer._sub_layers[self.weights[0]]).shape[0]
+        width = weight_of(layer._sub_layers[self.router]).shape[0]
         return [Rows(shape, width, (1, 0.3, 3)) for shape in ((2, 5), (7,))]
 
     def accepts(self, layer: nn.Layer, call: Call) -> bool:
@@ -52,7 +57,7 @@ class FusedMixture(Form):
 
     def run(self, layer: nn.Layer, call: Call) -> Any:
         y, logits = self._mix(layer, call)
-        return call.result(y, narrow(logits.flatten(0, -2), y))
+        return call.result(y, tensor=narrow(logits.flatten(0, -2), y))
 
     def output(self, layer: nn.Layer, call: Call) -> Tensor:
         return self._mix(layer, call)[0]
@@ -69,11 +74,11 @@ class FusedMixture(Form):
 
     def _mix(self, layer: nn.Layer, call: Call) -> tuple[Tensor, Tensor]:
         x, residual = normalised(call.x, call.norm), call.residual
-        router, experts = self._router(layer), layer._sub_layers[self.weights[1]]
-        logits = linear(widen(x), router) if router else layer._sub_layers[self.weights[0]](x)
+        router, experts = self._router(layer), layer._sub_layers["experts"]
+        logits = linear(widen(x), router) if router else layer._sub_layers[self.router](x)
         weights, chosen = route(logits, None, self._routing)
         if self.shared:
-            residual = self.shared.apply(layer._sub_layers[self.weights[2]], x, residual)
+            residual = self.shared.apply(layer._sub_layers[self.shared_name], x, residual)
         trained = self._count(layer) if layer.training and paddle.is_grad_enabled() else 0
         operands = {index: self._operands(layer, index) for index in {*chosen.numpy().flat, *range(trained)}}
         if self.expert is None or all(None not in expert for expert in operands.values()):
@@ -89,15 +94,15 @@ class FusedMixture(Form):
         return epilogue([narrow(y, x)], None, residual), logits
 
     def _count(self, layer: nn.Layer) -> int:
-        experts = layer._sub_layers[self.weights[1]]
+        experts = layer._sub_layers["experts"]
         return len(experts) if self.expert else weight_of(experts, _STACKS[0]).shape[0]
 
     def _router(self, layer: nn.Layer) -> Operands | None:
-        router = layer._sub_layers[self.weights[0]]
+        router = layer._sub_layers[self.router]
         return merged_operands([router]) if is_projection(router) else operands_of(router, bias_name="")
 
     def _operands(self, layer: nn.Layer, index: int) -> Expert:
-        experts, index = layer._sub_layers[self.weights[1]], int(index)
+        experts, index = layer._sub_layers["experts"], int(index)
         if self.expert:
             first, second = self.expert.operands(experts[index])
         else:
@@ -109,7 +114,7 @@ def is_mixture(layer: nn.Layer) -> bool:
     return "experts" in layer._sub_layers and any(name in layer._sub_layers for name in ROUTERS)
 
 
-class AnyMixture:
+class AnyExperts:
     def plan(self, layer: nn.Layer, plan: Plan) -> str:
         names = [name for name in (*ROUTERS, "experts", *_SHARED) if layer._sub_layers.get(name) is not None]
         router, experts, *shared = (layer._sub_layers[name] for name in names)
@@ -124,8 +129,15 @@ class AnyMixture:
             if type(x := getattr(holder, name, None)) is int
         ]
         activations = [expert.activation] if expert else GATED
-        form = FusedMixture(
-            tuple(names), 1, "", True, "", expert, _common_form(shared, plan) if shared else None
+        form = FusedExperts(
+            names[0],
+            names[2] if shared else None,
+            1,
+            "",
+            True,
+            "",
+            expert,
+            _common_form(shared, plan) if shared else None,
         )
         choices = product(dict.fromkeys(counts), ("softmax", "sigmoid"), (True, False), activations)
         forms = [replace(form, top_k=k, scoring=s, renormalize=r, activation=a) for k, s, r, a in choices]
@@ -137,7 +149,7 @@ class AnyMixture:
 
 
 def _common_form(mlps: list[nn.Layer], plan: Plan) -> FusedMLP:
-    forms = {plan.proofs[mlp].form if mlp in plan.proofs else None for mlp in mlps}
+    forms = set(map(plan.form_of, mlps))
     form = forms.pop() if len(forms) == 1 else None
     if not isinstance(form, FusedMLP) or form.activation not in GATED:
         raise Declined("its experts are not gated MLPs of one fused form")

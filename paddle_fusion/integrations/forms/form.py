@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Hashable, Iterable
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 from paddle import Tensor
 from paddle.nn import Layer
 
-from paddle_fusion.integrations.probes import Probe, Rows
+from paddle_fusion.integrations.verify.formula import Formula
+from paddle_fusion.integrations.verify.probes import Probe, Rows
 from paddle_fusion.ops.linear import Norm
 
 # The name under which forms know an argument, and its other spellings.
@@ -26,45 +28,60 @@ _OFTEN_IN_KWARGS = (
     "return_dict",
 )
 
-Layout = tuple[str | None, ...] | None  # of a result: "output", "cache" or None for each entry; or a tensor
-
 
 class Declined(Exception):
     """A layer is left alone, for the reason given."""
+
+
+class Convention(NamedTuple):
+    """How a layer's own forward hands things over, for one kind of call."""
+
+    # Of its tuple: "output", "cache", "tensor" (such as attention weights) or None. Empty for a bare tensor.
+    results: tuple[str | None, ...] = ()
+    cache_extras: tuple[str, ...] | None = None  # the keys of the dict that it gives a cache's `update`
+
+
+class Expected(NamedTuple):
+    """What a forward must compute, to be what a form computes."""
+
+    output: Formula
+    others: tuple[Formula, ...] = ()  # that it may return as well
 
 
 class Call(dict[str, Any]):
     """The context of one call: the input `x`, the other arguments by name, and what fusing adds to them."""
 
     x: Tensor
-    layout: Layout = None
+    convention = Convention()
+    is_known = False  # the layer is known code
+    is_probe = False
     causal = False  # the layer hides later keys by itself, whatever mask it is given
+    tables: Any = None  # the rotary tables, as the layer has them
     norm: Norm | None = None  # a block's, for the first linear to apply
     residual: Tensor | None = None  # a block's, for the last linear to add
 
-    def result(self, output: Tensor, cache: Any) -> Any:
-        """In the layout that the layer's own forward gives."""
-        if self.layout is None:
+    def result(self, output: Tensor, cache: object = None, tensor: Tensor | None = None) -> Any:
+        """As the layer's own forward gives it."""
+        if not self.convention.results:
             return output
-        return tuple([output if entry == "output" else entry and cache for entry in self.layout])
+        parts = {"output": output, "cache": cache, "tensor": tensor, None: None}
+        return tuple([parts[entry] for entry in self.convention.results])
 
 
 class Form:
-    """What a layer may compute, in fused operators. It holds no layer, so it can be proved on a copy."""
+    """What a layer may compute, in fused operators. It holds no layer, so it can be probed on a copy."""
 
     description: str
-    weights: tuple[str, ...]  # the parameters, and the sublayers with parameters, that it accounts for
+    members: tuple[str, ...]  # the parameters, and the sublayers with parameters, that it accounts for
     arguments: tuple[str, ...] = ()  # those after the input that it accounts for
-    follows: tuple[str, ...] = ()  # settings that it reads at every call
-    has_gradient = True
-    made_of_parts = False
-
-    @property
-    def accounted(self) -> tuple[str, ...]:
-        return self.weights
+    live: tuple[str, ...] = ()  # attributes that it reads at every call
 
     def run(self, layer: Layer, call: Call) -> Any:
         raise NotImplementedError
+
+    def formulas(self, call: Call) -> Iterable[Expected]:
+        """Each way in which plain code may spell it. With none, it replaces only known code."""
+        return ()
 
     def probes(self, layer: Layer, signature: Signature) -> Iterable[Probe]:
         """One for each way in which such a layer may be called."""
@@ -75,10 +92,14 @@ class Form:
 
     def kind(self, layer: Layer, call: Call) -> Hashable:
         """Calls of one kind take one path through a forward. A form serves the kinds that it has matched."""
-        return min(call.x.ndim, 4)
+        return call.x.ndim
 
     def accepts(self, layer: Layer, call: Call) -> bool:
         return True
+
+    def stepping_aside(self, layer: Layer, call: Call) -> AbstractContextManager[object]:
+        """The context in which the layer's own forward takes a call that the form does not accept."""
+        return nullcontext()
 
 
 class Signature:
@@ -102,19 +123,22 @@ class Signature:
     def takes(self, name: str) -> bool:
         return name in self.names or (self.apart and name == "position_embeddings")
 
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
-        """None if the call is wrong, or sets an argument that is not accounted for."""
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_known: bool = True) -> Call | None:
+        """None if the call is wrong, or sets an argument that is not accounted for.
+
+        Known code takes a keyword that is None for one that is absent.
+        """
         given = dict(zip(self.positional, args, strict=False), **kwargs)
         if len(given) != len(args) + len(kwargs) or not self.required <= given.keys():
             return None
         for name in given.keys() - self.known:
-            if given[name] is not self.defaults.get(name, None if self.open else given):
+            if given[name] is not self.defaults.get(name, None if self.open and is_known else given):
                 return None
         call = Call(self.defaults, **given)
         call.update({ours: call.get(theirs) for ours, theirs in self.names.items()})
         if self.apart and call["cos"] is not None:
             call["position_embeddings"] = call["cos"], call["sin"]
-        call.x = call[self.positional[0]]
+        call.x, call.is_known = call[self.positional[0]], is_known
         return call
 
     def spell(self, arguments: dict[str, Any]) -> dict[str, Any]:

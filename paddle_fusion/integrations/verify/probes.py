@@ -1,4 +1,4 @@
-"""Inputs that expose a difference between a layer's forward and a fused form of it."""
+"""Inputs that tell forms apart, and that stand for each kind of call when plain code is traced."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core.tensors import to_device_of
+from paddle_fusion.integrations.verify.symbols import BATCH, HELD, QUERIES
 
 _POOL = 2**20 + 7
-_LONG = 2**19  # elements in a long probe's keys, which are some 8,000 in a small layer
 
 
 @cache
@@ -32,33 +32,44 @@ def noise(seed: int, *shape: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Rows:
-    """An input of [*shape, width], with rows of each of `sizes`: small show an eps, and large a clamp."""
+    """An input of [*shape, width], with rows of each of `sizes`."""
 
     shape: tuple[int, ...]
     width: int
-    sizes: tuple[float, ...] = (1, 1e-3, 3, 30, 1e5)
-    resizable: bool = field(default=True, kw_only=True)
-    settings: dict[tuple[str, ...], Any] = field(default_factory=dict, kw_only=True)  # changed for the call
+    sizes: tuple[float, ...] = (1, 0.1, 3, 10)
+    any_width: bool = field(default=False, kw_only=True)
+    settings: dict[str, object] = field(default_factory=dict, kw_only=True)  # changed for the call
     optional: bool = field(default=False, kw_only=True)  # a difference leaves only such calls to the layer
+    without: tuple[str, ...] = field(default=(), kw_only=True)  # the arguments that are None
 
     def __str__(self) -> str:
         return f"an input of {[*self.shape, self.width]}"
 
-    def arguments(self, form: Any, like: Tensor) -> dict[str, Any]:
+    def arguments(self, form: Any, like: Tensor, layer_idx: int = 0) -> dict[str, Any]:
         sizes = np.resize(np.array(self.sizes, "float32"), [*self.shape, 1])
         return {"x": to_device_of(like, (noise(1, *self.shape, self.width) + 0.25) * sizes)}
 
     def variations(self, form: Any) -> list[Probe]:
         """What `form` must match too, once it has matched this."""
-        return [replace(self, shape=(1, length)) for length in (1, 70) if len(self.shape) == 2]
+        return [replace(self, shape=(1, length)) for length in (1, 7) if len(self.shape) == 2]
 
     def path(self) -> Hashable:
         """Of the probes that match one form and agree in this, only the first is varied."""
         return len(self.shape), *self.settings
 
-    def shortest(self) -> Probe:
-        shape = (1, 1, 1, 3)[4 - len(self.shape) :] if self.resizable else self.shape
-        return replace(self, shape=shape, sizes=(1,), optional=False)
+    def for_tracing(self) -> list[Probe]:
+        """Two calls of this kind, in which every length differs."""
+        lengths = ((5, 7), BATCH, QUERIES)[3 - len(self.shape) :]
+        return [
+            replace(
+                self,
+                shape=tuple(sizes[run] for sizes in lengths),
+                width=self.width + 16 * run * self.any_width,
+                sizes=(1,),
+                optional=False,
+            )
+            for run in range(2)
+        ]
 
 
 Probe = Rows
@@ -69,8 +80,12 @@ class GrowingCache:
 
     def __init__(self) -> None:
         self.pair: tuple[Tensor, ...] = ()
+        self.extra_keys: tuple[str, ...] | None = None
+        self.extras: list[Tensor] = []
 
     def update(self, k: Tensor, v: Tensor, layer_idx: int, cache_kwargs: Any = None) -> tuple[Tensor, ...]:
+        if cache_kwargs is not None:
+            self.extra_keys, self.extras = tuple(cache_kwargs), list(cache_kwargs.values())
         held = self.pair
         self.pair = (paddle.concat([held[0], k], 2), paddle.concat([held[1], v], 2)) if held else (k, v)
         return self.pair
@@ -93,7 +108,7 @@ class Tokens(Rows):
         past = f" after {self.held}" * bool(self.held)
         return f"{self.shape[-1]} token(s){past}, with {'a' if self.mask else 'no'} mask"
 
-    def arguments(self, form: Any, like: Tensor) -> dict[str, Any]:
+    def arguments(self, form: Any, like: Tensor, layer_idx: int = 0) -> dict[str, Any]:
         tensor, attention = partial(to_device_of, like), form.attention
         batch, length = (1, *self.shape)[-2:]
         keys = self.held + length
@@ -105,7 +120,7 @@ class Tokens(Rows):
             "token_type_ids": tensor(ids[1] % 2),
             attention.rule.positions: None,
         }
-        given |= {"batch_size": batch, "return_dict": True}
+        given |= {"batch_size": batch, "return_dict": True, "output_attentions": False}
         if self.packed:
             given["cu_seqlens"] = tensor(np.unique(np.array([0, min(2, length), length], "int32")))
         if self.tables:
@@ -120,14 +135,17 @@ class Tokens(Rows):
         past = self.new_cache() if self.new_cache else None
         if self.held:
             pair = [noise(seed, batch, attention.kv_heads, self.held, attention.head_dim) for seed in (4, 5)]
-            pair[1][:, :, 0] *= self.held  # the oldest token counts, however many follow it
             if past is None:
                 past = [
                     tensor(x if attention.rule.cache_layout == "bhsd" else x.swapaxes(1, 2)) for x in pair
                 ]
             else:
-                past.update(*map(tensor, pair), 0)
-        return given | {"past_key_value": past}
+                past.update(*map(tensor, pair), layer_idx)
+        return given | {"past_key_value": past} | dict.fromkeys(self.without)
+
+    def for_tracing(self) -> list[Probe]:
+        has_past = bool(self.held or self.new_cache)  # a cache object may hold tokens or not
+        return [replace(x, held=held * has_past) for x, held in zip(super().for_tracing(), HELD, strict=True)]
 
     def path(self) -> Hashable:
         return self.mask, self.takes_past and (self.tables, self.packed, len(self.shape))
@@ -148,10 +166,9 @@ class Tokens(Rows):
 
     def variations(self, form: Any) -> list[Probe]:
         attention = form.attention
-        longest = _LONG // (attention.heads * attention.head_dim)
-        one, long = (*(1, 1)[-len(self.shape) :],), (1, min(300, max(20, longest // 16)))[-len(self.shape) :]
+        one, long = (1, 1)[-len(self.shape) :], (1, 20)[-len(self.shape) :]
         varied = partial(replace, self, optional=False)
-        probes = [varied(shape=one, sizes=(1e3,)), varied(shape=long, use_cache=False)]
+        probes = [varied(shape=one), varied(shape=long, use_cache=False), varied(shape=(*self.shape[:-1], 1))]
         if self.mask == "dense":
             probes.append(varied(mask="padding"))
         for new_cache in attention.rule.caches if self.takes_past else ():
@@ -162,5 +179,4 @@ class Tokens(Rows):
             # With no mask, some layers align their causal one with the first key, where ours takes the last.
             for shape, use_cache in product((one, self.shape), (True, False)):
                 probes.append(after(shape=shape, held=4, use_cache=use_cache, optional=not self.mask))
-            probes.append(after(shape=one, held=longest))
         return list(probes)

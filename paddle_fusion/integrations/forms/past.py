@@ -1,0 +1,56 @@
+"""A `KVCache` behind the (keys, values) pair that models pass from step to step.
+
+A pair has memory of its own, exactly as the result of a concatenation does. Only in `growing_in_place`,
+where no code but a library's own loop sees the pairs, is each a view of one buffer with room to grow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from paddle import Tensor
+from paddle.nn import Layer
+
+from paddle_fusion.core.layouts import relayout
+from paddle_fusion.nn.cache import KVCache
+
+_HEADROOM = 256  # tokens, and never more than are held
+
+# For each attention layer: the pair that it last handed out, and the cache behind that.
+_growing: ContextVar[dict[Layer, tuple[Tensor, Tensor, KVCache]] | None] = ContextVar("growing", default=None)
+
+
+@contextmanager
+def growing_in_place() -> Iterator[None]:
+    token = _growing.set({})
+    try:
+        yield
+    finally:
+        _growing.reset(token)
+
+
+def pair_of(layer: Layer, cache: KVCache, layout: str) -> tuple[Tensor, Tensor]:
+    keys, values = (relayout(x[:, :, : cache.length], "bhsd", layout) for x in (cache._keys, cache._values))
+    if (growing := _growing.get()) is not None:
+        growing[layer] = keys, values, cache
+    return keys, values
+
+
+def cache_after(
+    layer: Layer, past: Sequence[Tensor] | None, layout: str, qkv: Tensor, heads: int, head_dim: int
+) -> KVCache:
+    """A cache that holds `past`, with room for the tokens of `qkv`."""
+    growing = _growing.get()
+    if growing is not None and past is not None and layer in growing:
+        keys, values, cache = growing.pop(layer)
+        if keys is past[0] and values is past[1]:
+            return cache
+    batch, length, _ = qkv.shape
+    length += 0 if past is None else past[0].shape[layout.index("s")]
+    room = 0 if growing is None else min(length, _HEADROOM)
+    cache = KVCache(batch, heads, head_dim, qkv.dtype, capacity=length + room, place=qkv.place)
+    if past is not None:
+        cache.append(*(relayout(x, layout, "bshd").detach() for x in past))
+    return cache

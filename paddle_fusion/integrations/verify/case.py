@@ -1,0 +1,78 @@
+"""What verification has established about a layer."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import paddle
+from paddle.nn import Layer
+
+from paddle_fusion.core.tensors import TENSOR_TYPES
+from paddle_fusion.integrations.forms.form import Call, Convention, Form, Signature
+from paddle_fusion.integrations.overrides import is_hooked
+from paddle_fusion.integrations.verify.guards import Guards
+from paddle_fusion.integrations.verify.probes import Probe
+
+
+def described(value: object) -> object:
+    """All that plain code can learn of an argument that no form reads."""
+    if value is None or isinstance(value, bool):
+        return value
+    return paddle.Tensor if isinstance(value, TENSOR_TYPES) else type(value)
+
+
+@dataclass(frozen=True)
+class Case:
+    """The form for one kind of call, and what else must be true of the call."""
+
+    form: Form
+    convention: Convention
+    conditions: Mapping[str, object] = field(default_factory=dict)  # `described` arguments, by name
+    dtypes: frozenset[paddle.dtype] | None = None  # None for any
+    eager_only: bool = False
+
+
+@dataclass
+class Proof:
+    """Layers that are alike in all that their code reads share one."""
+
+    is_known: bool = False
+    cases: dict[Hashable, list[Case]] = field(default_factory=dict)  # by the kind of call
+    probes: list[tuple[Probe, Form]] = field(default_factory=list)  # that have matched
+    trains: bool = True
+    exception: str = ""  # why some kinds of call are left to the layer
+
+    @property
+    def form(self) -> Any:
+        """The one that matched first."""
+        return self.probes[0][1]
+
+
+class Verified:
+    """One layer's proof, with the guards of its own code and of its parts'."""
+
+    def __init__(self, layer: Layer, proof: Proof, guards: Guards) -> None:
+        self.proof, self.form, self.guards = proof, proof.form, guards
+        self.signature = Signature(layer, self.form.arguments)
+        self._skipped = [x for x in guards.skipped if x is not layer]
+
+    def holds(self, layer: Layer) -> bool:
+        """Whether the layer is as it was verified, and no hook waits on a part that the form would skip."""
+        for part in self._skipped:
+            if part.training != layer.training or is_hooked(part):
+                return False
+        return (self.proof.trains or not layer.training) and self.guards.hold()
+
+    def case_for(self, layer: Layer, call: Call, dtype: paddle.dtype, training: bool) -> Case | None:
+        if training and not self.proof.trains:
+            return None
+        for case in self.proof.cases.get(self.form.kind(layer, call), ()):
+            if case.dtypes is None or (
+                dtype in case.dtypes
+                and all(described(call.get(name)) is value for name, value in case.conditions.items())
+                and (not case.eager_only or paddle.in_dynamic_mode())
+            ):
+                return case
+        return None

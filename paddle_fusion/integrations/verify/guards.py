@@ -1,0 +1,206 @@
+"""A record of all that accounted code reads, which is checked again before each fused call."""
+
+from __future__ import annotations
+
+import enum
+import operator
+from collections.abc import Callable, Hashable, Iterable
+from itertools import repeat
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodDescriptorType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.nn import Layer
+
+from paddle_fusion.nn.frozen import FrozenWeight
+from paddle_fusion.nn.packed import InstanceMethod
+
+MISSING: Any = enum.Enum("Missing", "MISSING").MISSING
+PLAIN = (bool, int, float, str, bytes, type(None), type(...), np.number, np.bool_, enum.Enum, paddle.dtype)
+OF_EVERY_LAYER = frozenset(vars(Layer()))
+_STORES = ("_parameters", "_sub_layers", "_buffers")  # in the order of Layer.__getattr__
+
+Reader = Callable[[Any, Any], Any]
+
+
+def own_weight(owner: object, name: str) -> Any:
+    return (
+        owner._parameters.get(name)
+        if isinstance(owner, Layer) and name not in vars(owner)
+        else getattr(owner, "__dict__", {}).get(name)
+    )
+
+
+def is_matrix(value: object) -> bool:
+    """Forms read these anew at each call, and packing replaces them, so they have no guard."""
+    return isinstance(value, FrozenWeight | paddle.base.framework.EagerParamBase) and value.ndim > 1
+
+
+def _item(entries: dict[Hashable, object], key: Hashable) -> object:
+    value = dict.get(entries, key, MISSING)
+    return MISSING if isinstance(value, InstanceMethod) else value  # ours, so no change to the model
+
+
+def _attribute(owner: object, name: str) -> object:
+    return getattr(owner, name, MISSING)
+
+
+def _in_class(cls: type, name: str) -> object:
+    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), MISSING)
+
+
+def _type(owner: object, _: None) -> type:
+    return type(owner)
+
+
+def _members(container: Iterable[object], _: None) -> tuple[object, ...]:
+    return tuple(container)
+
+
+def _fixed(owner: Any, key: int | str | None) -> object:
+    """What cannot change: a member of a tuple, a bound method's parts, an object's dict, or the object."""
+    if key is None:
+        return owner
+    return owner[key] if isinstance(key, int) else object.__getattribute__(owner, key)
+
+
+class _Read(NamedTuple):
+    reader: Reader
+    owner: Any
+    key: Any
+    value: Any
+
+
+class Guards:
+    """Every method that takes an object reads it, records the read, and returns what it found."""
+
+    def __init__(self, root: object) -> None:
+        self._reads = [_Read(_fixed, root, None, root)]
+        self._seen: dict[tuple[Reader, int, Hashable], object] = {}
+        self._found = {id(root)}
+        self._quick: Callable[[], bool] | None = None
+
+    def item(self, entries: dict[Any, Any], key: Hashable) -> Any:
+        return self._read(_item, entries, key)
+
+    def attribute(self, owner: object, name: str) -> Any:
+        """Of a function, a cell or the like, where reading runs no Python code."""
+        return self._read(_attribute, owner, name)
+
+    def fixed(self, owner: object, key: int | str) -> Any:
+        return self._read(_fixed, owner, key)
+
+    def type_of(self, owner: object) -> type:
+        return self._read(_type, owner, None)
+
+    def members(self, container: Iterable[object]) -> list[Any]:
+        """Of a list, tuple or set, or the keys of a dict."""
+        held = container if isinstance(container, tuple) else self._read(_members, container, None)
+        return [self.fixed(held, index) for index in range(len(held))]
+
+    def in_class(self, cls: type, name: str) -> Any:
+        """As it is defined, so a function, a property or the like is not bound."""
+        value = _in_class(cls, name)
+        self._read(_attribute if _attribute(cls, name) is value else _in_class, cls, name)
+        return value
+
+    def in_instance(self, owner: object, name: str) -> Any:
+        """From its dict or slot or, for a layer, its parameters, sublayers and buffers."""
+        if isinstance(_in_class(type(owner), name), MemberDescriptorType):
+            return self.attribute(owner, name)
+        if _in_class(type(owner), "__dict__") is MISSING:
+            return MISSING
+        own = self.fixed(owner, "__dict__")
+        if (value := self.item(own, name)) is not MISSING or not isinstance(owner, Layer):
+            return value
+        stores = [store for store in _STORES if name in own[store]]
+        if not stores and _in_class(type(owner), name) is not MISSING:
+            return MISSING  # the class's attribute would win
+        found = [self.item(self.item(own, store), name) for store in stores[:1] or _STORES]
+        return found[0]
+
+    def has_found(self, value: object) -> bool:
+        return id(value) in self._found
+
+    def skip(self, layer: Layer) -> None:
+        """A form does this layer's work, so a hook on it would not run."""
+        self._read(_fixed, layer, None)
+
+    @property
+    def skipped(self) -> list[Layer]:
+        return [read.value for read in self._reads[1:] if read.reader is _fixed and read.key is None]
+
+    def _read(self, reader: Reader, owner: object, key: Hashable) -> Any:
+        if (reader, id(owner), key) not in self._seen:
+            self._reads.append(read := _Read(reader, owner, key, reader(owner, key)))
+            self._seen[reader, id(owner), key], self._quick = read.value, None
+            self._found.add(id(read.value))
+        return self._seen[reader, id(owner), key]
+
+    def include(self, other: Guards) -> None:
+        for read in other._reads[1:]:
+            if (key := (read.reader, id(read.owner), read.key)) not in self._seen:
+                self._reads.append(read)
+                self._seen[key], self._quick = read.value, None
+
+    def moved_to(self, root: object) -> Guards | None:
+        """The same reads, starting from another layer; None if they find anything different there."""
+        moved, counterparts = Guards(root), {id(self._reads[0].value): root}
+        for reader, owner, key, value in self._reads[1:]:
+            found = moved._read(reader, counterparts.get(id(owner), owner), key)
+            if found is not value and _likeness(found) != _likeness(value):
+                return None
+            if not isinstance(value, PLAIN) and counterparts.setdefault(id(value), found) is not found:
+                return None
+        return moved
+
+    def hold(self) -> bool:
+        if self._quick is not None and self._quick():
+            return True
+        if not all(_is_same(reader(owner, key), value) for reader, owner, key, value in self._reads):
+            return False
+        self._quick = self._compiled()
+        return True
+
+    def _compiled(self) -> Callable[[], bool]:
+        """The same test by identity alone, in loops that run in C: about 30 ns a read."""
+
+        def columns(reader: Reader) -> tuple[list[Any], list[Any]]:
+            reads = [read for read in self._reads if read.reader is reader]
+            return [read.owner for read in reads], [read.key for read in reads]
+
+        items, attributes, (typed, _) = columns(_item), columns(_attribute), columns(_type)
+        others = [read for read in self._reads if read.reader in (_members, _in_class)]
+
+        def values() -> list[object]:
+            missing = repeat(MISSING)
+            return [*map(dict.get, *items, missing), *map(getattr, *attributes, missing), *map(type, typed)]
+
+        expected = values()
+        return lambda: (
+            all(map(operator.is_, values(), expected))
+            and all(_is_same(reader(owner, key), value) for reader, owner, key, value in others)
+        )
+
+
+def _is_same(found: object, value: object) -> bool:
+    if found is value:
+        return True
+    if type(found) is type(value) is tuple:
+        return len(found) == len(value) and all(map(_is_same, found, value))
+    return isinstance(value, PLAIN) and _likeness(found) == _likeness(value)
+
+
+def _likeness(value: object) -> object:
+    """What two layers must share. An object's contents are compared by the reads that follow."""
+    if isinstance(value, PLAIN):
+        return type(value), value
+    if isinstance(value, Tensor):
+        return Tensor, tuple(value.shape)
+    if isinstance(value, FunctionType):  # each layer may make its own lambda
+        return value.__code__, id(value.__globals__)
+    if isinstance(value, type | ModuleType | BuiltinFunctionType | MethodDescriptorType | property):
+        return id(value)
+    return (type(value), len(value)) if isinstance(value, tuple) else type(value)

@@ -1,0 +1,236 @@
+"""Known code: library classes that we have reviewed and test, recognised by fingerprints of their source.
+
+A walk starts at a layer's methods and follows every name that they use, on any branch. It ends well only if
+each function that it reaches is recorded in known.json or belongs to the framework. `tools/known_code.py`
+writes that file.
+"""
+
+from __future__ import annotations
+
+import ast
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, lru_cache, partial
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import NamedTuple
+
+from paddle import Tensor, nn
+
+from paddle_fusion.integrations.forms.form import Declined
+from paddle_fusion.integrations.verify import source
+from paddle_fusion.integrations.verify.guards import (
+    MISSING,
+    OF_EVERY_LAYER,
+    PLAIN,
+    Guards,
+    is_matrix,
+    own_weight,
+)
+from paddle_fusion.integrations.verify.source import LIBRARIES, is_frameworks, package_of
+from paddle_fusion.nn.frozen import FrozenWeight
+
+RECORD = Path(__file__).with_name("known.json")
+
+# Paddle's layers and functions that a library's layer may hold. None has a threshold that probes could miss.
+_PADDLE_LAYERS = (nn.LayerNorm, nn.Dropout, nn.Identity, nn.Embedding, nn.Conv2D, nn.Conv3D, nn.LayerList)
+_PADDLE_LAYERS += (nn.Sequential, nn.Silu, nn.Swish, nn.GELU, nn.ReLU, nn.Linear)  # type: ignore[assignment]
+_HELD_FUNCTIONS = ("silu", "swish", "swiglu", "gelu", "relu")
+# Reviewed code reaches a layer or a config only under these names.
+_OWNERS = ("self", "cls", "module", "model", "layer", "super")
+_LOOKUP = ("__call__", "__getattr__", "__getattribute__")
+_ATTENTION_FUNCTIONS = ("eager", "sdpa", "flashmask", "paddle_fusion")
+
+
+@cache
+def recorded() -> dict[str, str]:
+    """The fingerprint of each known function, and "class" for each known class, by module and name."""
+    return json.loads(RECORD.read_text("utf-8"))
+
+
+def require(name: str, fingerprint: str) -> None:
+    if recorded().get(name) != fingerprint:
+        raise Declined(f"{name} {'has been changed' if name in recorded() else 'is not known code'}")
+
+
+class _Names(NamedTuple):
+    fingerprint: str
+    dotted: set[tuple[str, ...]]  # such as paddle.nn.functional.silu
+    attributes: set[str]  # of a layer or a config
+
+
+class Walk:
+    """Raises `Declined` at the first code that is not known, and guards all that known code reads.
+
+    `is_apart(layer)` names the sublayers that are still called, or that are accounted for elsewhere.
+    The attributes in `live` are read anew at each call, and need no guard.
+    """
+
+    def __init__(
+        self, guards: Guards, is_apart: Callable[[nn.Layer], bool], live: Iterable[str] = ()
+    ) -> None:
+        self.guards, self.is_apart = guards, is_apart
+        self.settings: dict[str, list[object]] = defaultdict(list)  # the plain values that were read, by name
+        self._live = {"training", "layer_idx", *OF_EVERY_LAYER, *live}
+        self._objects: list[object] = []
+        self._names: set[str] = set()
+        self._functions: set[FunctionType] = set()
+        self._calls_super = False
+
+    def run(self, layer: nn.Layer, *methods: str) -> None:
+        self._names.update(methods)
+        self._layer(layer)
+        done: set[tuple[int, str, bool]] = set()
+        while todo := [
+            (x, name)
+            for x in self._objects
+            for name in sorted(self._names - self._live)
+            if (id(x), name, self._calls_super) not in done
+        ]:
+            for x, name in todo:
+                done.add((id(x), name, self._calls_super))
+                self._attribute(x, name)
+
+    def _layer(self, layer: nn.Layer) -> None:
+        cls = self.guards.type_of(layer)
+        if cls not in _PADDLE_LAYERS:
+            require(f"{cls.__module__}.{cls.__qualname__}", "class")
+        self._enter(layer)
+        self._method(cls, "forward")
+        if isinstance(layer, _PADDLE_LAYERS):  # Paddle's own forward is not walked
+            for name, value in vars(layer).items():
+                if name not in self._live and isinstance(value, (*PLAIN, list, tuple)):
+                    self._held(name, self.guards.in_instance(layer, name))
+        children = self.guards.in_instance(layer, "_sub_layers")
+        for name in self.guards.members(children):
+            self._held(name, self.guards.item(children, name))
+
+    def _enter(self, x: object) -> None:
+        self._objects.append(x)
+        for name in _LOOKUP:
+            self._method(self.guards.type_of(x), name)
+
+    def _attribute(self, x: object, name: str) -> None:
+        cls = type(x)
+        name = getattr(cls, "attribute_map", {}).get(name, name)  # a config's aliases
+        if name != "forward" and not is_matrix(own_weight(x, name)):
+            self._held(name, self.guards.in_instance(x, name))
+        if name != "forward" or isinstance(x, nn.Layer):
+            self._method(cls, name)
+
+    def _method(self, cls: type, name: str) -> None:
+        for base in cls.__mro__ if self._calls_super else (cls,):
+            if base is cls or name in vars(base):
+                self._value(name, self.guards.in_class(base, name))
+
+    def _held(self, name: str, value: object) -> None:
+        """An attribute of an instance."""
+        if isinstance(value, nn.Layer):
+            if not self.is_apart(value) and all(value is not x for x in self._objects):
+                self.guards.skip(value)
+                self._layer(value)
+        elif isinstance(value, PLAIN):
+            self.settings[name].append(value)
+        elif isinstance(value, list | tuple | set | dict):
+            for member in self.guards.members(value):
+                self._held(name, self.guards.item(value, member) if isinstance(value, dict) else member)
+        elif isinstance(value, Tensor | FrozenWeight):
+            return
+        elif callable(value):
+            function = self.guards.fixed(value, "__func__") if isinstance(value, MethodType) else value
+            if isinstance(value, MethodType) and all(value.__self__ is not x for x in self._objects):
+                raise Declined(f"its {name} is a method of another object")
+            if (
+                package_of(function) not in LIBRARIES
+                and getattr(value, "__name__", "") not in _HELD_FUNCTIONS
+            ):
+                raise Declined(f"its {name} is not known code")
+            self._value(name, function)
+        elif all(value is not x for x in self._objects):
+            self._enter(value)
+
+    def _value(self, name: str, value: object, user: FunctionType | None = None) -> None:
+        """An attribute of a class, or a global that the function `user` names."""
+        if isinstance(value, property | staticmethod | classmethod | MethodType | partial):
+            inner = (
+                "fget"
+                if isinstance(value, property)
+                else "func"
+                if isinstance(value, partial)
+                else "__func__"
+            )
+            self._value(name, getattr(value, inner), user)
+        elif hasattr(type(value), "_global_mapping"):
+            self._attention_registry(value)
+        elif not callable(value):
+            return
+        elif package_of(value) in LIBRARIES:
+            if isinstance(value, FunctionType):
+                self._function(value)
+        elif is_frameworks(value):  # it may wrap other code, as `paddle.no_grad()` does
+            self._value(name, None if isinstance(value, type) else getattr(value, "__wrapped__", None), user)
+        elif not (user and (name, package_of(value)) in source.imported_names(user)):  # a vendor's kernel
+            raise Declined(f"{name} has been replaced by code from {package_of(value)}")
+
+    def _attention_registry(self, registry: Mapping[str, object]) -> None:
+        local = self.guards.in_instance(registry, "_local_mapping")
+        for entries in (local, self.guards.in_class(type(registry), "_global_mapping")):
+            for name in _ATTENTION_FUNCTIONS:
+                self._value(f"the attention function {name!r}", self.guards.item(entries, name))
+
+    def _function(self, function: FunctionType) -> None:
+        if function in self._functions:
+            return
+        self._functions.add(function)
+        names = _names_in(function, self.guards.attribute(function, "__code__"))
+        require(f"{function.__globals__['__name__']}.{function.__qualname__}", names.fingerprint)
+        self._names |= names.attributes
+        self._calls_super |= "super" in function.__code__.co_names
+        # Beside the function that it wraps, a library's decorator may hold a GPU kernel to dispatch to.
+        cells = [self.guards.attribute(cell, "cell_contents") for cell in function.__closure__ or ()]
+        wrapped = [x for x in cells if isinstance(x, FunctionType) and package_of(x) in LIBRARIES]
+        for value in wrapped or cells:
+            self._value(function.__name__, value)
+        for first, *rest in sorted(names.dotted):
+            name, value = first, self.guards.item(function.__globals__, first)
+            while rest and isinstance(value, ModuleType | type) and value is not MISSING:
+                if isinstance(value, ModuleType) and not _is_followed(value):
+                    break
+                name = rest.pop(0)
+                is_class = isinstance(value, type)
+                value = self.guards.in_class(value, name) if is_class else self.guards.item(vars(value), name)
+            self._value(name, value, function)
+
+
+def _is_followed(module: ModuleType) -> bool:
+    return module.__name__.partition(".")[0] in ("paddle", "math", *LIBRARIES)
+
+
+@lru_cache(4096)
+def _names_in(function: FunctionType, code: CodeType) -> _Names:
+    node = source.definition(function)
+    body = node.body if isinstance(node.body, list) else [node.body]
+    local = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+    names = _Names(source.fingerprint(node), set(), set())
+    for x in (x for statement in body for x in ast.walk(statement)):
+        path = _path(x)
+        if path and path[0] not in local and path[0] in function.__globals__:
+            names.dotted.add(path)
+        if len(path) > 1 and (path[-2] in _OWNERS or path[-2].endswith(("config", "model"))):
+            names.attributes.add(path[-1])
+        if isinstance(x, ast.Call) and _path(x.func)[-1:] in (("getattr",), ("hasattr",), ("get",)):
+            keys = [key.value for key in x.args[:2] if isinstance(key, ast.Constant)]
+            names.attributes.update(key for key in keys[:1] if isinstance(key, str))
+    return names
+
+
+def _path(node: ast.AST) -> tuple[str, ...]:
+    """("a", "b", "c") for a.b.c, and ("super", "f") for super().f"""
+    if isinstance(node, ast.Name):
+        return (node.id,)
+    if isinstance(node, ast.Attribute):
+        is_super = isinstance(node.value, ast.Call) and _path(node.value.func) == ("super",)
+        owner = ("super",) if is_super else _path(node.value)
+        return owner and (*owner, node.attr)
+    return ()

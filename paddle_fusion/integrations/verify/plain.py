@@ -1,0 +1,259 @@
+"""Plain code: a forward that, traced from its source, stays within the allow-list and has a form's formula."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import paddle
+from paddle import Tensor, nn
+
+from paddle_fusion.integrations.forms.form import Call, Declined, Form, Signature
+from paddle_fusion.integrations.overrides import shallow_copy
+from paddle_fusion.integrations.verify import formula as f
+from paddle_fusion.integrations.verify import source
+from paddle_fusion.integrations.verify.case import Case, described
+from paddle_fusion.integrations.verify.guards import Guards
+from paddle_fusion.integrations.verify.interpreter import Interpreter
+from paddle_fusion.integrations.verify.objects import LayerIndex, Objects
+from paddle_fusion.integrations.verify.operations import run
+from paddle_fusion.integrations.verify.probes import Probe
+from paddle_fusion.integrations.verify.symbols import (
+    KEYS,
+    QUERIES,
+    Argument,
+    Cache,
+    Length,
+    NotPlain,
+    Pair,
+    Raised,
+    Traced,
+    traced,
+)
+from paddle_fusion.integrations.verify.twin import ROTARY, is_projection, matrix_shape
+from paddle_fusion.nn.model_linears import why_not_plain
+
+_HALF = (paddle.bfloat16, paddle.float16)
+
+
+class Part(Protocol):
+    """A sublayer that has been verified already."""
+
+    signature: Signature
+
+    def case_for(self, layer: nn.Layer, call: Call, dtype: paddle.dtype, training: bool) -> Case | None: ...
+
+
+@dataclass
+class Finding:
+    forms: list[Form]  # that have the forward's formula
+    conditions: dict[str, object]
+    dtypes: set[paddle.dtype]
+    reads_training: bool
+    reads_mode: bool
+
+
+@dataclass
+class Subject:
+    layer: nn.Layer
+    signature: Signature
+    guards: Guards
+    part: Callable[[nn.Layer], Part | None]
+
+    def traced(self, forms: Sequence[Form], probe: Probe, training: bool) -> Finding:
+        """Raises `NotPlain`, or `Raised` if the forward refuses such a call."""
+        with paddle.base.dygraph.guard(paddle.CPUPlace()), paddle.no_grad():
+            given = [x.arguments(forms[0], paddle.empty([1])) for x in probe.for_tracing()]
+            trace = _Trace(self, forms[0], given, paddle.float32, training)
+            matched, dtypes = trace.forms_among(forms), {paddle.float32}
+            for dtype in _HALF:
+                try:
+                    other = _Trace(self, forms[0], given, dtype, training) if trace.reads_dtype else None
+                    if other is None or (other.forms_among(matched) and other.steps == trace.steps):
+                        dtypes.add(dtype)
+                except (NotPlain, Raised):
+                    pass
+        return Finding(matched, trace.conditions, dtypes, trace.reads_training, trace.reads_mode)
+
+
+class _Trace(Objects):
+    def __init__(
+        self, subject: Subject, form: Form, given: list[dict[str, Any]], dtype: paddle.dtype, training: bool
+    ) -> None:
+        super().__init__(subject.guards, dtype, training)
+        self.subject, self.layer, self.form, self.given = subject, subject.layer, form, given
+        self.symbols = {name: self._symbol(name, x, given[1][name]) for name, x in given[0].items()}
+        self.called: list[str] = []
+        self.tables = (
+            list(x) if isinstance(x := self.symbols.get(getattr(form, "positions", "")), Pair) else []
+        )
+
+    def _symbol(self, name: str, first: Any, second: Any) -> Any:
+        is_source = name == getattr(self.form, "positions", None) and name != "position_ids"
+        if name not in ("x", "attention_mask", "past_key_value") and not is_source:
+            return Argument(name, described(first))
+        if isinstance(first, list | tuple):
+            formula = f.TABLE if is_source else f.PAST
+            return Pair(Traced(runs, formula, self.dtype) for runs in zip(first, second, strict=True))
+        if not isinstance(first, Tensor):
+            return None if first is None else Cache()
+        if name == "attention_mask":  # a mask may have a row for each head
+            second = second.expand([-1, self.form.attention.heads, -1, -1])  # type: ignore[attr-defined]
+        return Traced(
+            (first, second), {"x": f.INPUT, "attention_mask": f.MASK}.get(name, f.ANGLES), self.dtype
+        )
+
+    def forms_among(self, forms: Sequence[Form]) -> list[Form]:
+        Interpreter(self)
+        signature = self.subject.signature
+        result = self.forward(self.layer, [self.symbols["x"]], signature.spell(self.symbols))
+        output, *others = self._tensors(result)
+        if output.dtype != self.dtype:
+            raise NotPlain("its result has another dtype than its input")
+        call = signature.bind((self.given[0]["x"],), signature.spell(self.given[0]))
+        returned = {x.formula for x in others}
+        matched = [
+            form
+            for form in forms
+            if any(x.output == output.formula and returned <= set(x.others) for x in form.formulas(call))  # type: ignore[arg-type]
+        ]
+        if not matched:
+            raise NotPlain(f"it computes {output.formula!s:.300}, or returns more, unlike any fused form")
+        return matched
+
+    def _tensors(self, result: object) -> list[Traced]:
+        entries = list(result) if type(result) is tuple else [result]
+        pairs = [x if isinstance(x, list | tuple) and len(x) == 2 else [x] for x in entries]
+        values = [x for pair in pairs for x in pair if x is not None and not isinstance(x, Cache)]
+        if not isinstance(entries[0], Traced) or not all(isinstance(x, Traced) for x in values):
+            raise NotPlain("it returns something that no fused form does")
+        return values
+
+    def is_apart(self, layer: nn.Layer) -> bool:
+        if layer is self.layer:
+            return False
+        name = self._name_of(layer)
+        return (
+            is_projection(layer)
+            or name == ROTARY
+            or (name in self.form.members and bool(self.subject.part(layer)))
+        )
+
+    def _name_of(self, layer: nn.Layer) -> str | None:
+        name = next((name for name, x in self.layer._sub_layers.items() if x is layer), None)
+        return name if name is not None and self.guards.in_instance(self.layer, name) is layer else None
+
+    def call_apart(self, layer: nn.Layer, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        name = self._name_of(layer)
+        if name is None or name in self.called:
+            raise NotPlain("it calls a layer twice, or one that is not its own")
+        self.called.append(name)
+        if name == ROTARY:
+            return self._rotary(layer, *args, **kwargs)
+        if not is_projection(layer):
+            return self._part(layer, name, args, kwargs)
+        if kwargs or len(args) != 1 or not isinstance(x := args[0], Traced) or x.formula is None:
+            raise NotPlain(f"it calls {name} with more than its input")
+        inputs, outputs = matrix_shape(layer)
+        if x.shape[-1] != inputs:
+            raise Raised(ValueError)
+        if x.runs[0].shape[:-1] != self.symbols["x"].runs[0].shape[:-1]:  # a form would give it another shape
+            if why_not_plain(layer):
+                raise NotPlain(f"it reshapes the input of {name}, which is no plain Linear")
+            self.guards.skip(layer)
+        return traced([*x.shape[:-1], outputs], f.applied(name, x.formula), self.dtype)
+
+    def _part(self, layer: nn.Layer, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        part: Any = self.subject.part(layer)
+        symbolic = part.signature.bind(tuple(args), kwargs, False)
+        if symbolic is None or not isinstance(x := symbolic.x, Traced) or x.formula is None:
+            raise NotPlain(f"it calls {name} in a way that is not fused")
+        call = part.signature.bind(
+            tuple(self._concrete(value, x) for value in args),
+            {key: self._concrete(value, x) for key, value in kwargs.items()},
+        )
+        case = part.case_for(layer, call, x.dtype, self.training)
+        if case is None:  # then neither is such a call of this layer
+            raise Raised(TypeError(f"{name} is not fused for it"))
+        if x.dtype != self.dtype:
+            raise NotPlain(f"it gives {name} another dtype")
+        for key in case.conditions:
+            self.are_identical(symbolic.get(key), None)
+        self.guards.skip(layer)
+        self.reads_training = self.reads_dtype = True
+        self.reads_mode |= case.eager_only
+        output, other = Traced(x.runs, f.applied(name, x.formula), x.dtype), Traced(x.runs, f.PAST, x.dtype)
+        past = self.symbols.get("past_key_value")
+        results = {
+            "output": output,
+            "cache": past if isinstance(past, Cache) else Pair((other, other)),
+            "tensor": Traced(x.runs, f.Formula.named("weights"), x.dtype),
+        }
+        return tuple(map(results.get, case.convention.results)) or output  # type: ignore[arg-type]
+
+    def _concrete(self, value: Any, x: Traced) -> object:
+        """Apart from its input `x`, a part is given the caller's own arguments, unchanged."""
+        if value is x or value is None or isinstance(value, bool):
+            return x.runs[0] if value is x else value
+        for name, symbol in self.symbols.items():
+            members = list(symbol) if isinstance(symbol, Pair) else [symbol]
+            if value is symbol or (isinstance(value, list | tuple) and list(value) == members):
+                return self.given[0][name]
+            if isinstance(value, Traced) and value in members:
+                return value.runs[0]
+        raise NotPlain("it changes an argument before handing it on")
+
+    def update_cache(
+        self, cache: Cache, k: Traced, v: Traced, layer_idx: object, cache_kwargs: object = None
+    ) -> tuple[Traced, ...]:
+        if cache.updates or not (isinstance(layer_idx, LayerIndex) and layer_idx.owner is self.layer):
+            raise NotPlain("it updates another entry of the cache than its own")
+        cache.updates += 1
+        handed_on = [*self.tables, self.symbols.get("cache_position")]
+        if any(all(x is not y for y in handed_on) for x in self.entries(cache_kwargs or {}).values()):
+            raise NotPlain("it gives the cache values of its own")
+        if not all(isinstance(x, Traced) and x.formula and x.lengths[-1:] == [QUERIES] for x in (k, v)):
+            raise NotPlain("it caches something else than its keys and values")
+        return tuple(traced([*x.shape[:2], KEYS, x.shape[3]], x.formula | f.PAST, x.dtype) for x in (k, v))  # type: ignore[operator]
+
+    def _rotary(self, rotary: nn.Layer, *args: Any, **kwargs: Any) -> Pair:
+        """A form calls it too, with the same positions or length."""
+        require_rotary(rotary, self.guards)
+        x, *rest = *args, *kwargs.values()
+        ids = self.symbols["position_ids"]
+        keys = Length.of(QUERIES if self.symbols["past_key_value"] is None else KEYS)
+        is_length = len(rest) == 1 and isinstance(rest[0], Length) and rest[0].multiples == keys.multiples
+        if not (isinstance(x, Traced) and x.dtype == self.dtype and (is_length or rest == [ids])):
+            raise NotPlain(f"it calls {ROTARY} with other arguments than its positions or its length")
+        given = rest[0] if is_length else self._positions(ids)
+        copy = shallow_copy(rotary)
+        first, second = run(lambda *y: type(copy).forward(copy, *y), x, given)
+        self.tables = [Traced(runs, f.TABLE, self.dtype) for runs in zip(first, second, strict=True)]
+        return Pair(self.tables)
+
+    def _positions(self, ids: Argument) -> Traced:
+        self.are_identical(ids, None)
+        if ids.value is not Tensor:
+            raise Raised(TypeError)
+        return Traced((self.given[0][ids.name], self.given[1][ids.name]), None, paddle.int64)
+
+    def gather(self, table: Traced, ids: Argument) -> Traced:
+        if not isinstance(table, Traced) or table.formula != f.TABLE or ids.name != "position_ids":
+            raise NotPlain(f"it indexes by {ids.name}")
+        return traced([*self._positions(ids).shape, *table.shape[1:]], f.TABLE, table.dtype)
+
+
+def require_rotary(rotary: nn.Layer, guards: Guards) -> None:
+    """A form calls it on another tensor than the layer does, so it may read only that tensor's dtype."""
+    forward = inspect.unwrap(guards.in_class(guards.type_of(rotary), "forward"))
+    node = source.definition(forward)
+    x = node.args.args[1].arg if len(node.args.args) > 1 else None
+    nodes = list(ast.walk(node))
+    harmless = [
+        y.value for y in nodes if isinstance(y, ast.Attribute) and y.attr in ("dtype", "place", "device")
+    ]
+    if x is None or any(isinstance(y, ast.Name) and y.id == x and y not in harmless for y in nodes):
+        raise Declined(f"its {ROTARY} reads more of its input than the dtype")

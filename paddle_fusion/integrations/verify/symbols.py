@@ -1,0 +1,110 @@
+"""The values that plain code is traced on: tensors and lengths that stand for those of any call.
+
+Each holds two concrete runs, with different batches and lengths. An axis that is the same in both is
+static, such as a head size. Any other gives a `Length`, which cannot be compared or used as an index.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddle_fusion.integrations.verify.formula import Formula
+
+BATCH, QUERIES, HELD, KEYS = (2, 3), (3, 5), (4, 6), (7, 11)  # in the two runs; KEYS = HELD + QUERIES
+
+
+class NotPlain(Exception):
+    """The code does something that the allow-list lacks."""
+
+
+class Raised(Exception):
+    """The code itself raises `error`, for such a call."""
+
+    def __init__(self, error: BaseException | type[BaseException]) -> None:
+        super().__init__(repr(error)[:120])
+        self.type = error if isinstance(error, type) else type(error)
+
+
+@dataclass(frozen=True, eq=False)
+class Length:
+    """A sum of multiples of the lengths of axes, each named by its two sizes, and of a constant."""
+
+    multiples: dict[tuple[int, int], int]
+    is_difference: bool = False  # it may then only place a triangle's diagonal
+
+    @classmethod
+    def of(cls, size: int | tuple[int, int] | Length) -> Length:
+        if isinstance(size, Length):
+            return size
+        if isinstance(size, tuple):
+            return cls({HELD: 1, QUERIES: 1} if size == KEYS else {size: 1})
+        if not isinstance(size, int | np.integer):
+            raise NotPlain("it computes with a length")
+        return cls({(1, 1): int(size)})
+
+    def at(self, run: int) -> int:
+        return sum(sizes[run] * count for sizes, count in self.multiples.items())
+
+    def plus(self, other: int | Length, sign: int) -> Length:
+        other, counts = Length.of(other), Counter(self.multiples)
+        counts.update({sizes: sign * count for sizes, count in other.multiples.items()})
+        is_difference = self.is_difference or other.is_difference or sign < 0 or min(counts.values()) < 0
+        return Length({sizes: count for sizes, count in counts.items() if count}, is_difference)
+
+    def times(self, other: int | Length) -> Length:
+        other = Length.of(other)
+        sizes = self.at(0) * other.at(0), self.at(1) * other.at(1)
+        return Length({sizes: 1}, self.is_difference or other.is_difference or min(sizes) <= 0)
+
+
+@dataclass(eq=False)
+class Traced:
+    """A tensor. The runs are float32, or bool; `dtype` is the one that it would have."""
+
+    runs: tuple[Tensor, Tensor]
+    formula: Formula | None  # None for a mask that the code builds from constants, whose runs are exact
+    dtype: paddle.dtype
+
+    @property
+    def shape(self) -> list[int | Length]:
+        sizes = zip(self.runs[0].shape, self.runs[1].shape, strict=True)
+        return [m if m == n else Length.of((m, n)) for m, n in sizes]
+
+    @property
+    def lengths(self) -> list[tuple[int, int]]:
+        """Of the axes that are not static."""
+        return [(m, n) for m, n in zip(self.runs[0].shape, self.runs[1].shape, strict=True) if m != n]
+
+
+def traced(shape: list[Any], formula: Formula, dtype: paddle.dtype) -> Traced:
+    """An entry of `shape` is an int, a Length, or its two sizes."""
+    first, second = (paddle.zeros([Length.of(size).at(run) for size in shape], "float32") for run in range(2))
+    return Traced((first, second), formula, dtype)
+
+
+@dataclass(eq=False)
+class Argument:
+    """A flag, or a tensor that no form reads. Code may hand it on, or ask whether it is given."""
+
+    name: str
+    value: object
+
+
+class Pair(tuple[Traced, ...]):
+    """An argument that callers give as a tuple or as a list."""
+
+
+class Keywords(dict[str, object]):
+    """The `**kwargs` of the forward. A call may have only some of these."""
+
+
+class Cache:
+    """A cache object, of any class."""
+
+    updates = 0

@@ -1,0 +1,143 @@
+"""A copy of a layer to probe, so that the user's own hooks, mode and weights are never involved."""
+
+from __future__ import annotations
+
+import math
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from types import MethodType
+from typing import TypeVar
+
+import paddle
+from paddle import Tensor, nn
+
+from paddle_fusion.core.tensors import to_device_of
+from paddle_fusion.integrations.forms.form import Declined
+from paddle_fusion.integrations.overrides import shallow_copy
+from paddle_fusion.integrations.verify.probes import noise
+from paddle_fusion.integrations.verify.source import LIBRARIES, package_of
+from paddle_fusion.nn.frozen import FrozenWeight, as_parameter
+from paddle_fusion.nn.packed import weight_of, weights_in
+
+T = TypeVar("T")
+
+ROTARY = "rotary_emb"  # a sublayer that forms call as it is
+_RANK = 16
+_LARGEST_SEEDED = 2**18  # elements
+# The libraries' settings that only choose a kernel which a CPU lacks, or a dtype, and a twin's values.
+_PORTABLE = {"fuse_rms_norm": False, "use_fused_rms_norm": False, "dtype": "float32"}
+
+
+def is_projection(layer: nn.Layer) -> bool:
+    """A Linear, or a layer that takes the place of one. Forms call it if it is not a plain Linear."""
+    return any(word in cls.__name__.lower() for cls in type(layer).__mro__ for word in ("linear", "lora"))
+
+
+def matrix_shape(projection: nn.Layer) -> list[int]:
+    """[in, out], which under an adapter is that of the largest weight."""
+    shapes = [list(x.shape) for x in weights_in(projection).values() if x.ndim == 2]
+    if not shapes:
+        raise Declined(f"its {type(projection).__name__} has no matrix of weights")
+    return max(shapes, key=lambda shape: shape[0] * shape[1])
+
+
+class LowRankLinear(nn.Layer):
+    """A seeded Linear that is cheap at any width, and keeps the size of its input."""
+
+    def __init__(self, linear: nn.Layer, seed: int, like: Tensor) -> None:
+        super().__init__()
+        (k, n), has_bias = matrix_shape(linear), linear._parameters.get("bias") is not None
+        self.down = to_device_of(like, noise(seed, k, _RANK) * k**-0.5)
+        self.up = to_device_of(like, noise(seed + 1, _RANK, n) * _RANK**-0.5)
+        self.bias = to_device_of(like, noise(seed + 2, n) / 4) if has_bias else None
+
+    @cached_property
+    def weight(self) -> Tensor:
+        return self.down @ self.up
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x @ self.down, self.up, self.bias)
+
+
+class Twin:
+    """`layer` is the copy, in float32. Its weights are random, since a bias of zeros would hide a difference."""
+
+    def __init__(self, layer: nn.Layer) -> None:
+        first = next(iter(weights_in(layer).values()), None)
+        self.like = paddle.empty([1], "float32")  # a tensor on the layer's device
+        self.like = self.like if first is None else self.like.to(first.place)
+        self._seed = 0
+        self._copies: list[nn.Layer] = []
+        self._settings: list[dict[str, object]] = []
+        self.layer = self._copy(layer)
+        indices = [getattr(x, "layer_idx", None) for x in reversed(self._copies)]
+        self.layer_idx: int = next((x for x in indices if isinstance(x, int)), 0)  # of its entry in a cache
+
+    def __enter__(self) -> Twin:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for layer in self._copies:  # they are in cycles, which would keep the layer's weights in memory
+            vars(layer).clear()
+
+    @contextmanager
+    def changed(self, settings: Mapping[str, object], training: bool) -> Iterator[None]:
+        before = [dict(vars(layer)) for layer in self._copies]
+        vars(self.layer).update(settings)
+        for layer in self._copies:
+            vars(layer)["training"] = training
+        self._settings = self._strings()
+        try:
+            yield
+        finally:
+            for layer, attributes in zip(self._copies, before, strict=True):
+                vars(layer).update(attributes)
+
+    def is_changed(self) -> bool:
+        """Gemma's forward switches its attention function for good, on a call with no mask."""
+        return self._strings() != self._settings
+
+    def _strings(self) -> list[dict[str, object]]:
+        return [{name: x for name, x in vars(layer).items() if isinstance(x, str)} for layer in self._copies]
+
+    def _copy(self, layer: nn.Layer) -> nn.Layer:
+        self._seed += 3
+        if self._copies and is_projection(layer):
+            return LowRankLinear(layer, self._seed, self.like)
+        twin = _portable(layer)
+        self._copies.append(twin)
+        vars(twin).pop("forward", None)
+        vars(twin).update(_forward_pre_hooks=OrderedDict(), _forward_post_hooks=OrderedDict())
+        for name in layer._parameters:
+            if (weight := weight_of(layer, name)) is not None:
+                vars(twin).pop(name, None)
+                twin._parameters[name] = self._parameter(weight)
+        for name, child in layer._sub_layers.items():
+            twin._sub_layers[name] = None if child is None else self._copy(child)
+        return twin
+
+    def _parameter(self, weight: Tensor | FrozenWeight) -> Tensor:
+        self._seed += 1
+        if math.prod(weight.shape) <= _LARGEST_SEEDED:
+            return as_parameter(
+                to_device_of(self.like, noise(self._seed, *weight.shape) / 4 + (weight.ndim == 1)), False
+            )
+        values = weight.for_reading() if isinstance(weight, FrozenWeight) else weight
+        return as_parameter(values.detach().astype("float32"), False)
+
+
+def _portable(x: T) -> T:
+    """A copy of a layer. That of a library's has a copy of its config too, which asks for no GPU kernel."""
+    twin, is_library = shallow_copy(x), any(package_of(cls) in LIBRARIES for cls in type(x).__mro__)
+    for name, value in vars(x).items():
+        if isinstance(value, MethodType) and value.__self__ is x:
+            vars(twin)[name] = MethodType(value.__func__, twin)
+        elif is_library and isinstance(value, str) and value == "flashmask":
+            vars(twin)[name] = "paddle_fusion"
+        elif is_library and name == "config" and hasattr(value, "attribute_map"):
+            vars(twin)[name] = _portable(value)
+    if is_library:
+        vars(twin).update({k: v for k, v in _PORTABLE.items() if k in vars(x) or not isinstance(x, nn.Layer)})
+    return twin

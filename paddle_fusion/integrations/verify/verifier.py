@@ -1,0 +1,294 @@
+"""Decides which forms may replace a layer's forward.
+
+First the code is accounted for, as known or as plain. What is not is never run, and never replaced. Probes
+then choose among the forms that are left, which differ only in constants and layout, and confirm one.
+"""
+
+from __future__ import annotations
+
+import random
+import warnings
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.nn import Layer
+
+from paddle_fusion.core.dispatch import in_scope
+from paddle_fusion.integrations.forms.form import Call, Convention, Declined, Form, Signature
+from paddle_fusion.integrations.verify import known, plain, source
+from paddle_fusion.integrations.verify.case import Case, Proof, Verified
+from paddle_fusion.integrations.verify.guards import Guards
+from paddle_fusion.integrations.verify.probes import Probe
+from paddle_fusion.integrations.verify.symbols import NotPlain, Raised
+from paddle_fusion.integrations.verify.twin import ROTARY, Twin, is_projection
+from paddle_fusion.nn.packed import weights_in
+
+# The largest error in a row, over the row's largest value. An accelerator may multiply in TF32.
+_ON_CPU, _ELSEWHERE = 3e-5, 5e-2
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Probes run eagerly, with no forced backend, recorder or AMP, and leave every random state as it was."""
+    cpu = paddle.base.core.default_cpu_generator()
+    states = paddle.get_rng_state(), cpu.get_state(), np.random.get_state(), random.getstate()
+    try:
+        with in_scope((None, ())), paddle.amp.auto_cast(False), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        paddle.set_rng_state(states[0])
+        cpu.set_state(states[1])
+        np.random.set_state(states[2])
+        random.setstate(states[3])
+
+
+class _Earlier(NamedTuple):
+    key: object  # what layers must share, besides what their code reads
+    guards: Guards
+    outcome: Proof | Declined
+
+
+class Verifier:
+    """Verify a layer's parts before the layer. `errors` gathers the faults of our own forms."""
+
+    def __init__(self) -> None:
+        self.verified: dict[Layer, Verified] = {}
+        self.errors: list[str] = []
+        self._earlier: list[_Earlier] = []
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Verifier, ()
+
+    def verify(self, layer: Layer, forms: Sequence[Form]) -> Verified:
+        """Raises `Declined` if no form may replace the layer's forward."""
+        weights = weights_in(layer)
+        for name in weights:
+            if not any(f"{name}.".startswith(f"{member}.") for member in forms[0].members):
+                raise Declined(f"its {name.removesuffix('.weight')} is not part of any fused form")
+        parts = [id(x.proof) for x in map(self.verified.get, layer.sublayers()) if x]
+        key = type(layer), forms, parts, [(name, x.shape) for name, x in weights.items()]
+        alike = ((x.guards.moved_to(layer), x.outcome) for x in self._earlier if x.key == key)
+        guards, outcome = next((x for x in alike if x[0]), None) or self._first(layer, forms, key)
+        if isinstance(outcome, Declined):
+            raise outcome
+        whole = Guards(layer)
+        for each in (guards, *(self.verified[x].guards for x in guards.skipped if x in self.verified)):  # type: ignore[union-attr]
+            whole.include(each)  # type: ignore[arg-type]
+        self.verified[layer] = Verified(layer, outcome, whole)
+        return self.verified[layer]
+
+    def _first(self, layer: Layer, forms: Sequence[Form], key: object) -> tuple[Guards, Proof | Declined]:
+        guards, outcome = Guards(layer), Proof()
+        self.verified.pop(layer, None)
+        unknown = ""
+        try:
+            outcome.trains = not _has_dropout(self._walk(layer, forms[0], guards))
+            outcome.is_known = True
+        except Declined as reason:
+            guards, unknown = (
+                Guards(layer),
+                f"{reason}, and " * (source.package_of(type(layer)) in source.LIBRARIES),
+            )
+        try:
+            with Twin(layer) as twin:
+                subject = plain.Subject(
+                    layer, Signature(layer, forms[0].arguments), guards, self.verified.get
+                )
+                _Trial(subject, twin, forms, outcome, self.errors).search()
+            for part in guards.skipped:
+                if not source.is_frameworks(guards.in_class(guards.type_of(part), "__call__")):
+                    raise Declined(f"{type(part).__name__} has a __call__ of its own")
+        except Declined as reason:
+            self._earlier.append(_Earlier(key, guards, Declined(f"{unknown}{reason}")))
+        else:
+            self._earlier.append(_Earlier(key, guards, outcome))
+        return guards, self._earlier[-1].outcome
+
+    def _walk(self, layer: Layer, form: Form, guards: Guards) -> known.Walk:
+        def is_apart(part: Layer) -> bool:
+            if part is layer._sub_layers.get(ROTARY):
+                plain.require_rotary(part, guards)
+            elif part in self.verified:
+                if not self.verified[part].proof.is_known:
+                    raise Declined(f"its {type(part).__name__} is not known code")
+                guards.skip(part)
+                walk.settings["dropout"] += [not self.verified[part].proof.trains]
+            else:
+                return is_projection(part) or any(part is layer._sub_layers.get(name) for name in form.live)
+            return True
+
+        walk = known.Walk(guards, is_apart, form.live)
+        walk.run(layer, "forward")
+        return walk
+
+
+def _has_dropout(walk: known.Walk) -> bool:
+    """However small: a probe could miss it."""
+    rates = [
+        x for name, values in walk.settings.items() if "drop" in name or name in ("p", "prob") for x in values
+    ]
+    return any(isinstance(x, int | float) and x for x in rates)
+
+
+class _Trial:
+    def __init__(
+        self, subject: plain.Subject, twin: Twin, forms: Sequence[Form], proof: Proof, errors: list[str]
+    ) -> None:
+        self.subject, self.signature, self.twin, self.forms = subject, subject.signature, twin, list(forms)
+        self.proof, self.errors = proof, errors
+        self.tolerance = _ON_CPU if twin.like.place.is_cpu_place() else _ELSEWHERE
+        self._findings: dict[str, plain.Finding | NotPlain | Raised] = {}
+        self._unserved: set[Hashable] = set()
+        self._exceptions: list[tuple[Probe, str]] = []
+        self._refusal = self._misfit = ""
+        self._a_form_has_run = False
+
+    def search(self) -> None:
+        proof = self.proof
+        for probe in self.forms[0].probes(self.subject.layer, self.signature):
+            if form := self._confirm(self.forms, probe):
+                self.forms.sort(key=lambda x: x is not form)
+                proof.probes.append((probe, form))
+        paths = {(form, probe.path()): probe for probe, form in reversed(proof.probes)}
+        for (form, _), probe in paths.items():
+            for variation in probe.variations(form):
+                self._confirm([form], variation)
+        proof.cases = {kind: cases for kind, cases in proof.cases.items() if kind not in self._unserved}
+        if not proof.cases:
+            reasons = [reason for _, reason in self._exceptions]
+            raise self._declined([*reasons, self._refusal or "it differs from the fused form"][0])
+        tables = {
+            getattr(probe, "tables", None) for probe, _ in proof.probes
+        }  # the others were wrong guesses
+        proof.exception = next(
+            (why for x, why in self._exceptions if getattr(x, "tables", None) in tables), ""
+        )
+
+    def _declined(self, reason: str) -> Declined:
+        if self._misfit and not self._a_form_has_run:
+            self.errors.append(self._misfit)
+        return Declined(self._misfit if self._misfit in self.errors else reason)
+
+    def _confirm(self, forms: Sequence[Form], probe: Probe) -> Form | None:
+        """Records the case of the first form that gives what the layer does, on such a call."""
+        call = self._call(probe)[0]
+        if call is None:
+            self._refusal = f"it needs {', '.join(self.signature.required - self.signature.known)}"
+            return None
+        kind = forms[0].kind(self.twin.layer, call)
+        try:
+            case = self._case(forms, probe, training=False)
+        except Raised as error:  # the layer itself refuses such a call, which is no evidence
+            self._refusal = self._refusal or f"its forward refuses {probe}: {error}"
+            return None
+        except (NotPlain, Declined) as reason:
+            if not probe.optional:
+                raise self._declined(str(reason)) from None
+            if not probe.without:
+                self._unserved.add(kind)
+                self._exceptions += [(probe, str(reason))] * isinstance(reason, NotPlain)
+            return None
+        if case not in self.proof.cases.setdefault(kind, []):
+            self.proof.cases[kind].append(case)
+        if not self.proof.is_known and self.proof.trains and self._finding(probe, False).reads_training:
+            try:
+                self.proof.trains = self._case([case.form], probe, training=True) == case
+            except (NotPlain, Declined, Raised):
+                self.proof.trains = False
+        for name in sorted(case.conditions.keys() - set(probe.without)):  # the code asks whether it is given
+            self._confirm([case.form], replace(probe, without=(*probe.without, name), optional=True))
+        return case.form
+
+    def _finding(self, probe: Probe, training: bool) -> plain.Finding:
+        if (key := repr((probe.for_tracing()[0], training))) not in self._findings:
+            try:
+                self._findings[key] = self.subject.traced(self.forms, probe, training)
+            except (NotPlain, Raised) as reason:
+                self._findings[key] = reason
+        if isinstance(found := self._findings[key], Exception):
+            raise found
+        return found
+
+    def _case(self, forms: Sequence[Form], probe: Probe, training: bool) -> Case:
+        if self.proof.is_known:
+            return self._matched(forms, probe, training)
+        found = self._finding(probe, training)
+        case = self._matched([form for form in forms if form in found.forms], probe, training)
+        return Case(case.form, case.convention, found.conditions, frozenset(found.dtypes), found.reads_mode)
+
+    def _matched(self, forms: Sequence[Form], probe: Probe, training: bool) -> Case:
+        layer = self.twin.layer
+        with self.twin.changed(probe.settings, training), paddle.no_grad():
+            call, keywords = self._call(probe)
+            try:
+                result = type(layer).forward(layer, call.x, **keywords)
+            except Exception as error:
+                raise Raised(error) from error
+            if self.twin.is_changed():
+                raise Declined("its forward changes its own settings")
+            convention, expected = _convention(result, call), _observed(result, call)
+            for form in forms:
+                call = self._call(probe)[0]
+                call.convention, call.is_probe = convention, True
+                found = self._run(form, call)
+                if found and len(found) == len(expected) and all(map(self._close, found, expected)):
+                    return Case(form, convention)
+        raise Declined(f"it differs from the fused form on {probe}")
+
+    def _call(self, probe: Probe) -> tuple[Call, dict[str, object]]:
+        arguments = probe.arguments(self.forms[0], self.twin.like, self.twin.layer_idx)
+        keywords = self.signature.spell(arguments)
+        return self.signature.bind((arguments["x"],), keywords), keywords  # type: ignore[return-value]
+
+    def _run(self, form: Form, call: Call) -> list[np.ndarray] | None:
+        """A form that is a wrong guess declines, or an operator refuses its shapes. All else is our fault."""
+        try:
+            x = call.x  # a block's form moves it on
+            result = form.run(self.twin.layer, call)
+            call.x = x
+            found = _observed(result, call)
+        except Declined:
+            return None
+        except Exception as error:
+            if self._misfit not in self.errors:
+                self._misfit = f"paddle_fusion's own form, {type(form).__name__}, failed: {error!r:.200}"
+                self.errors += [self._misfit] * (not isinstance(error, ValueError))
+            return None
+        self._a_form_has_run = True
+        return found
+
+    def _close(self, found: np.ndarray, expected: np.ndarray) -> bool:
+        if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+            return False
+        rows = -1 if expected.shape[-1] > 7 else None  # a few values may all be small by chance
+        bound = self.tolerance * np.abs(expected).max(axis=rows, keepdims=True, initial=0)
+        return bool((np.abs(found - expected) <= bound).all())
+
+
+def _convention(result: object, call: Call) -> Convention:
+    extras = getattr(call.get("past_key_value"), "extra_keys", None)
+    if isinstance(result, Tensor):
+        return Convention((), extras)
+    if type(result) is not tuple:
+        raise Declined(f"it returns a {type(result).__name__}")
+    others = (None if x is None else "tensor" if isinstance(x, Tensor) else "cache" for x in result[1:])
+    return Convention(("output", *others), extras)
+
+
+def _observed(result: object, call: Call) -> list[np.ndarray]:
+    """Every tensor in the result and, since a forward may write to them, in the arguments."""
+    return [x.detach().contiguous().numpy() for x in _tensors([result, call.x, call.get("past_key_value")])]
+
+
+def _tensors(x: object) -> Iterator[Tensor]:
+    if isinstance(x, Tensor):
+        yield x
+    elif not callable(x):
+        for member in x if isinstance(x, list | tuple) else getattr(x, "__dict__", {}).values():
+            yield from _tensors(member)
