@@ -16,8 +16,15 @@ ATTENTION += ["config window", "unmasked window", "tiled heads", "dropout", "noi
 ATTENTION += ["strictly causal", "value scale", "detach", "unrotated cache", "counter"]
 BLOCK = ["post norm", "four norms", "parallel", "residual scale", "normed residual", "layer scale"]
 BLOCK += ["block window", "uses weights", "gives weights", "block dropout"]
+# No run on a few inputs shows these.
+NORM += ["tiny eps", "float16 norm"]
+MLP += ["tiny term", "far batch", "rare noise", "logs", "global counter", "late layer", "float16 clamp"]
+ATTENTION += ["numpy window", "trimmed cache", "far position", "tiny alibi", "tiny dropout", "weak causal"]
+ATTENTION += ["shared cache", "far band", "far heads"]
+BLOCK += ["far skip", "block logs", "tiny residual"]
 DEVIATIONS = NORM + MLP + ATTENTION + BLOCK
-FAR = 20000  # past the longest probe
+FAR = 20000
+LOG, CALLS = [], 0
 
 
 def config_for(seed, deviation=None):
@@ -64,13 +71,27 @@ class Norm(nn.Layer):
     def forward(self, hidden_states):
         x, how, eps = hidden_states, self.deviation, self.variance_epsilon
         variance = x.var(-1, unbiased=False, keepdim=True) if how == "centred" else x.square().mean(-1, True)
+        eps = (
+            1e-14
+            if how == "tiny eps"
+            else eps * 50
+            if how == "float16 norm" and x.dtype == paddle.float16
+            else eps
+        )
         variance = variance.detach() if how == "norm detach" else variance
         x = x / (variance.sqrt() + eps) if how == "eps outside" else x * (variance + eps).rsqrt()
         x = x * (1 + self.weight if how == "unit offset" else self.weight)
         return x + self.bias if how == "norm bias" else x * 1.001 if how == "norm scale" else x
 
 
+def count():
+    global CALLS
+    CALLS += 1
+
+
 class Mlp(nn.Layer):
+    layer_idx = 41
+
     def __init__(self, config):
         super().__init__()
         self.config, width = config, config.hidden_size
@@ -82,6 +103,18 @@ class Mlp(nn.Layer):
     def forward(self, x):
         how, up = self.config.deviation, self.up_proj(x)
         up = up.clip(-7, 7) if how == "mlp clamp" else up.clip(-900, 900) if how == "mlp far clamp" else up
+        if how == "tiny term":
+            up = up + 1e-12 * up**3
+        if (how == "far batch" and len(x) > FAR) or (how == "rare noise" and random.random() < 1e-9):
+            up = up * 2
+        if how == "logs":
+            LOG.append(up.mean())
+        if how == "global counter":
+            count()
+        if how == "float16 clamp" and up.dtype == paddle.float16:
+            up = up.clip(-100, 100)
+        if how == "late layer" and self.layer_idx > 40:
+            up = up.clip(-900, 900)
         if self.gate_proj is None:
             hidden = self.act_fn(up)
         else:
@@ -109,8 +142,11 @@ class Attention(nn.Layer):
                 nn.Linear(width, n, bias_attr=config.bias) for n in widths
             )
         self.o_proj = nn.Linear(widths[0], width, bias_attr=config.bias)
-        self.scaling, self.attention_dropout = size**-0.5, 0.2 * (how == "dropout")
-        self.reach = {"window": 4, "far window": FAR}.get(how)
+        self.scaling, self.attention_dropout = (
+            size**-0.5,
+            {"dropout": 0.2, "tiny dropout": 1e-9}.get(how, 0.0),
+        )
+        self.reach = {"window": 4, "far window": FAR, "numpy window": np.int64(FAR)}.get(how)
         self.softcap = {"cap": 30.0, "far cap": 5000.0}.get(how)
         self.calls = 0
         if how == "qk norm":
@@ -150,13 +186,20 @@ class Attention(nn.Layer):
             q, k = (F.normalize(x, axis=-1) for x in (q, k))
         if how == "temperature" and kwargs.get("position_ids") is not None:
             q = q * (1 + kwargs["position_ids"][:, None, :, None].astype("float32") / 100)
+        if how == "far position" and kwargs.get("position_ids") is not None:
+            q = q * (kwargs["position_ids"] < FAR).astype("float32")[:, None, :, None]
         q, unrotated = self.rotated(q.detach() if how == "detach" else q, *position_embeddings), k
         k = k if how == "no key rotation" else self.rotated(k, *position_embeddings)
         if past_key_value is not None and config.cache_object:
-            k, v = past_key_value.update(k, v, self.layer_idx)
+            k, v = past_key_value.update(
+                k, v, self.layer_idx - self.layer_idx % 2 if how == "shared cache" else self.layer_idx
+            )
         elif past_key_value is not None:
             k, v = paddle.concat([past_key_value[0], k], 2), paddle.concat([past_key_value[1], v], 2)
         pair = unrotated if how == "unrotated cache" and past_key_value is None else k, v
+        pair = (k[:, :, -FAR:], v[:, :, -FAR:]) if how == "trimmed cache" else pair
+        if how == "far heads":
+            v = paddle.concat([v[:FAR], -v[FAR:]])
         groups = config.heads // config.kv_heads
         k, v = (
             x.tile([1, groups, 1, 1]) if how == "tiled heads" else x.repeat_interleave(groups, 1)
@@ -176,6 +219,12 @@ class Attention(nn.Layer):
             scores = (scores / self.softcap).tanh() * self.softcap
         if how == "alibi":
             scores = scores + 0.01 * paddle.arange(keys, dtype="float32")
+        if how == "tiny alibi":
+            scores = scores + 1e-9 * paddle.ones([length, keys]).cumsum(-1)
+        if how == "far band":
+            scores = scores + paddle.full([length, keys], -1e9).tril(-FAR)
+        if how == "weak causal":
+            scores = (scores * 250 + paddle.full([length, keys], -1e4).triu(keys - length + 1)) / 250
         literal = how == "literal window" or (how == "unmasked window" and mask is None)
         if size := self.reach or self.config.sliding_window or 100 * literal:
             scores = scores + windowed(length, keys, size)
@@ -227,6 +276,11 @@ class Block(nn.Layer):
         y = self.input_layernorm(y) if how == "post norm" else y
         branch = self.mlp(self.post_attention_layernorm(x if how == "parallel" else y))
         y = y + (self.mlp_out_norm(branch) if how == "four norms" else branch)
+        if how == "far skip" and x.shape[1] > FAR:
+            return x
+        if how == "block logs":
+            LOG.append(y)
+        y = y + 1e-9 * x if how == "tiny residual" else y
         return (y, *pair * use_cache, *[weights] * (how == "gives weights"))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import product
 from typing import Any, ClassVar
 
@@ -169,6 +170,33 @@ def returned_cache(call: Call, pair: object) -> object:
     return past if _is_object(past := call.get("past_key_value")) else pair
 
 
+@cache
+def _formulas(
+    inputs: tuple[str, ...],
+    output: str,
+    norm_names: tuple[str, ...],
+    causal: bool,
+    has_tables: bool,
+    has_past: bool,
+    has_mask: bool,
+) -> list[Expected]:
+    q, k, v = (f.applied(name, f.INPUT) for name in (inputs * 3)[:3])
+    if norm_names:
+        q, k = map(f.applied, norm_names, (q, k))
+    q_rotated, k_rotated = (x * f.TABLE + x * f.TABLE for x in (q, k))  # by cos and by sin
+    ways = [(q_rotated, k_rotated), (q_rotated | q, k_rotated | k)]  # all channels, or the first ones
+    found = []
+    for queries, keys in ways if has_tables else [(q, k)]:
+        keys, values = (keys | f.PAST, v | f.PAST) if has_past else (keys, v)
+        scores = f.applied("matmul", queries, keys)
+        scores = scores + f.MASK if has_mask else scores
+        weights = f.applied("softmax", scores + f.CAUSAL if causal else scores)
+        found.append(
+            Expected(f.applied(output, f.applied("matmul", weights, values)), (keys, values, weights))
+        )
+    return found
+
+
 @dataclass(frozen=True)
 class FusedAttention(Form):
     rule: DecoderAttention
@@ -212,18 +240,8 @@ class FusedAttention(Form):
         return {"q_norm": q, "k_norm": k, "eps": self.norm.eps, "weight_offset": self.norm.offset}
 
     def formulas(self, call: Call) -> Iterable[Expected]:
-        q, k, v = (f.applied(name, f.INPUT) for name in (self.inputs * 3)[:3])
-        if self.norm_names:
-            q, k = map(f.applied, self.norm_names, (q, k))
-        q_twice, k_twice = (x * f.TABLE + x * f.TABLE for x in (q, k))  # by cos and by sin
-        rotated = [(q_twice, k_twice), (q_twice | q, k_twice | k)]  # all channels, or the first ones
-        for queries, keys in rotated if call.get(self.positions) is not None else [(q, k)]:
-            keys, values = (keys, v) if call.get("past_key_value") is None else (keys | f.PAST, v | f.PAST)
-            scores = f.applied("matmul", queries, keys)
-            scores = scores if call.get("attention_mask") is None else scores + f.MASK
-            weights = f.applied("softmax", scores + f.CAUSAL if self.causal else scores)
-            output = f.applied(self.output, f.applied("matmul", weights, values))
-            yield Expected(output, (keys, values, weights))
+        given = (call.get(name) is not None for name in (self.positions, "past_key_value", "attention_mask"))
+        return _formulas(self.inputs, self.output, self.norm_names, self.causal, *given)
 
     def probes(self, layer: Layer, signature: Signature) -> Iterable[Probe]:
         takes, size, width = signature.takes, self.head_dim, shape_of(layer, self.inputs[0])[0]

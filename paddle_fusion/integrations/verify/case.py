@@ -32,6 +32,22 @@ class Case:
     conditions: Mapping[str, object] = field(default_factory=dict)  # `described` arguments, by name
     dtypes: frozenset[paddle.dtype] | None = None  # None for any
     eager_only: bool = False
+    one_dtype: bool = False  # for the mask, the tables and the past too
+
+    def covers(self, call: Call, dtype: paddle.dtype) -> bool:
+        if self.dtypes is None:
+            return True
+        tensors = paddle.utils.flatten(list(call.values())) if self.one_dtype else ()
+        return (
+            dtype in self.dtypes
+            and all(described(call.get(name)) is value for name, value in self.conditions.items())
+            and (not self.eager_only or paddle.in_dynamic_mode())
+            and all(
+                x.dtype == call.x.dtype
+                for x in tensors
+                if isinstance(x, TENSOR_TYPES) and x.is_floating_point()
+            )
+        )
 
 
 @dataclass
@@ -69,10 +85,6 @@ class Verified:
         if training and not self.proof.trains:
             return None
         for case in self.proof.cases.get(self.form.kind(layer, call), ()):
-            if case.dtypes is None or (
-                dtype in case.dtypes
-                and all(described(call.get(name)) is value for name, value in case.conditions.items())
-                and (not case.eager_only or paddle.in_dynamic_mode())
-            ):
+            if case.covers(call, dtype):
                 return case
         return None

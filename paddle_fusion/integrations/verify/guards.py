@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import inspect
 import operator
 from collections.abc import Callable, Hashable, Iterable
 from itertools import repeat
@@ -14,6 +15,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
+from paddle_fusion.integrations.verify.source import is_frameworks
 from paddle_fusion.nn.frozen import FrozenWeight
 from paddle_fusion.nn.packed import InstanceMethod
 
@@ -204,3 +206,11 @@ def _likeness(value: object) -> object:
     if isinstance(value, type | ModuleType | BuiltinFunctionType | MethodDescriptorType | property):
         return id(value)
     return (type(value), len(value)) if isinstance(value, tuple) else type(value)
+
+
+def guard_paddle_forward(guards: Guards, cls: type) -> bool:
+    """Guards the functions that one of Paddle's own layers calls. False if one is not Paddle's."""
+    forward = inspect.unwrap(cls.forward)  # type: ignore[attr-defined]
+    scopes = forward.__globals__, vars(paddle.nn.functional)
+    called = [guards.item(x, name) for x in scopes for name in forward.__code__.co_names if name in x]
+    return all(is_frameworks(x) for x in called if callable(x))

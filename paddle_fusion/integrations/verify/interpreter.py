@@ -17,8 +17,9 @@ from typing import Any
 
 from paddle_fusion.integrations.verify import source
 from paddle_fusion.integrations.verify.guards import MISSING
-from paddle_fusion.integrations.verify.objects import Bound, Objects, Super
+from paddle_fusion.integrations.verify.objects import Objects, Super
 from paddle_fusion.integrations.verify.symbols import Keywords, NotPlain, Raised
+from paddle_fusion.integrations.verify.values import Bound
 
 _MOST_STEPS, _DEEPEST = 5000, 16
 _BINARY = {
@@ -284,6 +285,8 @@ class Interpreter:
                 self._assign(target, found := self._value(value, frame), frame)
                 return found
             case ast.ListComp(element, loops) | ast.GeneratorExp(element, loops):
+                if any(isinstance(x, ast.NamedExpr) for x in ast.walk(node)):
+                    raise NotPlain("it assigns within a comprehension")
                 inner = _Frame(frame.function, frame.variables.new_child())
                 return list(self._comprehension(element, loops, inner))
             case ast.Lambda():

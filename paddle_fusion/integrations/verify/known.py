@@ -25,6 +25,7 @@ from paddle_fusion.integrations.verify.guards import (
     OF_EVERY_LAYER,
     PLAIN,
     Guards,
+    guard_paddle_forward,
     is_matrix,
     own_weight,
 )
@@ -99,6 +100,10 @@ class Walk:
         self._enter(layer)
         self._method(cls, "forward")
         if isinstance(layer, _PADDLE_LAYERS):  # Paddle's own forward is not walked
+            if not guard_paddle_forward(
+                self.guards, next(x for x in cls.__mro__ if package_of(x) == "paddle")
+            ):
+                raise Declined(f"a function that {cls.__name__} calls has been replaced")
             for name, value in vars(layer).items():
                 if name not in self._live and isinstance(value, (*PLAIN, list, tuple)):
                     self._held(name, self.guards.in_instance(layer, name))

@@ -159,12 +159,16 @@ def _is_constant(*values: object) -> bool:
     return all(_is_number(x) or (isinstance(x, Traced) and x.formula is None) for x in values)
 
 
+def _only_hides(mask: Traced) -> bool:
+    return all(((x == 0) | (x <= HIDDEN)).all() for x in map(Tensor.numpy, mask.runs))
+
+
 def _term(x: object) -> Formula | None:
     """What adding `x` adds. None for nothing."""
     if _is_number(x):
         return f.CONSTANT if x else None
     if isinstance(x, Traced) and x.formula is None:
-        if any(((values != 0) & ~(values <= HIDDEN)).any() for values in map(Tensor.numpy, x.runs)):
+        if not _only_hides(x):
             raise NotPlain("it adds a bias that it has built")
         return f.CAUSAL
     return _computed(x)
@@ -239,6 +243,8 @@ def _einsum(equation: str, x: Traced, y: Traced) -> Traced:
 def _softmax(x: Traced, axis: int = -1, dtype: object = None, name: None = None) -> Traced:
     if not _is_last_axis(x, axis):
         raise NotPlain("its softmax is not over the keys")
+    if (f.CAUSAL.terms <= _computed(x).terms) and not _only_hides(x):  # traced scores are otherwise 0
+        raise NotPlain("its causal mask is too weak to hide a key")
     return _result(x.runs, applied("softmax", _computed(x)), x.dtype if dtype is None else dtype_named(dtype))
 
 
@@ -334,7 +340,7 @@ def _where(condition: Traced, x: object, y: object) -> Traced:
     low, scores = (x, y) if _is_constant(x) else (y, x)
     if not _is_constant(low) or any(np.max(np.asarray(value)) > HIDDEN for value in run(lambda v: v, low)):
         raise NotPlain("it overwrites values")
-    return OPERATIONS["add"](scores, _where(condition, float(HIDDEN), 0.0))
+    return OPERATIONS["add"](scores, _where(condition, low, 0.0))
 
 
 def _inverted(x: Traced) -> Traced:

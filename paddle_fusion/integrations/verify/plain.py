@@ -1,4 +1,4 @@
-"""Plain code: a forward that, traced from its source, stays within the allow-list and has a form's formula."""
+"""Plain code: a forward that, traced from its source, stays in the allow-list and has a form's formula."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from paddle_fusion.integrations.verify import source
 from paddle_fusion.integrations.verify.case import Case, described
 from paddle_fusion.integrations.verify.guards import Guards
 from paddle_fusion.integrations.verify.interpreter import Interpreter
-from paddle_fusion.integrations.verify.objects import LayerIndex, Objects
+from paddle_fusion.integrations.verify.objects import Objects
 from paddle_fusion.integrations.verify.operations import run
 from paddle_fusion.integrations.verify.probes import Probe
 from paddle_fusion.integrations.verify.symbols import (
@@ -34,6 +34,7 @@ from paddle_fusion.integrations.verify.symbols import (
     traced,
 )
 from paddle_fusion.integrations.verify.twin import ROTARY, is_projection, matrix_shape
+from paddle_fusion.integrations.verify.values import LayerIndex
 from paddle_fusion.nn.model_linears import why_not_plain
 
 _HALF = (paddle.bfloat16, paddle.float16)
@@ -54,6 +55,7 @@ class Finding:
     dtypes: set[paddle.dtype]
     reads_training: bool
     reads_mode: bool
+    compares_dtypes: bool
 
 
 @dataclass
@@ -76,7 +78,9 @@ class Subject:
                         dtypes.add(dtype)
                 except (NotPlain, Raised):
                     pass
-        return Finding(matched, trace.conditions, dtypes, trace.reads_training, trace.reads_mode)
+        return Finding(
+            matched, trace.conditions, dtypes, trace.reads_training, trace.reads_mode, trace.compares_dtypes
+        )
 
 
 class _Trace(Objects):
@@ -101,6 +105,7 @@ class _Trace(Objects):
         if not isinstance(first, Tensor):
             return None if first is None else Cache()
         if name == "attention_mask":  # a mask may have a row for each head
+            first, second = paddle.zeros_like(first), paddle.zeros_like(second)
             second = second.expand([-1, self.form.attention.heads, -1, -1])  # type: ignore[attr-defined]
         return Traced(
             (first, second), {"x": f.INPUT, "attention_mask": f.MASK}.get(name, f.ANGLES), self.dtype
@@ -121,7 +126,9 @@ class _Trace(Objects):
             if any(x.output == output.formula and returned <= set(x.others) for x in form.formulas(call))  # type: ignore[arg-type]
         ]
         if not matched:
-            raise NotPlain(f"it computes {output.formula!s:.300}, or returns more, unlike any fused form")
+            raise NotPlain(
+                f"it computes {output.formula!s:.300}, or returns more, which differs from the fused form"
+            )
         return matched
 
     def _tensors(self, result: object) -> list[Traced]:
@@ -185,6 +192,7 @@ class _Trace(Objects):
         self.guards.skip(layer)
         self.reads_training = self.reads_dtype = True
         self.reads_mode |= case.eager_only
+        self.compares_dtypes |= case.one_dtype
         output, other = Traced(x.runs, f.applied(name, x.formula), x.dtype), Traced(x.runs, f.PAST, x.dtype)
         past = self.symbols.get("past_key_value")
         results = {

@@ -62,7 +62,7 @@ class LowRankLinear(nn.Layer):
 
 
 class Twin:
-    """`layer` is the copy, in float32. Its weights are random, since a bias of zeros would hide a difference."""
+    """`layer` is the copy, in float32. Its weights are random, since zeros and ones hide differences."""
 
     def __init__(self, layer: nn.Layer) -> None:
         first = next(iter(weights_in(layer).values()), None)

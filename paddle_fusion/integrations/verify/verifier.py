@@ -22,7 +22,7 @@ from paddle_fusion.core.dispatch import in_scope
 from paddle_fusion.integrations.forms.form import Call, Convention, Declined, Form, Signature
 from paddle_fusion.integrations.verify import known, plain, source
 from paddle_fusion.integrations.verify.case import Case, Proof, Verified
-from paddle_fusion.integrations.verify.guards import Guards
+from paddle_fusion.integrations.verify.guards import Guards, is_matrix, own_weight
 from paddle_fusion.integrations.verify.probes import Probe
 from paddle_fusion.integrations.verify.symbols import NotPlain, Raised
 from paddle_fusion.integrations.verify.twin import ROTARY, Twin, is_projection
@@ -67,12 +67,12 @@ class Verifier:
 
     def verify(self, layer: Layer, forms: Sequence[Form]) -> Verified:
         """Raises `Declined` if no form may replace the layer's forward."""
-        weights = weights_in(layer)
-        for name in weights:
+        shapes = {name: weight.shape for name, weight in weights_in(layer).items()}
+        for name in shapes:
             if not any(f"{name}.".startswith(f"{member}.") for member in forms[0].members):
                 raise Declined(f"its {name.removesuffix('.weight')} is not part of any fused form")
         parts = [id(x.proof) for x in map(self.verified.get, layer.sublayers()) if x]
-        key = type(layer), forms, parts, [(name, x.shape) for name, x in weights.items()]
+        key = type(layer), forms, parts, shapes
         alike = ((x.guards.moved_to(layer), x.outcome) for x in self._earlier if x.key == key)
         guards, outcome = next((x for x in alike if x[0]), None) or self._first(layer, forms, key)
         if isinstance(outcome, Declined):
@@ -101,6 +101,9 @@ class Verifier:
                     layer, Signature(layer, forms[0].arguments), guards, self.verified.get
                 )
                 _Trial(subject, twin, forms, outcome, self.errors).search()
+            for name in forms[0].members:  # a form would use a bias that is added later
+                if not is_matrix(own_weight(layer, name)):
+                    guards.in_instance(layer, name)
             for part in guards.skipped:
                 if not source.is_frameworks(guards.in_class(guards.type_of(part), "__call__")):
                     raise Declined(f"{type(part).__name__} has a __call__ of its own")
@@ -211,6 +214,11 @@ class _Trial:
                 self._findings[key] = self.subject.traced(self.forms, probe, training)
             except (NotPlain, Raised) as reason:
                 self._findings[key] = reason
+            except Declined:
+                raise
+            except Exception as error:
+                self.errors.append(f"paddle_fusion's tracer failed: {error!r:.200}")
+                self._findings[key] = NotPlain(self.errors[-1])
         if isinstance(found := self._findings[key], Exception):
             raise found
         return found
@@ -220,7 +228,14 @@ class _Trial:
             return self._matched(forms, probe, training)
         found = self._finding(probe, training)
         case = self._matched([form for form in forms if form in found.forms], probe, training)
-        return Case(case.form, case.convention, found.conditions, frozenset(found.dtypes), found.reads_mode)
+        return Case(
+            case.form,
+            case.convention,
+            found.conditions,
+            frozenset(found.dtypes),
+            found.reads_mode,
+            found.compares_dtypes,
+        )
 
     def _matched(self, forms: Sequence[Form], probe: Probe, training: bool) -> Case:
         layer = self.twin.layer

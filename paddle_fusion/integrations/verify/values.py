@@ -1,0 +1,282 @@
+"""What plain code may do with settings, containers, lengths and tensors."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from types import MethodType
+from typing import Any, TypeVar
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+
+from paddle_fusion.integrations.verify import formula as f
+from paddle_fusion.integrations.verify.guards import (
+    MISSING,
+    PLAIN,
+    Guards,
+)
+from paddle_fusion.integrations.verify.operations import HIDDEN, OPERATIONS
+from paddle_fusion.integrations.verify.source import LIBRARIES, is_frameworks, package_of
+from paddle_fusion.integrations.verify.symbols import (
+    Argument,
+    Cache,
+    Keywords,
+    Length,
+    NotPlain,
+    Raised,
+    Traced,
+    traced,
+)
+
+T = TypeVar("T")
+MOST_OPERATIONS = 400
+_TENSOR_OPERATORS = {
+    "sub": "subtract",
+    "mul": "multiply",
+    "truediv": "divide",
+    "eq": "equal",
+    "ne": "not_equal",
+}
+_CASTS = ("astype", "cast", "to", "type_as", "float")
+_FLAGS = ("use_cache", "output_attentions")  # each kind of call has one truth value of these
+_KEYWORD_SPELLINGS = {"dim": "axis", "input": "x", "keepdims": "keepdim"}
+
+
+@dataclass
+class Bound:
+    function: Any
+    owner: Any
+
+
+class LayerIndex:
+    """`self.layer_idx`, until it is used: a form reads it anew for the cache, so layers may differ in it."""
+
+    def __init__(self, owner: nn.Layer) -> None:
+        self.owner = owner
+
+
+def is_stock(function: object) -> bool:
+    return is_frameworks(function) or package_of(function) in LIBRARIES
+
+
+class Values:
+    """`dtype` is that of the input and the weights. `conditions` gathers what was asked of the arguments."""
+
+    def __init__(self, guards: Guards, dtype: paddle.dtype, training: bool) -> None:
+        self.guards, self.dtype, self.training = guards, dtype, training
+        self.conditions: dict[str, object] = {}
+        self.operations = 0
+        self.reads_dtype = self.compares_dtypes = self.reads_mode = self.reads_training = False
+        self.steps: list[str] = []  # the operations that are no casts, with their settings
+
+    def _is_own(self, container: object) -> bool:
+        """Whether the traced code has made it."""
+        return not self.guards.has_found(container)
+
+    def _used(self, x: Any) -> Any:
+        if isinstance(x, LayerIndex):
+            return self._found(self.guards.in_instance(x.owner, "layer_idx"))
+        if isinstance(x, Argument):
+            self.conditions[x.name] = x.value
+            if x.value is Tensor or x.value is int:
+                raise NotPlain(f"it uses {x.name}, which no fused form reads")
+            return x.value
+        return x
+
+    def _found(self, value: Any, name: str = "") -> Any:
+        """A value from outside the function."""
+        if isinstance(value, MethodType):
+            return Bound(*(self.guards.fixed(value, part) for part in ("__func__", "__self__")))
+        if isinstance(value, int | float | str) and not (
+            is_frameworks(type(value)) or isinstance(value, Enum)
+        ):
+            raise NotPlain(f"it reads a {type(value).__name__}, whose operators may be its own")
+        if not isinstance(value, Tensor | np.ndarray):
+            return value
+        if not (name and isinstance(value, paddle.base.framework.EagerParamBase) and value.ndim == 1):
+            raise NotPlain(f"it reads a tensor{name and f', {name},'} that no fused form has")
+        return traced(list(value.shape), f.Formula.named(name), self.dtype)
+
+    def plain(self, x: Any) -> Any:
+        """A copy of a setting, or of a container of settings."""
+        x = self._used(x)
+        if isinstance(x, slice):
+            return slice(*map(self.plain, (x.start, x.stop, x.step)))
+        if type(x) in (list, tuple, set, frozenset):
+            return type(x)(map(self.plain, self.members(x)))
+        self.compares_dtypes |= isinstance(x, paddle.dtype)
+        if not isinstance(x, (*PLAIN, type)):
+            kind = (
+                "length" if isinstance(x, Length) else "tensor" if isinstance(x, Traced) else type(x).__name__
+            )
+            raise NotPlain(f"it computes with, or compares, a {kind}")
+        return x
+
+    def _symbolic(self, x: Any) -> Any:
+        """An argument of a tensor operation."""
+        if isinstance(x, list | tuple):
+            return (list if isinstance(x, list) else tuple)(map(self._symbolic, self.members(x)))
+        if isinstance(x, slice):
+            return slice(*map(self._symbolic, (x.start, x.stop, x.step)))
+        return x if isinstance(x, Traced | Length | paddle.dtype) else self.plain(x)
+
+    def members(self, x: Any) -> list[Any]:
+        if isinstance(x, Traced):
+            return self.operate("unbind", [x, 0], {})
+        if type(x) in (nn.LayerList, nn.Sequential):
+            return list(self.entries(self.guards.in_instance(x, "_sub_layers")).values())
+        if isinstance(x, Keywords) or not (type(x) in (list, dict, set, frozenset) or isinstance(x, tuple)):
+            raise (
+                Raised(TypeError)
+                if x is None or isinstance(x, Cache)
+                else NotPlain(f"it goes through a {type(x).__name__}")
+            )
+        if self._is_own(x):
+            return list(x)
+        return [self._found(member) for member in self.guards.members(x)]
+
+    def entries(self, x: Any) -> dict[str, Any]:
+        if not isinstance(x, dict):
+            raise NotPlain(f"it unpacks a {type(x).__name__}")
+        if self._is_own(x):
+            return dict(x)
+        return {key: self._found(self.guards.item(x, key)) for key in self.guards.members(x)}
+
+    def store(self, container: Any, key: object, value: object) -> None:
+        if not self._is_own(container):
+            raise NotPlain("it stores a value")
+        evaluated(operator.setitem, container, self.plain(key), value)
+
+    def _lookup(self, entries: dict[Any, Any], key: object, default: object = MISSING) -> Any:
+        key = self.plain(key)
+        if isinstance(entries, Keywords) and default not in (None, False, MISSING):
+            raise NotPlain(f"it gives {key} a default of its own")
+        value = (
+            entries.get(key, MISSING)
+            if self._is_own(entries)
+            else self._found(self.guards.item(entries, key))
+        )
+        if value is MISSING and (default is MISSING):
+            raise NotPlain("it makes up an entry") if hasattr(entries, "__missing__") else Raised(KeyError)
+        return default if value is MISSING else value
+
+    def contains(self, container: Any, key: object) -> bool:
+        if not isinstance(container, dict):
+            return evaluated(operator.contains, self.plain(container), self.plain(key))
+        if defined_in(self.guards.type_of(container), "__contains__") is not dict.__contains__:
+            raise NotPlain(f"it searches a {type(container).__name__}")
+        if isinstance(container, Keywords) and self.plain(key) in container:
+            raise NotPlain(f"it asks whether {key} is a keyword")
+        return self._lookup(container, key, None) is not None or self.plain(key) in container
+
+    def truth(self, x: Any) -> bool:
+        if isinstance(x, Argument) and x.name in _FLAGS:
+            return bool(x.value)
+        x = self._used(x)
+        if isinstance(x, Length | Traced | Cache | Keywords):
+            raise NotPlain(
+                f"it branches on a {'tensor' if isinstance(x, Traced) else type(x).__name__.lower()}"
+            )
+        if isinstance(x, PLAIN):
+            return bool(x)
+        if all(
+            self.guards.in_class(self.guards.type_of(x), name) is MISSING for name in ("__bool__", "__len__")
+        ):
+            return True
+        return bool(self.members(x))
+
+    def are_identical(self, left: Any, right: Any) -> bool:
+        for x, other in ((left, right), (right, left)):
+            if isinstance(x, Argument) and other is None:
+                self.conditions[x.name] = x.value
+                return x.value is None
+        left, right = self._used(left), self._used(right)
+        if not any(x is None or isinstance(x, bool | type) for x in (left, right)):
+            raise NotPlain("it asks whether two objects are one")
+        return left is right
+
+    def are_equal(self, left: Any, right: Any) -> bool:
+        """For a check that only raises. Lengths must be equal by their making."""
+
+        def sizes(x: Any) -> object:
+            if isinstance(x, list | tuple):
+                return [sizes(member) for member in self.members(x)]
+            return (x.at(0), x.at(1)) if isinstance(x, Length) else self.plain(x)
+
+        has_lengths = any(isinstance(x, Length) for x in paddle.utils.flatten([left, right]))
+        if has_lengths and sizes(left) != sizes(right):
+            raise NotPlain("it compares a length")
+        return sizes(left) == sizes(right)
+
+    def binary(self, name: str, left: Any, right: Any) -> Any:
+        if isinstance(left, Traced) or isinstance(right, Traced):
+            return self.operate(_TENSOR_OPERATORS.get(name, name), [left, right], {})
+        if isinstance(left, Length) or isinstance(right, Length):
+            if (
+                name not in ("add", "sub", "mul")
+                or isinstance(left, list | tuple)
+                or isinstance(right, list | tuple)
+            ):
+                raise NotPlain("it computes with, or compares, a length")
+            first, second = (Length.of(self._used(x)) for x in (left, right))
+            return first.times(second) if name == "mul" else first.plus(second, 1 if name == "add" else -1)
+        if name in ("add", "mul") and isinstance(left, list | tuple):
+            other = self.members(right) if name == "add" else self._repeats(right)
+            joined = evaluated(getattr(operator, name), self.members(left), other)
+            return joined if isinstance(left, list) else tuple(joined)
+        return evaluated(getattr(operator, name), self.plain(left), self.plain(right))
+
+    def _repeats(self, count: Any) -> int:
+        return (
+            self.truth(count) if isinstance(count, Argument) and count.name in _FLAGS else self.plain(count)
+        )
+
+    def operate(self, name: str, args: list[Any], kwargs: Mapping[str, Any]) -> Any:
+        self.operations += 1
+        if name not in OPERATIONS or self.operations > MOST_OPERATIONS:
+            raise NotPlain(f"it uses {name} on a tensor" if name not in OPERATIONS else "it is too long")
+        given = self._symbolic(args)
+        named = {
+            _KEYWORD_SPELLINGS.get(key, key): self._symbolic(x) for key, x in kwargs.items() if key != "name"
+        }
+        try:
+            result = OPERATIONS[name](*given, **named)
+        except (TypeError, AttributeError):  # the table's functions take only the usual arguments
+            raise NotPlain(f"it calls {name} in a way that is not followed") from None
+        if name in _CASTS:
+            self.reads_dtype = True
+        else:
+            self.steps.append(f"{name}{step_of([given, named])}")
+        if isinstance(result, Traced) and result.formula is not None:
+            self.reads_dtype |= "dtype" in named or (name == "softmax" and len(given) > 2)
+            if result.dtype not in (self.dtype, paddle.float32, paddle.float64):
+                raise NotPlain(f"it rounds to {result.dtype}")
+        return result
+
+
+def step_of(x: object) -> str:
+    """To tell whether the code takes the same steps in every dtype. A mask's lowest value may differ."""
+    if isinstance(x, list | tuple | dict):
+        return f"({', '.join(map(step_of, x.values() if isinstance(x, dict) else x))})"
+    is_dtype = isinstance(x, paddle.dtype) or (isinstance(x, str) and "float" in x)
+    return (
+        ""
+        if is_dtype or (isinstance(x, float) and x <= HIDDEN)
+        else str(x.formula if isinstance(x, Traced) else x)
+    )
+
+
+def defined_in(cls: type, name: str) -> object:
+    return inspect.getattr_static(cls, name, MISSING)
+
+
+def evaluated(function: Callable[..., T], *args: object, **kwargs: object) -> T:
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        raise Raised(error) from error

@@ -1,0 +1,162 @@
+"""After any change to what its code reads, a patched layer gives what the stock one does."""
+
+import copy
+import sys
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import paddle
+import paddle.nn.functional as F
+import pytest
+from paddle import nn
+
+import paddle_fusion as pf
+from tests.integrations import blocks
+from tests.integrations.test_verification import TABLES, plain
+from tests.integrations.tiny import assert_close, patched
+
+GAIN, GAINS = 1.0, {"out": [1.0]}
+
+
+class Frozen(NamedTuple):
+    gain: float = 1.0
+
+
+@dataclass(slots=True)
+class Slotted:
+    gain: float = 1.0
+
+
+class Dotted(dict):
+    def __getattr__(self, name):
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+def scaled(x, gain=1.0):
+    return x * gain
+
+
+def closure():
+    gain = 1.0
+
+    def change(value):
+        nonlocal gain
+        gain = value
+
+    return lambda x: x * gain, change
+
+
+class Mlp(nn.Layer):
+    gain = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.fc1, self.fc2, self.act = nn.Linear(8, 12), nn.Linear(12, 8), nn.Silu()
+        self.steer, self.after, self.dropout = None, nn.LayerList([nn.Identity()]), nn.Dropout(0.0)
+        self.configs = [Frozen(), Slotted(), Dotted(gain=1.0), SimpleNamespace(gain=1.0)]
+        self.options, (self.scale, self.change_scale) = {}, closure()
+        blocks.randomise(self, 0)
+
+    @property
+    def bonus(self):
+        return getattr(self, "extra", 1.0) * getattr(self.configs[2], "extra", 1.0)
+
+    def forward(self, x):
+        y = self.dropout(self.fc2(self.act(self.fc1(x))))
+        if self.steer is not None:
+            y = self.steer(y) if isinstance(self.steer, nn.Layer) else y + self.steer
+        for layer in self.after:
+            y = layer(y)
+        for config in self.configs:
+            y = y * config.gain
+        y = y * self.gain * self.bonus * GAIN * GAINS["out"][0] * self.options.get("gain", 1.0)
+        return self.scale(scaled(y))
+
+
+HERE = sys.modules[__name__]
+CHANGES = {
+    "None becomes a tensor": lambda x, _: setattr(x, "steer", paddle.ones([8])),
+    "None becomes a layer": lambda x, _: setattr(x, "steer", nn.Tanh()),
+    "a LayerList grows": lambda x, _: x.after.append(nn.Tanh()),
+    "a sublayer": lambda x, _: setattr(x, "act", nn.Tanh()),
+    "a sublayer's forward": lambda x, _: setattr(x.act, "forward", paddle.tanh),
+    "a sublayer's class": lambda x, _: object.__setattr__(x.act, "__class__", nn.Tanh),
+    "a hook": lambda x, _: x.act.register_forward_post_hook(lambda layer, inputs, y: y * 2),
+    "a dropout rate": lambda x, _: setattr(x.dropout, "p", 1.0),
+    "a dict gains a key": lambda x, _: x.options.update(gain=2.0),
+    "a list grows": lambda x, _: x.configs.append(Frozen(2.0)),
+    "a NamedTuple": lambda x, _: x.configs.__setitem__(0, Frozen(2.0)),
+    "a slot": lambda x, _: setattr(x.configs[1], "gain", 2.0),
+    "a dict-like config": lambda x, _: x.configs[2].update(gain=2.0),
+    "a key that it lacked": lambda x, _: x.configs[2].update(extra=2.0),
+    "a namespace": lambda x, _: setattr(x.configs[3], "gain", 2.0),
+    "an attribute that it lacked": lambda x, _: setattr(x, "extra", 2.0),
+    "an instance hides its class": lambda x, _: setattr(x, "gain", 2.0),
+    "a closure": lambda x, _: x.change_scale(2.0),
+    "a class attribute": lambda _, patch: patch.setattr(Mlp, "gain", 2.0),
+    "a property": lambda _, patch: patch.setattr(Mlp, "bonus", property(lambda _: 2.0)),
+    "the class's forward": lambda _, patch: patch.setattr(Mlp, "forward", lambda self, x: x * 2),
+    "a global": lambda _, patch: patch.setattr(HERE, "GAIN", 2.0),
+    "a global's entry": lambda _, patch: patch.setitem(GAINS, "out", [2.0]),
+    "a function": lambda _, patch: patch.setattr(HERE, "scaled", lambda x: x * 2),
+    "a function's default": lambda _, patch: patch.setattr(scaled, "__defaults__", (2.0,)),
+    "Paddle's function": lambda _, patch: patch.setattr(F, "silu", lambda x, *_, **__: x.tanh()),
+    "Paddle's layer": lambda _, patch: patch.setattr(nn.Silu, "forward", lambda self, x: x.tanh()),
+    "Paddle's Linear": lambda _, patch: patch.setattr(nn.Linear, "forward", lambda self, x: x @ self.weight),
+}
+
+
+@paddle.no_grad()
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_field_98_a_change_after_patching_is_obeyed(change, monkeypatch, cpu_only):
+    stock, mlp, x = Mlp(), Mlp(), paddle.randn([2, 8])
+    assert "inside the first linear" in pf.patch(mlp).replaced[""]
+    before = mlp(x).numpy()
+    change(stock, monkeypatch), change(mlp, monkeypatch)
+    found, expected = mlp(x).numpy(), stock(x).numpy()
+    assert abs(expected - before).max() > 0.01
+    assert abs(found - expected).max() < 1e-5
+
+
+@paddle.no_grad()
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: setattr(x.self_attn, "reach", 2),
+        lambda x: setattr(x.self_attn, "scaling", 2.0),
+        lambda x: setattr(x.config, "sliding_window", 2),
+        lambda x: setattr(x.input_layernorm, "variance_epsilon", 0.5),
+        lambda x: setattr(x.mlp, "act_fn", nn.Tanh()),
+        lambda x: x.mlp.register_forward_post_hook(lambda layer, inputs, y: y * 2),
+    ],
+)
+def test_a_block_obeys_a_change_to_one_of_its_parts(change):
+    stock, block, x = plain(), patched(plain()), paddle.randn([1, 3, 32])
+    for each in (stock, block):
+        blocks.randomise(each, 0)
+        change(each)
+    assert_close(block(x, TABLES)[0].numpy(), stock(x, TABLES)[0].numpy())
+
+
+@paddle.no_grad()
+def test_each_of_several_layers_that_are_alike_has_guards_of_its_own():
+    mlps, stock, x = patched(nn.LayerList([Mlp(), Mlp(), Mlp()])), Mlp(), paddle.randn([2, 8])
+    for mlp in mlps:
+        mlp.configs[1].gain = 2.0
+        assert_close(mlp(x).numpy(), 2 * stock(x).numpy())
+
+
+@paddle.no_grad()
+def test_a_copy_is_fused_and_guarded_by_itself(native):
+    block, x = patched(plain()), paddle.randn([1, 3, 32])
+    twin, expected = copy.deepcopy(block), block(x, TABLES)[0].numpy()
+    block.self_attn.scaling = 2.0
+    with pf.record_backends() as served:
+        assert_close(twin(x, TABLES)[0].numpy(), expected)
+    assert served["normed_linear", "cpu"] == 2
+    twin.self_attn.scaling = 2.0
+    assert_close(twin(x, TABLES)[0].numpy(), block(x, TABLES)[0].numpy())
