@@ -191,7 +191,7 @@ def test_field_104_and_105_a_returned_cache_has_memory_of_its_own():
 
     def steps(block):
         first = block(x, TABLES, use_cache=True)[1]
-        first[1][:, :, paddle.to_tensor([0, 2])] = 0
+        first[0][:, :, paddle.to_tensor([0, 2])] = 0
         second = block(x, TABLES, past_key_value=first, use_cache=True)[1]
         first[0].scale_(2.0), second[1].scale_(3.0)
         return [*first, *second, block(x, TABLES, past_key_value=second)[0]]

@@ -1,0 +1,121 @@
+"""Known code is known by its source, whole, and a change to any of it is obeyed."""
+
+import ast
+from importlib import import_module
+
+import paddle
+import pytest
+
+import paddle_fusion as pf
+from paddle_fusion.integrations.serving import fused_forward
+from paddle_fusion.integrations.verify import known
+from paddle_fusion.integrations.verify.source import fingerprint
+from tests.integrations import tiny
+from tests.integrations.tiny import assert_close, build, logits, patched, prompts
+from tools import known_code
+
+LLAMA = "paddleformers.transformers.llama.modeling"
+
+
+def test_a_fingerprint_ignores_only_comments_and_layout():
+    def of(text):
+        return fingerprint(ast.parse(text).body[0])
+
+    plain = of("def f(x, n=1):\n    return g(x, 2) + n")
+    assert plain == of('def f(x: int, n = 1) -> int:\n    "Doc."\n    return (g(x,  # why\n  2) + n)')
+    others = ["def f(x, n=2):\n    return g(x, 2) + n", "def f(x, n=1):\n    return g(x, 2) - n"]
+    assert plain not in map(of, [*others, "def f(x, n=1):\n    return g(x, 2.0) + n"])
+
+
+@pytest.mark.integration
+def test_the_record_is_that_of_the_tested_libraries():
+    assert known_code.fingerprints() == known.recorded(), "review the changes: python -m tools.known_code"
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.NEWER, tiny.formers_phi3])
+def test_every_attention_layer_of_a_tested_model_is_known(family):
+    model = patched(build(family))
+    layers = [x for name, x in model.named_sublayers() if name.endswith("attn")]
+    assert layers and all(fused_forward(x).verified(x).proof.is_known for x in layers)
+
+
+def clipped(function):
+    return lambda *args, **kwargs: function(*args, **kwargs).clip(-0.5, 0.5)
+
+
+def eager_registry(model, patch):
+    registry = import_module("paddleformers.nn.attention.interface").ALL_ATTENTION_FUNCTIONS
+    eager = registry["eager"]
+    patch.setitem(
+        registry._global_mapping, "eager", lambda *a, **k: (eager(*a, **k)[0].clip(-0.5, 0.5), None)
+    )
+
+
+def cache_update(model, patch):
+    cls = import_module("paddleformers.transformers.cache_utils").DynamicLayer
+    update = cls.update
+    patch.setattr(cls, "update", lambda self, k, v, *rest: update(self, k, v * 2, *rest))
+
+
+CHANGES = {
+    "a helper": lambda _, patch: patch.setattr(f"{LLAMA}.rotate_half", lambda x: x.clip(-0.5, 0.5)),
+    "a method": lambda model, patch: patch.setattr(
+        cls := type(model.model.layers[0].mlp), "forward", clipped(cls.forward)
+    ),
+    "Paddle's softmax": lambda _, patch: patch.setattr(
+        paddle.nn.functional, "softmax", clipped(paddle.nn.functional.softmax)
+    ),
+    "the registry": eager_registry,
+    "the cache's class": cache_update,
+    "an activation": lambda model, _: setattr(model.model.layers[1].mlp, "act_fn", paddle.nn.ReLU6()),
+    "a setting": lambda model, _: setattr(model.model.layers[1].self_attn, "scaling", 1.0),
+}
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("first", [True, False], ids=["changed first", "patched first"])
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_monkey_patch_is_obeyed(change, first):
+    stock, model, inputs = build(tiny.formers_llama), build(tiny.formers_llama), prompts(tiny.formers_llama)
+    before = logits(stock, inputs, use_cache=True)
+    with pytest.MonkeyPatch.context() as patch:
+        change(stock, patch)
+        expected = logits(stock, inputs, use_cache=True)
+    assert abs(expected - before).max() > 0.01
+    with pytest.MonkeyPatch.context() as patch:
+        change(model if first else patched(model), patch)
+        assert_close(logits(patched(model) if first else model, inputs, use_cache=True), expected)
+
+
+@pytest.mark.integration
+def test_an_unchanged_subclass_passes_as_plain_code_and_a_far_threshold_does_not():
+    model = build(tiny.formers_llama)
+    first, second = (layer.mlp for layer in model.model.layers)
+
+    class Renamed(type(first)):
+        pass
+
+    class Far(type(first)):
+        def forward(self, x):
+            return super().forward(x) * (2 if x.shape[1] > 10**5 else 1)
+
+    object.__setattr__(first, "__class__", Renamed), object.__setattr__(second, "__class__", Far)
+    report = pf.patch(model)
+    assert "model.layers.0.mlp" in report.replaced and "10**5" in report.left["model.layers.1.mlp"]
+
+
+@pytest.mark.integration
+def test_a_setting_that_no_layer_reads_leaves_the_model_fused():
+    model = patched(build(tiny.formers_llama))
+    model.config.eos_token_id, model.config.use_cache, model.config.note = 3, False, "x"
+    assert all(fused_forward(block).verified(block) for block in model.model.layers)
+
+
+@pytest.mark.integration
+def test_field_97_experts_that_are_not_known_are_left():
+    model = build(tiny.formers_qwen3_moe)
+    experts = model.model.layers[1].mlp
+    object.__setattr__(experts, "__class__", type("WithCapacity", (type(experts),), {"capacity_factor": 2.0}))
+    report = pf.patch(model)
+    assert "model.layers.1.mlp" in report.left and "model.layers.2.mlp" in report.replaced
