@@ -8,6 +8,7 @@ its arguments.
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 from collections.abc import Iterator
@@ -43,4 +44,5 @@ def fingerprints() -> dict[str, str]:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     known.RECORD.write_text(json.dumps(fingerprints(), indent=0) + "\n", "utf-8")

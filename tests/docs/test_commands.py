@@ -91,6 +91,11 @@ def collecting(command, shell, folder):
     shell(f"{command} --collect-only")
 
 
+def recording(command, shell, folder):
+    """tests/integrations runs what it records, and compares that with the stored file."""
+    shell(f"{command} --help")
+
+
 def too_long_for_ci(command, shell, folder):
     """The script parses, and its selection finds tests."""
     shell(f"bash -n {command.split()[1]} && pytest --collect-only -m platforms tests/release tests/backends")
@@ -112,6 +117,7 @@ RULES = {
     r"python -m tools.benchmarks.(record )?operators": adding("--quick --threads 1 --only rmsnorm"),
     r"python -m tools.benchmarks.[\w. -]+": adding("--quick"),
     r"python -m tools.accuracy": adding("--only perplexity --compute float32"),
+    r"python -m tools.known_code": recording,
     r"python -m tools.rotary_families": as_typed,
     r"python -m (tools.\w+_reference|tests.native.signatures)": writing,
 }
