@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
@@ -47,10 +48,13 @@ def cache_after(
         keys, values, cache = growing.pop(layer)
         if keys is past[0] and values is past[1]:
             return cache
-    batch, length, _ = qkv.shape
-    length += 0 if past is None else past[0].shape[layout.index("s")]
-    room = 0 if growing is None else min(length, _HEADROOM)
-    cache = KVCache(batch, heads, head_dim, qkv.dtype, capacity=length + room, place=qkv.place)
-    if past is not None:
-        cache.append(*(relayout(x, layout, "bshd").detach() for x in past))
+    batch, new, _ = qkv.shape
+    held = 0 if past is None else past[0].shape[layout.index("s")]
+    room = new if growing is None else new + min(held + new, _HEADROOM)
+    cache = KVCache(batch, heads, head_dim, qkv.dtype, capacity=room, place=qkv.place)
+    if past is not None:  # a concatenation is many times quicker than Paddle's assignment to a slice
+        keys, values = (relayout(x, layout, "bhsd").detach() for x in past)
+        cache._keys = paddle.concat([keys, cache._keys], axis=2)
+        cache._values = paddle.concat([values, cache._values], axis=2)
+        cache.length = held
     return cache
