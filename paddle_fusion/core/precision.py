@@ -11,6 +11,7 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 
+from paddle_fusion.core.autograd import record
 from paddle_fusion.core.device import device_of
 from paddle_fusion.core.portable import masked_fill
 from paddle_fusion.core.tensors import UNKNOWN, dtype_name, moved_to_device_of, needs_gradient, size_of
@@ -47,7 +48,7 @@ def connected_zeros(shape: Sequence[int], first: Tensor, *others: Tensor | None)
     zeros = moved_to_device_of(first, zeros)
     if not needs_gradient(first, *others):
         return zeros
-    return _Connect.apply(zeros, *(x for x in (first, *others) if x is not None))
+    return record(_Connect, zeros, *(x for x in (first, *others) if x is not None))
 
 
 class _Connect(paddle.autograd.PyLayer):

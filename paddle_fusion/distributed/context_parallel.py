@@ -15,6 +15,7 @@ from paddle import Tensor
 from paddle.distributed.communication.group import Group
 
 from paddle_fusion.core import checks
+from paddle_fusion.core.autograd import record
 from paddle_fusion.core.precision import narrow, widen, without_amp
 from paddle_fusion.core.tensors import (
     FLOAT_DTYPES,
@@ -208,7 +209,7 @@ def context_parallel_attention(
     if is_empty(q) or is_empty(k):
         return attention(q, k, v)
     kept = None if padding_mask is None else [x != 0 for x in ring.all_gather(padding_mask.astype("float32"))]
-    return _RingAttention.apply(_Plan(ring, bool(causal), scale, sequences, kept), q, k, v)
+    return record(_RingAttention, _Plan(ring, bool(causal), scale, sequences, kept), q, k, v)
 
 
 @dataclass(frozen=True)

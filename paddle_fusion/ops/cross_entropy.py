@@ -10,6 +10,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
+from paddle_fusion.core.autograd import record
 from paddle_fusion.core.dispatch import Operator
 from paddle_fusion.core.indices import check_ids
 from paddle_fusion.core.portable import masked_fill
@@ -81,7 +82,7 @@ class LinearCrossEntropy(Operator, name="linear_cross_entropy"):
         check_ids("labels", ids, weight.shape[1])
         rows, head = widen(hidden).reshape([-1, size_of(weight, 0)]), widen(weight, hidden)
         if paddle.in_dynamic_mode():
-            losses = _Chunked.apply(rows, head, ids)
+            losses = record(_Chunked, rows, head, ids)
         else:  # a saved graph cannot hold a Python backward, so here the logits are whole
             logits = paddle.matmul(rows, head)
             losses = softmax_and_lse(logits)[1] - _at_labels(logits, ids, 0)

@@ -13,9 +13,9 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from paddle_fusion.core.autograd import anchor_of, record
 from paddle_fusion.core.kernel import Constraint, require
 from paddle_fusion.core.tensors import size_of
-from paddle_fusion.native import framework
 from paddle_fusion.ops.compute import Compute
 
 Inputs = tuple[Any, ...]
@@ -48,9 +48,8 @@ def run_eagerly(op: NativeOp, inputs: Inputs, options: Options, wanted: int = 1)
 
 def run_with_gradient(op: NativeOp, inputs: Inputs, options: Options, wanted: int = 1) -> Sequence[Tensor]:
     trained = [x for x in inputs if x is not None and not x.stop_gradient]
-    # Stands for the inputs in the graph of a gradient, without keeping their memory.
-    link = _NoSecondGradient.apply(lambda: framework.empty([1], paddle.float32, framework.CPU), *trained)
-    return _Recorded.apply(op, options, lambda: link, *inputs)
+    link = anchor_of(trained)  # it also stands for the inputs in the graph of a gradient
+    return record(_Recorded, op, options, lambda: link, *inputs, anchor=link)
 
 
 def run_custom_op(op: NativeOp, inputs: Inputs, options: Options, wanted: int = 1) -> Sequence[Tensor]:

@@ -208,3 +208,17 @@ def test_second_order_is_right_across_the_fallbacks_blocks(small_blocks, case):
 def test_second_order_on_native_kernels_is_an_error_that_points_to_the_fallback(native, case):
     with pytest.raises(Exception, match=r"use_backend\(.paddle.\)"):
         hessian_times_direction(case, "float32")
+
+
+@pytest.mark.parametrize("name", ["add_rms_norm-width-17", "swiglu-width-17", "attention-model-padded"])
+def test_the_gradient_of_one_input_may_be_asked_for_alone(backend, name):
+    case = BY_NAME[name]
+    tensors = inputs_of(case, "float32")
+    trained = [tensors[key] for key in ("x", "y", "residual", "weight", "q", "k", "v") if key in tensors]
+    for x in trained:
+        x.stop_gradient = False
+    together = paddle.grad(call(case, tensors)[0].square().sum(), trained)
+    for x, expected in zip(trained, together, strict=True):
+        (alone,) = paddle.grad(call(case, tensors)[0].square().sum(), x)
+        np.testing.assert_array_equal(alone.numpy(), expected.numpy())
+    assert len(trained) > 1 and all(x.grad is None for x in trained)

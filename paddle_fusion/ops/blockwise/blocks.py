@@ -7,6 +7,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from paddle_fusion.core.autograd import record
 from paddle_fusion.core.precision import without_amp
 from paddle_fusion.core.tensors import UNKNOWN, needs_gradient, size_of
 from paddle_fusion.ops.blockwise.scores import Band, Rule
@@ -25,7 +26,7 @@ def attend_in_blocks(
     if paddle.in_dynamic_mode():
         if len(_spans(rule, q, k)) == 1:
             return rule.attend(q, k, v, mask)
-        return _Recomputed.apply(rule, *inputs) if needs_gradient(*inputs) else _unrolled(rule, inputs)
+        return record(_Recomputed, rule, *inputs) if needs_gradient(*inputs) else _unrolled(rule, inputs)
     sizes = (*q.shape[:3], k.shape[2])
     is_small = UNKNOWN not in sizes and sizes[2] <= _block_rows(q, k)
     # Paddle cannot differentiate a static graph's loop.
