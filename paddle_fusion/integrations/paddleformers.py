@@ -54,7 +54,7 @@ def attention_forward(
     if attention_mask is None and attn_mask_startend_row_indices is not None:
         visible = mask_of_row_indices(attn_mask_startend_row_indices, causal, tuple(q.shape[:3]), not dropout)
     else:
-        visible = mask_of(attention_mask, k.shape[1], causal and attention_mask is None)
+        visible = mask_of(attention_mask, q.shape[1], k.shape[1], causal and attention_mask is None)
     return attend(q, k, v, visible, scale=scaling, **({"dropout": dropout} if dropout else {})), None
 
 

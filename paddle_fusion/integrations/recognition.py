@@ -57,7 +57,9 @@ class _OwnRows(DecoderAttention):
         return layer.rotary_emb(qkv, seq_len=max(held + qkv.shape[1], int(call["position_ids"].max()) + 1))
 
     def at_positions(self, tables: tables.Tables, call: Call) -> list[Tensor]:
-        return [paddle.nn.functional.embedding(call["position_ids"], x.flatten(0, -2)) for x in tables]
+        rows = [x.flatten(0, -2) for x in tables]
+        ids = call["position_ids"] % len(rows[0])  # -1, for padding, is the last row
+        return [paddle.nn.functional.embedding(ids, x) for x in rows]
 
 
 @dataclass(frozen=True)

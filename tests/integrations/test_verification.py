@@ -91,10 +91,13 @@ def test_what_no_probe_could_show_is_left_and_the_report_says_where(deviation, p
     assert (len(blocks.LOG), blocks.CALLS) == before  # code that is not accounted for is never run
 
 
-def test_field_96_a_layer_that_shares_anothers_cache_is_left():
+def test_field_96_a_call_that_shares_another_layers_cache_is_left():
     config = plain(deviation="shared cache").config
     config.cache_object = True
-    assert "another entry of the cache" in pf.patch(blocks.Attention(config, 1)).left[""]
+    assert (
+        "except where it updates another entry of the cache"
+        in pf.patch(blocks.Attention(config, 1)).replaced[""]
+    )
 
 
 @pytest.mark.parametrize("deviation", ["float16 clamp", "float16 norm"])

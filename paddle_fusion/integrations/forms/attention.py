@@ -105,7 +105,7 @@ class DecoderAttention:
 
     def sight(self, layer: Layer, call: Call, qkv: Tensor, keys: int, packable: bool) -> AttentionMask:
         """Which of `keys` keys each query sees. It may have offsets only if `packable`."""
-        return mask_of(call.get("attention_mask"), keys, call.causal)
+        return mask_of(call.get("attention_mask"), qkv.shape[1], keys, call.causal)
 
     def takes(self, cache: object) -> bool:
         """Whether a cache object may be of this class."""
@@ -261,14 +261,18 @@ class FusedAttention(Form):
     def kind(self, layer: Layer, call: Call) -> Hashable:
         get, shape = call.get, call.x.shape
         mask, indices, length = get("attention_mask"), get(ROW_INDICES), shape[-2 if len(shape) > 1 else 0]
-        mask = (
-            None if mask is None else isinstance(mask, Tensor) and mask.ndim == 4 and mask.is_floating_point()
-        )
+        batch = shape[0] if len(shape) == 3 else 1
+        if isinstance(mask, Tensor) and len(sizes := mask.shape) == 4 and mask.is_floating_point():
+            mask = sizes[0] in (1, batch), sizes[1] == 1, sizes[2] == length
+        elif mask is not None:
+            mask = False
         indices = None if indices is None else indices.shape[3] if indices.ndim == 4 else 1
         if _is_object(past := get("past_key_value")):
             past = self.rule.takes(past)
         elif past is not None:
-            past = tuple([isinstance(x, TENSOR_TYPES) for x in past])
+            past = tuple(
+                [isinstance(x, TENSOR_TYPES) and (x.shape[0], x.dtype) == (batch, call.x.dtype) for x in past]
+            )
         past = past, self.rule.holds_tokens(layer, call) and (length > 1,)
         tables = rotary.kind_of(get(self.positions), length)
         flags = get("cu_seqlens") is None, bool(get("use_cache")), bool(get("output_attentions"))
@@ -293,7 +297,8 @@ class FusedAttention(Form):
             raise Declined("it has no cu_seqlens")
         rule, layout, x = self.rule, self.rule.cache_layout, call.x
         inputs = [layer._sub_layers[name] for name in self.inputs]
-        qkv = project(inputs, x if x.ndim == 3 else x[None], None, call.norm)
+        qkv = project(inputs, x, None, call.norm)
+        qkv = qkv if x.ndim == 3 else qkv[None]
         call.causal, past, weights = self.causal, rule.past(layer, call), None
         cos, sin = self._tables(layer, call, qkv)
         split: dict[str, Any] = {
@@ -307,7 +312,15 @@ class FusedAttention(Form):
             not (self.packed or with_weights)
             and rule.caches_in_place(layer, call)
             and isinstance(qkv, Tensor)
-            and not needs_gradient(qkv, split.get("q_norm"), split.get("k_norm"), *past or ())
+            and not needs_gradient(
+                qkv,
+                cos,
+                sin,
+                call.get("attention_mask"),
+                split.get("q_norm"),
+                split.get("k_norm"),
+                *past or (),
+            )
         ):
             cache = cache_after(layer, past, layout, qkv, self.kv_heads, self.head_dim)
             visible = rule.sight(layer, call, qkv, cache.length + qkv.shape[1], False)

@@ -39,6 +39,7 @@ class Convention(NamedTuple):
     # Of its tuple: "output", "cache", "tensor" (such as attention weights) or None. Empty for a bare tensor.
     results: tuple[str | None, ...] = ()
     cache_extras: tuple[str, ...] | None = None  # the keys of the dict that it gives a cache's `update`
+    pair_is_list: bool = False
 
 
 class Expected(NamedTuple):
@@ -64,6 +65,7 @@ class Call(dict[str, Any]):
         """As the layer's own forward gives it."""
         if not self.convention.results:
             return output
+        cache = list(cache) if self.convention.pair_is_list and isinstance(cache, tuple) else cache
         parts = {"output": output, "cache": cache, "tensor": tensor, None: None}
         return tuple([parts[entry] for entry in self.convention.results])
 
@@ -92,7 +94,7 @@ class Form:
 
     def kind(self, layer: Layer, call: Call) -> Hashable:
         """Calls of one kind take one path through a forward. A form serves the kinds that it has matched."""
-        return call.x.ndim
+        return call.x.ndim, *call.x.shape[-1:]
 
     def accepts(self, layer: Layer, call: Call) -> bool:
         return True
@@ -115,6 +117,7 @@ class Signature:
         self.required = {x.name for x in named} - self.defaults.keys()
         self.open = any(x.kind is x.VAR_KEYWORD for x in given)
         names = {x.name for x in named[1:]}.union(_OFTEN_IN_KWARGS * self.open)
+        self.in_kwargs = names - {x.name for x in named}
         self.apart = {"cos", "sin"} <= names  # in place of position_embeddings
         spelt = {x: next((n for n in (x, *_SPELLINGS.get(x, ())) if n in names), None) for x in accounted}
         self.names = {ours: theirs for ours, theirs in spelt.items() if theirs}

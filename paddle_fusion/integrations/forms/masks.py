@@ -71,8 +71,10 @@ class _Pattern(NamedTuple):
     values: np.ndarray | None  # on the CPU
 
 
-def _pattern_of(additive: Tensor) -> AttentionMask | None:
-    pattern = vars(additive).get("pattern")
+def _pattern_of(additive: Tensor, queries: int) -> AttentionMask | None:
+    pattern = (
+        getattr(additive, "pattern", None) if additive.shape[2] == queries else None
+    )  # else it broadcasts
     if pattern is None or pattern.version != additive.inplace_version:
         return None
     return (
@@ -80,17 +82,17 @@ def _pattern_of(additive: Tensor) -> AttentionMask | None:
     )
 
 
-def mask_of(additive: Tensor | None, keys: int, causal: bool) -> AttentionMask:
+def mask_of(additive: Tensor | None, queries: int, keys: int, causal: bool) -> AttentionMask:
     if additive is None:
         return AttentionMask(causal=causal)
     if additive.shape[-1] != keys:
         return AttentionMask(additive[..., :keys], causal)
-    return _pattern_of(additive) or AttentionMask(additive, causal)
+    return _pattern_of(additive, queries) or AttentionMask(additive, causal)
 
 
 def sees_nothing(additive: Tensor | None, queries: int) -> bool:
     """Whether the mask hides from some query every key up to its own."""
-    if additive is None or _pattern_of(additive):
+    if additive is None or _pattern_of(additive, queries):
         return False
     if additive[..., 0].astype("float32").min().item() > HIDDEN:  # all see the first key
         return False
@@ -120,7 +122,7 @@ class Decoder:
 def _with_pattern(stack: Layer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """If the mask turns out to be causal, with padding that leaves the first key, it is marked as such."""
     dense = original(*args, **kwargs)
-    if isinstance(dense, Tensor) and dense.ndim == 4 and dense.is_floating_point():
+    if isinstance(dense, Tensor) and dense.ndim == 4 and dense.is_floating_point() and dense.stop_gradient:
         values = dense.astype("float32")
         last = values[:, :, -1:]
         hidden = either(_later(dense.shape[2], dense), last <= HIDDEN)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from itertools import permutations
 
@@ -45,6 +45,9 @@ class FusedActivation(Form):
 
     def formulas(self, call: Call) -> Iterable[Expected]:
         return map(Expected, _spellings(self.description, f.INPUT))
+
+    def kind(self, layer: nn.Layer, call: Call) -> Hashable:
+        return call.x.ndim
 
     def probes(self, layer: nn.Layer, signature: Signature) -> Iterable[Probe]:
         return [replace(probe, any_width=True) for probe in super().probes(layer, signature)]

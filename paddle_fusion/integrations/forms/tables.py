@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any
 
 import paddle
@@ -15,7 +16,7 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.integrations.forms.form import Declined
-from paddle_fusion.nn.packed import weights_in
+from paddle_fusion.integrations.verify.twin import is_projection, matrix_shape
 
 Tables = tuple[Tensor, Tensor]
 TableReader = Callable[[Layer, Any], Tables]
@@ -33,13 +34,15 @@ def declining_misfits(is_probe: bool) -> Iterator[None]:
 
 
 def head_dim_of(layer: Layer) -> int:
-    for holder in (layer, getattr(layer, "config", None)):
-        if size := getattr(holder, "head_dim", None) or getattr(holder, "head_size", None):
-            return size
+    holders, names = (layer, getattr(layer, "config", None)), ("head_dim", "head_size")
+    size = next(filter(None, (getattr(x, name, None) for x in holders for name in names)), None)
     heads = getattr(layer, "num_heads", None) or getattr(layer, "num_attention_heads", None)
-    if not heads:
-        raise Declined("it has no head_dim or num_heads")
-    return [x for x in weights_in(layer).values() if x.ndim == 2][-1].shape[0] // heads
+    projections = [x for x in layer.children() if is_projection(x)]
+    if size is None and isinstance(heads, Real) and heads and projections:
+        size = matrix_shape(projections[-1])[0] / heads
+    if not isinstance(size, Real) or size < 1 or size % 1:
+        raise Declined("it has no head_dim or num_heads that divides its width")
+    return int(size)  # type: ignore[call-overload]
 
 
 def kind_of(source: Any, length: int) -> Hashable:

@@ -64,6 +64,9 @@ class ChannelNorm(FusedNorm):
     def probes(self, layer: Layer, signature: Signature) -> Iterable[Probe]:
         return [Rows((2, self.width(layer), 3), 7, (1, 0.5, 2))]
 
+    def kind(self, layer: Layer, call: Call) -> Hashable:
+        return call.x.ndim
+
     def run(self, layer: Layer, call: Call) -> Tensor:
         return normalised(call.x.transpose([0, 2, 3, 1]), self.operands(layer)).transpose([0, 3, 1, 2])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,8 @@ from paddle_fusion.integrations.forms.form import Call, Convention, Form, Signat
 from paddle_fusion.integrations.overrides import is_hooked
 from paddle_fusion.integrations.verify.guards import Guards
 from paddle_fusion.integrations.verify.probes import Probe
+
+_training, _forward = operator.itemgetter("training"), operator.methodcaller("get", "forward")
 
 
 def described(value: object) -> object:
@@ -73,13 +76,22 @@ class Verified:
         self.proof, self.form, self.guards = proof, proof.form, guards
         self.signature = Signature(layer, self.form.arguments)
         self._skipped = [x for x in guards.skipped if x is not layer]
+        self._attributes = [vars(x) for x in self._skipped]
+        self._hooks = [
+            hooks for x in self._skipped for hooks in (x._forward_pre_hooks, x._forward_post_hooks)
+        ]
+        self._forwards: list[object] | None = None  # the parts' own, when they were last found to be ours
 
     def holds(self, layer: Layer) -> bool:
         """Whether the layer is as it was verified, and no hook waits on a part that the form would skip."""
-        for part in self._skipped:
-            if part.training != layer.training or is_hooked(part):
+        training = vars(layer)["training"]
+        if any(self._hooks) or (not training) in map(_training, self._attributes):
+            return False
+        if (forwards := list(map(_forward, self._attributes))) != self._forwards:
+            if any(map(is_hooked, self._skipped)):
                 return False
-        return (self.proof.trains or not layer.training) and self.guards.hold()
+            self._forwards = forwards
+        return (self.proof.trains or not training) and self.guards.hold()
 
     def case_for(self, layer: Layer, call: Call, dtype: paddle.dtype, training: bool) -> Case | None:
         if training and not self.proof.trains:

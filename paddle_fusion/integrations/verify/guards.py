@@ -8,8 +8,15 @@ import operator
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
-from itertools import repeat
-from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodDescriptorType, ModuleType
+from itertools import chain, starmap
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +26,7 @@ from paddle.nn import Layer
 
 from paddle_fusion.integrations.verify.source import is_frameworks
 from paddle_fusion.nn.frozen import FrozenWeight
-from paddle_fusion.nn.packed import InstanceMethod
+from paddle_fusion.nn.packed import InstanceMethod, weight_of
 
 MISSING: Any = enum.Enum("Missing", "MISSING").MISSING
 PLAIN = (bool, int, float, str, bytes, type(None), type(...), np.number, np.bool_, enum.Enum, paddle.dtype)
@@ -38,7 +45,7 @@ def own_weight(owner: object, name: str) -> Any:
 
 
 def is_matrix(value: object) -> bool:
-    """Forms read these anew at each call, and packing replaces them, so they have no guard."""
+    """Forms read these anew at each call, and packing replaces them, so only their shapes are guarded."""
     return isinstance(value, FrozenWeight | paddle.base.framework.EagerParamBase) and value.ndim > 1
 
 
@@ -53,6 +60,10 @@ def _attribute(owner: object, name: str) -> object:
 
 def _in_class(cls: type, name: str) -> object:
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), MISSING)
+
+
+def _shape(layer: Layer, name: str) -> tuple[int, ...]:
+    return tuple(getattr(weight_of(layer, name), "shape", ()))
 
 
 def _type(owner: object, _: None) -> type:
@@ -95,6 +106,9 @@ class Guards:
 
     def fixed(self, owner: object, key: int | str) -> Any:
         return self._read(_fixed, owner, key)
+
+    def shape(self, layer: Layer, name: str) -> tuple[int, ...]:
+        return self._read(_shape, layer, name)
 
     def type_of(self, owner: object) -> type:
         return self._read(_type, owner, None)
@@ -165,54 +179,67 @@ class Guards:
             return True
         if not all(_is_same(reader(owner, key), value) for reader, owner, key, value in self._reads):
             return False
-        self._quick = self._compiled()
+        self._quick = _QuickTest(self._reads)
         return True
 
-    def _compiled(self) -> Callable[[], bool]:
-        """The same test by identity alone, in loops that run in C: about 20 ns a read."""
-        present: dict[int, tuple[Mapping[Hashable, object], list[Hashable]]] = {}
-        absent: dict[int, tuple[Mapping[Hashable, object], set[Hashable]]] = {}
-        attributes, typed, containers, others = [], [], [], []
-        for read in self._reads:
-            reader, owner, key, value = read
-            if reader is _item and dict.get(owner, key, MISSING) is MISSING:
-                absent.setdefault(id(owner), (owner, set()))[1].add(key)
-            elif reader is _item and type(owner) in (dict, OrderedDict):
-                present.setdefault(id(owner), (owner, []))[1].append(key)
-            elif reader is _attribute and value is MISSING and isinstance(owner, type):  # getattr would be slow
-                for base in owner.__mro__[:-1]:
-                    absent.setdefault(id(base), (vars(base), set()))[1].add(key)
-            elif reader is not _fixed:
-                {_attribute: attributes, _type: typed, _members: containers}.get(reader, others).append(read)
 
-        getters = [partial(operator.itemgetter(*keys, keys[0]), entries) for entries, keys in present.values()]
-        getters += [partial(tuple, read.owner) for read in containers]
-        owners, names = [x.owner for x in attributes], [x.key for x in attributes]
-        typed_owners = [x.owner for x in typed]
-        disjoint = [partial(entries.keys().isdisjoint, tuple(keys)) for entries, keys in absent.values()]
+class _QuickTest:
+    """Whether each read would find the very same object, in loops that run in C: about 20 ns a read."""
 
-        def values() -> list[object]:
-            found = [*map(getattr, owners, names, repeat(MISSING)), *map(type, typed_owners)]
-            for getter in getters:
-                found += getter()
-                found.append(MISSING)  # so that no member can move to the next container unseen
-            return found
+    def __init__(self, reads: list[_Read]) -> None:
+        self._entries: list[tuple[Mapping[Any, object], Hashable]] = []
+        self._attributes: list[tuple[object, str, object]] = []
+        self._absent: dict[int, tuple[Mapping[Any, object], set[Hashable]]] = {}
+        for reader, owner, key, value in reads:
+            if reader is _item:
+                self._entry(owner, key)
+            elif reader is _shape:
+                self._entry(owner._parameters, key)
+            elif reader is _in_class or (
+                reader is _attribute and value is MISSING and isinstance(owner, type)
+            ):
+                for base in owner.__mro__:  # a `getattr` that fails is slow
+                    if self._entry(vars(base), key, id(base)):
+                        break
+            elif reader is _attribute:
+                self._attributes.append((owner, key, MISSING))
+        plain = [x for x in self._entries if type(x[0]) in (dict, OrderedDict, MappingProxyType)]
+        other = [x for x in self._entries if type(x[0]) not in (dict, OrderedDict, MappingProxyType)]
+        columns: list[tuple[Any, list[Any]]] = [
+            (operator.getitem, plain),
+            (dict.get, other),
+            (getattr, self._attributes),
+        ]
+        self._maps = [(function, *zip(*rows, strict=True)) for function, rows in columns if rows]
+        self._maps.append((type, [read.owner for read in reads if read.reader is _type]))
+        self._containers = [read.owner for read in reads if read.reader is _members]
+        self._sizes = list(map(len, self._containers))
+        self._disjoint = [partial(x.keys().isdisjoint, tuple(keys)) for x, keys in self._absent.values()]
+        self._expected = self._values()
 
-        expected = values()
+    def _entry(self, entries: Mapping[Any, object], key: Hashable, owner: int | None = None) -> bool:
+        if is_present := key in entries.keys():  # noqa: SIM118 (a subclass may have a `__contains__`)
+            self._entries.append((entries, key))
+        else:
+            self._absent.setdefault(owner or id(entries), (entries, set()))[1].add(key)
+        return is_present
 
-        def test() -> bool:
-            try:
-                found = values()
-            except KeyError:
-                return False
-            return (
-                len(found) == len(expected)
-                and all(map(operator.is_, found, expected))
-                and all([check() for check in disjoint])  # noqa: C419
-                and all(_is_same(reader(owner, key), value) for reader, owner, key, value in others)
-            )
+    def _values(self) -> list[object]:
+        return [*chain(*starmap(map, self._maps), *self._containers)]
 
-        return test
+    def __call__(self) -> bool:
+        try:
+            values = self._values()
+        except KeyError:
+            return False
+        return (
+            list(map(len, self._containers)) == self._sizes
+            and all(map(operator.is_, values, self._expected))
+            and all(map(_call, self._disjoint))
+        )
+
+
+_call = operator.methodcaller("__call__")
 
 
 def _is_same(found: object, value: object) -> bool:
@@ -229,9 +256,11 @@ def _likeness(value: object) -> object:
         return type(value), value
     if isinstance(value, Tensor):
         return Tensor, tuple(value.shape)
-    if isinstance(value, FunctionType):  # each layer may make its own lambda
+    if isinstance(value, FunctionType) and not is_frameworks(value):  # each layer may make its own lambda
         return value.__code__, id(value.__globals__)
-    if isinstance(value, type | ModuleType | BuiltinFunctionType | MethodDescriptorType | property):
+    if isinstance(
+        value, type | ModuleType | FunctionType | BuiltinFunctionType | MethodDescriptorType | property
+    ):
         return id(value)
     return (type(value), len(value)) if isinstance(value, tuple) else type(value)
 

@@ -18,7 +18,7 @@ from typing import Any
 from paddle_fusion.integrations.verify import source
 from paddle_fusion.integrations.verify.guards import MISSING
 from paddle_fusion.integrations.verify.objects import Objects, Super
-from paddle_fusion.integrations.verify.symbols import Keywords, NotPlain, Raised
+from paddle_fusion.integrations.verify.symbols import Keywords, NotPlain, Raised, Unknown
 from paddle_fusion.integrations.verify.values import Bound
 
 _MOST_STEPS, _DEEPEST = 5000, 16
@@ -120,6 +120,7 @@ class Interpreter:
         names = [*positional, *(x.arg for x in taken.kwonlyargs)]
         given, extra = dict(zip(positional, args, strict=False)), tuple(args[len(positional) :])
         rest = Keywords({name: x for name, x in kwargs.items() if name not in names})
+        self.objects.check_defaults(defaults, kwargs)
         variables = defaults | given | {name: x for name, x in kwargs.items() if name in names}
         too_many = (extra and not taken.vararg) or (rest and not taken.kwarg) or given.keys() & kwargs.keys()
         if too_many or not variables.keys() >= set(names):
@@ -180,6 +181,8 @@ class Interpreter:
                 self._try(body, handlers, frame)
             case ast.FunctionDef(name, decorator_list=[]):
                 frame.variables[name] = self._closure(node, frame)
+            case ast.Delete(targets) if all(isinstance(x, ast.Name) for x in targets):
+                pass  # it only frees memory
             case ast.Pass():
                 pass
             case _:
@@ -262,7 +265,8 @@ class Interpreter:
             case ast.BinOp(left, op, right):
                 return self._binary(op, self._value(left, frame), self._value(right, frame))
             case ast.UnaryOp(ast.Not(), operand):
-                return not self._truth(operand, frame)
+                found = self._value(operand, frame)
+                return found if isinstance(found, Unknown) else not objects.truth(found)
             case ast.UnaryOp(ast.USub(), operand):
                 return objects.binary("mul", self._value(operand, frame), -1)
             case ast.UnaryOp(ast.Invert(), operand):

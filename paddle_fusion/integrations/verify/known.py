@@ -113,7 +113,7 @@ class Walk:
 
     def _enter(self, x: object) -> None:
         self._objects.append(x)
-        for name in _LOOKUP:
+        for name in _LOOKUP[not isinstance(x, nn.Layer) :]:
             self._method(self.guards.type_of(x), name)
 
     def _attribute(self, x: object, name: str) -> None:

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from types import FunctionType, MethodDescriptorType, ModuleType, WrapperDescriptorType
+from types import FunctionType, MethodDescriptorType, ModuleType, SimpleNamespace, WrapperDescriptorType
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,7 @@ from paddle_fusion.integrations.verify.symbols import (
     Pair,
     Raised,
     Traced,
+    Unknown,
     traced,
 )
 from paddle_fusion.integrations.verify.values import (
@@ -46,10 +47,10 @@ from paddle_fusion.integrations.verify.values import (
     defined_in,
     evaluated,
     is_stock,
-    step_of,
 )
 from paddle_fusion.ops.norm import rms_norm
 
+_USUAL_LOOKUP = (object, dict, list, tuple, SimpleNamespace)
 _FINFO = type(paddle.finfo(paddle.float32))
 _PURE = (abs, bool, float, int, max, min, pow, round, str, sum, np.sqrt, math.prod)
 _PURE += (math.sqrt, math.pow, math.log, math.exp, math.ceil, math.floor)  # type: ignore[assignment]
@@ -96,6 +97,10 @@ class Objects(Values):
         """Whether the sublayer is not followed, since a form still calls it or has its own account of it."""
         raise NotImplementedError
 
+    def is_called(self, layer: nn.Layer) -> bool:
+        """Whether it is a projection or rotary tables, which probes replace with stand-ins."""
+        raise NotImplementedError
+
     def call_apart(self, layer: nn.Layer, args: list[Any], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
@@ -110,10 +115,11 @@ class Objects(Values):
             raise Raised(TypeError)
         if isinstance(owner, Traced):
             self.operations += 1
-            self.steps.append(f"index{step_of(self._symbolic(key) if not isinstance(key, Argument) else 0)}")
-            return (
-                self.gather(owner, key) if isinstance(key, Argument) else sliced(owner, self._symbolic(key))
-            )
+            if isinstance(key, Argument):
+                return self.gather(owner, key)
+            if (result := sliced(owner, index := self._symbolic(key))) is not owner:
+                self.note_step("index", [owner, index], result)
+            return result
         if isinstance(owner, list | tuple | nn.LayerList | nn.Sequential):
             found = evaluated(operator.getitem, self.members(owner), self.plain(key))
             is_list = isinstance(found, list) and isinstance(key, slice)
@@ -137,15 +143,21 @@ class Objects(Values):
         if isinstance(owner, ModuleType | type):
             is_class = isinstance(owner, type)
             value = self.guards.in_class(owner, name) if is_class else self.guards.item(vars(owner), name)
-            if value is MISSING:
-                raise Raised(AttributeError)
+            if value is MISSING:  # a metaclass or a module's `__getattr__` may still have it
+                raise NotPlain(f"it reads {name}, which {owner.__name__} does not define")
             return self._bound(value, owner) if isinstance(value, staticmethod) else self._found(value)
         if isinstance(owner, list) and name == "append" and self._is_own(owner):
             return Listed(owner.append)
         if isinstance(owner, Keywords) and name in ("get", "pop"):
             return Listed(partial(self._keyword, owner, name == "pop"))
-        if isinstance(owner, Cache | Length | Argument | LayerIndex | Weight | Keywords | Bound | Listed):
+        if isinstance(
+            owner, Cache | Length | Argument | LayerIndex | Weight | Keywords | Bound | Listed | Unknown
+        ):
             raise NotPlain(f"it reads {name} of an argument or a weight")
+        if isinstance(owner, nn.Layer) and self.is_called(owner):
+            if name != "weight" or not is_matrix(own_weight(owner, name)):
+                raise NotPlain(f"it reads {name} of a projection")
+            return Weight(self.dtype, self.guards.shape(owner, name))
         if isinstance(owner, nn.Layer) and name == "training" and not self.is_apart(owner):
             self.guards.skip(owner)
             self.reads_training = True
@@ -165,8 +177,12 @@ class Objects(Values):
             "shape": x.shape,
             "ndim": len(x.shape),
             "dtype": x.dtype,
+            "stop_gradient": Unknown(),
+            "size": Listed(lambda axis=slice(None): x.shape[self.plain(axis)]),
             "dim": Listed(lambda: len(x.shape)),
         }
+        if name == "mT":
+            return self.operate("swapaxes", [x, -1, -2], {})
         if name in facts:
             return facts[name]
         if name not in OPERATIONS or not is_stock(self.guards.in_class(Tensor, name)):
@@ -183,7 +199,7 @@ class Objects(Values):
             )
         cls = self.guards.type_of(owner)
         lookup = self.guards.in_class(cls, "__getattribute__")
-        if isinstance(lookup, FunctionType) and package_of(lookup) not in LIBRARIES:
+        if getattr(lookup, "__objclass__", None) not in _USUAL_LOOKUP and package_of(lookup) not in LIBRARIES:
             raise NotPlain(f"{cls.__name__} has a __getattribute__ of its own")
         if isinstance(lookup, FunctionType):  # the libraries' configs have aliases
             name = (
@@ -198,8 +214,8 @@ class Objects(Values):
             return self.interpret(in_class.fget, [owner], {})
         if name in getattr(cls, "_fields", ()) and isinstance(owner, tuple):
             return self._found(self.guards.fixed(owner, cls._fields.index(name)))  # type: ignore[attr-defined]
-        if isinstance(owner, nn.Layer) and is_matrix(weight := own_weight(owner, name)):
-            return Weight(self.dtype, tuple(weight.shape))
+        if isinstance(owner, nn.Layer) and is_matrix(own_weight(owner, name)):
+            return Weight(self.dtype, self.guards.shape(owner, name))
         if (value := self.guards.in_instance(owner, name)) is not MISSING:
             return self._found(value, name)
         if in_class is not MISSING:
@@ -276,7 +292,7 @@ class Objects(Values):
             getattr: self._getattr,
             hasattr: lambda owner, name: self._getattr(owner, name, MISSING, True) is not MISSING,
             isinstance: self._isinstance,
-            type: lambda x: tuple if type(x) is tuple else self._isinstance(x, None),
+            type: lambda x: {tuple: tuple, Traced: Tensor}.get(type(x)) or self._isinstance(x, None),
             dict.get: lambda entries, key, default=None: self._lookup(entries, key, default),
             dict.__getitem__: self._lookup,
             paddle.in_dynamic_mode: self._in_dynamic_mode,
@@ -300,7 +316,8 @@ class Objects(Values):
         candidates = {Traced: [Tensor], Length: [int], Pair: [tuple, list]}.get(type(x))
         if isinstance(x, Cache) and set(paddle.utils.flatten([classes])) <= {tuple, list}:
             return False
-        is_opaque = classes is None or isinstance(x, Cache | Keywords | Weight | Bound | Listed)
+        is_opaque = classes is None or isinstance(x, Cache | Keywords | Weight | Bound | Listed | Unknown)
+        is_opaque |= isinstance(x, nn.Layer) and self.is_called(x)
         answers = (
             set()
             if is_opaque

@@ -82,6 +82,12 @@ def _rearranged(name: str, x: Traced, *args: object, **kwargs: object) -> Traced
     return _result(run(getattr(Tensor, name), x, *args, **kwargs), x.formula, x.dtype)
 
 
+def _squeezed(x: Traced, axis: object = None) -> Traced:
+    axes = range(len(x.shape)) if axis is None else paddle.utils.flatten([axis])
+    _require_static([x.shape[index] for index in axes if -len(x.shape) <= index < len(x.shape)])
+    return _rearranged("squeeze", x, axis)
+
+
 def _divided(name: str, x: Traced, *args: object, **kwargs: object) -> list[Traced]:
     _require_static(args, kwargs)
     first, second = run(getattr(Tensor, name), x, *args, **kwargs)
@@ -352,13 +358,15 @@ def _named(function: str) -> Callable[[Formula], Formula]:
 
 
 _LAYOUT = ("reshape", "view", "expand", "broadcast_to", "transpose", "permute", "swapaxes", "flatten")
-_LAYOUT += ("unsqueeze", "squeeze", "tile", "repeat_interleave", "contiguous", "clone", "neg")  # type: ignore[assignment]
+_LAYOUT += ("unsqueeze", "tile", "repeat_interleave", "contiguous", "clone", "neg")  # type: ignore[assignment]
 
 OPERATIONS: dict[str, Operation] = {
     **{name: partial(_rearranged, name) for name in _LAYOUT},
     **{name: partial(_divided, name) for name in ("split", "chunk", "unbind")},
     **{name: partial(_joined, name) for name in ("concat", "cat", "stack")},
     **dict.fromkeys(("astype", "cast", "to", "type_as"), _cast),
+    "squeeze": _squeezed,
+    "scale": lambda x, scale=1.0: OPERATIONS["multiply"](x, scale),
     "reshape_": partial(_rearranged, "reshape"),
     "float": partial(_cast, dtype="float32"),
     "bool": partial(_cast, dtype="bool"),

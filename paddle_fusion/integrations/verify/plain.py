@@ -12,11 +12,10 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_fusion.integrations.forms.form import Call, Declined, Form, Signature
-from paddle_fusion.integrations.overrides import shallow_copy
 from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify import source
 from paddle_fusion.integrations.verify.case import Case, described
-from paddle_fusion.integrations.verify.guards import Guards
+from paddle_fusion.integrations.verify.guards import OF_EVERY_LAYER, PLAIN, Guards
 from paddle_fusion.integrations.verify.interpreter import Interpreter
 from paddle_fusion.integrations.verify.objects import Objects
 from paddle_fusion.integrations.verify.operations import run
@@ -33,7 +32,7 @@ from paddle_fusion.integrations.verify.symbols import (
     Traced,
     traced,
 )
-from paddle_fusion.integrations.verify.twin import ROTARY, is_projection, matrix_shape
+from paddle_fusion.integrations.verify.twin import ROTARY, detached_copy, is_projection, matrix_shape
 from paddle_fusion.integrations.verify.values import LayerIndex
 from paddle_fusion.nn.model_linears import why_not_plain
 
@@ -98,15 +97,14 @@ class _Trace(Objects):
     def _symbol(self, name: str, first: Any, second: Any) -> Any:
         is_source = name == getattr(self.form, "positions", None) and name != "position_ids"
         if name not in ("x", "attention_mask", "past_key_value") and not is_source:
-            return Argument(name, described(first))
+            return Argument(name, described(first), name in self.subject.signature.in_kwargs)
         if isinstance(first, list | tuple):
             formula = f.TABLE if is_source else f.PAST
             return Pair(Traced(runs, formula, self.dtype) for runs in zip(first, second, strict=True))
         if not isinstance(first, Tensor):
             return None if first is None else Cache()
-        if name == "attention_mask":  # a mask may have a row for each head
+        if name == "attention_mask":  # so that scores hold only what the code itself adds
             first, second = paddle.zeros_like(first), paddle.zeros_like(second)
-            second = second.expand([-1, self.form.attention.heads, -1, -1])  # type: ignore[attr-defined]
         return Traced(
             (first, second), {"x": f.INPUT, "attention_mask": f.MASK}.get(name, f.ANGLES), self.dtype
         )
@@ -129,6 +127,10 @@ class _Trace(Objects):
             raise NotPlain(
                 f"it computes {output.formula!s:.300}, or returns more, which differs from the fused form"
             )
+        called = [name for name in self.called if is_projection(self.layer._sub_layers[name])]
+        for name, due in zip(called, [x for x in matched[0].members if x in called], strict=False):
+            if name != due:  # seeded dropout in an adapter would draw other values
+                self._require_plain(name, "has another order of calls for")
         return matched
 
     def _tensors(self, result: object) -> list[Traced]:
@@ -149,6 +151,9 @@ class _Trace(Objects):
             or (name in self.form.members and bool(self.subject.part(layer)))
         )
 
+    def is_called(self, layer: nn.Layer) -> bool:
+        return layer is not self.layer and (is_projection(layer) or self._name_of(layer) == ROTARY)
+
     def _name_of(self, layer: nn.Layer) -> str | None:
         name = next((name for name, x in self.layer._sub_layers.items() if x is layer), None)
         return name if name is not None and self.guards.in_instance(self.layer, name) is layer else None
@@ -167,17 +172,22 @@ class _Trace(Objects):
         inputs, outputs = matrix_shape(layer)
         if x.shape[-1] != inputs:
             raise Raised(ValueError)
-        if x.runs[0].shape[:-1] != self.symbols["x"].runs[0].shape[:-1]:  # a form would give it another shape
-            if why_not_plain(layer):
-                raise NotPlain(f"it reshapes the input of {name}, which is no plain Linear")
-            self.guards.skip(layer)
+        if x.runs[0].shape[:-1] != self.symbols["x"].runs[0].shape[:-1]:
+            self._require_plain(name, "reshapes the input of")
         return traced([*x.shape[:-1], outputs], f.applied(name, x.formula), self.dtype)
+
+    def _require_plain(self, name: str, deed: str) -> None:
+        """A form would call the projection otherwise, which only a plain Linear cannot tell."""
+        if why_not_plain(layer := self.layer._sub_layers[name]):
+            raise NotPlain(f"it {deed} {name}, which is no plain Linear")
+        self.guards.skip(layer)
 
     def _part(self, layer: nn.Layer, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         part: Any = self.subject.part(layer)
         symbolic = part.signature.bind(tuple(args), kwargs, False)
         if symbolic is None or not isinstance(x := symbolic.x, Traced) or x.formula is None:
             raise NotPlain(f"it calls {name} in a way that is not fused")
+        self.check_defaults(part.signature.defaults, kwargs)
         call = part.signature.bind(
             tuple(self._concrete(value, x) for value in args),
             {key: self._concrete(value, x) for key, value in kwargs.items()},
@@ -214,9 +224,10 @@ class _Trace(Objects):
                 return value.runs[0]
         raise NotPlain("it changes an argument before handing it on")
 
-    def update_cache(
-        self, cache: Cache, k: Traced, v: Traced, layer_idx: object, cache_kwargs: object = None
-    ) -> tuple[Traced, ...]:
+    def update_cache(self, cache: Cache, *args: Any, **kwargs: Any) -> tuple[Traced, ...]:
+        if kwargs or len(args) not in (3, 4) or args[-1] is None:
+            raise NotPlain("it calls the cache's update in another way than (k, v, layer_idx[, a dict])")
+        k, v, layer_idx, cache_kwargs = (*args, None)[:4]
         if cache.updates or not (isinstance(layer_idx, LayerIndex) and layer_idx.owner is self.layer):
             raise NotPlain("it updates another entry of the cache than its own")
         cache.updates += 1
@@ -237,7 +248,7 @@ class _Trace(Objects):
         if not (isinstance(x, Traced) and x.dtype == self.dtype and (is_length or rest == [ids])):
             raise NotPlain(f"it calls {ROTARY} with other arguments than its positions or its length")
         given = rest[0] if is_length else self._positions(ids)
-        copy = shallow_copy(rotary)
+        copy = detached_copy(rotary)
         first, second = run(lambda *y: type(copy).forward(copy, *y), x, given)
         self.tables = [Traced(runs, f.TABLE, self.dtype) for runs in zip(first, second, strict=True)]
         return Pair(self.tables)
@@ -255,7 +266,17 @@ class _Trace(Objects):
 
 
 def require_rotary(rotary: nn.Layer, guards: Guards) -> None:
-    """A form calls it on another tensor than the layer does, so it may read only that tensor's dtype."""
+    """A form calls it on another tensor than the layer does, so it may read only that tensor's dtype.
+
+    Its settings and frequencies fix the tables' shape. Tables that it caches may grow.
+    """
+    guards.skip(rotary)
+    settings = [
+        name for name, x in vars(rotary).items() if isinstance(x, PLAIN) and name not in OF_EVERY_LAYER
+    ]
+    for name in (*settings, *rotary._buffers):
+        if "cache" not in name:
+            guards.in_instance(rotary, name)
     forward = inspect.unwrap(guards.in_class(guards.type_of(rotary), "forward"))
     node = source.definition(forward)
     x = node.args.args[1].arg if len(node.args.args) > 1 else None

@@ -97,7 +97,7 @@ class Tokens(Rows):
 
     takes_past: bool
     tables: tuple[str, int, int] | None  # "pair", "angles" or "ids"; the rank; the width
-    mask: str | None  # "dense", "padding", or a count of FlashMask's indices for each key
+    mask: str | None  # "dense", "padding", "heads", or a count of FlashMask's indices for each key
     packed: bool
     held: int = 0
     new_cache: Callable[[], Any] | None = None  # else the past is a pair
@@ -113,7 +113,7 @@ class Tokens(Rows):
         batch, length = (1, *self.shape)[-2:]
         keys = self.held + length
         ids = (np.arange(3 * batch * length).reshape(3, batch, length) ** 2 + 2) % min(keys, 13)
-        given = super().arguments(form, like) | self._mask(tensor, batch, length, keys)
+        given = super().arguments(form, like) | self._mask(tensor, batch, attention.heads, length, keys)
         given |= {"position_ids": tensor(ids[0]), "cache_position": tensor(np.arange(self.held, keys))}
         given |= {
             "use_cache": self.use_cache,
@@ -150,7 +150,7 @@ class Tokens(Rows):
     def path(self) -> Hashable:
         return self.mask, self.takes_past and (self.tables, self.packed, len(self.shape))
 
-    def _mask(self, tensor: Any, batch: int, length: int, keys: int) -> dict[str, Tensor]:
+    def _mask(self, tensor: Any, batch: int, heads: int, length: int, keys: int) -> dict[str, Tensor]:
         if self.mask is None:
             return {}
         if self.mask.isdecimal():  # two documents
@@ -160,7 +160,9 @@ class Tokens(Rows):
             indices = np.tile(np.stack(columns[self.mask], -1), [batch, 1, 1, 1])
             return {"attn_mask_startend_row_indices": tensor(indices.astype("int32"))}
         # A bias, with holes that spare the first key. It is not causal, so it shows whether the layer is.
-        bias = noise(6, batch, 1, length if self.mask == "dense" else 1, keys)
+        bias = noise(
+            6, batch, heads if self.mask == "heads" else 1, 1 if self.mask == "padding" else length, keys
+        )
         hidden = (bias < -0.7) & (np.arange(keys) > 0)
         return {"attention_mask": tensor(np.where(hidden, np.finfo("float32").min, bias))}
 
@@ -169,14 +171,14 @@ class Tokens(Rows):
         one, long = (1, 1)[-len(self.shape) :], (1, 20)[-len(self.shape) :]
         varied = partial(replace, self, optional=False)
         probes = [varied(shape=one), varied(shape=long, use_cache=False), varied(shape=(*self.shape[:-1], 1))]
-        if self.mask == "dense":
-            probes.append(varied(mask="padding"))
+        others = ("padding", "heads") if self.mask == "dense" else ()
+        probes += [replace(self, mask=mask, use_cache=x) for mask in others for x in (True, False)]
         for new_cache in attention.rule.caches if self.takes_past else ():
-            after = partial(varied, new_cache=new_cache)
-            probes += [after(use_cache=x) for x in (True, False) if new_cache]
-            if self.mask not in (None, "dense"):  # row indices do not go with a past
-                continue
             # With no mask, some layers align their causal one with the first key, where ours takes the last.
-            for shape, use_cache in product((one, self.shape), (True, False)):
-                probes.append(after(shape=shape, held=4, use_cache=use_cache, optional=not self.mask))
+            after = partial(replace, self, new_cache=new_cache, optional=bool(new_cache) or not self.mask)
+            probes += [after(use_cache=x) for x in (True, False) if new_cache]
+            if self.mask in (None, "dense"):  # row indices do not go with a past
+                for shape, use_cache in product((one, self.shape), (True, False)):
+                    probes.append(after(shape=shape, held=4, use_cache=use_cache))
+                probes += [after(mask=mask, held=4, optional=True) for mask in others]
         return list(probes)

@@ -52,8 +52,9 @@ def current_definition(function: FunctionType, code: CodeType) -> Definition:
     """The definition of `code`, the function's own, unless its file has been edited since it was loaded."""
     node, key = definition(function), (code.co_name, code.co_firstlineno)
     compiled = [x for x in _compiled(_text(function)) if (x.co_name, x.co_firstlineno) == key]
-    has_assert = any(isinstance(x, ast.Assert) for x in ast.walk(node))  # which loaders rewrite or drop
-    if not has_assert and _summary(code) not in map(_summary, compiled):
+    # A test runner rewrites assertions, under names that no source can have.
+    is_rewritten = not __debug__ or not all(map(str.isidentifier, code.co_names))
+    if not is_rewritten and _summary(code) not in map(_summary, compiled):
         raise Declined(f"the source of {function.__qualname__} has changed since it was loaded")
     return node
 

@@ -70,6 +70,7 @@ class Traced:
     runs: tuple[Tensor, Tensor]
     formula: Formula | None  # None for a mask that the code builds from constants, whose runs are exact
     dtype: paddle.dtype
+    origin: str = ""  # the step that made it
 
     @property
     def shape(self) -> list[int | Length]:
@@ -94,6 +95,11 @@ class Argument:
 
     name: str
     value: object
+    may_be_absent: bool = False  # it is one of the `**kwargs`
+
+
+class Unknown:
+    """Whether a tensor needs a gradient. Code may hold that, but not branch on it."""
 
 
 class Pair(tuple[Traced, ...]):

@@ -37,6 +37,8 @@ def is_projection(layer: nn.Layer) -> bool:
 
 def matrix_shape(projection: nn.Layer) -> list[int]:
     """[in, out], which under an adapter is that of the largest weight."""
+    if isinstance(projection, LowRankLinear):
+        return [len(projection.down), projection.up.shape[1]]
     shapes = [list(x.shape) for x in weights_in(projection).values() if x.ndim == 2]
     if not shapes:
         raise Declined(f"its {type(projection).__name__} has no matrix of weights")
@@ -59,6 +61,27 @@ class LowRankLinear(nn.Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.linear(x @ self.down, self.up, self.bias)
+
+
+def detached_copy(rotary: nn.Layer) -> nn.Layer:
+    """Whatever its forward keeps, it keeps in the copy."""
+    other = shallow_copy(rotary)
+    vars(other).pop("forward", None)
+    vars(other).update(_forward_pre_hooks=OrderedDict(), _forward_post_hooks=OrderedDict())
+    other._buffers.update({name: x.clone() for name, x in other._buffers.items() if x is not None})
+    return other
+
+
+class RandomTables(nn.Layer):
+    """Tables shaped as those of `rotary`. Real ones hardly turn some channels, which hides a difference."""
+
+    def __init__(self, rotary: nn.Layer) -> None:
+        super().__init__()
+        self.rotary = detached_copy(rotary)
+
+    def forward(self, *args: object, **kwargs: object) -> tuple[Tensor, ...]:
+        tables = self.rotary(*args, **kwargs)
+        return tuple(to_device_of(x, noise(seed, *x.shape) * 0.7) for seed, x in enumerate(tables))
 
 
 class Twin:
@@ -115,7 +138,9 @@ class Twin:
                 vars(twin).pop(name, None)
                 twin._parameters[name] = self._parameter(weight)
         for name, child in layer._sub_layers.items():
-            twin._sub_layers[name] = None if child is None else self._copy(child)
+            twin._sub_layers[name] = (
+                None if child is None else (RandomTables(child) if name == ROTARY else self._copy(child))
+            )
         return twin
 
     def _parameter(self, weight: Tensor | FrozenWeight) -> Tensor:

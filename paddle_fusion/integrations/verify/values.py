@@ -30,6 +30,7 @@ from paddle_fusion.integrations.verify.symbols import (
     NotPlain,
     Raised,
     Traced,
+    Unknown,
     traced,
 )
 
@@ -44,7 +45,7 @@ _TENSOR_OPERATORS = {
 }
 _CASTS = ("astype", "cast", "to", "type_as", "float")
 _FLAGS = ("use_cache", "output_attentions")  # each kind of call has one truth value of these
-_KEYWORD_SPELLINGS = {"dim": "axis", "input": "x", "keepdims": "keepdim"}
+_KEYWORD_SPELLINGS = {"dim": "axis", "keepdims": "keepdim"}
 
 
 @dataclass
@@ -178,7 +179,7 @@ class Values:
         if isinstance(x, Argument) and x.name in _FLAGS:
             return bool(x.value)
         x = self._used(x)
-        if isinstance(x, Length | Traced | Cache | Keywords):
+        if isinstance(x, Length | Traced | Cache | Keywords | Unknown):
             raise NotPlain(
                 f"it branches on a {'tensor' if isinstance(x, Traced) else type(x).__name__.lower()}"
             )
@@ -196,7 +197,9 @@ class Values:
                 self.conditions[x.name] = x.value
                 return x.value is None
         left, right = self._used(left), self._used(right)
-        if not any(x is None or isinstance(x, bool | type) for x in (left, right)):
+        if Unknown in (type(left), type(right)) or not any(
+            x is None or isinstance(x, bool | type) for x in (left, right)
+        ):
             raise NotPlain("it asks whether two objects are one")
         return left is right
 
@@ -240,7 +243,8 @@ class Values:
         self.operations += 1
         if name not in OPERATIONS or self.operations > MOST_OPERATIONS:
             raise NotPlain(f"it uses {name} on a tensor" if name not in OPERATIONS else "it is too long")
-        given = self._symbolic(args)
+        kwargs = dict(kwargs)
+        given = self._symbolic(args or [kwargs.pop(key) for key in ("x", "input") if key in kwargs])
         named = {
             _KEYWORD_SPELLINGS.get(key, key): self._symbolic(x) for key, x in kwargs.items() if key != "name"
         }
@@ -249,14 +253,27 @@ class Values:
         except (TypeError, AttributeError):  # the table's functions take only the usual arguments
             raise NotPlain(f"it calls {name} in a way that is not followed") from None
         if name in _CASTS:
-            self.reads_dtype = True
+            self.reads_dtype, result.origin = True, given[0].origin
         else:
-            self.steps.append(f"{name}{step_of([given, named])}")
+            self.note_step(name, [given, named], result)
         if isinstance(result, Traced) and result.formula is not None:
             self.reads_dtype |= "dtype" in named or (name == "softmax" and len(given) > 2)
             if result.dtype not in (self.dtype, paddle.float32, paddle.float64):
                 raise NotPlain(f"it rounds to {result.dtype}")
         return result
+
+    def note_step(self, name: str, arguments: object, result: Traced | list[Traced]) -> None:
+        self.steps.append(f"{name}{step_of(arguments)}")
+        for index, x in enumerate(result if isinstance(result, list) else [result]):
+            x.origin = x.origin or f"#{len(self.steps)}.{index}"
+
+    def check_defaults(self, defaults: Mapping[str, object], given: Mapping[str, object]) -> None:
+        """Where a keyword that is handed on is absent, the callee's own default takes its place."""
+        for name, x in given.items():
+            if isinstance(x, Argument) and x.may_be_absent and defaults.get(name) not in (None, False):
+                if x.value is None:
+                    raise Raised(TypeError)
+                self.conditions[x.name] = x.value
 
 
 def step_of(x: object) -> str:
@@ -267,7 +284,7 @@ def step_of(x: object) -> str:
     return (
         ""
         if is_dtype or (isinstance(x, float) and x <= HIDDEN)
-        else str(x.formula if isinstance(x, Traced) else x)
+        else str(x.origin or x.formula if isinstance(x, Traced) else x)
     )
 
 

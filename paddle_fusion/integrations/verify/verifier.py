@@ -48,6 +48,10 @@ def isolated() -> Iterator[None]:
         random.setstate(states[3])
 
 
+class _Differs(Declined):
+    """On a probe, which may be only a wrong guess at the layer's arguments."""
+
+
 class _Earlier(NamedTuple):
     key: object  # what layers must share, besides what their code reads
     guards: Guards
@@ -104,8 +108,12 @@ class Verifier:
             for name in forms[0].members:  # a form would use a bias that is added later
                 if not is_matrix(own_weight(layer, name)):
                     guards.in_instance(layer, name)
+                    if is_projection(part := layer._sub_layers.get(name, layer)) and part is not layer:
+                        guards.shape(part, "weight")
             for part in guards.skipped:
-                if not source.is_frameworks(guards.in_class(guards.type_of(part), "__call__")):
+                if not is_projection(part) and not source.is_frameworks(
+                    guards.in_class(guards.type_of(part), "__call__")
+                ):
                     raise Declined(f"{type(part).__name__} has a __call__ of its own")
         except Declined as reason:
             self._earlier.append(_Earlier(key, guards, Declined(f"{unknown}{reason}")))
@@ -195,7 +203,7 @@ class _Trial:
                 raise self._declined(str(reason)) from None
             if not probe.without:
                 self._unserved.add(kind)
-                self._exceptions += [(probe, str(reason))] * isinstance(reason, NotPlain)
+                self._exceptions += [(probe, str(reason))] * (not isinstance(reason, _Differs))
             return None
         if case not in self.proof.cases.setdefault(kind, []):
             self.proof.cases[kind].append(case)
@@ -214,8 +222,8 @@ class _Trial:
                 self._findings[key] = self.subject.traced(self.forms, probe, training)
             except (NotPlain, Raised) as reason:
                 self._findings[key] = reason
-            except Declined:
-                raise
+            except Declined as reason:
+                self._findings[key] = NotPlain(str(reason))
             except Exception as error:
                 self.errors.append(f"paddle_fusion's tracer failed: {error!r:.200}")
                 self._findings[key] = NotPlain(self.errors[-1])
@@ -246,7 +254,7 @@ class _Trial:
             except Exception as error:
                 raise Raised(error) from error
             if self.twin.is_changed():
-                raise Declined("its forward changes its own settings")
+                raise _Differs("its forward changes its own settings")
             convention, expected = _convention(result, call), _observed(result, call)
             for form in forms:
                 call = self._call(probe)[0]
@@ -254,7 +262,7 @@ class _Trial:
                 found = self._run(form, call)
                 if found and len(found) == len(expected) and all(map(self._close, found, expected)):
                     return Case(form, convention)
-        raise Declined(f"it differs from the fused form on {probe}")
+        raise _Differs(f"it differs from the fused form on {probe}")
 
     def _call(self, probe: Probe) -> tuple[Call, dict[str, object]]:
         arguments = probe.arguments(self.forms[0], self.twin.like, self.twin.layer_idx)
@@ -293,7 +301,7 @@ def _convention(result: object, call: Call) -> Convention:
     if type(result) is not tuple:
         raise Declined(f"it returns a {type(result).__name__}")
     others = (None if x is None else "tensor" if isinstance(x, Tensor) else "cache" for x in result[1:])
-    return Convention(("output", *others), extras)
+    return Convention(("output", *others), extras, list in map(type, result))
 
 
 def _observed(result: object, call: Call) -> list[np.ndarray]:
