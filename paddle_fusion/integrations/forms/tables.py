@@ -86,11 +86,14 @@ def _each_twice(tables: Sequence[Tensor], pairs: int) -> Tables:
     return cos, sin
 
 
-def by_section(layer: Layer, tables: Sequence[Tensor]) -> Tables:
-    """M-RoPE: [3, B, S, D] to [B, S, D], each run of channels from its own axis of position."""
+def sections_of(layer: Layer) -> Sequence[int]:
     config: Any = getattr(layer, "config", None)
     rope = getattr(layer, "rope_scaling", None) or getattr(config, "rope_parameters", None)
-    sections = getattr(layer, "mrope_section", None) or (rope or config.rope_scaling)["mrope_section"]
-    runs = paddle.stack(list(tables), axis=1).split(list(sections) * 2, axis=-1)
+    return getattr(layer, "mrope_section", None) or (rope or config.rope_scaling)["mrope_section"]
+
+
+def by_section(layer: Layer, tables: Sequence[Tensor]) -> Tables:
+    """M-RoPE: [3, B, S, D] to [B, S, D], each run of channels from its own axis of position."""
+    runs = paddle.stack(list(tables), axis=1).split(list(sections_of(layer)) * 2, axis=-1)
     both = paddle.concat([run[i % 3] for i, run in enumerate(runs)], axis=-1)
     return unchanged(layer, (both[0], both[1]))

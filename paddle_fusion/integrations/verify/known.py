@@ -73,6 +73,7 @@ class Walk:
     ) -> None:
         self.guards, self.is_apart = guards, is_apart
         self.settings: dict[str, list[object]] = defaultdict(list)  # the plain values that were read, by name
+        self.classes: set[type] = set()  # the libraries' classes that the code names, which are not followed
         self._live = {"training", "layer_idx", *OF_EVERY_LAYER, *live}
         self._objects: list[object] = []
         self._names: set[str] = set()
@@ -92,6 +93,15 @@ class Walk:
             for x, name in todo:
                 done.add((id(x), name, self._calls_super))
                 self._attribute(x, name)
+
+    def method(self, cls: type, name: str) -> None:
+        """Follows the globals that it uses, and not the attributes of an instance."""
+        self._method(cls, name)
+
+    def whole_class(self, cls: type) -> None:
+        bases = [base for base in cls.__mro__ if package_of(base) in LIBRARIES]
+        for name in sorted({name for base in bases for name in vars(base)} | set(_LOOKUP)):
+            self._method(cls, name)
 
     def _layer(self, layer: nn.Layer) -> None:
         cls = self.guards.type_of(layer)
@@ -173,6 +183,8 @@ class Walk:
         elif package_of(value) in LIBRARIES:
             if isinstance(value, FunctionType):
                 self._function(value)
+            elif isinstance(value, type):
+                self.classes.add(value)
         elif is_frameworks(value):  # it may wrap other code, as `paddle.no_grad()` does
             self._value(name, None if isinstance(value, type) else getattr(value, "__wrapped__", None), user)
         elif not (user and (name, package_of(value)) in source.imported_names(user)):  # a vendor's kernel
