@@ -42,11 +42,18 @@ class Engine:
         chunk_size: int = 512,
         dtype: Any = "float32",
     ) -> None:
-        checks.sizes(batch_size=batch_size, page_size=page_size, chunk_size=chunk_size)
+        checks.sizes(page_size=page_size, chunk_size=chunk_size)
+        self.spec, self._page_size, self._chunk_size = spec, page_size, chunk_size
+        self._rotaries = [RotaryEmbedding(**rope) for rope in (spec.rope, spec.window_rope) if rope]
+        self._lock = threading.Lock()
+        self._wake(weights, batch_size, cache_tokens, dtype)
+
+    def _wake(self, weights: DecoderWeights, batch_size: int, cache_tokens: int, dtype: Any) -> None:
+        checks.sizes(batch_size=batch_size)
         checks.integer("cache_tokens", cache_tokens, 2)
         dtype = checks.dtype_spelt(dtype)
         checks.choice("dtype", dtype, FLOAT_DTYPES)
-        self.spec, self.weights = spec, weights
+        spec, page_size, self.weights = self.spec, self._page_size, weights
         self.max_length = min(spec.max_length, cache_tokens)
         self._cache = PagedKVCache(
             len(weights.layers),
@@ -57,11 +64,13 @@ class Engine:
             page_size=page_size,
             place=weights.embedding.place,
         )
-        self._rotaries = [RotaryEmbedding(**rope) for rope in (spec.rope, spec.window_rope) if rope]
         self._like = to_device_of(weights.embedding, np.zeros(1, "float32")).astype(dtype)
-        self._scheduler = Scheduler(self._cache, batch_size, chunk_size)
-        self._lock = threading.Lock()
+        self._scheduler = Scheduler(self._cache, batch_size, self._chunk_size)
         self._stepper = self._read_weights()
+
+    def _sleep(self) -> None:
+        """Lets go of the weights, the KV cache and any request, until `_wake`. The rotary tables stay."""
+        del self.weights, self._cache, self._scheduler, self._stepper
 
     @property
     def pages_in_use(self) -> int:

@@ -64,6 +64,14 @@ class Request:
         checks.flag("with_scores", self.with_scores)
 
 
+class LibraryRequest(Request):
+    """A request that is decoded as PaddleX and PaddleFormers do.
+
+    The penalty and the n-grams count the padding. A ban gives the least finite logit. `top_p` is a share of
+    all tokens' probability, and not of what `top_k` has kept.
+    """
+
+
 @dataclass(eq=False)
 class Generation:
     """An answer so far. `tokens` includes the stop token.

@@ -8,7 +8,7 @@ from paddle import Tensor
 
 from paddle_fusion.engine.ngrams import NGrams
 from paddle_fusion.engine.prompt import CheckedPrompt
-from paddle_fusion.engine.request import Generation, Request
+from paddle_fusion.engine.request import Generation, LibraryRequest, Request
 from paddle_fusion.ops.sample import NO_TOKEN, Filters, seeded_draw
 
 
@@ -21,10 +21,12 @@ class Sequence:
         self.max_length = min(max_length, self.prompt_length + (request.max_new_tokens or max_length))
         self.filters = Filters(request.temperature, request.top_k, request.top_p, request.min_p).checked()
         self.penalty = float(request.repetition_penalty)
-        self.seen = set(prompt.ids[prompt.ids < vocab_size].tolist()) if self.penalty != 1 else set()
+        self.as_library = isinstance(request, LibraryRequest)
+        history = np.asarray(request.ids) if self.as_library else prompt.ids
+        self.seen = set(history[history < vocab_size].tolist()) if self.penalty != 1 else set()
         self.prompt_logits: list[np.ndarray] | None = None  # a list asks for those of every token
         self.with_scores = request.with_scores
-        self.ngrams = NGrams(request.no_repeat_ngram_size, prompt.ids.tolist())
+        self.ngrams = NGrams(request.no_repeat_ngram_size, history.tolist())
         self._stop_tokens = frozenset(request.stop_tokens)
         self._next_position = int(prompt.positions.max()) + 1
         self._seed = request.seed
@@ -33,6 +35,12 @@ class Sequence:
 
     def __len__(self) -> int:
         return self.prompt_length + len(self.generation.tokens)
+
+    @property
+    def widens_top_p(self) -> bool:
+        """Whether its `top_p` is a share of more tokens than the kernel's, which follows `top_k`."""
+        filters = self.filters
+        return self.as_library and filters.temperature > 0 and filters.top_k > 1 and filters.top_p < 1
 
     def inputs(self, start: int, stop: int, first_embedding: int) -> tuple[list[int], Tensor | None]:
         """The ids of these tokens, with -1 - i for a step's embedding i, and their own embeddings."""

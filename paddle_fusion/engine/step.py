@@ -16,7 +16,7 @@ from paddle_fusion.core.tensors import on_host
 from paddle_fusion.engine.sequence import Sequence
 from paddle_fusion.nn.paged_cache import PagedKVCache
 from paddle_fusion.ops.decoder import BoundDecoder, DecoderStep
-from paddle_fusion.ops.sample import Sample
+from paddle_fusion.ops.sample import Filters, Sample
 from paddle_fusion.rotary.embedding import RotaryEmbedding, tables_at
 
 _HISTORY_STEP = 256  # histories are padded to a multiple, so that dispatch sees few shapes
@@ -49,9 +49,11 @@ class Stepper:
             tokens, logits = outputs
             _keep_prompt_logits(sampled, logits)
             seqs = list(sampled.values())
-            if any(seq.ngrams.banned() for seq in seqs):
-                logits = _without_banned(seqs, logits)
-                tokens = Sample.run(logits, *sampling[1:3])
+            if any(seq.ngrams.banned() or seq.widens_top_p for seq in seqs):
+                values = _without_banned(seqs, logits)
+                filters = on_host([*map(_filters, seqs, values)], "float32")
+                logits = on_host(values)
+                tokens = Sample.run(logits, filters, sampling[2])
             chosen = zip(tokens.tolist(), _scores(seqs, tokens, logits), strict=True)
             last = dict(zip(seqs, chosen, strict=True))
             advanced = [seq for seq, _, stop in spans if stop == len(seq)]
@@ -104,11 +106,23 @@ class Stepper:
         return on_host(history, "int64")
 
 
-def _without_banned(seqs: list[Sequence], logits: Tensor) -> Tensor:
+def _without_banned(seqs: list[Sequence], logits: Tensor) -> np.ndarray:
     values = np.array(widen(logits).numpy())
     for own, seq in zip(values, seqs, strict=True):
-        own[[token for token in seq.ngrams.banned() if 0 <= token < len(own)]] = -np.inf
-    return on_host(values)
+        banned = [token for token in seq.ngrams.banned() if 0 <= token < len(own)]
+        own[banned] = np.finfo(own.dtype).min if seq.as_library else -np.inf
+    return values
+
+
+def _filters(seq: Sequence, logits: np.ndarray) -> Filters:
+    """With `top_p` as a share of what `top_k` keeps."""
+    temperature, top_k, top_p, _ = seq.filters
+    if not seq.widens_top_p or top_k >= len(logits):
+        return seq.filters
+    with np.errstate(all="ignore"):  # the kernel reports a NaN
+        weights = np.exp((logits - logits.max()) / temperature)
+        kept = weights[logits >= np.partition(logits, -top_k)[-top_k]].sum() / weights.sum()
+    return seq.filters._replace(top_p=min(1.0, top_p / kept))
 
 
 def _joined(embeddings: list[Tensor]) -> Tensor | None:

@@ -24,6 +24,8 @@ from paddle_fusion.integrations.forms.masks import (
     mask_of,
     mask_of_row_indices,
 )
+from paddle_fusion.integrations.generation.decoder import MAX_TOKENS
+from paddle_fusion.integrations.generation.path import Path
 from paddle_fusion.integrations.generation.rule import Generate
 from paddle_fusion.integrations.plan import Plan, Rule
 from paddle_fusion.integrations.recognition import AnyAttention
@@ -124,12 +126,24 @@ class _Attention(DecoderAttention):
 ATTENTION = AnyAttention(_Attention)
 
 
+# Their `generate` does not recognise their forward's output as one that holds a cache.
+_DROP_THE_CACHE = ("Ernie4_5ForCausalLM", "Qwen2_5_VL", "Qwen3VL", "PaddleOCRVL")
+
+
 def _traps(model: Layer) -> list[str]:
     name = type(model).__name__
     note = f"{name}.generate drops its KV cache, so every new token reads the whole prompt again."
     if name == "Ernie4_5ForCausalLM":
         return [f"{note} Pass it past_key_values=DynamicCache()."]
-    return [note] * name.startswith(("Qwen2_5_VL", "PaddleOCRVL"))
+    return [note] * name.startswith(_DROP_THE_CACHE)
+
+
+def _cache_limit(path: Path) -> int:
+    """Once the cache has dropped a key, the mask's first columns are laid over the last keys."""
+    if type(path.outer[""]).__name__.startswith(_DROP_THE_CACHE):
+        return MAX_TOKENS
+    entries = DynamicCache(config=path.stack.config).layers
+    return min([MAX_TOKENS, *(x.sliding_window + 1 for x in entries if getattr(x, "sliding_window", None))])
 
 
 class _LoRAModel:
@@ -149,5 +163,5 @@ def rule_for(x: Any, class_name: str) -> Rule | None:
     if class_name == "LoRAModel":
         return _LoRAModel()
     if class_name == "GenerationMixin" and "lm_head" in x._sub_layers:
-        return Generate(_traps, Head(transposed=True))
+        return Generate(_traps, cache_limit=_cache_limit)
     return Head(transposed=True) if class_name == "LMHead" else None

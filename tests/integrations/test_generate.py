@@ -1,6 +1,9 @@
 """A patched model's `generate` runs on the engine, and returns what the library's own loop does."""
 
 import copy
+import gc
+import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 
@@ -9,6 +12,8 @@ import paddle
 import pytest
 
 import paddle_fusion as pf
+from paddle_fusion.engine import Engine
+from paddle_fusion.engine.step import Stepper
 from tests.integrations import tiny
 from tests.integrations.test_logits import BATCH, CASES, VARIANTS, name_of
 from tests.integrations.tiny import build, patched, prompts
@@ -103,7 +108,7 @@ def test_no_repeated_ngram(family, size):
 
 
 @pytest.mark.parametrize("family", [tiny.ocr_vl, tiny.formers_llama])
-def test_the_penalty_is_that_of_the_layer_path(family):
+def test_the_penalty_is_that_of_the_librarys_loop(family):
     model, inputs = patched(build(family)), prompts(family)
     expected, _ = tiny.generate(model, inputs, max_new_tokens=12, repetition_penalty=5.0)
     ids, _, steps = run(model, inputs, max_new_tokens=12, repetition_penalty=5.0)
@@ -141,12 +146,12 @@ def test_a_streamer_gets_each_column():
     [{"decode_strategy": "beam_search", "num_beams": 2}, {"min_new_tokens": 3}, {"forced_eos_token_id": 9}],
     ids=str,
 )
-def test_options_that_the_engine_lacks_take_the_layer_path(options):
+def test_options_that_the_engine_lacks_take_the_librarys_loop(options):
     assert_same_when_patched(build(tiny.qwen2), prompts(tiny.qwen2), False, **options)
 
 
 @pytest.mark.parametrize("hidden", [slice(1, 2), slice(-2, None)], ids=["hole", "right"])
-def test_other_padding_takes_the_layer_path(hidden):
+def test_other_padding_takes_the_librarys_loop(hidden):
     inputs = prompts(tiny.formers_llama)
     inputs["attention_mask"][:, hidden] = 0
     assert_same_when_patched(build(tiny.formers_llama), inputs, False)
@@ -166,47 +171,7 @@ def test_a_hook_fires_for_every_token_and_the_report_says_so(path):
     hook.remove()
 
 
-def scaled(layer, forward_of):
-    base = type(layer)
-    layer.__class__ = type(base.__name__, (base,), {"forward": forward_of(base.forward)})
-
-
-def capped_logits(model):
-    def forward_of(stock):
-        def forward(self, input_ids=None, attention_mask=None, position_ids=None, **options):
-            out = stock(self, input_ids, attention_mask=attention_mask, position_ids=position_ids, **options)
-            return type(out)(logits=paddle.tanh(out.logits / 30) * 30, past_key_values=out.past_key_values)
-
-        return forward
-
-    scaled(model, forward_of)
-
-
-def scaled_embedding(model):
-    scaled(model.model.embed_tokens, lambda stock: lambda self, ids: stock(self, ids) * 3)
-
-
-def other_frequencies(model):
-    model.model.rotary_emb.inv_freq[-1] *= 1.1
-
-
-def bidirectional(model):
-    model.model._prepare_decoder_attention_mask = lambda *a, **k: paddle.zeros([1, 1, 1, 1])
-
-
-@pytest.mark.parametrize("deviate", [capped_logits, scaled_embedding, other_frequencies, bidirectional])
-@pytest.mark.parametrize("after_patching", [False, True])
-def test_a_model_that_deviates_between_its_blocks_keeps_its_answer(deviate, after_patching):
-    stock, model, inputs = build(tiny.formers_llama), build(tiny.formers_llama), prompts(tiny.formers_llama)
-    deviate(stock)
-    deviate(patched(model) if after_patching else model)
-    assert after_patching or "generate takes the layer path" in str(pf.patch(model))
-    found = run(model, inputs)
-    assert_same(found, run(stock, inputs))
-    assert found[2] == 0
-
-
-def test_a_window_that_no_probe_reaches_is_read_from_the_mask():
+def test_a_sliding_window():
     options = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
     family, inputs = tiny.formers_qwen2, prompts(tiny.formers_qwen2, (((10, 12),), ((2, 2),)))
     assert inputs["input_ids"].shape[1] == 39
@@ -231,7 +196,7 @@ def test_written_weights_and_copies_are_followed(family, dtypes):
     assert_same(run(twin, inputs), before)
 
 
-def test_lora_takes_the_layer_path():
+def test_lora_takes_the_librarys_loop():
     peft = import_module("paddleformers.peft")
     wrapped = peft.LoRAModel(build(tiny.formers_llama), peft.LoRAConfig(target_modules=[".*o_proj"], r=2))
     wrapped.eval()
@@ -249,3 +214,49 @@ def test_two_threads_share_a_model():
         answers = pool.map(lambda x: model.generate(x, max_new_tokens=6), inputs)
         for found, wanted in zip(answers, expected, strict=True):
             assert_same(found, wanted)
+
+
+def test_phi3():
+    assert_same_when_patched(build(tiny.formers_phi3), prompts(tiny.formers_phi3, BATCH))
+
+
+@pytest.mark.parametrize("family", [tiny.qwen2, tiny.formers_llama])
+def test_field_106_a_float64_model(family):
+    model = build(family)
+    model.to(dtype="float64")
+    paddle.set_default_dtype("float64")  # the libraries keep their scores in it
+    try:
+        assert_same_when_patched(model, prompts(family), False)
+    finally:
+        paddle.set_default_dtype("float32")
+
+
+def test_one_engine_is_kept_and_holds_no_cache_or_weight_while_idle(monkeypatch):
+    engines, held, build_engine, step = [], [], Engine.__init__, Stepper.run
+
+    def watched(self, counts):
+        held.extend(map(weakref.ref, (self._cache, engines[-1].weights.head)))
+        return step(self, counts)
+
+    monkeypatch.setattr(Engine, "__init__", lambda x, *a, **k: engines.append(x) or build_engine(x, *a, **k))
+    monkeypatch.setattr(Stepper, "run", watched)
+    stock, model = build(tiny.formers_llama), patched(build(tiny.formers_llama))
+    for rows, tokens in ((BATCH[:1], 2), (BATCH, 70)):
+        inputs = prompts(tiny.formers_llama, rows)
+        assert_same(run(model, inputs, max_new_tokens=tokens), run(stock, inputs, max_new_tokens=tokens))
+        for x in (stock, model):
+            x.lm_head.weight = x.create_parameter([128, 64])
+            x.lm_head.weight.set_value(x.model.embed_tokens.weight * tokens)
+    assert len(engines) == 1 and held and not any(ref() for ref in held)
+    engine = weakref.ref(engines.pop())
+    pf.unpatch(model)
+    gc.collect()
+    assert engine() is None
+
+
+def test_a_pickled_model_runs_on_an_engine_of_its_own():
+    model, inputs = patched(build(tiny.qwen2)), prompts(tiny.qwen2)
+    expected = run(model, inputs)
+    found = run(pickle.loads(pickle.dumps(model)), inputs)
+    assert_same(found, expected)
+    assert found[2] == expected[2] > 0

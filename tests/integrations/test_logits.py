@@ -214,15 +214,14 @@ def test_the_repetition_penalty_reaches_generate(family):
 
 @pytest.mark.parametrize("family", [tiny.qwen2, tiny.formers_llama])
 @pytest.mark.parametrize("strategy", [{}, {"decode_strategy": "beam_search", "num_beams": 2}], ids=str)
-def test_the_penalty_does_not_count_padding(family, strategy):
-    model = patched(build(family))
-
-    def first_token(ids, mask):
+def test_the_penalty_counts_padding_as_in_stock(family, strategy):
+    def first_token(model, ids, mask):
         inputs = {"input_ids": paddle.to_tensor([ids]), "attention_mask": paddle.to_tensor([mask])}
         return generate(model, inputs, max_new_tokens=1, repetition_penalty=50.0, **strategy)[0].item()
 
-    token = first_token([3, 4], [1, 1])
-    assert first_token([token, 3, 4], [0, 1, 1]) == token
+    token = first_token(build(family), [3, 4], [1, 1])
+    padded = [token, 3, 4], [0, 1, 1]
+    assert first_token(patched(build(family)), *padded) == first_token(build(family), *padded) != token
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

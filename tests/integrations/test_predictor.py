@@ -241,6 +241,39 @@ def test_a_bad_crop_fails_as_in_stock(folder, bad):
     assert outcome() == stock and len(stock[0]) == 3
 
 
+def test_our_own_error_is_raised(folder, monkeypatch):
+    from paddle_fusion.integrations.paddlex import crops
+
+    held, _ = predictor(folder)
+    pf.patch(held)
+    pack = crops._prompts_of_pack
+    monkeypatch.setattr(crops, "_prompts_of_pack", lambda *x: pack(*x) if len(x[2]) == 1 else 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        texts(held)
+
+
+@pytest.mark.parametrize("after_patching", [False, True])
+@pytest.mark.parametrize("part", ["process", "generate", "tower"])
+def test_code_that_is_not_known_sees_one_crop_at_a_time(folder, part, after_patching, monkeypatch):
+    held, _ = predictor(folder)
+    owner, name, changed = {
+        "process": (held, "process", lambda x: x | {"result": [x["result"][0][::-1]]}),
+        "generate": (held.infer, "generate", lambda x: (x[0][:, ::2], x[1])),
+        "tower": (held.infer.visual.vision_model.embeddings, "forward", lambda x: x - 9 * x.mean(1)),
+    }[part]
+    plain, method = texts(held), getattr(type(owner), name)
+    with monkeypatch.context() as context:
+        context.setattr(type(owner), name, lambda *a, **k: changed(method(*a, **k)))
+        stock = texts(held)
+    if after_patching:
+        pf.patch(held)
+    monkeypatch.setattr(type(owner), name, lambda *a, **k: changed(method(*a, **k)))
+    if not after_patching:
+        pf.patch(held)
+    assert texts(held) == stock != plain
+    assert part == "process" or texts(held, repetition_penalty=5.0) != stock
+
+
 def test_queued_pages_share_the_engine(folder):
     held, _ = paddleocr(folder)
     layout = held.paddlex_pipeline._pipeline.layout_det_model = Layout(3)

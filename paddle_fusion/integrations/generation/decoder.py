@@ -1,148 +1,263 @@
-"""A patched model's decoder as a `DecoderSpec` and weights, which stay the model's own."""
+"""A known model's decoder as a `DecoderSpec` and weights, which stay the model's own.
+
+What is said here of the libraries comes from reading the classes that verify/known.json records. A setting is
+taken from where their code takes it, which is often the layer and not its config.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from paddle.nn import Layer
+import numpy as np
+import paddle
+from paddle import Tensor, nn
 
-from paddle_fusion.core.tensors import dtype_name
-from paddle_fusion.engine import DecoderSpec, DecoderWeights, Engine, LayerWeights
+from paddle_fusion.core.tensors import FLOAT_DTYPES, dtype_name
+from paddle_fusion.engine import DecoderSpec, DecoderWeights, LayerWeights
+from paddle_fusion.integrations.forms import tables
 from paddle_fusion.integrations.forms.block import FusedBlock
 from paddle_fusion.integrations.forms.experts import FusedExperts
 from paddle_fusion.integrations.forms.form import Declined
-from paddle_fusion.integrations.forms.linears import FusedHead
 from paddle_fusion.integrations.forms.norms import FusedNorm
-from paddle_fusion.integrations.generation.rehearsal import MAX_TOKENS, Rehearsal
-from paddle_fusion.integrations.generation.stack import embedding_table, stack_path, sublayer
+from paddle_fusion.integrations.generation.path import Path
 from paddle_fusion.integrations.overrides import is_hooked
+from paddle_fusion.integrations.plan import decline_if_parallel
 from paddle_fusion.integrations.serving import FusedForward, fused_forward
-from paddle_fusion.integrations.verify.case import Verified
+from paddle_fusion.integrations.verify.case import Proof
+from paddle_fusion.integrations.verify.source import package_of
 from paddle_fusion.nn import FusedLinear
 from paddle_fusion.nn.frozen import FrozenWeight
 from paddle_fusion.nn.model_linears import merged_operands, why_not_plain
-from paddle_fusion.nn.packed import weight_of
+from paddle_fusion.nn.packed import frozen_weights, weight_of
 from paddle_fusion.ops.linear import GATED
 from paddle_fusion.rotary.config import read_config
+from paddle_fusion.rotary.embedding import RotaryEmbedding
+
+MAX_TOKENS = 32768  # in a prompt and its answer, and in the cache
+Fused = Callable[[nn.Layer], FusedForward | None]
+
+
+class _Shape(NamedTuple):
+    """What all blocks must share, on every kind of call."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    norm_eps: float
+    scale: float
+    grouped_qkv: bool
+    interleaved: bool
 
 
 @dataclass(frozen=True)
 class ModelDecoder:
-    """It is read anew for each call, so it is never stale."""
+    """It is read for each call, since weights, hooks and the values in buffers have no guards."""
 
-    model: Layer
-    path: str  # of the stack
+    path: Path
     spec: DecoderSpec
     blocks: list[FusedBlock]
     norm: FusedNorm
-    head: FusedHead | None  # None for a Linear
 
     @classmethod
-    def read(
-        cls,
-        model: Layer,
-        head: FusedHead | None,
-        use_cache: bool = True,
-        fused: Callable[[Layer], FusedForward | None] = fused_forward,
-    ) -> ModelDecoder:
-        """Raises `Declined` if the engine would not give the model's own answer."""
-        path = stack_path(model)
-        stack = sublayer(model, path)
-        _require_plain_layers(model, path, head)
-        *blocks, norm = (_fused_part(path, *part, fused) for part in _parts(stack))
-        if not isinstance(norm.form, FusedNorm) or not all(isinstance(x.form, FusedBlock) for x in blocks):
-            raise Declined(f"{path} is not pre-norm blocks and then a norm")
+    def read(cls, path: Path, length: int, fused: Fused = fused_forward) -> ModelDecoder:
+        """Raises `Declined` if the engine would not give the model's own answer, up to `length` tokens."""
+        model, stack, table = path.outer[""], path.stack, _embedding_table(path.stack)
+        _require_plain_layers(path)
+        _require_plain_settings(path, table)
+        proofs, norm = block_proofs(path, fused), _proof(f"{path.name}.norm", stack.norm, fused).form
+        if not isinstance(norm, FusedNorm):
+            raise Declined(f"{path.name} does not end in a norm")
+        distinct = {id(proof): proof for proof in proofs}.values()
+        shapes = {shape for proof in distinct for shape in _shapes(stack, proof, norm)}
+        if len(shapes) != 1:
+            raise Declined("its blocks differ from each other, or from call to call")
+        shape = shapes.pop()._asdict()
+        rope = _rope(stack, proofs, length) | {"interleaved": shape.pop("interleaved")}
+        padding_id, scale = stack.embed_tokens._padding_idx, getattr(stack.embed_tokens, "embed_scale", None)
+        is_gemma = type(model).__name__ == "Gemma3ForCausalLM"
         try:
-            rope = read_config(stack.config, "full_attention")
-        except (AttributeError, TypeError, ValueError) as error:
-            raise Declined(f"its rotary settings cannot be read: {error}") from error
-        rehearsal = Rehearsal(model, path, blocks, rope)
-        forms, windows = zip(*rehearsal.run(use_cache), strict=True)
-        settings = [_settings_of(form, norm.form) for form in forms]
-        if settings.count(settings[0]) != len(settings):
-            raise Declined("its blocks differ from each other")
-        spec = DecoderSpec(
-            hidden_size=rehearsal.table.shape[1],
-            max_length=rehearsal.max_length,
-            rope=rope | {"interleaved": settings[0].pop("interleaved")},
-            windows=windows,
-            padding_id=rehearsal.padding_id,
-            embedding_scale=rehearsal.embedding_scale,
-            logit_softcap=rehearsal.logit_softcap,
-            **settings[0],
-        )
-        return cls(model, path, spec, list(forms), norm.form, head)
+            spec = DecoderSpec(
+                hidden_size=table.shape[1],
+                max_length=MAX_TOKENS,
+                rope=rope,
+                windows=[_window(stack, block) for block in stack.layers],
+                padding_id=None if padding_id is None else padding_id % len(table),
+                embedding_scale=1.0 if scale is None else scale.astype(table.dtype).astype("float32").item(),
+                logit_softcap=model.config.final_logit_softcapping if is_gemma else None,
+                last_norm_eps=norm.eps,
+                weight_offset=norm.offset,
+                **shape,
+            )
+        except ValueError as error:
+            raise Declined(str(error)) from error
+        return cls(path, spec, [proof.form for proof in proofs], norm)
 
-    def engine(self, batch_size: int, cache_tokens: int = MAX_TOKENS) -> Engine:
-        stack = sublayer(self.model, self.path)
-        table = embedding_table(stack)
+    def weights(self) -> DecoderWeights:
+        stack, layer = self.path.stack, self.path.outer["lm_head"]
+        table, weight, bias = _embedding_table(stack), weight_of(layer), layer._parameters.get("bias")
         layers = [_layer_weights(*block) for block in zip(stack.layers, self.blocks, strict=True)]
-        head = self._head()
+        is_transposed = getattr(layer, "transpose_y", type(layer).__name__ == "LMHead")
+        if is_transposed and not isinstance(weight, FrozenWeight):  # packing is quicker than a copy
+            head = FusedLinear(weight.detach().T, bias, weight_dtype=dtype_name(weight))
+        else:
+            head = FusedLinear(weight, bias)
         if head.out_features > len(table):
             raise Declined("its head has more tokens than its embedding")
-        weights = DecoderWeights(table, layers, self.norm.operands(stack.norm)[0], head)
-        return Engine(self.spec, weights, batch_size=batch_size, cache_tokens=cache_tokens, dtype=table.dtype)
-
-    def _head(self) -> FusedLinear:
-        head = self.model.lm_head
-        weight, bias = weight_of(head), head._parameters.get("bias")
-        if self.head and self.head.transposed and not isinstance(weight, FrozenWeight):
-            return FusedLinear(
-                weight.detach().T, bias, weight_dtype=dtype_name(weight)
-            )  # quicker than a copy
-        return FusedLinear(weight, bias)
+        return DecoderWeights(table, layers, self.norm.operands(stack.norm).weight, head)
 
 
-def _parts(stack: Layer) -> list[tuple[str, Layer]]:
-    return [
-        *((f"layers.{name}", block) for name, block in stack.layers.named_children()),
-        ("norm", stack.norm),
-    ]
+def block_proofs(path: Path, fused: Fused = fused_forward) -> list[Proof]:
+    blocks = enumerate(path.stack.layers)
+    proofs = [_proof(f"{path.name}.layers.{index}", block, fused) for index, block in blocks]
+    if not proofs or not all(isinstance(x.form, FusedBlock) for x in proofs):
+        raise Declined(f"{path.name}.layers are not pre-norm blocks")
+    return proofs
 
 
-def _fused_part(path: str, name: str, layer: Layer, fused: Callable[[Layer], Any]) -> Verified:
+def _proof(name: str, layer: nn.Layer, fused: Fused) -> Proof:
     if (forward := fused(layer)) is None or (verified := forward.verified(layer)) is None:
-        raise Declined(f"{path}.{name} is not fused")
-    return verified
+        raise Declined(f"{name} is not fused")
+    if not verified.proof.is_known:
+        raise Declined(f"{name} is not known code")
+    return verified.proof
 
 
-def _require_plain_layers(model: Layer, path: str, head: FusedHead | None) -> None:
+def _embedding_table(stack: nn.Layer) -> Tensor:
+    if not isinstance(stack.embed_tokens, nn.Embedding):
+        raise Declined("its embed_tokens is not an Embedding")
+    tied = frozen_weights(stack.embed_tokens).get("weight")
+    return stack.embed_tokens.weight.detach() if tied is None else tied.for_reading()
+
+
+def has_plain_head(path: Path) -> bool:
+    head = path.outer["lm_head"]
+    if isinstance(head, nn.Linear):
+        return not why_not_plain(head)
+    if type(head).__name__ == "LMHead":  # PaddleFormers', which may leave the product to the loss
+        return not head.config.get("use_fused_head_and_loss_fn", False)
+    return type(head).__name__ == "Qwen2LMHead"
+
+
+def _require_plain_layers(path: Path) -> None:
     """The engine would skip their hooks and adapters."""
-    for name, layer in model.named_sublayers(include_self=True):
-        inside = name == "lm_head" or f"{name}.".startswith(f"{path}.")
-        if (inside or not name or path.startswith(f"{name}.")) and is_hooked(layer):
+    for name, layer in (*path.outer.items(), *path.stack.named_sublayers(path.name)):
+        if is_hooked(layer):
             raise Declined(f"{name or 'the model'} has a hook or a forward of its own")
-        if inside and any("lora" in key for key in (*layer._parameters, type(layer).__name__.lower())):
+        if "lora_A" in layer._parameters:
             raise Declined(f"{name} has a LoRA adapter")
-    if head is None and (reason := why_not_plain(model.lm_head)):
-        raise Declined(f"lm_head is not fused: {reason}")
+    if not has_plain_head(path):
+        raise Declined("lm_head is not a plain linear layer")
 
 
-def _settings_of(block: FusedBlock, last_norm: FusedNorm) -> dict[str, Any]:
+def _require_plain_settings(path: Path, table: Tensor) -> None:
+    stack, config = path.stack, path.stack.config
+    decline_if_parallel(stack)
+    lacking = {
+        f"{dtype_name(table)} weights": dtype_name(table) not in FLOAT_DTYPES,
+        "is_encoder_decoder": path.outer[""].config.is_encoder_decoder,
+        "an embedding's max_norm": getattr(stack.embed_tokens, "_max_norm", None),
+        "a num_hidden_layers that is not its number of blocks": config.num_hidden_layers != len(stack.layers),
+        "apply_rope_fusion": getattr(config, "apply_rope_fusion", False),  # the blocks then get no tables
+        # With this, PaddleX's Qwen2 unmasks the padding once it decodes.
+        "use_flash_attention": type(stack).__name__ == "Qwen2Model"
+        and package_of(type(stack)) == "paddlex"
+        and config.use_flash_attention,
+    }
+    for name in filter(lacking.get, lacking):
+        raise Declined(f"the engine lacks {name}")
+
+
+def _shapes(stack: nn.Layer, proof: Proof, last_norm: FusedNorm) -> set[_Shape]:
+    """A stack gives its blocks a dense mask. PaddleFormers' gives none if it can, unless it is "eager"."""
+    forms: list[tuple[object, Any]] = [(getattr(probe, "mask", None), form) for probe, form in proof.probes]
+    masked, unmasked = ({id(x): x for mask, x in forms if mask == kind} for kind in ("dense", None))
+    if package_of(type(stack)) != "paddleformers" or stack.config._attn_implementation == "eager":
+        unmasked = {}
+    elif not unmasked or not all(form.attention.causal for form in unmasked.values()):
+        raise Declined("its blocks are not fused as causal attention where they get no mask")
+    if not masked:
+        raise Declined("its blocks are not fused where they get a mask")
+    return {_shape(form, last_norm) for form in (masked | unmasked).values()}
+
+
+def _shape(block: FusedBlock, last_norm: FusedNorm) -> _Shape:
     attention = block.attention
     norms = *(x.form for x in block.norms.values()), attention.norm or block.attention_norm.form
-    if len({x.eps for x in norms}) > 1 or {(x.centred, x.offset) for x in (*norms, last_norm)} != {
-        (False, last_norm.offset)
-    }:
+    kinds = {(x.centred, x.offset) for x in (*norms, last_norm)}
+    if len({x.eps for x in norms}) > 1 or kinds != {(False, last_norm.offset)}:
         raise Declined("its norms are not RMSNorms of one kind")
     if block.mlp.activation not in GATED or attention.groups not in (1, attention.kv_heads):
         raise Declined("its blocks are of a kind that the engine lacks")
-    return {
-        "num_heads": attention.heads,
-        "num_kv_heads": attention.kv_heads,
-        "head_dim": attention.head_dim,
-        "norm_eps": norms[0].eps,
-        "last_norm_eps": last_norm.eps,
-        "weight_offset": last_norm.offset,
-        "scale": attention.scale,
-        "grouped_qkv": attention.groups > 1,
-        "interleaved": attention.rule.interleaved,
-    }
+    sizes = attention.heads, attention.kv_heads, attention.head_dim
+    scale = attention.head_dim**-0.5 if attention.scale is None else attention.scale
+    return _Shape(
+        *sizes, norms[0].eps, float(np.float32(scale)), attention.groups > 1, attention.rule.interleaved
+    )
 
 
-def _layer_weights(block: Layer, form: FusedBlock) -> LayerWeights:
+def _window(stack: nn.Layer, block: nn.Layer) -> int | None:
+    """Only PaddleFormers' stacks have `has_sliding_layers`. In Qwen3-MoE every block then slides."""
+    kind = getattr(block, "attention_type", "sliding_attention")
+    slides = getattr(stack, "has_sliding_layers", False) and kind == "sliding_attention"
+    size = (stack.config.sliding_window or 0) if slides else 0
+    return size - 1 if size > 0 else None
+
+
+def _rope(stack: nn.Layer, proofs: list[Proof], length: int) -> dict[str, Any]:
+    """The config's settings, provided that every rotary layer holds what they describe."""
+    try:
+        rope = read_config(stack.config, "full_attention")
+        ours = RotaryEmbedding(**rope)
+    except (TypeError, ValueError) as error:
+        raise Declined(f"its rotary settings cannot be read: {error}") from error
+    axes = {name: x for name, x in rope["scaling"].items() if name.startswith("mrope") and x}
+    rotaries = {}
+    for block, proof in zip(stack.layers, proofs, strict=True):
+        attention = block._sub_layers[proof.form.attention_name]
+        holder = attention if proof.form.positions == "position_ids" else stack
+        rotaries[rotary := holder._sub_layers.get("rotary_emb")] = None
+        by_section = any(form.attention.rule.tables is tables.by_section for _, form in proof.probes)
+        sections = tables.sections_of(attention) if by_section else getattr(rotary, "mrope_section", None)
+        held = {
+            "mrope_section": list(sections or ()),
+            "mrope_interleaved": hasattr(rotary, "apply_interleaved_mrope"),
+        }
+        if {name: x for name, x in held.items() if x} != axes:
+            raise Declined("its axes of position are not those that its config describes")
+    _require_tables(list(rotaries), ours, length)
+    return rope
+
+
+def _require_tables(rotaries: list[Any], ours: RotaryEmbedding, length: int) -> None:
+    """Each gives cos and sin of position * inv_freq, times attention_scaling. PaddleX's Qwen2 keeps them."""
+    kinds = {getattr(x, "rope_type", "") for x in rotaries}
+    if ours.depends_on_length or any("dynamic" in kind or kind == "longrope" for kind in kinds):
+        raise Declined("its rotary frequencies depend on the longest row of a batch")
+    frequencies, magnitude = ours._spectrum.frequencies, ours._spectrum.magnitude
+    kept = [x for x in rotaries if type(x).__name__ == "Qwen2RotaryEmbedding" and hasattr(x, "cos_cached")]
+    computing = [x for x in rotaries if x not in kept or length > x.max_seq_len_cached]
+    same = all(abs(getattr(x, "attention_scaling", 1.0) / magnitude - 1) < 1e-6 for x in rotaries)
+    same &= all(_holds(getattr(x, "inv_freq", None), frequencies, 5e-6 * frequencies) for x in computing)
+    if kept:
+        count = min(length, *(x.max_seq_len_cached for x in kept))
+        angles = np.outer(np.arange(count), np.tile(frequencies, 2))[None, :, None]
+        error = np.float32(1e-6 * (1 + angles) + paddle.finfo(kept[0].cos_cached.dtype).eps)
+        for name, values in (("cos_cached", np.cos(angles)), ("sin_cached", np.sin(angles))):
+            values = values.astype("float32")
+            same &= all(_holds(getattr(x, name)[:, :count].clone(), values, error) for x in kept)
+    if not same:
+        raise Declined("its rotary tables are not those that its config describes")
+
+
+def _holds(x: Tensor | None, values: np.ndarray, error: np.ndarray) -> bool:
+    if x is None or tuple(x.shape) != values.shape:
+        return False
+    return bool((np.abs(x.astype("float32").numpy() - values) <= error).all())
+
+
+def _layer_weights(block: nn.Layer, form: FusedBlock) -> LayerWeights:
     attention, mlp = block._sub_layers[form.attention_name], block._sub_layers[form.mlp_name]
     projections, output = form.attention.inputs, form.attention.output
     parts: dict[str, Any] = {name: norm.operands(block).weight for name, norm in form.norms.items()}
@@ -159,7 +274,7 @@ def _layer_weights(block: Layer, form: FusedBlock) -> LayerWeights:
     return LayerWeights(qkv=qkv, out=out, **parts)
 
 
-def _sharing(linears: list[Layer], activation: str | None = None) -> FusedLinear:
+def _sharing(linears: list[nn.Layer], activation: str | None = None) -> FusedLinear:
     if merged_operands(linears, activation) is None:
         raise Declined("one of its projections is not a plain Linear")
     return FusedLinear.from_linear(*linears, activation=activation)

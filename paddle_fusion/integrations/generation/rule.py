@@ -1,132 +1,189 @@
-"""The rule for `generate`, and what then runs a search: the engine where it can, and else the layers."""
+"""The rule for `generate`, and what runs a search: the engine where it can, and else the library's loop."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import tee
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from typing import Any
 
 import paddle
 from paddle.nn import Layer
 
-from paddle_fusion.engine import Engine, Generation
+from paddle_fusion.engine import Engine, Generation, Request
 from paddle_fusion.integrations.forms.form import Declined
-from paddle_fusion.integrations.forms.linears import FusedHead, Head
-from paddle_fusion.integrations.generation.decoder import ModelDecoder
-from paddle_fusion.integrations.generation.rehearsal import MAX_TOKENS
-from paddle_fusion.integrations.generation.search import SEARCHES, Search
-from paddle_fusion.integrations.generation.stack import Prompt, prompts_of
-from paddle_fusion.integrations.overrides import installed
+from paddle_fusion.integrations.forms.past import growing_in_place
+from paddle_fusion.integrations.generation.decoder import (
+    MAX_TOKENS,
+    ModelDecoder,
+    block_proofs,
+    has_plain_head,
+)
+from paddle_fusion.integrations.generation.path import LOOPS, Known, Path, known_path
+from paddle_fusion.integrations.generation.prompts import Inputs, PromptReader, batch_by_batch
+from paddle_fusion.integrations.generation.search import Sampling, Search
+from paddle_fusion.integrations.overrides import installed, with_forward, with_replaced
 from paddle_fusion.integrations.plan import Plan, decline_if_parallel
-from paddle_fusion.nn.penalty import RepetitionPenalty
-
-# (the model, its stack's path, batches of its inputs) -> a prompt for each row, made as it is needed
-PromptReader = Callable[[Layer, str, Iterable[Mapping[str, Any]]], Iterator[Prompt]]
+from paddle_fusion.integrations.verify.source import package_of
 
 _MAX_ROWS, _PAGE = 64, 64
-_LAYER_PATH = (
-    "generate leaves the engine for the layer path with beams, logits processors or stopping criteria of "
+_LIBRARYS_LOOP = (
+    "generate leaves the engine for the library's loop with beams, logits processors or stopping criteria of "
     "your own, a past, padding that is not on the left, hooks on the decoder, or LoRA."
 )
 
+# A predictor's `process` passes no sampling option on to `generate`, so they go round it.
+_sampling: ContextVar[Sampling | None] = ContextVar("sampling", default=None)
+_deferred: ContextVar[bool] = ContextVar("deferred", default=False)
 
-def _batch_by_batch(model: Layer, path: str, batches: Iterable[Mapping[str, Any]]) -> Iterator[Prompt]:
-    for inputs in batches:
-        yield from prompts_of(model, path, inputs)
+
+@contextmanager
+def predicting(sampling: Sampling, deferred: bool = False) -> Iterator[None]:
+    """In it `generate` obeys `sampling`. If `deferred`, it returns its `Search` in place of the result."""
+    tokens = _sampling.set(sampling), _deferred.set(deferred)
+    try:
+        yield
+    finally:
+        _sampling.reset(tokens[0])
+        _deferred.reset(tokens[1])
+
+
+def _no_limit(path: Path) -> int:
+    return MAX_TOKENS
 
 
 @dataclass(frozen=True)
 class Generate:
-    """`traps(model)` lists what is slow on the layer path."""
-
-    traps: Callable[[Layer], list[str]]
-    head: Head
-    prompts: PromptReader = _batch_by_batch
+    traps: Callable[[Layer], list[str]]  # what is slow in the library's loop
+    prompts: PromptReader = batch_by_batch
+    cache_limit: Callable[[Path], int] = _no_limit  # the most tokens for which the library's cache is right
 
     def plan(self, model: Layer, plan: Plan) -> str:
         decline_if_parallel(model)
-        runner = Runner(self.prompts, self._proved_head(model.lm_head, plan))
-        searches = {name: runner for name in SEARCHES if hasattr(model, name)}
-        plan.replace(model, generate=_generate, get_logits_processor=_get_logits_processor, **searches)
+        runner = Runner(self)
+        plan.replace(model, generate=_generate, **{name: runner for name in LOOPS if hasattr(model, name)})
         try:
-            limit = ModelDecoder.read(model, runner.head, fused=plan.fused().get).spec.max_length
+            path = runner.path.of(model)
+            ModelDecoder.read(path, 1, plan.fused().get)
         except Declined as reason:
             plan.notes += [f"generate takes the layer path: {reason}.", *self.traps(model)]
-            return "last-position logits and repetition_penalty in generate"
-        plan.notes.append(_LAYER_PATH)
-        if limit < MAX_TOKENS:
+            return "generate runs the library's loop"
+        plan.notes.append(_LIBRARYS_LOOP)
+        if (limit := self.cache_limit(path)) < MAX_TOKENS:
             plan.notes.append(
                 f"Past {limit} tokens the library's cache does not agree with its window, and generate keeps "
-                "that answer, on the layer path. With use_cache=False it is right, and runs on the engine."
+                "that answer, in its loop. With use_cache=False it is right, and runs on the engine."
             )
         return "generate runs on the engine, with repetition_penalty"
 
-    def _proved_head(self, head: Layer, plan: Plan) -> FusedHead | None:
-        if isinstance(head, paddle.nn.Linear) or "weight" not in head._parameters:
-            return None
-        form = self.head.form(head)
-        try:
-            plan.proofs.get(head) or plan.verifier.verify(head, [form])
-        except Declined:
-            return None
-        return form
 
-
-@dataclass(frozen=True)
 class Runner:
-    prompts: PromptReader
-    head: FusedHead | None
+    """One model's loops. It keeps the model's engine between calls; a copy starts without it."""
+
+    def __init__(self, rule: Generate) -> None:
+        self.rule, self.path = rule, Known(known_path)
+        self._idle: deque[Engine] = deque(maxlen=1)
+
+    def __reduce__(self) -> tuple[type, tuple[Generate]]:
+        return Runner, (self.rule,)
 
     def __call__(self, model: Layer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self.run(Search.of(model, original.__name__, *args, **kwargs))
+        search = Search.of(model, original.__name__, *args, **kwargs)
+        if (sampling := _sampling.get()) not in (None, Sampling()):
+            search = search.with_sampling(sampling)  # type: ignore[arg-type]
+        elif not self.knows(model):
+            return original(*args, **kwargs)
+        if _deferred.get():
+            return search
+        with predicting(Sampling()):  # this loop's code may call another model's
+            return self.run(search)
 
-    @paddle.no_grad()
+    def knows(self, model: Layer) -> bool:
+        with suppress(Declined):
+            return bool(self.path.of(model))
+        return False
+
     def run(self, search: Search) -> Any:
-        rows = len(search.ids)
         try:
-            decoder = ModelDecoder.read(search.model, self.head, bool(search.inputs.get("use_cache", True)))
-            options = search.request_options(decoder.spec.max_length)
-            needed = rows * -(-search.options["max_length"] // _PAGE) * _PAGE
-            engine = decoder.engine(_MAX_ROWS, min(needed, MAX_TOKENS))
-            prompts = list(self.prompts(search.model, decoder.path, [search.model_inputs]))
+            path = self.path.of(search.model)
         except Declined:
-            return search.on_layers()
-        answers = [engine.submit(x) for x in search.requests(prompts, **options, with_scores=True)]
-        _finish(engine, search, answers)
-        return search.result(answers)
+            return search.in_the_librarys_loop(search.model)
+        with suppress(Declined), paddle.no_grad():
+            options, length = self._options(path, search), search.options["max_length"]
+            decoder = ModelDecoder.read(path, length)
+            with self._engine(decoder, _MAX_ROWS, len(search.ids) * -(-length // _PAGE) * _PAGE) as engine:
+                prompts = list(self.rule.prompts(path, [search.model_inputs]))
+                answers = [engine.submit(x) for x in search.requests(prompts, **options, with_scores=True)]
+                _finish(engine, search, answers)
+            return search.result(answers)
+        return _in_a_known_loop(path, search)
 
-    def run_together(self, model: Layer, searches: Iterable[Search], batch_size: int) -> Iterator[Any]:
+    def run_together(
+        self, model: Layer, searches: Iterable[Search], batch_size: int
+    ) -> Generator[Any, None, None]:
         """The results of searches of one row each, in order, each as soon as it is known.
 
-        It ends before the first that cannot be read or that the engine cannot serve: `run` then says why.
+        It ends before the first that the engine cannot serve. An error follows the results before it.
         """
-        try:
-            decoder = ModelDecoder.read(model, self.head)
-            engine = decoder.engine(min(batch_size, _MAX_ROWS))
-        except Declined:
-            return
-        taken: dict[int, Search] = {}
+        taken: deque[tuple[Search, dict[str, Any]]] = deque()  # whose prompts are being made
+        submitted: deque[Search] = deque()
+        errors: list[Exception] = []
 
-        def requests() -> Iterator[Any]:
-            ahead, behind = tee(
-                (search, search.request_options(decoder.spec.max_length)) for search in searches
-            )
-            prompts = self.prompts(model, decoder.path, (search.model_inputs for search, _ in ahead))
+        def until_an_error(items: Iterator[Any]) -> Iterator[Any]:
             try:
-                for index, (prompt, (search, options)) in enumerate(zip(prompts, behind, strict=True)):
-                    taken[index] = Search(model, search.name, search.options, {})  # without its pixels
-                    yield from search.requests([prompt], **options)
-            except Exception:
-                return
+                yield from items
+            except Exception as error:
+                errors.append(error)
 
-        finished, due = {}, 0
-        for index, answer in engine.stream(requests()):
-            if answer.finish:
-                finished[index] = answer
-            while due in finished:
-                yield taken.pop(due).result([finished.pop(due)])
-                due += 1
+        def inputs() -> Iterator[Inputs]:
+            checked = 0
+            for search in searches:
+                if (length := search.options["max_length"]) > checked:
+                    ModelDecoder.read(path, checked := 2 * length)
+                taken.append((replace(search, inputs={}), self._options(path, search)))  # without its pixels
+                yield search.model_inputs
+
+        def requests() -> Iterator[Request]:
+            for prompt in self.rule.prompts(path, until_an_error(inputs())):
+                search, options = taken.popleft()
+                submitted.append(search)
+                yield from search.requests([prompt], **options)
+
+        with suppress(Declined):
+            path = self.path.of(model)
+            with self._engine(ModelDecoder.read(path, 1), batch_size, MAX_TOKENS) as engine:
+                finished, due = {}, 0
+                for index, answer in engine.stream(until_an_error(requests())):
+                    if answer.finish:
+                        finished[index] = answer
+                    while due in finished:
+                        yield submitted.popleft().result([finished.pop(due)])
+                        due += 1
+            if errors:
+                raise errors[-1]  # searches are read ahead of prompts, so this is the earliest row's
+
+    def _options(self, path: Path, search: Search) -> dict[str, Any]:
+        limit = MAX_TOKENS if search.inputs.get("use_cache") is False else self.rule.cache_limit(path)
+        return search.request_options(limit, path.helpers)
+
+    @contextmanager
+    def _engine(self, decoder: ModelDecoder, rows: int, tokens: int) -> Iterator[Engine]:
+        """A call has the engine to itself, so one that overlaps it makes another."""
+        weights, engine = decoder.weights(), None
+        sizes = {"batch_size": min(rows, _MAX_ROWS), "cache_tokens": min(tokens, MAX_TOKENS)}
+        with suppress(IndexError):
+            engine = self._idle.pop()
+        if engine is not None and engine.spec == decoder.spec:
+            engine._wake(weights, **sizes, dtype=weights.embedding.dtype)
+        else:
+            engine = Engine(decoder.spec, weights, **sizes, dtype=weights.embedding.dtype)
+        try:
+            yield engine
+        finally:
+            engine._sleep()
+            self._idle.append(engine)
 
 
 def runner_of(model: Layer) -> Runner | None:
@@ -147,18 +204,39 @@ def _finish(engine: Engine, search: Search, answers: list[Generation]) -> None:
         streamer.end()
 
 
+def _in_a_known_loop(path: Path, search: Search) -> Any:
+    """It reads only the last position's logits, and hands each past straight back."""
+    model, head = search.model, path.outer["lm_head"]
+    if path.is_watched():
+        return search.in_the_librarys_loop(model)
+    if has_plain_head(path) and search.inputs.get("labels") is None:  # a loss needs every position
+        last = with_forward(head, lambda x, **options: head(x[:, -1:], **options))
+        model = with_replaced(model, {"lm_head": last})
+    past = search.inputs.get("past_key_values")
+    with growing_in_place() if _pasts_are_unseen(path, search) else nullcontext():
+        result = search.in_the_librarys_loop(model)
+    for entry in past.layers if type(past) in path.helpers else ():
+        if entry.is_initialized:  # the caller's cache keeps no view of a larger buffer
+            entry.keys, entry.values = entry.keys.contiguous(), entry.values.contiguous()
+    return result
+
+
+def _pasts_are_unseen(path: Path, search: Search) -> bool:
+    try:
+        block_proofs(path)
+    except Declined:
+        return False
+    if (past := search.inputs.get("past_key_values")) is None:
+        return True
+    # The caller holds this cache, and so may any code of the caller's that the loop runs.
+    calls_back = search.options.get("streamer") is not None or search.options.get("stopping_criteria")
+    return not calls_back and {type(x) for x in (past, *search.processors)} <= path.helpers
+
+
 def _generate(model: Layer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """PaddleX's `generate(inputs, ...)` may drop a keyword, and pass on only the entries of `inputs`."""
-    inputs = args[0] if args else kwargs.get("inputs")
-    if isinstance(inputs, Mapping) and kwargs.get("repetition_penalty") is not None:
+    inputs, penalty = args[0] if args else kwargs.get("inputs"), kwargs.get("repetition_penalty")
+    if isinstance(inputs, Mapping) and penalty is not None and package_of(type(model).generate) == "paddlex":
         kwargs.pop("inputs", None)
-        args = ({**inputs, "repetition_penalty": kwargs["repetition_penalty"]}, *args[1:])
+        args = ({**inputs, "repetition_penalty": penalty}, *args[1:])
     return original(*args, **kwargs)
-
-
-def _get_logits_processor(model: Layer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    penalty = kwargs.pop("repetition_penalty", None)
-    processors = original(*args, **kwargs)
-    if penalty is not None and penalty != 1:
-        processors.append(RepetitionPenalty(penalty))
-    return processors

@@ -3,28 +3,36 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from paddle_fusion.core.portable import masked_fill
 from paddle_fusion.core.tensors import to_device_of
-from paddle_fusion.engine import Generation, Request
+from paddle_fusion.engine import Generation
+from paddle_fusion.engine.request import LibraryRequest
 from paddle_fusion.integrations.forms.form import Declined
-from paddle_fusion.integrations.generation.stack import Prompt
-from paddle_fusion.integrations.overrides import shallow_copy
+from paddle_fusion.integrations.generation.prompts import Prompt
 from paddle_fusion.nn.penalty import RepetitionPenalty
 from paddle_fusion.ops.sample import sample
 
-SEARCHES = ("greedy_search", "sample", "beam_search", "group_beam_search")
-_LOOP_ONLY = ("stopping_criteria", "fast_ptq_sampling", "synced_gpus")
-_INPUTS_FOR_LAYERS = ("past_key_values", "cache", "inputs_embeds", "labels")
+Processor = Callable[[Tensor, Tensor], Tensor]
+
+_LOOP_OPTIONS = ("stopping_criteria", "fast_ptq_sampling", "synced_gpus")
+_LOOP_INPUTS = ("past_key_values", "cache", "cache_position", "inputs_embeds", "labels", "logits_to_keep")
+_PENALTIES = ("RepetitionPenalty", "RepetitionPenaltyLogitsProcessor")  # ours, and the libraries'
+
+
+class Sampling(NamedTuple):
+    """A predictor's options. A temperature replaces the model's own way of decoding, and 0 is greedy."""
+
+    repetition_penalty: float | None = None
+    temperature: float | None = None
+    top_p: float | None = None
 
 
 @dataclass(frozen=True)
@@ -38,26 +46,24 @@ class Draw:
         return paddle.nn.functional.one_hot(sample(logits, **vars(self)), logits.shape[1])
 
 
+def _parameters(model: Layer, loop: str) -> list[str]:
+    """Those of the library's own method, whatever a subclass has made of it."""
+    method = next(vars(cls)[loop] for cls in reversed(type(model).__mro__) if loop in vars(cls))
+    return [x.name for x in inspect.signature(method).parameters.values() if x.kind is not x.VAR_KEYWORD][1:]
+
+
 @dataclass(frozen=True)
 class Search:
     model: Layer
-    name: str  # of the method
+    loop: str  # the method's name
     options: dict[str, Any]  # its named arguments
     inputs: dict[str, Any]  # the others, which are the model's
 
     @classmethod
-    def of(cls, model: Layer, name: str, /, *args: Any, **kwargs: Any) -> Search:
-        _, *parameters = inspect.signature(getattr(type(model), name)).parameters.values()
-        named = [x.name for x in parameters if x.kind is not x.VAR_KEYWORD]
+    def of(cls, model: Layer, loop: str, /, *args: Any, **kwargs: Any) -> Search:
+        named = _parameters(model, loop)
         given = dict(zip(named, args, strict=False), **kwargs)
-        return cls(model, name, {key: given.pop(key) for key in named if key in given}, given)
-
-    @classmethod
-    def behind(cls, model: Layer, /, *args: Any, **kwargs: Any) -> Search:
-        """What `model.generate` would run on these arguments."""
-        stand_in = shallow_copy(model)
-        vars(stand_in).update({name: partial(cls.of, stand_in, name) for name in SEARCHES})
-        return type(model).generate(stand_in, *args, **kwargs)
+        return cls(model, loop, {key: given.pop(key) for key in named if key in given}, given)
 
     @property
     def ids(self) -> Tensor:
@@ -68,71 +74,69 @@ class Search:
         return {"input_ids": self.ids, **self.inputs}
 
     @property
-    def processors(self) -> list[Any]:
+    def processors(self) -> list[Processor]:
         given = self.options["logits_processors"]
-        return [] if given is None else list(getattr(given, "_processors", {None: given}).values())
+        return [] if given is None else list(vars(given).get("_processors", {None: given}).values())
 
-    def with_options(self, penalty: float | None, temperature: float | None, top_p: float | None) -> Search:
-        """A temperature replaces the model's own way of decoding, and 0 is greedy. `top_p` narrows a draw."""
-        name, options, processors = self.name, dict(self.options), self.processors
+    def with_sampling(self, sampling: Sampling) -> Search:
+        penalty, temperature, top_p = sampling
+        loop, options, processors = self.loop, dict(self.options), self.processors
         if penalty is not None:
-            processors = [x for x in processors if not isinstance(x, RepetitionPenalty)] + [
-                RepetitionPenalty(penalty)
-            ]
-        if temperature is not None:  # the library's own `sample` would drop the cache
-            name, taken = "greedy_search", inspect.signature(type(self.model).greedy_search).parameters
+            others = [x for x in processors if type(x).__name__ not in _PENALTIES]
+            processors = [RepetitionPenalty(penalty), *others]
+        if temperature is not None:
+            loop, taken = "greedy_search", _parameters(self.model, "greedy_search")
             options = {key: x for key, x in options.items() if key in taken}
             processors += [Draw(temperature, 1.0 if top_p is None else top_p)]
-        elif name == "sample" and top_p is not None:
+        elif loop == "sample" and top_p is not None:
             options["top_p"] = top_p
         options["logits_processors"] = type(self.options["logits_processors"])(processors)
-        return replace(self, name=name, options=options)
+        return replace(self, loop=loop, options=options)
 
-    def on_layers(self) -> Any:
-        """The library's own loop, on a copy of the model that shares its layers and is this call's alone."""
-        model, options, mask = self.model, dict(self.options), self.inputs.get("attention_mask")
-        if self.processors and mask is not None and mask.ndim == 2:
-            options["logits_processors"] = partial(_process, self.processors, mask)
-        if self.inputs.get("labels") is None:  # a loss needs every position
-            model, head = shallow_copy(model), shallow_copy(model.lm_head)
-            model._sub_layers["lm_head"] = head
-            head.register_forward_pre_hook(lambda _, inputs: (inputs[0][:, -1:], *inputs[1:]))
-        return getattr(type(model), self.name)(model, **options, **self.inputs)
+    def in_the_librarys_loop(self, model: Layer) -> Any:
+        return getattr(type(model), self.loop)(model, **self.options, **self.inputs)
 
-    def request_options(self, max_length: int) -> dict[str, Any]:
-        """Those of each row's `Request`. Raises `Declined` for what the engine lacks."""
+    def request_options(self, max_length: int, known: frozenset[type]) -> dict[str, Any]:
+        """Those of each row's request. Raises `Declined` for what the engine lacks."""
         options, eos = self.options, self.options["eos_token_id"]
-        loop = getattr(type(self.model), self.name).__qualname__
-        if loop not in ("GenerationMixin.greedy_search", "GenerationMixin.sample"):
-            raise Declined(f"it decodes with {loop}")
-        unknown = [name for name in _LOOP_ONLY if options.get(name)]
-        unknown += [name for name in _INPUTS_FOR_LAYERS if self.inputs.get(name) is not None]
-        if unknown or options.get("min_tokens_to_keep", 1) > 1:
-            raise Declined(f"it is given {', '.join(unknown) or 'min_tokens_to_keep'}")
-        if (positions := self.inputs.get("position_ids")) is not None:
-            axes = positions.numpy().reshape([1, 1, *positions.shape][-3:])
-            if (axes[..., -1] != axes.max((0, 2))).any():
-                raise Declined("its last position is not its largest")
+        if self.loop not in ("greedy_search", "sample") or options.get("min_tokens_to_keep", 1) > 1:
+            raise Declined("it keeps several candidates")
+        lacking = [name for name in _LOOP_OPTIONS if options.get(name)]
+        if lacking := lacking + [name for name in _LOOP_INPUTS if self.inputs.get(name) is not None]:
+            raise Declined(f"it is given {', '.join(lacking)}")
+        if any(
+            options.get(name) is not None and type(options[name]) not in known
+            for name in ("logits_processors", "stopping_criteria")
+        ):
+            raise Declined("its list of processors or criteria is not known code")
+        positions = self.inputs.get("position_ids")
+        if positions is not None and (positions.ndim != 2 or (positions[:, -1] < positions.max(1)).any()):
+            raise Declined("its last position is not its largest")
         if not 0 < self.ids.shape[1] < (options["max_length"] or 0) <= max_length:
             raise Declined(f"it is not limited to {max_length} tokens")
-        stops = [] if eos is None else list(np.ravel(eos))
-        request = {"max_new_tokens": options["max_length"] - self.ids.shape[1]}
-        request |= {
-            "stop_tokens": [int(token) for token in stops if token >= 0],
-            **_processed(self.processors),
+        stops = [] if eos is None else paddle.utils.flatten(eos)  # any one of nested lists ends a row
+        if not all(isinstance(x, int) for x in (*stops, options["pad_token_id"] if stops else 0)):
+            raise Declined("its eos_token_id or pad_token_id is not an integer")
+        request = _processed(self.processors, known) | {
+            "max_new_tokens": options["max_length"] - self.ids.shape[1],
+            "stop_tokens": [token for token in stops if token >= 0],
         }
-        if self.name == "sample":
+        if self.loop == "sample":
             defaults = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
             request |= {key: x if options.get(key) is None else options[key] for key, x in defaults.items()}
+            if not request["temperature"]:
+                raise Declined("the library divides by its temperature")
         try:
-            Request([0], **request)
+            LibraryRequest([0], **request)
         except (TypeError, ValueError) as error:  # the library has its own idea of such a value
             raise Declined(str(error)) from error
         return request
 
-    def requests(self, prompts: Iterable[Prompt], **options: Any) -> Iterable[Request]:
-        for ids, (embeddings, positions, kept) in zip(self.ids.numpy(), prompts, strict=False):
-            yield Request(ids, embeddings=embeddings, position_ids=positions, attention_mask=kept, **options)
+    def requests(self, prompts: Iterable[Prompt], **options: Any) -> Iterable[LibraryRequest]:
+        for ids, (embeddings, positions, kept) in zip(self.ids.numpy(), prompts, strict=True):
+            yield LibraryRequest(
+                ids, embeddings=embeddings, position_ids=positions, attention_mask=kept, **options
+            )
 
     def column(self, answers: Sequence[Generation], index: int) -> Tensor:
         """Each row's token of that number, or padding, as a streamer takes them."""
@@ -153,27 +157,19 @@ class Search:
         return ids, scores.astype(paddle.get_default_dtype())
 
 
-def _processed(processors: Sequence[Any]) -> dict[str, Any]:
+def _processed(processors: Sequence[Any], known: frozenset[type]) -> dict[str, Any]:
+    """The engine penalises, then bans, then draws, each at most once."""
     options: dict[str, Any] = {}
     for processor in processors:
-        if type(processor) is RepetitionPenalty and "repetition_penalty" not in options:
+        name = type(processor).__name__
+        if type(processor) not in (*known, RepetitionPenalty, Draw):
+            raise Declined(f"its {name} is not known code")
+        if name in _PENALTIES and not options:
             options["repetition_penalty"] = processor.penalty
-        elif type(processor) is Draw:
-            options |= vars(processor)
-        elif type(processor).__name__ == "NoRepeatNGramLogitsProcessor":
+        elif name == "NoRepeatNGramLogitsProcessor" and options.keys() <= {"repetition_penalty"}:
             options["no_repeat_ngram_size"] = processor.ngram_size
+        elif name == "Draw":
+            options |= vars(processor)
         else:
-            raise Declined(f"it has a {type(processor).__name__}")
+            raise Declined(f"it has a {name}")
     return options
-
-
-def _process(processors: list[Any], mask: Tensor, ids: Tensor, logits: Tensor, **options: Any) -> Tensor:
-    """Applies each processor. The penalty does not count the prompt's padding."""
-    length = min(mask.shape[1], ids.shape[1])
-    prompt = masked_fill(ids[:, :length], mask[:, :length].astype("float32") <= 0, -1)
-    history = paddle.concat([prompt, ids[:, length:]], axis=1)
-    for processor in processors:
-        taken = inspect.signature(processor.__call__).parameters.keys() & options.keys()
-        seen = history if isinstance(processor, RepetitionPenalty) else ids
-        logits = processor(seen, logits, **{name: options[name] for name in taken})
-    return logits

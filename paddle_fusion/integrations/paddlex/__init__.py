@@ -9,7 +9,7 @@ from paddle.nn import Layer
 from paddle_fusion.integrations.forms.linears import Head
 from paddle_fusion.integrations.forms.vision import ChannelNorm, RelativeAttention
 from paddle_fusion.integrations.generation.rule import Generate
-from paddle_fusion.integrations.paddlex.crops import packed_prompts
+from paddle_fusion.integrations.paddlex.crops import PackedPrompts
 from paddle_fusion.integrations.paddlex.predictor import Pipeline, Predictor
 from paddle_fusion.integrations.paddlex.tower_ends import PositionTable, Projector
 from paddle_fusion.integrations.plan import Rule
@@ -31,7 +31,6 @@ _RULES: dict[str, Rule] = {
     "_BasePaddleOCRVLPipeline": Pipeline(),
     "_PaddleOCRVLPipeline": Pipeline(),
     "DocVLMLocalPredictor": Predictor(),
-    "PaddleOCRVLForConditionalGeneration": Generate(_traps, Head(), packed_prompts),
     "SiglipVisionEmbeddings": PositionTable(),
     "Projector": Projector(),
     "Qwen2LMHead": Head(),
@@ -41,7 +40,9 @@ _RULES: dict[str, Rule] = {
 
 def rule_for(x: Any, class_name: str) -> Rule | None:
     if class_name == "GenerationMixin" and "lm_head" in x._sub_layers:
-        return Generate(_traps, Head())
+        return Generate(_traps)
+    if class_name == "PaddleOCRVLForConditionalGeneration":
+        return Generate(_traps, PackedPrompts(x))
     if class_name == "GotOcr2LayerNorm" and x.data_format == "channels_first":
         return AnyOf([ChannelNorm("weight", x._epsilon, True)])
     return _RULES.get(class_name)

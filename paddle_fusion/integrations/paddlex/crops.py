@@ -5,25 +5,28 @@ Small crops are laid end to end as one row, and go through a tower in which each
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import paddle
-from paddle.nn import Layer
+from paddle.nn import Layer, Linear
 
 from paddle_fusion.core.device import get_env_device
 from paddle_fusion.core.tensors import to_device_of
 from paddle_fusion.core.threads import get_num_threads
 from paddle_fusion.integrations.forms.block import FusedBlock
 from paddle_fusion.integrations.forms.form import Declined
-from paddle_fusion.integrations.generation.stack import Prompt, is_padded_on_the_left, prompts_of, sublayer
+from paddle_fusion.integrations.generation.path import Known, Path
+from paddle_fusion.integrations.generation.prompts import Inputs, Prompt, is_padded_on_the_left, prompts_of
 from paddle_fusion.integrations.overrides import is_hooked, with_forward, with_replaced
 from paddle_fusion.integrations.serving import FusedForward, fused_forward
-
-Inputs = Mapping[str, Any]
+from paddle_fusion.integrations.verify.guards import Guards
+from paddle_fusion.integrations.verify.known import Walk
+from paddle_fusion.nn.model_linears import PackedLinear
 
 _BLOCKS = "visual.vision_model.encoder.layers"
 _JOINED = {"input_ids": 1, "attention_mask": 1, "pixel_values": 0, "image_grid_thw": 0}  # along these axes
@@ -34,20 +37,55 @@ def patches_in_a_pack() -> int:
     return max(512, 128 * get_num_threads()) if get_env_device() == "cpu" else 8192
 
 
-def packed_prompts(model: Layer, path: str, batches: Iterable[Inputs]) -> Iterator[Prompt]:
-    packing, limit = _with_packing_tower(model), patches_in_a_pack()
-    pack: list[Inputs] = []
-    for row in (row for inputs in batches for row in _rows(model.config, inputs)):
-        joins = packing is not None and _is_one_crop(model.config, row) and _patches([row]) <= limit // 2
-        if pack and not (joins and _patches([*pack, row]) <= limit):
+class PackedPrompts:
+    """Rows are joined only while the tower and the projector are known code, with no hook."""
+
+    def __init__(self, model: Layer) -> None:
+        self._tower = Known(_known_tower)
+        with suppress(Declined):
+            self._tower.of(model)
+
+    def __call__(self, path: Path, batches: Iterable[Inputs]) -> Iterator[Prompt]:
+        model, limit = path.outer[""], patches_in_a_pack()
+        packing = self._with_packing_tower(model)
+        pack: list[Inputs] = []
+        for row in (row for inputs in batches for row in _rows(model.config, inputs)):
+            joins = packing is not None and _is_one_crop(model.config, row) and _patches([row]) <= limit // 2
+            if pack and not (joins and _patches([*pack, row]) <= limit):
+                yield from _prompts_of_pack(packing, path, pack)
+                pack = []
+            if joins:
+                pack.append(row)
+            else:
+                yield from prompts_of(model, path, row)
+        if pack:
             yield from _prompts_of_pack(packing, path, pack)
-            pack = []
-        if joins:
-            pack.append(row)
-        else:
-            yield from prompts_of(model, path, row)
-    if pack:
-        yield from _prompts_of_pack(packing, path, pack)
+
+    def _with_packing_tower(self, model: Layer) -> Layer | None:
+        try:
+            self._tower.of(model)
+        except Declined:
+            return None
+        if any(is_hooked(x) for part in (model.visual, model.mlp_AR) for x in part.sublayers(True)):
+            return None
+        blocks = {}
+        for name, block in model.visual.vision_model.encoder.layers.named_children():
+            verified = (fused := fused_forward(block)) and fused.verified(block)
+            if not (fused and verified and isinstance(verified.form, FusedBlock) and verified.proof.is_known):
+                return None
+            blocks[f"{_BLOCKS}.{name}"] = with_forward(block, partial(_run_packed, block, fused))
+        return with_replaced(model, blocks)
+
+
+def _known_tower(model: Layer, guards: Guards) -> None:
+    """The blocks have proofs of their own, and the pooling head is not called."""
+
+    def is_apart(layer: Layer) -> bool:
+        is_block = "self_attn" in layer._sub_layers
+        return is_block or "probe" in layer._parameters or type(layer) in (Linear, PackedLinear)
+
+    for name in ("visual", "mlp_AR"):
+        Walk(guards, is_apart).run(guards.in_instance(model, name), "forward")
 
 
 def _patches(rows: Iterable[Inputs]) -> int:
@@ -91,7 +129,7 @@ def _is_one_crop(config: Any, row: Inputs) -> bool:
     return is_whole and is_padded_on_the_left(row["attention_mask"].numpy() != 0)
 
 
-def _prompts_of_pack(packing: Layer, path: str, rows: list[Inputs]) -> Iterator[Prompt]:
+def _prompts_of_pack(packing: Layer, path: Path, rows: list[Inputs]) -> Iterator[Prompt]:
     masks = [row["attention_mask"].numpy()[0] != 0 for row in rows]
     joined = {name: paddle.concat([row[name] for row in rows], axis) for name, axis in _JOINED.items()}
     # Padding is unmasked, so that the one row is plain. It only shifts the positions, which are moved back.
@@ -102,19 +140,6 @@ def _prompts_of_pack(packing: Layer, path: str, rows: list[Inputs]) -> Iterator[
         own = slice(start, start := start + len(kept))
         first = positions[:, own][:, kept].min()
         yield Prompt(embeddings[own], (positions[:, own] - first) * kept, kept)  # type: ignore[index]
-
-
-def _with_packing_tower(model: Layer) -> Layer | None:
-    """None unless every block of the tower is fused."""
-    blocks = {}
-    for name, block in sublayer(model, _BLOCKS).named_children():
-        verified = (fused := fused_forward(block)) and fused.verified(block)
-        if not (
-            fused and verified and isinstance(verified.form, FusedBlock) and verified.proof.is_known
-        ) or is_hooked(block):
-            return None
-        blocks[f"{_BLOCKS}.{name}"] = with_forward(block, partial(_run_packed, block, fused))
-    return with_replaced(model, blocks)
 
 
 def _run_packed(block: Layer, fused: FusedForward, /, *args: Any, **kwargs: Any) -> Any:

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import paddle
 from paddle.base import core
+from paddlex.inference.models.doc_vlm import predictor as stock
 from paddlex.utils.device import TemporaryDeviceChanger
 
 from paddle_fusion.core.dispatch import current_scope, in_scope
 from paddle_fusion.core.threads import get_num_threads
 from paddle_fusion.engine import Request
-from paddle_fusion.integrations.generation.rule import runner_of
-from paddle_fusion.integrations.generation.search import Search
-from paddle_fusion.integrations.overrides import shallow_copy
+from paddle_fusion.integrations.forms.form import Declined
+from paddle_fusion.integrations.generation.rule import predicting, runner_of
+from paddle_fusion.integrations.generation.search import Sampling, Search
+from paddle_fusion.integrations.overrides import Override
 from paddle_fusion.integrations.plan import Plan
+from paddle_fusion.integrations.verify.guards import Guards
+from paddle_fusion.integrations.verify.known import Walk
+
+Item = dict[str, Any]  # an image and a query
 
 _CALLER = "paddle_fusion_caller"  # the option in which a pipeline's caller reaches its predictor
 _CROPS = 64  # the engine's rows; a pipeline also gathers queued pages until it has this many boxes
@@ -47,34 +50,67 @@ class Predictor:
     """It would read one crop at a time, and ignore the sampling options with a warning."""
 
     def plan(self, predictor: Any, plan: Plan) -> str:
+        _require_known(predictor)
         plan.replace(predictor, process=self.process, apply=self.apply)
         sampler = predictor.batch_sampler
-        if "PaddleOCR-VL" in predictor.model_name:  # whose constructor allows no other size than 1
+        if _is_ocr(predictor):  # whose constructor allows no other size than 1
             size = sampler.batch_size if sampler.batch_size > 1 else _CROPS
             plan.attributes.append((sampler, "_batch_size", size))
         return "crops are read together; temperature, top_p and repetition_penalty reach the model"
 
     @staticmethod
-    def process(predictor: Any, original: Any, /, data: Any, *args: Any, **kwargs: Any) -> Any:
+    def process(predictor: Any, original: Any, /, data: list[Item], *args: Any, **kwargs: Any) -> Any:
+        if not _is_known(predictor):
+            return original(data, *args, **kwargs)
         options = dict(zip(_OPTIONS, args, strict=False), **kwargs)
         return predictor._format_result_dict(list(_texts(predictor, data, len(data), options)), list(data))
 
     @staticmethod
     def apply(predictor: Any, original: Any, /, input: Any, **options: Any) -> Iterator[Any]:
         """A finished crop makes room for the next, and its result does not wait for the rest of a batch."""
-        sampler = predictor.batch_sampler
+        sampler, is_known = predictor.batch_sampler, _is_known(predictor)
+        if not is_known and not _is_ocr(predictor):
+            yield from original(input, **options)
+            return
         items = [item for batch in sampler(input) for item in batch]
+        if not is_known:  # one at a time, as before the batch size was raised
+            yield from (result for item in items for result in original([item], **options))
+            return
         with closing(_texts(predictor, items, sampler.batch_size, options)) as texts:
-            one_by_one = shallow_copy(predictor)
-            one_by_one.batch_sampler = lambda _: ([item] for item in items)
-            one_by_one.process = lambda batch: predictor._format_result_dict([next(texts)], batch)
-            yield from type(predictor).apply(one_by_one, input)
+            for item, text in zip(items, texts, strict=True):
+                columns = predictor._format_result_dict([text], [item])
+                yield predictor.result_class({"result": text} | {key: x[0] for key, x in columns.items()})
 
 
-def _texts(predictor: Any, items: list[Any], batch_size: int, options: dict[str, Any]) -> Any:
-    """A generator. The caller's own code runs between its steps, so each enters the context anew."""
+def _is_ocr(predictor: Any) -> bool:
+    return stock.is_in_group(predictor.model_name, "PaddleOCR-VL")
+
+
+def _require_known(predictor: Any) -> None:
+    """The two methods whose steps are taken here, in another order."""
+    walk = Walk(Guards(predictor), lambda _: True)
+    for name in ("process", "apply"):
+        walk.method(type(predictor), name)
+        if name in vars(predictor) and not isinstance(vars(predictor)[name], Override):
+            raise Declined(f"it has a {name} of its own")
+
+
+def _is_known(predictor: Any) -> bool:
+    try:
+        _require_known(predictor)
+    except Declined:
+        return False
+    return True
+
+
+def _texts(
+    predictor: Any, items: list[Item], batch_size: int, options: dict[str, Any]
+) -> Generator[str, None, None]:
+    """The caller's own code runs between its steps, so each enters the context anew."""
     caller = options.pop(_CALLER, None)
-    with closing(_Reading(predictor, options).texts(items, batch_size)) as texts:
+    sampling = Sampling(*(options.pop(name, None) for name in Sampling._fields))
+    Request([0], **{name: x for name, x in sampling._asdict().items() if x is not None})  # refuses bad values
+    with closing(_read(predictor, items, batch_size, sampling, options)) as texts:
         for _ in items:
             scope, threads = caller or (current_scope(), get_num_threads())
             core.set_num_threads(threads)
@@ -83,34 +119,32 @@ def _texts(predictor: Any, items: list[Any], batch_size: int, options: dict[str,
             yield text
 
 
-class _Reading:
-    def __init__(self, predictor: Any, options: dict[str, Any]) -> None:
-        self.predictor, self.options = predictor, options
-        sampling = {name: options.pop(name, None) for name in ("repetition_penalty", "temperature", "top_p")}
-        Request([0], **{name: x for name, x in sampling.items() if x is not None})  # refuses bad values
-        self.sampling = list(sampling.values())
-        self.decoders: deque[Callable[[Any], list[str]]] = deque()  # one for each search that is under way
+def _read(
+    predictor: Any, items: list[Item], batch_size: int, sampling: Sampling, options: dict[str, Any]
+) -> Generator[str, None, None]:
+    """Together as far as the engine serves, and the rest by the predictor's own `process`."""
 
-    def search(self, item: Any) -> Search:
-        """The predictor's own `process`, with `generate` and what follows it put off."""
-        processor, deferring = self.predictor.processor, shallow_copy(self.predictor)
+    def given(*names: str) -> dict[str, Any]:
+        return {name: options[name] for name in names if options.get(name) is not None}
 
-        def postprocess(search: Search, **options: Any) -> Search:
-            self.decoders.append(partial(processor.postprocess, **options))
-            return search
+    def search(item: Item) -> Search:
+        runner.path.of(model)  # the caller may have changed it since the last result
+        inputs = predictor._switch_inputs_to_device(predictor.processor.preprocess([item], **pixels))
+        with predicting(sampling, deferred=True):
+            return model.generate(inputs, **limit | given("max_new_tokens", "use_cache"))
 
-        deferring.infer = SimpleNamespace(generate=partial(Search.behind, self.predictor.infer))
-        deferring.processor = SimpleNamespace(preprocess=processor.preprocess, postprocess=postprocess)
-        deferring._format_result_dict = lambda search, _: search
-        search = type(deferring).process(deferring, [item], **self.options)
-        return search.with_options(*self.sampling)
-
-    def texts(self, items: list[Any], batch_size: int) -> Any:
-        model, done = self.predictor.infer, 0
-        if (runner := runner_of(model)) and min(len(items), batch_size) > 1:
-            for result in runner.run_together(model, map(self.search, items), batch_size):
-                yield from self.decoders.popleft()(result)
+    model, pixels, done = predictor.infer, given("min_pixels", "max_pixels"), 0
+    limit = {"max_new_tokens": stock.PADDLEOCR_VL_MAX_NEW_TOKENS} if _is_ocr(predictor) else {}
+    warns = pixels and not _is_ocr(predictor)
+    runner: Any = runner_of(model)
+    if not runner:  # PaddleX then warns that it ignores them
+        options = options | sampling._asdict()
+    elif min(len(items), batch_size) > 1 and not warns:
+        with closing(runner.run_together(model, map(search, items), batch_size)) as results:
+            for result in results:
+                yield from predictor.processor.postprocess(result, **given("skip_special_tokens"))
                 done += 1
-        for item in items[done:]:  # a bad crop raises here, after the results of those before it
-            search = self.search(item)
-            yield from self.decoders.pop()(runner.run(search) if runner else search.on_layers())
+    for item in items[done:]:
+        with predicting(sampling):
+            texts = type(predictor).process(predictor, [item], **options)["result"]
+        yield from texts

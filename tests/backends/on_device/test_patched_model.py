@@ -5,6 +5,7 @@ import pytest
 
 import paddle_fusion as pf
 from paddle_fusion.engine.step import Stepper
+from paddle_fusion.integrations.generation import path
 from tests.backends.on_device.contract import ATTENTION, VENDOR
 from tests.integrations import tiny
 from tools.simulated_device.traffic import Traffic, paused, recorded
@@ -27,6 +28,7 @@ def paddlex_on_the_device(monkeypatch, on_cpu, simulated):
             return [paddle.Tensor(x.numpy(), place) for x in results]
 
     monkeypatch.setattr(model, "get_rope_index", on_host)
+    monkeypatch.setattr(path, "LIVE", (*path.LIVE, "get_rope_index"))  # it gives the known code's positions
 
 
 def generated(model):

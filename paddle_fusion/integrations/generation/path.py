@@ -1,0 +1,82 @@
+"""Whether all the code that `generate` runs, outside the blocks and the vision tower, is known."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
+
+from paddle import nn
+
+from paddle_fusion.integrations.forms.form import Declined
+from paddle_fusion.integrations.overrides import is_hooked
+from paddle_fusion.integrations.verify.guards import Guards
+from paddle_fusion.integrations.verify.known import Walk
+
+T = TypeVar("T")
+
+LOOPS = ("greedy_search", "sample", "beam_search", "group_beam_search")
+# These only settle a call's options, or are rewritten by each call.
+LIVE = ("generation_config", "get_logits_processor", "deprecated_warnings", "rope_deltas")
+_HELPERS = ("cache_utils", "logits_process", "stopping_criteria")  # the engine stands in for their classes
+
+
+class Known(Generic[T]):
+    """The outcome of a walk, kept while its guards hold. A copy walks anew."""
+
+    def __init__(self, walk: Callable[[nn.Layer, Guards], T]) -> None:
+        self._walk = walk
+        self._last: tuple[nn.Layer, Guards, T | Declined] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        return Known, (self._walk,)
+
+    def of(self, model: nn.Layer) -> T:
+        """Raises `Declined` if the walk does."""
+        if (last := self._last) is None or last[0] is not model or not last[1].hold():
+            guards = Guards(model)
+            try:
+                last = model, guards, self._walk(model, guards)
+            except Declined as reason:
+                last = model, guards, Declined(str(reason))  # without the frames of this call
+            self._last = last
+        if isinstance(last[2], Declined):
+            raise Declined(str(last[2]))
+        return last[2]
+
+
+class Path(NamedTuple):
+    name: str  # of the stack, within the model
+    stack: nn.Layer  # it holds embed_tokens, layers and norm
+    outer: dict[str, nn.Layer]  # by name: the model, the layers down to the stack, and the head
+    helpers: frozenset[type]  # the library's caches, logits processors and stopping criteria
+
+    def is_watched(self) -> bool:
+        """Whether a hook would see the logits or the pasts."""
+        return any(map(is_hooked, (*self.outer.values(), *self.stack.layers)))
+
+
+def known_path(model: nn.Layer, guards: Guards) -> Path:
+    layers = dict(model.named_sublayers(include_self=True))
+    stacks = [
+        name for name, x in layers.items() if x._sub_layers.keys() >= {"embed_tokens", "layers", "norm"}
+    ]
+    if len(stacks) != 1:
+        raise Declined("it does not have one layer that holds embed_tokens, layers and norm")
+    name, stack = stacks[0], layers[stacks[0]]
+    outer = {
+        key: x for key, x in layers.items() if key in ("", "lm_head") or f"{name}.".startswith(f"{key}.")
+    }
+    walked = {*outer.values(), *stack.children()} - {stack.norm}  # it and the blocks have their own proofs
+    walk = Walk(guards, lambda x: x not in walked or isinstance(x, nn.Linear), LIVE)
+    walk.run(model, "forward", "generate", *LOOPS)
+    walk.method(type(model), "get_logits_processor")
+    helpers: set[type] = set()
+    while found := {x for x in walk.classes if x.__module__.endswith(_HELPERS)} - helpers:
+        helpers |= found
+        for cls in found:
+            walk.whole_class(cls)
+    for attention in (x for block in stack.layers for x in block.children()):
+        if (rotary := attention._sub_layers.get("rotary_emb")) is not None:  # which a fused block still calls
+            guards.item(attention._sub_layers, "rotary_emb")
+            Walk(guards, lambda _: False).run(rotary, "forward")
+    return Path(name, stack, outer, frozenset(helpers))

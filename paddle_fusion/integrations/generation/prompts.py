@@ -1,0 +1,94 @@
+"""What a model hands to its stack of decoder blocks, for a prompt."""
+
+from __future__ import annotations
+
+import contextvars
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.nn import Layer
+
+from paddle_fusion.core.portable import take
+from paddle_fusion.core.tensors import to_device_of
+from paddle_fusion.integrations.forms.form import Declined
+from paddle_fusion.integrations.generation.path import Path
+from paddle_fusion.integrations.overrides import with_forward, with_replaced
+
+Inputs = Mapping[str, Any]
+
+_DEEPSTACK_MASK, _DEEPSTACK = "visual_pos_masks", "deepstack_visual_embeds"
+_READ = {"input_ids", "inputs_embeds", "position_ids", "attention_mask", _DEEPSTACK_MASK, _DEEPSTACK}
+_WITHOUT_EFFECT = {"use_cache", "return_dict", "past_key_values", "cache_position"}
+
+
+class Prompt(NamedTuple):
+    """One row."""
+
+    embeddings: Tensor | None  # [S, hidden] or [S, 1 + deepstack, hidden]; None if the stack looks the ids up
+    positions: np.ndarray  # [axes, S]
+    kept: np.ndarray  # [S], bool
+
+
+# A prompt for each row of each batch of inputs, made as it is needed.
+PromptReader = Callable[[Path, Iterable[Inputs]], Iterator[Prompt]]
+
+
+def batch_by_batch(path: Path, batches: Iterable[Inputs]) -> Iterator[Prompt]:
+    for inputs in batches:
+        yield from prompts_of(path.outer[""], path, inputs)
+
+
+class _Reached(Exception):
+    pass
+
+
+def prompts_of(model: Layer, path: Path, inputs: Inputs) -> list[Prompt]:
+    """Runs the model's forward, its tower included, as far as the stack. No method of it ends there."""
+
+    def stop(*args: Any, **kwargs: Any) -> None:
+        _, *names = inspect.signature(type(path.stack).forward).parameters
+        raise _Reached(dict(zip(names, args, strict=False), **kwargs))
+
+    front = with_replaced(model, {path.name: with_forward(path.stack, stop)})
+    try:
+        contextvars.copy_context().run(front, **front.prepare_inputs_for_generation(**inputs))
+    except _Reached as reached:
+        return _prompts_in(*reached.args)
+    raise Declined("its forward does not call its decoder")
+
+
+def _prompts_in(arguments: Inputs) -> list[Prompt]:
+    for name in arguments.keys() - _READ - _WITHOUT_EFFECT:
+        if arguments[name] is not None and arguments[name] is not False:
+            raise Declined(f"its decoder is given {name}")
+    embeddings, positions, mask = map(arguments.get, ("inputs_embeds", "position_ids", "attention_mask"))
+    batch, length = (arguments["input_ids"] if embeddings is None else embeddings).shape[:2]
+    kept = np.ones([batch, length], bool) if mask is None else mask.astype("float32").numpy() != 0
+    if kept.shape != (batch, length) or not is_padded_on_the_left(kept):
+        raise Declined("its mask is not padding on the left")
+    axes = np.arange(length) if positions is None else positions.numpy()
+    # Of four axes, the first only counts the text.
+    axes = axes[-3:] if axes.ndim == 3 else np.broadcast_to(axes, (1, batch, length))
+    # With M-RoPE, decoding goes on from a row's largest position, even if that is its padding's.
+    if (axes % 1).any() or axes.min() < 0 or (axes.max((0, 2)) > (axes * kept).max((0, 2))).any():
+        raise Declined("its positions are not counts that the engine can go on from")
+    if arguments.get(_DEEPSTACK) is not None:
+        embeddings = _with_deepstack(embeddings, arguments[_DEEPSTACK_MASK], arguments[_DEEPSTACK])
+    rows = [None] * batch if embeddings is None else embeddings
+    return [Prompt(rows[i], axes[:, i].astype("int64"), kept[i]) for i in range(batch)]
+
+
+def _with_deepstack(embeddings: Tensor, mask: Tensor, features: Sequence[Tensor]) -> Tensor:
+    """[B, S, 1 + len(features), hidden]. Each of `features` has a row for each token that `mask` marks."""
+    marked = mask.numpy().reshape(embeddings.shape[:2])
+    rows = to_device_of(embeddings, marked.cumsum().reshape(marked.shape) * marked)
+    spread = [take(paddle.concat([paddle.zeros_like(x[:1]), x]), rows) for x in features]
+    return paddle.stack([embeddings, *(x.astype(embeddings.dtype) for x in spread)], axis=2)
+
+
+def is_padded_on_the_left(kept: np.ndarray) -> bool:
+    return bool(kept.size and kept[:, -1].all() and (kept[:, 1:] >= kept[:, :-1]).all())

@@ -1,0 +1,197 @@
+"""A model whose generation path is not all known code keeps its own answer, in the library's loop."""
+
+import sys
+from importlib import import_module
+
+import paddle
+import pytest
+
+import paddle_fusion as pf
+from paddle_fusion.integrations.forms import past
+from paddle_fusion.nn.penalty import RepetitionPenalty
+from tests.integrations import tiny
+from tests.integrations.test_generate import assert_same, assert_same_when_patched, run
+from tests.integrations.test_logits import BATCH
+from tests.integrations.tiny import build, patched, prompts
+
+pytestmark = pytest.mark.integration
+OPTIONS = {"repetition_penalty": 1.5, "no_repeat_ngram_size": 3}
+
+
+def subclass(layer, name, make):
+    base = type(layer)
+    layer.__class__ = type(base.__name__, (base,), {name: make(getattr(base, name))})
+
+
+def replace(monkeypatch, owner, name, make):
+    monkeypatch.setattr(owner, name, make(getattr(owner, name)))
+
+
+def formers(module):
+    return import_module(f"paddleformers.{module}")
+
+
+def field_101_banned_ids(model, _):
+    subclass(
+        model, "adjust_logits_during_generation", lambda _: lambda self, x: x - 99 * (x > 0.5).astype(x.dtype)
+    )
+
+
+def field_101_cropped_context(model, _):
+    def make(stock):
+        return lambda self, ids, **_: stock(self, ids[:, -4:])
+
+    subclass(model, "prepare_inputs_for_generation", make)
+
+
+def logits_of_every_position(model, _):
+    subclass(model.lm_head, "forward", lambda stock: lambda self, x: stock(self, x).cumsum(1))
+
+
+def method_of_the_instance(model, _):
+    model.adjust_logits_during_generation = lambda x: -x
+
+
+def method_of_the_mixin(model, monkeypatch):
+    mixin = formers("generation.utils").GenerationMixin
+    monkeypatch.setattr(mixin, "adjust_logits_during_generation", lambda self, x: -x)
+
+
+def scaled_embedding(model, _):
+    subclass(model.model.embed_tokens, "forward", lambda stock: lambda self, ids: stock(self, ids) * 3)
+
+
+def other_frequencies(model, _):
+    model.model.rotary_emb.inv_freq[0] *= 1.1
+
+
+def scaled_tables(model, _):
+    model.model.rotary_emb.attention_scaling = 2.0
+
+
+def bidirectional(model, _):
+    model.model._prepare_decoder_attention_mask = lambda *a, **k: paddle.zeros([1, 1, 1, 1])
+
+
+def mask_maker(model, monkeypatch):
+    module = sys.modules[type(model).__module__]
+    monkeypatch.setattr(
+        module, "create_causal_mask_and_row_indices", lambda **_: (paddle.zeros([1] * 4), None)
+    )
+
+
+def cache_class(model, monkeypatch):
+    entry = formers("transformers.cache_utils").DynamicLayer
+    replace(monkeypatch, entry, "update", lambda stock: lambda self, k, v, *a: stock(self, k, v * 2, *a))
+
+
+def processor_class(model, monkeypatch):
+    penalty = formers("generation.logits_process").RepetitionPenaltyLogitsProcessor
+    monkeypatch.setattr(penalty, "__call__", lambda self, ids, logits: -logits)
+
+
+def stopping_class(model, monkeypatch):
+    monkeypatch.setattr(
+        formers("generation.stopping_criteria").MaxLengthCriteria, "__call__", lambda *_: True
+    )
+
+
+@pytest.mark.parametrize(
+    "deviate",
+    [
+        *(field_101_banned_ids, field_101_cropped_context, logits_of_every_position, method_of_the_instance),
+        *(method_of_the_mixin, scaled_embedding, other_frequencies, scaled_tables, bidirectional, mask_maker),
+        *(cache_class, processor_class, stopping_class),
+    ],
+)
+@pytest.mark.parametrize("after_patching", [False, True])
+def test_a_model_that_deviates_keeps_its_answer(deviate, after_patching, monkeypatch):
+    stock, model, inputs = build(tiny.formers_llama), build(tiny.formers_llama), prompts(tiny.formers_llama)
+    plain = run(stock, inputs, **OPTIONS)
+    with monkeypatch.context() as context:
+        deviate(stock, context)
+        expected = run(stock, inputs, **OPTIONS)
+    assert expected[1].item() != plain[1].item()
+    assert not after_patching or run(patched(model), inputs, **OPTIONS)[2]
+    deviate(model, monkeypatch)
+    assert after_patching or "generate takes the layer path: " in str(pf.patch(model))
+    found = run(model, inputs, **OPTIONS)
+    assert_same(found, expected)
+    assert found[2] == 0
+
+
+@pytest.mark.parametrize(
+    ("family", "edit", "on_engine"),
+    [
+        (
+            tiny.qwen2,
+            lambda x: x.qwen2.layers[1].self_attn.rotary_emb.cos_cached.__setitem__((0, 17), 0),
+            False,
+        ),
+        (tiny.docbee, lambda x: x.model.layers[1].self_attn.rotary_emb.inv_freq.scale_(2), False),
+        (tiny.ocr_vl, lambda x: setattr(x.config, "num_hidden_layers", 1), False),
+        (
+            tiny.formers_glm_ocr,
+            lambda x: setattr(x.model.language_model.rotary_emb, "mrope_section", [4, 2, 2]),
+            False,
+        ),
+        (tiny.formers_gemma3, lambda x: x.model.embed_tokens.embed_scale.scale_(0.1), True),
+        (tiny.formers_gemma3, lambda x: setattr(x.config, "final_logit_softcapping", 0.5), True),
+    ],
+    ids=["table", "inv_freq", "blocks", "sections", "embed_scale", "cap"],
+)
+def test_a_value_that_is_edited_between_calls(family, edit, on_engine):
+    stock, model, inputs = build(family), patched(build(family)), prompts(family)
+    before = run(model, inputs)
+    for x in (stock, model):
+        edit(x)
+    found = run(model, inputs)
+    assert_same(found, run(stock, inputs))
+    assert before[2] and bool(found[2]) == on_engine and abs(found[1] - before[1]) > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "on_engine"),
+    [
+        (tiny.formers_gemma3, {"_attn_implementation": "sdpa"}, True),  # which ignores the layer's scale
+        (tiny.formers_llama, {"final_logit_softcapping": 0.5}, True),  # which only Gemma reads
+        (tiny.formers_llama, {"sliding_window": 4}, False),  # which only its cache reads
+        (tiny.formers_llama, {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, False),
+        (tiny.formers_llama, {"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, True),
+    ],
+    ids=["sdpa", "cap", "window", "dynamic", "yarn"],
+)
+def test_settings_mean_what_they_do_in_the_library(family, options, on_engine):
+    assert_same_when_patched(build(family, **options), prompts(family), on_engine)
+
+
+def test_our_penalty_keeps_the_engine():
+    model, inputs = patched(build(tiny.qwen2)), prompts(tiny.qwen2)
+    with RepetitionPenalty(5.0).applied_to(model):
+        found = run(model, inputs)
+    assert_same(found, run(build(tiny.qwen2), inputs, repetition_penalty=5.0))
+    assert found[2]
+
+
+@pytest.mark.parametrize("family", [tiny.qwen2, tiny.formers_llama])
+@pytest.mark.parametrize("watcher", [None, "hook", "subclass"])
+def test_caches_grow_in_place_only_where_nothing_watches(family, watcher, monkeypatch):
+    model, inputs, caches = patched(build(family)), prompts(family, BATCH), []
+    expected = run(build(family), inputs, min_new_tokens=6)
+    if watcher == "hook":
+        model.register_forward_post_hook(lambda *_: None)
+    if watcher == "subclass":
+        subclass(model, "adjust_logits_during_generation", lambda stock: stock)
+    replace(monkeypatch, past, "KVCache", lambda stock: lambda *a, **k: caches.append(1) or stock(*a, **k))
+    assert_same(run(model, inputs, min_new_tokens=6), expected)
+    assert len(caches) == tiny.TEXT["num_hidden_layers"] * (6 if watcher else 1)
+
+
+def test_a_cache_of_the_callers_ends_as_in_stock():
+    family, caches = tiny.formers_ernie, []
+    for model in (build(family), patched(build(family))):
+        caches.append(formers("transformers.cache_utils").DynamicCache())
+        run(model, prompts(family), past_key_values=caches[-1])
+    stock, ours = (x.layers[1].keys for x in caches)
+    tiny.assert_close(ours.numpy(), stock.numpy())
+    assert ours.is_contiguous()
