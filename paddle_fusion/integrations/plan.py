@@ -153,6 +153,6 @@ def decline_if_parallel(layer: Layer) -> None:
     if (
         split
         or getattr(config, "sequence_parallel", False)
-        or any(x.is_distributed for x in layer.parameters())
+        or any(getattr(x, "is_distributed", False) for x in layer.parameters())  # pickling drops it
     ):
         raise Declined("it is tensor- or sequence-parallel")

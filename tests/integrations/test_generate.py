@@ -226,7 +226,7 @@ def test_field_106_a_float64_model(family):
     model.to(dtype="float64")
     paddle.set_default_dtype("float64")  # the libraries keep their scores in it
     try:
-        assert_same_when_patched(model, prompts(family), False)
+        assert_same_when_patched(model, prompts(family))
     finally:
         paddle.set_default_dtype("float32")
 

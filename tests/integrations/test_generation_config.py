@@ -1,5 +1,6 @@
 """Every field of both libraries' GenerationConfig gives what it gives in the stock model."""
 
+import sys
 from functools import cache
 
 import numpy as np
@@ -62,7 +63,8 @@ def pair(family):
 
 @each_library
 def test_no_field_is_missing(family):
-    assert vars(type(pair(family)[0].generation_config)()).keys() - METADATA == FIELDS.keys()
+    library = sys.modules[type(pair(family)[0]).greedy_search.__module__]
+    assert vars(library.GenerationConfig()).keys() - METADATA == FIELDS.keys()
 
 
 @each_library
@@ -126,7 +128,5 @@ def test_field_106_nested_eos_token_id(family):
     model, inputs = build(family), prompts(family, BATCH)
     free = run(model, inputs)[0].tolist()
     eos = [[free[0][1]], [free[1][2], free[1][2]]]
-    assert assert_same_when_patched(model, inputs, eos_token_id=eos, pad_token_id=0)[:2, -1].tolist() == [
-        0,
-        0,
-    ]
+    ids = assert_same_when_patched(model, inputs, eos_token_id=eos, pad_token_id=0)
+    assert not ids[0, 2:].any() and not ids[1, 3:].any() and free[0][2] and free[1][3]

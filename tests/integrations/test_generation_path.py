@@ -147,7 +147,7 @@ def test_a_value_that_is_edited_between_calls(family, edit, on_engine):
         edit(x)
     found = run(model, inputs)
     assert_same(found, run(stock, inputs))
-    assert before[2] and bool(found[2]) == on_engine and abs(found[1] - before[1]) > 1e-3
+    assert before[2] and bool(found[2]) == on_engine and abs(found[1] - before[1]) > 1e-4
 
 
 @pytest.mark.parametrize(

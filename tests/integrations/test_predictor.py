@@ -257,7 +257,7 @@ def test_our_own_error_is_raised(folder, monkeypatch):
 def test_code_that_is_not_known_sees_one_crop_at_a_time(folder, part, after_patching, monkeypatch):
     held, _ = predictor(folder)
     owner, name, changed = {
-        "process": (held, "process", lambda x: x | {"result": [x["result"][0][::-1]]}),
+        "process": (held._predictor, "process", lambda x: x | {"result": [x["result"][0][::-1]]}),
         "generate": (held.infer, "generate", lambda x: (x[0][:, ::2], x[1])),
         "tower": (held.infer.visual.vision_model.embeddings, "forward", lambda x: x - 9 * x.mean(1)),
     }[part]

@@ -3,6 +3,8 @@
 import sys
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,6 +13,7 @@ import paddle
 
 import paddle_fusion as pf
 from paddle_fusion.engine.step import Stepper
+from tools.benchmarks.ocr_page.folder import NAME, V1
 
 IMAGE, VISION_START = 5, 7
 TEXT = {
@@ -341,6 +344,9 @@ def known_models():
     peft = import_module("paddleformers.peft")
     for family in [*FAMILIES, *NEWER, formers_phi3]:
         yield build(family)
+    with TemporaryDirectory() as folder:
+        reader = import_module("tests.docs.ocr_models").write_reader(Path(folder), V1)
+        yield import_module("paddlex").create_model(NAME, model_dir=str(reader), device="cpu")
     yield build(ocr_vl, use_flash_attention=True)
     yield build(formers_qwen3_moe, fd_fallback=True)
     yield peft.LoRAModel(build(formers_llama), peft.LoRAConfig(target_modules=[".*o_proj"], r=2))

@@ -14,7 +14,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from paddle_fusion.core.tensors import FLOAT_DTYPES, dtype_name
+from paddle_fusion.core.tensors import dtype_name
 from paddle_fusion.engine import DecoderSpec, DecoderWeights, LayerWeights
 from paddle_fusion.integrations.forms import tables
 from paddle_fusion.integrations.forms.block import FusedBlock
@@ -65,7 +65,7 @@ class ModelDecoder:
         """Raises `Declined` if the engine would not give the model's own answer, up to `length` tokens."""
         model, stack, table = path.outer[""], path.stack, _embedding_table(path.stack)
         _require_plain_layers(path)
-        _require_plain_settings(path, table)
+        _require_plain_settings(path)
         proofs, norm = block_proofs(path, fused), _proof(f"{path.name}.norm", stack.norm, fused).form
         if not isinstance(norm, FusedNorm):
             raise Declined(f"{path.name} does not end in a norm")
@@ -73,6 +73,12 @@ class ModelDecoder:
         shapes = {shape for proof in distinct for shape in _shapes(stack, proof, norm)}
         if len(shapes) != 1:
             raise Declined("its blocks differ from each other, or from call to call")
+        slots = [
+            getattr(x._sub_layers[y.form.attention_name], "layer_idx", None)
+            for x, y in zip(stack.layers, proofs, strict=True)
+        ]
+        if package_of(type(stack)) == "paddleformers" and set(slots) != set(range(len(slots))):
+            raise Declined("its blocks do not each have their own entry in the library's cache")
         shape = shapes.pop()._asdict()
         rope = _rope(stack, proofs, length) | {"interleaved": shape.pop("interleaved")}
         padding_id, scale = stack.embed_tokens._padding_idx, getattr(stack.embed_tokens, "embed_scale", None)
@@ -99,10 +105,12 @@ class ModelDecoder:
         table, weight, bias = _embedding_table(stack), weight_of(layer), layer._parameters.get("bias")
         layers = [_layer_weights(*block) for block in zip(stack.layers, self.blocks, strict=True)]
         is_transposed = getattr(layer, "transpose_y", type(layer).__name__ == "LMHead")
-        if is_transposed and not isinstance(weight, FrozenWeight):  # packing is quicker than a copy
-            head = FusedLinear(weight.detach().T, bias, weight_dtype=dtype_name(weight))
-        else:
+        if not is_transposed or isinstance(weight, FrozenWeight):
             head = FusedLinear(weight, bias)
+        elif weight.dtype == paddle.float64:  # which has no packed form
+            head = FusedLinear(weight.detach().T.contiguous(), bias)
+        else:  # packing is quicker than a copy
+            head = FusedLinear(weight.detach().T, bias, weight_dtype=dtype_name(weight))
         if head.out_features > len(table):
             raise Declined("its head has more tokens than its embedding")
         return DecoderWeights(table, layers, self.norm.operands(stack.norm).weight, head)
@@ -151,11 +159,10 @@ def _require_plain_layers(path: Path) -> None:
         raise Declined("lm_head is not a plain linear layer")
 
 
-def _require_plain_settings(path: Path, table: Tensor) -> None:
+def _require_plain_settings(path: Path) -> None:
     stack, config = path.stack, path.stack.config
     decline_if_parallel(stack)
     lacking = {
-        f"{dtype_name(table)} weights": dtype_name(table) not in FLOAT_DTYPES,
         "is_encoder_decoder": path.outer[""].config.is_encoder_decoder,
         "an embedding's max_norm": getattr(stack.embed_tokens, "_max_norm", None),
         "a num_hidden_layers that is not its number of blocks": config.num_hidden_layers != len(stack.layers),

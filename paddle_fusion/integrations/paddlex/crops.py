@@ -84,8 +84,9 @@ def _known_tower(model: Layer, guards: Guards) -> None:
         is_block = "self_attn" in layer._sub_layers
         return is_block or "probe" in layer._parameters or type(layer) in (Linear, PackedLinear)
 
-    for name in ("visual", "mlp_AR"):
-        Walk(guards, is_apart).run(guards.in_instance(model, name), "forward")
+    Walk(guards, is_apart).run(guards.in_instance(model, "visual"), "forward")
+    projector = guards.in_instance(model, "mlp_AR")  # its parts get one image at a time
+    Walk(guards, lambda _: True).run(projector, "forward")
 
 
 def _patches(rows: Iterable[Inputs]) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from typing import Any
 
 import paddle
@@ -50,8 +50,9 @@ class Predictor:
     """It would read one crop at a time, and ignore the sampling options with a warning."""
 
     def plan(self, predictor: Any, plan: Plan) -> str:
-        _require_known(predictor)
         plan.replace(predictor, process=self.process, apply=self.apply)
+        if reason := _why_not_known(predictor):
+            return f"the backend and thread count reach the model; crops are not read together, as {reason}"
         sampler = predictor.batch_sampler
         if _is_ocr(predictor):  # whose constructor allows no other size than 1
             size = sampler.batch_size if sampler.batch_size > 1 else _CROPS
@@ -60,22 +61,22 @@ class Predictor:
 
     @staticmethod
     def process(predictor: Any, original: Any, /, data: list[Item], *args: Any, **kwargs: Any) -> Any:
-        if not _is_known(predictor):
-            return original(data, *args, **kwargs)
+        if _why_not_known(predictor):
+            with _as_caller(kwargs.pop(_CALLER, None)):
+                return original(data, *args, **kwargs)
         options = dict(zip(_OPTIONS, args, strict=False), **kwargs)
         return predictor._format_result_dict(list(_texts(predictor, data, len(data), options)), list(data))
 
     @staticmethod
     def apply(predictor: Any, original: Any, /, input: Any, **options: Any) -> Iterator[Any]:
         """A finished crop makes room for the next, and its result does not wait for the rest of a batch."""
-        sampler, is_known = predictor.batch_sampler, _is_known(predictor)
-        if not is_known and not _is_ocr(predictor):
-            yield from original(input, **options)
+        sampler = predictor.batch_sampler
+        if _why_not_known(predictor):
+            one_by_one = _is_ocr(predictor) and sampler.batch_size > 1  # as before that size was raised
+            for part in (item for batch in sampler(input) for item in batch) if one_by_one else [input]:
+                yield from original(part, **options)
             return
         items = [item for batch in sampler(input) for item in batch]
-        if not is_known:  # one at a time, as before the batch size was raised
-            yield from (result for item in items for result in original([item], **options))
-            return
         with closing(_texts(predictor, items, sampler.batch_size, options)) as texts:
             for item, text in zip(items, texts, strict=True):
                 columns = predictor._format_result_dict([text], [item])
@@ -86,21 +87,23 @@ def _is_ocr(predictor: Any) -> bool:
     return stock.is_in_group(predictor.model_name, "PaddleOCR-VL")
 
 
-def _require_known(predictor: Any) -> None:
-    """The two methods whose steps are taken here, in another order."""
+def _why_not_known(predictor: Any) -> str | None:
+    """Of the two methods whose steps are taken here, in another order."""
     walk = Walk(Guards(predictor), lambda _: True)
     for name in ("process", "apply"):
-        walk.method(type(predictor), name)
         if name in vars(predictor) and not isinstance(vars(predictor)[name], Override):
-            raise Declined(f"it has a {name} of its own")
+            return f"it has a {name} of its own"
+        try:
+            walk.method(type(predictor), name)
+        except Declined as reason:
+            return str(reason)
+    return None
 
 
-def _is_known(predictor: Any) -> bool:
-    try:
-        _require_known(predictor)
-    except Declined:
-        return False
-    return True
+def _as_caller(caller: Any) -> AbstractContextManager[object]:
+    scope, threads = caller or (current_scope(), get_num_threads())
+    core.set_num_threads(threads)
+    return in_scope(scope)
 
 
 def _texts(
@@ -112,9 +115,7 @@ def _texts(
     Request([0], **{name: x for name, x in sampling._asdict().items() if x is not None})  # refuses bad values
     with closing(_read(predictor, items, batch_size, sampling, options)) as texts:
         for _ in items:
-            scope, threads = caller or (current_scope(), get_num_threads())
-            core.set_num_threads(threads)
-            with in_scope(scope), TemporaryDeviceChanger(predictor.device), paddle.no_grad():
+            with _as_caller(caller), TemporaryDeviceChanger(predictor.device), paddle.no_grad():
                 text = next(texts)
             yield text
 
