@@ -47,6 +47,7 @@ class Engine:
         self._rotaries = [RotaryEmbedding(**rope) for rope in (spec.rope, spec.window_rope) if rope]
         self._lock = threading.Lock()
         self._wake(weights, batch_size, cache_tokens, dtype)
+        self._stepper = self._read_weights()
 
     def _wake(self, weights: DecoderWeights, batch_size: int, cache_tokens: int, dtype: Any) -> None:
         checks.sizes(batch_size=batch_size)
@@ -66,11 +67,11 @@ class Engine:
         )
         self._like = to_device_of(weights.embedding, np.zeros(1, "float32")).astype(dtype)
         self._scheduler = Scheduler(self._cache, batch_size, self._chunk_size)
-        self._stepper = self._read_weights()
 
     def _sleep(self) -> None:
         """Lets go of the weights, the KV cache and any request, until `_wake`. The rotary tables stay."""
-        del self.weights, self._cache, self._scheduler, self._stepper
+        for name in ("weights", "_cache", "_scheduler", "_stepper"):  # the next request makes a stepper
+            vars(self).pop(name, None)
 
     @property
     def pages_in_use(self) -> int:
