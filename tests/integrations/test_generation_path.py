@@ -57,6 +57,21 @@ def method_of_the_mixin(model, monkeypatch):
     monkeypatch.setattr(mixin, "adjust_logits_during_generation", lambda self, x: -x)
 
 
+def paddles_function_as_a_method(model, monkeypatch):
+    monkeypatch.setattr(type(model), "adjust_logits_during_generation", staticmethod(paddle.tanh))
+
+
+def paddles_function_on_the_instance(model, _):
+    model.adjust_logits_during_generation = paddle.nn.functional.silu
+
+
+def known_function_in_another_place(model, monkeypatch):
+    module, masks = sys.modules[type(model).__module__], formers("transformers.masking_utils")
+    sliding = masks.create_sliding_window_causal_mask_and_row_indices
+    monkeypatch.setattr(module, "create_causal_mask_and_row_indices", sliding)
+    model.config.sliding_window, model.config.layer_types = 3, ["full_attention"] * 2
+
+
 def scaled_embedding(model, _):
     subclass(model.model.embed_tokens, "forward", lambda stock: lambda self, ids: stock(self, ids) * 3)
 
@@ -101,6 +116,7 @@ def stopping_class(model, monkeypatch):
     [
         *(field_101_banned_ids, field_101_cropped_context, logits_of_every_position, method_of_the_instance),
         *(method_of_the_mixin, scaled_embedding, other_frequencies, scaled_tables, bidirectional, mask_maker),
+        *(paddles_function_as_a_method, paddles_function_on_the_instance, known_function_in_another_place),
         *(cache_class, processor_class, stopping_class),
     ],
 )

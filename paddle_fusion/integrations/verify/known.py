@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import NamedTuple
 
 from paddle import Tensor, nn
@@ -130,14 +130,22 @@ class Walk:
         cls = type(x)
         name = getattr(cls, "attribute_map", {}).get(name, name)  # a config's aliases
         if name != "forward" and not is_matrix(own_weight(x, name)):
-            self._held(name, self.guards.in_instance(x, name))
+            held = self.guards.in_instance(x, name)
+            if held is not MISSING and isinstance(
+                self.guards.in_class(cls, name), FunctionType | staticmethod
+            ):
+                raise Declined(f"its {name} is not its class's")
+            self._held(name, held)
         if name != "forward" or isinstance(x, nn.Layer):
             self._method(cls, name)
 
     def _method(self, cls: type, name: str) -> None:
         for base in cls.__mro__ if self._calls_super else (cls,):
             if base is cls or name in vars(base):
-                self._value(name, self.guards.in_class(base, name))
+                self._value(name, value := self.guards.in_class(base, name))
+                owner = next((x for x in base.__mro__ if name in vars(x)), object)
+                if package_of(owner) in LIBRARIES and _is_misplaced(value, f"{owner.__qualname__}.{name}"):
+                    raise Declined(f"{owner.__name__}.{name} has been replaced by another function")
 
     def _held(self, name: str, value: object) -> None:
         """An attribute of an instance."""
@@ -218,6 +226,18 @@ class Walk:
                 is_class = isinstance(value, type)
                 value = self.guards.in_class(value, name) if is_class else self.guards.item(vars(value), name)
             self._value(name, value, function)
+            is_librarys = isinstance(value, partial) or package_of(value) in LIBRARIES
+            if name == first and is_librarys and _is_misplaced(value, name):
+                raise Declined(f"{name} has been replaced by another function")
+
+
+def _is_misplaced(value: object, name: str) -> bool:
+    """Whether it is a function that was defined under another name, and so is not known in this place."""
+    value = getattr(value, "__func__", value)
+    if isinstance(value, partial | BuiltinFunctionType):
+        return True
+    defined = value.__qualname__ if isinstance(value, FunctionType) else name
+    return not f".{defined}".endswith((f".{name}", ".<locals>.wrapper"))  # a decorator may not copy the name
 
 
 def _is_followed(module: ModuleType) -> bool:
