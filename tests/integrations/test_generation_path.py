@@ -15,6 +15,7 @@ from tests.integrations.test_logits import BATCH
 from tests.integrations.tiny import build, patched, prompts
 
 pytestmark = pytest.mark.integration
+WINDOW = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 OPTIONS = {"repetition_penalty": 1.5, "no_repeat_ngram_size": 3}
 
 
@@ -174,11 +175,26 @@ def test_a_value_that_is_edited_between_calls(family, edit, on_engine):
         (tiny.formers_llama, {"sliding_window": 4}, False),  # which only its cache reads
         (tiny.formers_llama, {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, False),
         (tiny.formers_llama, {"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, True),
+        (tiny.formers_qwen2_5_vl, WINDOW, True),  # which keeps no cache to fall out of step
     ],
-    ids=["sdpa", "cap", "window", "dynamic", "yarn"],
+    ids=["sdpa", "cap", "window", "dynamic", "yarn", "uncached"],
 )
 def test_settings_mean_what_they_do_in_the_library(family, options, on_engine):
     assert_same_when_patched(build(family, **options), prompts(family), on_engine)
+
+
+@pytest.mark.parametrize("family", [tiny.formers_qwen3, tiny.formers_qwen3_moe, tiny.formers_phi3])
+def test_windows(family):
+    window = WINDOW | {"layer_types": ["full_attention", "sliding_attention", "full_attention"]}
+    model = build(family, **window, num_hidden_layers=3)
+    assert model.model.has_sliding_layers
+    assert_same_when_patched(model, prompts(family, BATCH), use_cache=False)
+
+
+def test_blocks_that_share_an_entry_of_the_cache():
+    model = build(tiny.formers_llama)
+    model.model.layers[1].self_attn.layer_idx = 0
+    assert "layer path: its blocks do not each have their own entry" in str(pf.patch(model))
 
 
 def test_our_penalty_keeps_the_engine():

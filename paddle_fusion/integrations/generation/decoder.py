@@ -220,12 +220,13 @@ def _rope(stack: nn.Layer, proofs: list[Proof], length: int) -> dict[str, Any]:
     except (TypeError, ValueError) as error:
         raise Declined(f"its rotary settings cannot be read: {error}") from error
     axes = {name: x for name, x in rope["scaling"].items() if name.startswith("mrope") and x}
-    rotaries = {}
+    rotaries = set()
     for block, proof in zip(stack.layers, proofs, strict=True):
         attention = block._sub_layers[proof.form.attention_name]
         holder = attention if proof.form.positions == "position_ids" else stack
-        rotaries[rotary := holder._sub_layers.get("rotary_emb")] = None
-        by_section = any(form.attention.rule.tables is tables.by_section for _, form in proof.probes)
+        rotaries.add(rotary := holder._sub_layers.get("rotary_emb"))
+        forms = [form for _, form in proof.probes if isinstance(form, FusedBlock)]
+        by_section = any(form.attention.rule.tables is tables.by_section for form in forms)
         sections = tables.sections_of(attention) if by_section else getattr(rotary, "mrope_section", None)
         held = {
             "mrope_section": list(sections or ()),
@@ -250,7 +251,7 @@ def _require_tables(rotaries: list[Any], ours: RotaryEmbedding, length: int) -> 
     if kept:
         count = min(length, *(x.max_seq_len_cached for x in kept))
         angles = np.outer(np.arange(count), np.tile(frequencies, 2))[None, :, None]
-        error = np.float32(1e-6 * (1 + angles) + paddle.finfo(kept[0].cos_cached.dtype).eps)
+        error = (1e-6 * (1 + angles) + paddle.finfo(kept[0].cos_cached.dtype).eps).astype("float32")
         for name, values in (("cos_cached", np.cos(angles)), ("sin_cached", np.sin(angles))):
             values = values.astype("float32")
             same &= all(_holds(getattr(x, name)[:, :count].clone(), values, error) for x in kept)

@@ -212,7 +212,7 @@ def _in_a_known_loop(path: Path, search: Search) -> Any:
     if has_plain_head(path) and search.inputs.get("labels") is None:  # a loss needs every position
         last = with_forward(head, lambda x, **options: head(x[:, -1:], **options))
         model = with_replaced(model, {"lm_head": last})
-    past = search.inputs.get("past_key_values")
+    past: Any = search.inputs.get("past_key_values")
     with growing_in_place() if _pasts_are_unseen(path, search) else nullcontext():
         result = search.in_the_librarys_loop(model)
     for entry in past.layers if type(past) in path.helpers else ():

@@ -117,7 +117,7 @@ class Search:
         stops = [] if eos is None else paddle.utils.flatten(eos)  # any one of nested lists ends a row
         if not all(isinstance(x, int) for x in (*stops, options["pad_token_id"] if stops else 0)):
             raise Declined("its eos_token_id or pad_token_id is not an integer")
-        request = _processed(self.processors, known) | {
+        request: dict[str, Any] = _processed(self.processors, known) | {
             "max_new_tokens": options["max_length"] - self.ids.shape[1],
             "stop_tokens": [token for token in stops if token >= 0],
         }
