@@ -44,8 +44,10 @@ class FusedForward:
     ) -> tuple[Form, Call] | tuple[None, None]:
         """The form that is verified for such a call. It may still not accept this one."""
         verified = self.verified(layer)
-        call = verified and verified.signature.bind(args, kwargs, verified.proof.is_known)
-        if verified is None or call is None or not isinstance(call.x, TENSOR_TYPES):
+        if verified is None:
+            return None, None
+        call = verified.signature.bind(args, kwargs, verified.proof.is_known)
+        if call is None or not isinstance(call.x, TENSOR_TYPES):
             return None, None
         case = verified.case_for(layer, call, call.x.dtype, layer.training)
         if case is None:

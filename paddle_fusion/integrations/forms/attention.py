@@ -337,8 +337,10 @@ class FusedAttention(Form):
                 q, k, v = rope_qkv(qkv, cos, sin, num_kv_heads=self.kv_heads, **split)
             pair = rule.extend(layer, call, relayout(k, "bshd", layout), relayout(v, "bshd", layout))
             k, v = (relayout(y, layout, "bshd") for y in pair)
-            visible = AttentionMask(causal=self.causal, offsets=call["cu_seqlens"]) if self.packed else None
-            visible = visible or rule.sight(layer, call, qkv, k.shape[1], not with_weights)
+            if self.packed:
+                visible = AttentionMask(causal=self.causal, offsets=call["cu_seqlens"])
+            else:
+                visible = rule.sight(layer, call, qkv, k.shape[1], not with_weights)
             if with_weights:
                 out, weights = attend_with_weights(q, k, v, visible, self.scale)
             else:

@@ -28,7 +28,12 @@ from paddle_fusion.integrations.verify.source import is_frameworks
 from paddle_fusion.nn.frozen import FrozenWeight
 from paddle_fusion.nn.packed import InstanceMethod, weight_of
 
-MISSING: Any = enum.Enum("Missing", "MISSING").MISSING
+
+class _Missing(enum.Enum):  # so that it is itself after pickling
+    MISSING = enum.auto()
+
+
+MISSING: Any = _Missing.MISSING
 PLAIN = (bool, int, float, str, bytes, type(None), type(...), np.number, np.bool_, enum.Enum, paddle.dtype)
 OF_EVERY_LAYER = frozenset(vars(Layer()))
 _STORES = ("_parameters", "_sub_layers", "_buffers")  # in the order of Layer.__getattr__
@@ -117,6 +122,9 @@ class Guards:
         """Of a list, tuple or set, or the keys of a dict."""
         held = container if isinstance(container, tuple) else self._read(_members, container, None)
         return [self.fixed(held, index) for index in range(len(held))]
+
+    def in_namespace(self, owner: type | ModuleType, name: str) -> Any:
+        return self.in_class(owner, name) if isinstance(owner, type) else self.item(vars(owner), name)
 
     def in_class(self, cls: type, name: str) -> Any:
         """As it is defined, so a function, a property or the like is not bound."""

@@ -314,7 +314,8 @@ class Interpreter:
     def _arguments(
         self, args: list[ast.expr], keywords: list[ast.keyword], frame: _Frame
     ) -> tuple[list[Any], dict[str, Any]]:
-        positional, named = self._values(args, frame), {}
+        positional = self._values(args, frame)
+        named: dict[str, Any] = {}
         for keyword in keywords:
             value = self._value(keyword.value, frame)
             named |= {keyword.arg: value} if keyword.arg else self.objects.entries(value)

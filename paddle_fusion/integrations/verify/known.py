@@ -10,7 +10,7 @@ from __future__ import annotations
 import ast
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -198,7 +198,7 @@ class Walk:
         elif not (user and (name, package_of(value)) in source.imported_names(user)):  # a vendor's kernel
             raise Declined(f"{name} has been replaced by code from {package_of(value)}")
 
-    def _attention_registry(self, registry: Mapping[str, object]) -> None:
+    def _attention_registry(self, registry: object) -> None:
         local = self.guards.in_instance(registry, "_local_mapping")
         for entries in (local, self.guards.in_class(type(registry), "_global_mapping")):
             for name in _ATTENTION_FUNCTIONS:
@@ -223,8 +223,7 @@ class Walk:
                 if isinstance(value, ModuleType) and not _is_followed(value):
                     break
                 name = rest.pop(0)
-                is_class = isinstance(value, type)
-                value = self.guards.in_class(value, name) if is_class else self.guards.item(vars(value), name)
+                value = self.guards.in_namespace(value, name)
             self._value(name, value, function)
             is_librarys = isinstance(value, partial) or package_of(value) in LIBRARIES
             if name == first and is_librarys and _is_misplaced(value, name):

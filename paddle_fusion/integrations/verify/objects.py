@@ -141,8 +141,7 @@ class Objects(Values):
             rest = (self.guards.in_class(x, name) for x in mro[mro.index(owner.cls) + 1 :] if name in vars(x))
             return self._bound(next(rest, MISSING), owner.owner)
         if isinstance(owner, ModuleType | type):
-            is_class = isinstance(owner, type)
-            value = self.guards.in_class(owner, name) if is_class else self.guards.item(vars(owner), name)
+            value = self.guards.in_namespace(owner, name)
             if value is MISSING:  # a metaclass or a module's `__getattr__` may still have it
                 raise NotPlain(f"it reads {name}, which {owner.__name__} does not define")
             return self._bound(value, owner) if isinstance(value, staticmethod) else self._found(value)
@@ -202,11 +201,8 @@ class Objects(Values):
         if getattr(lookup, "__objclass__", None) not in _USUAL_LOOKUP and package_of(lookup) not in LIBRARIES:
             raise NotPlain(f"{cls.__name__} has a __getattribute__ of its own")
         if isinstance(lookup, FunctionType):  # the libraries' configs have aliases
-            name = (
-                self.guards.item(self.guards.in_class(cls, "attribute_map"), name)
-                if name in cls.attribute_map
-                else name
-            )
+            aliases = self.guards.in_class(cls, "attribute_map")
+            name = self.guards.item(aliases, name) if name in aliases else name
         if name.startswith("__") or (isinstance(owner, nn.Layer) and name in OF_EVERY_LAYER):
             raise NotPlain(f"it reads {name}")
         in_class = self.guards.in_class(cls, name)

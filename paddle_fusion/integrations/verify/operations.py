@@ -107,7 +107,8 @@ def _joined(name: str, x: list[Traced], *args: object, **kwargs: object) -> Trac
 def sliced(x: Traced, index: object) -> Traced:
     entries = list(index) if isinstance(index, tuple) else [index]
     indexed = sum(entry is not None and entry is not ... for entry in entries)
-    sizes, kept = iter(x.shape), []
+    sizes = iter(x.shape)
+    kept: list[tuple[int | Length, object]] = []
     for entry in entries:
         if entry is ...:
             kept += [(next(sizes), slice(None)) for _ in range(len(x.shape) - indexed)]
@@ -301,8 +302,9 @@ def _attention(
     _require_static(is_causal, options)
     if attn_mask is not None and attn_mask.dtype == paddle.bool:
         attn_mask = _where(attn_mask, 0.0, HIDDEN)
-    terms = [applied("matmul", _computed(query), _computed(key)), attn_mask and _term(attn_mask)]
-    scores = reduce(operator.add, filter(None, [*terms, f.CAUSAL if is_causal else None]))
+    mask = None if attn_mask is None else _term(attn_mask)
+    terms = [applied("matmul", _computed(query), _computed(key)), mask, f.CAUSAL if is_causal else None]
+    scores = reduce(operator.add, filter(None, terms))
     formula = applied("matmul", applied("softmax", scores), _computed(value))
     return _dropout(_result(query.runs, formula, query.dtype), dropout_p, training=training)
 

@@ -137,9 +137,10 @@ class _Trace(Objects):
         entries = list(result) if type(result) is tuple else [result]
         pairs = [x if isinstance(x, list | tuple) and len(x) == 2 else [x] for x in entries]
         values = [x for pair in pairs for x in pair if x is not None and not isinstance(x, Cache)]
-        if not isinstance(entries[0], Traced) or not all(isinstance(x, Traced) for x in values):
+        tensors = [x for x in values if isinstance(x, Traced)]
+        if not isinstance(entries[0], Traced) or len(tensors) < len(values):
             raise NotPlain("it returns something that no fused form does")
-        return values
+        return tensors
 
     def is_apart(self, layer: nn.Layer) -> bool:
         if layer is self.layer:
@@ -234,9 +235,7 @@ class _Trace(Objects):
         handed_on = [*self.tables, self.symbols.get("cache_position")]
         if any(all(x is not y for y in handed_on) for x in self.entries(cache_kwargs or {}).values()):
             raise NotPlain("it gives the cache values of its own")
-        if not all(isinstance(x, Traced) and x.formula and x.lengths[-1:] == [QUERIES] for x in (k, v)):
-            raise NotPlain("it caches something else than its keys and values")
-        return tuple(traced([*x.shape[:2], KEYS, x.shape[3]], x.formula | f.PAST, x.dtype) for x in (k, v))  # type: ignore[operator]
+        return _after_past(k), _after_past(v)
 
     def _rotary(self, rotary: nn.Layer, *args: Any, **kwargs: Any) -> Pair:
         """A form calls it too, with the same positions or length."""
@@ -286,3 +285,10 @@ def require_rotary(rotary: nn.Layer, guards: Guards) -> None:
     ]
     if x is None or any(isinstance(y, ast.Name) and y.id == x and y not in harmless for y in nodes):
         raise Declined(f"its {ROTARY} reads more of its input than the dtype")
+
+
+def _after_past(x: object) -> Traced:
+    """What a cache gives back for new keys or values."""
+    if not (isinstance(x, Traced) and x.formula and x.lengths[-1:] == [QUERIES]):
+        raise NotPlain("it caches something else than its keys and values")
+    return traced([*x.shape[:2], KEYS, x.shape[3]], x.formula | f.PAST, x.dtype)

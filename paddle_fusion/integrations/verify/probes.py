@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import paddle
@@ -15,6 +15,9 @@ from paddle import Tensor
 
 from paddle_fusion.core.tensors import to_device_of
 from paddle_fusion.integrations.verify.symbols import BATCH, HELD, QUERIES
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 _POOL = 2**20 + 7
 
@@ -57,7 +60,7 @@ class Rows:
         """Of the probes that match one form and agree in this, only the first is varied."""
         return len(self.shape), *self.settings
 
-    def for_tracing(self) -> list[Probe]:
+    def for_tracing(self) -> list[Self]:
         """Two calls of this kind, in which every length differs."""
         lengths = ((5, 7), BATCH, QUERIES)[3 - len(self.shape) :]
         return [
@@ -143,7 +146,7 @@ class Tokens(Rows):
                 past.update(*map(tensor, pair), layer_idx)
         return given | {"past_key_value": past} | dict.fromkeys(self.without)
 
-    def for_tracing(self) -> list[Probe]:
+    def for_tracing(self) -> list[Self]:
         has_past = bool(self.held or self.new_cache)  # a cache object may hold tokens or not
         return [replace(x, held=held * has_past) for x, held in zip(super().for_tracing(), HELD, strict=True)]
 

@@ -95,7 +95,8 @@ def _definitions(text: str) -> dict[tuple[str, int], list[Definition]]:
     found: dict[tuple[str, int], list[Definition]] = defaultdict(list)
     for node in (ast.walk if "lambda" in text else _statements)(_parsed(text)):
         if isinstance(node, ast.FunctionDef):
-            found[node.name, min(x.lineno for x in (node, *node.decorator_list))].append(node)
+            first_line = min([node.lineno, *(x.lineno for x in node.decorator_list)])
+            found[node.name, first_line].append(node)
         elif isinstance(node, ast.Lambda):
             found["<lambda>", node.lineno].append(node)
     return found

@@ -1,0 +1,263 @@
+"""Small layers as users write them, each with one trait that a fused form could miss."""
+
+import threading
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+from paddle import nn
+
+import paddle_fusion as pf
+from tests.integrations.tiny import assert_close
+
+WIDTH, HEADS, HEAD_DIM = 32, 4, 8
+LOCAL = threading.local()
+
+
+def normal(*shape, seed=0):
+    return paddle.to_tensor(np.random.default_rng(seed).normal(size=shape).astype("float32"))
+
+
+def rows():
+    return normal(2, 5, WIDTH)
+
+
+def positions():
+    return paddle.arange(5).expand([2, 5])
+
+
+def turned(x, cos, sin):
+    half = x.shape[-1] // 2
+    return x * cos.unsqueeze(1) + paddle.concat([-x[..., half:], x[..., :half]], -1) * sin.unsqueeze(1)
+
+
+class Mlp(nn.Layer):
+    def __init__(self, act=F.silu):
+        super().__init__()
+        self.fc1, self.fc2, self.act = nn.Linear(WIDTH, 48), nn.Linear(48, WIDTH), act
+
+    def forward(self, x):
+        return self.fc2(self.act(self.fc1(x)))
+
+
+class Rotary(nn.Layer):
+    def __init__(self, dim=HEAD_DIM, speed=1.0):
+        super().__init__()
+        self.register_buffer("inv_freq", speed * 1e4 ** (-paddle.arange(0, dim, 2, dtype="float32") / dim))
+
+    def forward(self, x, position_ids):
+        angles = (position_ids[..., None].astype("float32") * self.inv_freq).tile([1, 1, 2])
+        return angles.cos(), angles.sin()
+
+
+class Attention(nn.Layer):
+    def __init__(self, rotary=None):
+        super().__init__()
+        self.head_dim = HEAD_DIM
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
+        if rotary is not None:
+            self.rotary_emb = rotary
+
+    def heads(self, x):
+        projections = self.q_proj, self.k_proj, self.v_proj
+        return [p(x).reshape([0, 0, HEADS, -1]).transpose([0, 2, 1, 3]) for p in projections]
+
+    def attend(self, q, k, v, mask=None):
+        scores = paddle.matmul(q, k, transpose_y=True) * self.head_dim**-0.5
+        if mask is not None:
+            scores = scores + mask
+        return self.o_proj((F.softmax(scores, -1) @ v).transpose([0, 2, 1, 3]).flatten(2))
+
+    def forward(self, x, attention_mask=None, use_cache=True, **kwargs):
+        q, k, v = self.heads(x)
+        return self.attend(q, k, v, attention_mask), ((k, v) if use_cache else None)
+
+
+class PartlyTurned(Attention):
+    def turn(self, x, cos, sin):
+        dim = cos.shape[-1]
+        return paddle.concat([turned(x[..., :dim], cos, sin), x[..., dim:]], -1)
+
+    def forward(self, x, position_ids):
+        q, k, v = self.heads(x)
+        cos, sin = self.rotary_emb(v, position_ids)
+        return self.attend(self.turn(q, cos, sin), self.turn(k, cos, sin), v)
+
+
+class TurnedInPairs(PartlyTurned):
+    def turn(self, x, cos, sin):
+        cos, sin = (t[..., : HEAD_DIM // 2].repeat_interleave(2, -1).unsqueeze(1) for t in (cos, sin))
+        return x * cos + paddle.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * sin
+
+
+class Block(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.norm1, self.attn, self.norm2, self.mlp = (
+            nn.LayerNorm(WIDTH),
+            Attention(),
+            nn.LayerNorm(WIDTH),
+            Mlp(),
+        )
+
+    def forward(self, x, attention_mask=None, **kwargs):
+        attended, cache = self.attn(self.norm1(x), attention_mask, **kwargs)
+        x = x + attended
+        return x + self.mlp(self.norm2(x)), cache
+
+
+def a_default_of_the_attention_reaches_it_through_kwargs():
+    return Block(), lambda model: model(rows())[1][0]
+
+
+def a_padding_mask_is_not_causal():
+    class Stack(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.LayerList([Block()])
+
+        def _update_causal_mask(self, keep):
+            return (1 - keep[:, None, None, :]) * paddle.finfo(paddle.float32).min
+
+        def forward(self, x, keep):
+            return self.layers[0](x, self._update_causal_mask(keep), use_cache=False)[0]
+
+    return Stack(), lambda model: model(rows(), paddle.to_tensor([[1.0, 1, 1, 1, 1], [1, 1, 1, 0, 0]]))
+
+
+def a_negative_position_counts_from_the_end_of_the_table():
+    class Table(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.cos, self.sin = (x[0] for x in Rotary()(None, paddle.arange(64)[None]))
+
+        def forward(self, x, seq_len):
+            return self.cos[:seq_len], self.sin[:seq_len]
+
+    class Indexing(Attention):
+        def forward(self, x, position_ids):
+            q, k, v = self.heads(x)
+            cos, sin = self.rotary_emb(v, seq_len=k.shape[2])
+            cos, sin = cos[position_ids], sin[position_ids]
+            return self.attend(turned(q, cos, sin), turned(k, cos, sin), v)
+
+    return Indexing(Table()), lambda model: model(rows(), positions() - 1)
+
+
+def the_forward_reads_an_attribute_of_a_projection():
+    class Scaled(Mlp):
+        def forward(self, x):
+            return self.fc2(self.act(self.fc1(x))) * getattr(self.fc2, "multiplier", 1.0)
+
+    layer = Scaled()
+    layer.fc2.multiplier = 0.25
+    return layer, lambda model: model(rows())
+
+
+def the_forward_asks_for_the_class_of_a_projection():
+    class Halving(nn.Linear):
+        pass
+
+    class ByClass(Mlp):
+        def forward(self, x):
+            hidden = self.act(self.fc1(x))
+            return self.fc2(hidden * 0.5 if isinstance(self.fc2, Halving) else hidden)
+
+    layer = ByClass()
+    layer.fc2 = Halving(48, WIDTH)
+    return layer, lambda model: model(rows())
+
+
+def two_activations_share_a_decorator():
+    return nn.Sequential(Mlp(F.log_sigmoid), Mlp(F.silu), Mlp(F.log_sigmoid)), lambda model: model(rows())
+
+
+def a_thread_local_flag_is_set_after_patching():
+    class Skipping(Mlp):
+        def forward(self, x):
+            return x if getattr(LOCAL, "skip", False) else self.fc2(self.act(self.fc1(x)))
+
+    def run(model):
+        LOCAL.skip = True
+        return model(rows())
+
+    LOCAL.skip = False
+    return Skipping(), run
+
+
+def layers_of_one_class_turn_different_widths():
+    layers = nn.LayerList([PartlyTurned(Rotary(dim)) for dim in (HEAD_DIM // 2, HEAD_DIM)])
+    return layers, lambda model: paddle.stack([layer(rows(), positions()) for layer in model])
+
+
+def frequencies_are_loaded_after_patching():
+    def run(model):
+        model.rotary_emb.set_state_dict(Rotary().state_dict())
+        return model(rows(), positions())
+
+    return TurnedInPairs(Rotary(speed=0.0)), run
+
+
+def the_head_dim_is_a_float():
+    layer = Attention()
+    layer.head_dim = WIDTH / HEADS
+    return layer, lambda model: model(rows())[0]
+
+
+def a_layout_is_harmless_for_two_rows_only():
+    class Shuffling(Mlp):
+        def forward(self, x):
+            y = self.fc2(self.act(self.fc1(x)))
+            for _ in range(2):
+                y = y.reshape([x.shape[0], 2, -1]).transpose([1, 0, 2]).reshape(x.shape)
+            return y
+
+    return Shuffling(), lambda model: model(normal(3, 5, WIDTH))
+
+
+def random_projections_are_called_in_another_order():
+    class Dropping(nn.Linear):
+        def forward(self, x):
+            return super().forward(F.dropout(x, 0.3))
+
+    class UpFirst(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.up, self.down = Dropping(WIDTH, 48), Dropping(WIDTH, 48), nn.Linear(48, WIDTH)
+
+        def forward(self, x):
+            return self.down(self.up(x) * F.silu(self.gate(x)))
+
+    return UpFirst(), lambda model: model(rows())
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        a_default_of_the_attention_reaches_it_through_kwargs,
+        a_padding_mask_is_not_causal,
+        a_negative_position_counts_from_the_end_of_the_table,
+        the_forward_reads_an_attribute_of_a_projection,
+        the_forward_asks_for_the_class_of_a_projection,
+        two_activations_share_a_decorator,
+        a_thread_local_flag_is_set_after_patching,
+        layers_of_one_class_turn_different_widths,
+        frequencies_are_loaded_after_patching,
+        the_head_dim_is_a_float,
+        a_layout_is_harmless_for_two_rows_only,
+        random_projections_are_called_in_another_order,
+    ],
+)
+def test_patching_changes_no_answer(build):
+    def answer(patch):
+        paddle.seed(0)
+        model, run = build()
+        model.eval()
+        if patch:
+            assert pf.patch(model, verbose=False).replaced
+        paddle.seed(1)
+        with paddle.no_grad():
+            return run(model).numpy()
+
+    assert_close(answer(patch=True), answer(patch=False))
