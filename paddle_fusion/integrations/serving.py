@@ -58,7 +58,11 @@ class FusedForward:
     def verified(self, layer: Layer) -> Verified | None:
         """None if the layer has changed since."""
         if self._is_new_copy:
-            self._verify_copy(layer)
+            tracer = paddle.base.core.set_eval_frame(None)  # `to_static` would follow what the probes run
+            try:
+                self._verify_copy(layer)
+            finally:
+                paddle.base.core.set_eval_frame(tracer)
         return self._verified if self._verified is not None and self._verified.holds(layer) else None
 
     def _verify_copy(self, layer: Layer) -> None:

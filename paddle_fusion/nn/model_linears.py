@@ -9,10 +9,11 @@ from paddle import Tensor
 from paddle.nn import Layer, Linear, functional
 
 from paddle_fusion.core import checks
+from paddle_fusion.core.tensors import untraced
 from paddle_fusion.native import loader
 from paddle_fusion.nn.frozen import FrozenWeight
 from paddle_fusion.nn.norm import is_customised, join_norm
-from paddle_fusion.nn.packed import PackedLayer, dtypes_named, freeze, joined, operands_of, weight_of
+from paddle_fusion.nn.packed import PackedLayer, bias_of, dtypes_named, freeze, joined, operands_of, weight_of
 from paddle_fusion.ops import linear as ops
 from paddle_fusion.ops.activation import ACTIVATIONS
 
@@ -23,13 +24,19 @@ def _is_paddles_linear() -> bool:
     return [Linear.forward, functional.linear] == _STOCK
 
 
+@untraced
+def _bias_broadcasts(linear: Linear) -> bool:
+    bias = bias_of(linear)
+    return bias is not None and bias.shape != [weight_of(linear).shape[-1]]
+
+
 class PackedLinear(PackedLayer, Linear):
     """A model's Linear on our kernel, with its own parameter or a `FrozenWeight`."""
 
     merged_with = None  # the group that `merge_qkv` has put it in
 
     def forward(self, input: Tensor) -> Tensor:
-        if not _is_paddles_linear():
+        if not _is_paddles_linear() or _bias_broadcasts(self):
             return super().forward(input)
         y = None if self.merged_with is None else self.merged_with.output(self, input)
         return ops.linear(input, operands_of(self)) if y is None else y
@@ -46,6 +53,8 @@ def why_not_plain(layer: object) -> str | None:
         return f"it is a {type(layer).__name__}, not a plain paddle.nn.Linear"
     if not _is_paddles_linear():
         return "Paddle's Linear has been monkey-patched"
+    if _bias_broadcasts(layer):
+        return "its bias is not one value for each output"
     return "it has hooks or a forward of its own" if is_customised(layer) else None
 
 

@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
+from paddle_fusion.nn.packed import bias_of
 from paddle_fusion.ops.linear import Norm
 from paddle_fusion.ops.norm import add_rms_norm, rms_norm
 
@@ -60,7 +61,7 @@ def _operands_of(norm: paddle.nn.Layer, x: Tensor) -> Norm | None:
         return Norm(parameters["weight"], norm.eps, None, False, norm.weight_offset)
     if len(norm._normalized_shape) != 1 or parameters.get("weight") is None:
         return None
-    return Norm(parameters["weight"], norm._epsilon, parameters.get("bias"), True)
+    return Norm(parameters["weight"], norm._epsilon, bias_of(norm), True)
 
 
 def is_customised(layer: paddle.nn.Layer) -> bool:

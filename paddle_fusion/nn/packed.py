@@ -9,13 +9,14 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import MethodType
+from typing import NoReturn
 
 import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.core import checks
-from paddle_fusion.core.tensors import untraced
+from paddle_fusion.core.tensors import TENSOR_TYPES, untraced
 from paddle_fusion.nn.frozen import FrozenWeight, Parts, refuse_training
 from paddle_fusion.ops.compute import compute_dtype_named
 from paddle_fusion.ops.linear import Operands
@@ -40,6 +41,14 @@ def dtypes_named(weight_dtype: object, compute_dtype: object) -> tuple[str | Non
 def weight_of(layer: Layer, name: str = "weight") -> Tensor | FrozenWeight:
     weight = layer._parameters.get(name)  # past Layer.__getattr__, which is slow
     return getattr(layer, name, None) if weight is None else weight
+
+
+def bias_of(layer: Layer, name: str = "bias") -> Tensor | None:
+    """A parameter, or else a plain tensor or a buffer, as a steering vector is."""
+    for store in (vars(layer), layer._parameters, layer._buffers):
+        if isinstance(bias := store.get(name), TENSOR_TYPES):
+            return bias
+    return None
 
 
 def weights_in(layer: Layer) -> dict[str, Tensor | FrozenWeight]:
@@ -77,7 +86,7 @@ def operands_of(layer: Layer, name: str = "weight", bias_name: str = "bias", ind
 
 @untraced  # a static graph would take in every parameter that traced code sees
 def _for_a_call(layer: Layer, name: str, bias_name: str, index: int) -> tuple[Tensor | Parts, Tensor | None]:
-    weight, bias = weight_of(layer, name), layer._parameters.get(bias_name)
+    weight, bias = weight_of(layer, name), bias_of(layer, bias_name)
     if not isinstance(weight, FrozenWeight):
         return weight, bias
     _check_not_trained(layer, weight)
@@ -130,6 +139,13 @@ class InstanceMethod:
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.__wrapped__)
+
+    if not hasattr(paddle.jit.dy2static.convert_call_func, "StaticLayerWrapper"):
+
+        @property
+        def __func__(self) -> NoReturn:
+            """Paddle 3.0's `to_static` overwrites a sublayer's forward, unless this raises TypeError."""
+            raise TypeError("a patched forward is not a method")
 
 
 for _name, _mark in vars(untraced(lambda: None)).items():  # the decorator takes only functions

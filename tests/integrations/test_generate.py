@@ -157,6 +157,22 @@ def test_other_padding_takes_the_librarys_loop(hidden):
     assert_same_when_patched(build(tiny.formers_llama), inputs, False)
 
 
+@pytest.mark.parametrize("family", [tiny.docbee, tiny.docbee2])
+def test_a_padded_batch_of_text_goes_on_from_the_librarys_positions(family):
+    mask = paddle.to_tensor([[1] * 7, [0] * 3 + [1] * 4])
+    inputs = {"input_ids": paddle.arange(10, 24).reshape([2, 7]), "attention_mask": mask}
+    assert_same_when_patched(build(family), inputs, False)
+
+
+@pytest.mark.parametrize("path", ["model.layers.0.self_attn.o_proj", "lm_head"])
+def test_a_bias_that_is_no_parameter_counts(path):
+    stock, model = build(tiny.formers_llama), patched(build(tiny.formers_llama))
+    for layer in (stock.get_sublayer(path), model.get_sublayer(path)):
+        del layer.bias
+        layer.register_buffer("bias", paddle.linspace(-2, 2, max(layer.weight.shape)))
+    assert_same(*(run(x, prompts(tiny.formers_llama)) for x in (model, stock)))
+
+
 @pytest.mark.parametrize(
     "path", ["", "model", "model.embed_tokens", "model.layers.1.mlp.down_proj", "lm_head"]
 )

@@ -232,9 +232,58 @@ def random_projections_are_called_in_another_order():
     return UpFirst(), lambda model: model(rows())
 
 
+def a_bias_is_a_plain_tensor():
+    def run(model):
+        del model.fc1.bias
+        model.fc1.bias = normal(48)
+        return model(rows())
+
+    return Mlp(), run
+
+
+def a_norms_bias_is_a_buffer():
+    def run(model):
+        del model.norm2.bias
+        model.norm2.register_buffer("bias", normal(WIDTH))
+        return model(rows())[0]
+
+    return Block(), run
+
+
+def a_bias_broadcasts():
+    def run(model):
+        model.fc2.bias = model.create_parameter([1])
+        return model(rows())
+
+    layer = Mlp()
+    layer.fc1.bias = layer.create_parameter([1, 48])
+    return layer, run
+
+
+def a_cache_object_stores_float16():
+    class HalfCache:
+        def update(self, k, v, layer_idx):
+            return k.astype("float16"), v.astype("float16")
+
+    class Casting(Attention):
+        layer_idx = 0
+
+        def forward(self, x, past_key_value=None):
+            q, k, v = self.heads(x)
+            if past_key_value is not None:
+                k, v = past_key_value.update(k, v, self.layer_idx)
+            return self.attend(q, k.astype(q.dtype), v.astype(q.dtype))
+
+    return Casting(), lambda model: model(rows(), HalfCache())
+
+
 @pytest.mark.parametrize(
     "build",
     [
+        a_bias_is_a_plain_tensor,
+        a_norms_bias_is_a_buffer,
+        a_bias_broadcasts,
+        a_cache_object_stores_float16,
         a_default_of_the_attention_reaches_it_through_kwargs,
         a_padding_mask_is_not_causal,
         a_negative_position_counts_from_the_end_of_the_table,

@@ -337,6 +337,8 @@ class FusedAttention(Form):
                 q, k, v = rope_qkv(qkv, cos, sin, num_kv_heads=self.kv_heads, **split)
             pair = rule.extend(layer, call, relayout(k, "bshd", layout), relayout(v, "bshd", layout))
             k, v = (relayout(y, layout, "bshd") for y in pair)
+            if k.dtype != q.dtype:  # a cache object may store another dtype
+                k, v = k.astype(q.dtype), v.astype(q.dtype)
             if self.packed:
                 visible = AttentionMask(causal=self.causal, offsets=call["cu_seqlens"])
             else:

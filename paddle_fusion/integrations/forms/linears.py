@@ -14,7 +14,7 @@ from paddle_fusion.integrations.verify.probes import Probe, Rows
 from paddle_fusion.integrations.verify.twin import matrix_shape
 from paddle_fusion.nn.frozen import FrozenWeight
 from paddle_fusion.nn.model_linears import why_not_plain
-from paddle_fusion.nn.packed import frozen_weights, operands_of, thaw, weight_of
+from paddle_fusion.nn.packed import bias_of, frozen_weights, operands_of, thaw, weight_of
 from paddle_fusion.ops.linear import linear
 
 _HOLDS_UPDATE = "holds_lora_update"  # marks a parameter into which LoRA was merged after it had been packed
@@ -105,7 +105,7 @@ class FusedHead(Form):
     def run(self, layer: nn.Layer, call: Call) -> Tensor:
         if self.transposed and not isinstance(layer.weight, FrozenWeight):
             y = call.x.matmul(layer.weight, transpose_y=True)  # transposing the weight would take a second
-            return y if (bias := layer._parameters.get("bias")) is None else y + bias
+            return y if (bias := bias_of(layer)) is None else y + bias
         return linear(call.x, operands_of(layer))
 
 

@@ -14,6 +14,7 @@ from paddle_fusion.integrations.forms.form import Call, Declined, Expected, Form
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.probes import Probe
+from paddle_fusion.nn.packed import bias_of, weight_of
 from paddle_fusion.ops.linear import Norm, normalised
 
 _USUAL_EPS = (1e-6, 1e-5)  # for a forward that has it written in
@@ -51,12 +52,11 @@ class FusedNorm(Form):
 
     def accepts(self, layer: Layer, call: Call) -> bool:
         """Plain code was traced with one dtype for the input and the weight."""
-        return call.is_known or layer._parameters[self.weight].dtype == call.x.dtype
+        return call.is_known or weight_of(layer, self.weight).dtype == call.x.dtype
 
     def operands(self, layer: Layer) -> Norm:
-        parameters = layer._parameters  # past Layer.__getattr__, which is slow
-        bias = parameters.get("bias") if self.centred else None
-        return Norm(parameters[self.weight], self.eps, bias, self.centred, self.offset)
+        bias = bias_of(layer) if self.centred else None
+        return Norm(weight_of(layer, self.weight), self.eps, bias, self.centred, self.offset)
 
     def run(self, layer: Layer, call: Call) -> Tensor:
         norm = self.operands(layer)

@@ -30,7 +30,7 @@ from paddle_fusion.integrations.verify.source import package_of
 from paddle_fusion.nn import FusedLinear
 from paddle_fusion.nn.frozen import FrozenWeight
 from paddle_fusion.nn.model_linears import merged_operands, why_not_plain
-from paddle_fusion.nn.packed import frozen_weights, weight_of
+from paddle_fusion.nn.packed import bias_of, frozen_weights, weight_of
 from paddle_fusion.ops.linear import GATED
 from paddle_fusion.rotary.config import read_config
 from paddle_fusion.rotary.embedding import RotaryEmbedding
@@ -102,7 +102,7 @@ class ModelDecoder:
 
     def weights(self) -> DecoderWeights:
         stack, layer = self.path.stack, self.path.outer["lm_head"]
-        table, weight, bias = _embedding_table(stack), weight_of(layer), layer._parameters.get("bias")
+        table, weight, bias = _embedding_table(stack), weight_of(layer), bias_of(layer)
         layers = [_layer_weights(*block) for block in zip(stack.layers, self.blocks, strict=True)]
         is_transposed = getattr(layer, "transpose_y", type(layer).__name__ == "LMHead")
         if not is_transposed or isinstance(weight, FrozenWeight):

@@ -54,11 +54,21 @@ def prompts_of(model: Layer, path: Path, inputs: Inputs) -> list[Prompt]:
         raise _Reached(dict(zip(names, args, strict=False), **kwargs))
 
     front = with_replaced(model, {path.name: with_forward(path.stack, stop)})
+    prepared = front.prepare_inputs_for_generation(**inputs)
     try:
-        contextvars.copy_context().run(front, **front.prepare_inputs_for_generation(**inputs))
+        contextvars.copy_context().run(front, **prepared)
     except _Reached as reached:
-        return _prompts_in(*reached.args)
+        prompts = _prompts_in(*reached.args)
+        _require_usual_deltas(prompts, prepared.get("rope_deltas"))
+        return prompts
     raise Declined("its forward does not call its decoder")
+
+
+def _require_usual_deltas(prompts: Sequence[Prompt], deltas: Tensor | None) -> None:
+    """The library goes on from length + delta. PaddleX gives all rows of a text batch the first row's."""
+    usual = [x.positions.max() + 1 - len(x.kept) for x in prompts]
+    if deltas is not None and (deltas.numpy().ravel() != usual).any():
+        raise Declined("its rope_deltas do not go on from each row's last position")
 
 
 def _prompts_in(arguments: Inputs) -> list[Prompt]:

@@ -19,7 +19,7 @@ from paddle_fusion.integrations.overrides import shallow_copy
 from paddle_fusion.integrations.verify.probes import noise
 from paddle_fusion.integrations.verify.source import LIBRARIES, package_of
 from paddle_fusion.nn.frozen import FrozenWeight, as_parameter
-from paddle_fusion.nn.packed import weight_of, weights_in
+from paddle_fusion.nn.packed import bias_of, weight_of, weights_in
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ class LowRankLinear(nn.Layer):
 
     def __init__(self, linear: nn.Layer, seed: int, like: Tensor) -> None:
         super().__init__()
-        (k, n), has_bias = matrix_shape(linear), linear._parameters.get("bias") is not None
+        (k, n), has_bias = matrix_shape(linear), bias_of(linear) is not None
         self.down = to_device_of(like, noise(seed, k, _RANK) * k**-0.5)
         self.up = to_device_of(like, noise(seed + 1, _RANK, n) * _RANK**-0.5)
         self.bias = to_device_of(like, noise(seed + 2, n) / 4) if has_bias else None
