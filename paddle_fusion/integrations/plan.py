@@ -13,6 +13,7 @@ from paddle_fusion.integrations.forms.form import Declined, Form
 from paddle_fusion.integrations.forms.stock_kernels import decline_if_slower
 from paddle_fusion.integrations.serving import FusedForward
 from paddle_fusion.integrations.verify.case import Proof
+from paddle_fusion.integrations.verify.twin import is_projection
 from paddle_fusion.integrations.verify.verifier import Verifier
 from paddle_fusion.native import loader
 from paddle_fusion.nn.frozen import FrozenWeight
@@ -47,6 +48,11 @@ class Plan:
             raise Declined("its sublayers do not fit any fused form")
         if len(forms[0].members) > 2 or layer._sub_layers:
             decline_if_parallel(layer)
+        for name in forms[0].members:
+            part = layer._sub_layers.get(name)
+            is_other = part is not None and is_projection(part) and type(part) not in (Linear, PackedLinear)
+            if is_other and part not in self.proofs:
+                raise Declined(f"its {name} is a {type(part).__name__}: neither a Linear nor known LoRA")
         verified = self.verifier.verify(layer, forms)
         decline_if_slower(layer, verified.form)
         self.replace(layer, forward=FusedForward(verified, self._for_copies))

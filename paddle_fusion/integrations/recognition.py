@@ -51,10 +51,16 @@ class _OwnRows(DecoderAttention):
 
     caches = (None,)
 
-    def own_tables(self, layer: nn.Layer, call: Call, qkv: Tensor) -> tables.Tables:
+    def _keys(self, layer: nn.Layer, call: Call) -> int:
         past = self.past(layer, call)
-        held = 0 if past is None else past[0].shape[self.cache_layout.index("s")]
-        return layer.rotary_emb(qkv, seq_len=max(held + qkv.shape[1], int(call["position_ids"].max()) + 1))
+        return call.x.shape[-2] + (0 if past is None else past[0].shape[self.cache_layout.index("s")])
+
+    def accepts(self, layer: nn.Layer, call: Call) -> bool:
+        ids = call.get("position_ids")
+        return ids is None or int(ids.max()) < self._keys(layer, call)
+
+    def own_tables(self, layer: nn.Layer, call: Call, qkv: Tensor) -> tables.Tables:
+        return layer.rotary_emb(qkv, seq_len=self._keys(layer, call))
 
     def at_positions(self, tables: tables.Tables, call: Call) -> list[Tensor]:
         rows = [x.flatten(0, -2) for x in tables]

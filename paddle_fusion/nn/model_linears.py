@@ -25,9 +25,9 @@ def _is_paddles_linear() -> bool:
 
 
 @untraced
-def _bias_broadcasts(linear: Linear) -> bool:
-    bias = bias_of(linear)
-    return bias is not None and bias.shape != [weight_of(linear).shape[-1]]
+def _broadcasts(linear: Linear) -> bool:
+    shape, bias = weight_of(linear).shape, bias_of(linear)
+    return len(shape) != 2 or (bias is not None and bias.shape != [shape[1]])
 
 
 class PackedLinear(PackedLayer, Linear):
@@ -36,7 +36,7 @@ class PackedLinear(PackedLayer, Linear):
     merged_with = None  # the group that `merge_qkv` has put it in
 
     def forward(self, input: Tensor) -> Tensor:
-        if not _is_paddles_linear() or _bias_broadcasts(self):
+        if not _is_paddles_linear() or _broadcasts(self):
             return super().forward(input)
         y = None if self.merged_with is None else self.merged_with.output(self, input)
         return ops.linear(input, operands_of(self)) if y is None else y
@@ -53,8 +53,8 @@ def why_not_plain(layer: object) -> str | None:
         return f"it is a {type(layer).__name__}, not a plain paddle.nn.Linear"
     if not _is_paddles_linear():
         return "Paddle's Linear has been monkey-patched"
-    if _bias_broadcasts(layer):
-        return "its bias is not one value for each output"
+    if _broadcasts(layer):
+        return "its weight is not a matrix, or its bias not one value for each output"
     return "it has hooks or a forward of its own" if is_customised(layer) else None
 
 

@@ -13,6 +13,13 @@ from tests.integrations.tiny import assert_close
 
 WIDTH, HEADS, HEAD_DIM = 32, 4, 8
 LOCAL = threading.local()
+CASES = []
+
+
+def case(build):
+    """`build` gives a model, and a function that runs it."""
+    CASES.append(build)
+    return build
 
 
 def normal(*shape, seed=0):
@@ -91,6 +98,14 @@ class TurnedInPairs(PartlyTurned):
         return x * cos + paddle.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * sin
 
 
+class Indexing(Attention):
+    def forward(self, x, position_ids):
+        q, k, v = self.heads(x)
+        cos, sin = self.rotary_emb(v, seq_len=k.shape[2])
+        cos, sin = cos[position_ids], sin[position_ids]
+        return self.attend(turned(q, cos, sin), turned(k, cos, sin), v)
+
+
 class Block(nn.Layer):
     def __init__(self):
         super().__init__()
@@ -107,10 +122,12 @@ class Block(nn.Layer):
         return x + self.mlp(self.norm2(x)), cache
 
 
+@case
 def a_default_of_the_attention_reaches_it_through_kwargs():
     return Block(), lambda model: model(rows())[1][0]
 
 
+@case
 def a_padding_mask_is_not_causal():
     class Stack(nn.Layer):
         def __init__(self):
@@ -126,6 +143,7 @@ def a_padding_mask_is_not_causal():
     return Stack(), lambda model: model(rows(), paddle.to_tensor([[1.0, 1, 1, 1, 1], [1, 1, 1, 0, 0]]))
 
 
+@case
 def a_negative_position_counts_from_the_end_of_the_table():
     class Table(nn.Layer):
         def __init__(self):
@@ -135,16 +153,10 @@ def a_negative_position_counts_from_the_end_of_the_table():
         def forward(self, x, seq_len):
             return self.cos[:seq_len], self.sin[:seq_len]
 
-    class Indexing(Attention):
-        def forward(self, x, position_ids):
-            q, k, v = self.heads(x)
-            cos, sin = self.rotary_emb(v, seq_len=k.shape[2])
-            cos, sin = cos[position_ids], sin[position_ids]
-            return self.attend(turned(q, cos, sin), turned(k, cos, sin), v)
-
     return Indexing(Table()), lambda model: model(rows(), positions() - 1)
 
 
+@case
 def the_forward_reads_an_attribute_of_a_projection():
     class Scaled(Mlp):
         def forward(self, x):
@@ -155,6 +167,7 @@ def the_forward_reads_an_attribute_of_a_projection():
     return layer, lambda model: model(rows())
 
 
+@case
 def the_forward_asks_for_the_class_of_a_projection():
     class Halving(nn.Linear):
         pass
@@ -169,10 +182,12 @@ def the_forward_asks_for_the_class_of_a_projection():
     return layer, lambda model: model(rows())
 
 
+@case
 def two_activations_share_a_decorator():
     return nn.Sequential(Mlp(F.log_sigmoid), Mlp(F.silu), Mlp(F.log_sigmoid)), lambda model: model(rows())
 
 
+@case
 def a_thread_local_flag_is_set_after_patching():
     class Skipping(Mlp):
         def forward(self, x):
@@ -186,11 +201,13 @@ def a_thread_local_flag_is_set_after_patching():
     return Skipping(), run
 
 
+@case
 def layers_of_one_class_turn_different_widths():
     layers = nn.LayerList([PartlyTurned(Rotary(dim)) for dim in (HEAD_DIM // 2, HEAD_DIM)])
     return layers, lambda model: paddle.stack([layer(rows(), positions()) for layer in model])
 
 
+@case
 def frequencies_are_loaded_after_patching():
     def run(model):
         model.rotary_emb.set_state_dict(Rotary().state_dict())
@@ -199,12 +216,14 @@ def frequencies_are_loaded_after_patching():
     return TurnedInPairs(Rotary(speed=0.0)), run
 
 
+@case
 def the_head_dim_is_a_float():
     layer = Attention()
     layer.head_dim = WIDTH / HEADS
     return layer, lambda model: model(rows())[0]
 
 
+@case
 def a_layout_is_harmless_for_two_rows_only():
     class Shuffling(Mlp):
         def forward(self, x):
@@ -216,6 +235,7 @@ def a_layout_is_harmless_for_two_rows_only():
     return Shuffling(), lambda model: model(normal(3, 5, WIDTH))
 
 
+@case
 def random_projections_are_called_in_another_order():
     class Dropping(nn.Linear):
         def forward(self, x):
@@ -232,6 +252,7 @@ def random_projections_are_called_in_another_order():
     return UpFirst(), lambda model: model(rows())
 
 
+@case
 def a_bias_is_a_plain_tensor():
     def run(model):
         del model.fc1.bias
@@ -241,6 +262,7 @@ def a_bias_is_a_plain_tensor():
     return Mlp(), run
 
 
+@case
 def a_norms_bias_is_a_buffer():
     def run(model):
         del model.norm2.bias
@@ -250,6 +272,7 @@ def a_norms_bias_is_a_buffer():
     return Block(), run
 
 
+@case
 def a_bias_broadcasts():
     def run(model):
         model.fc2.bias = model.create_parameter([1])
@@ -260,6 +283,7 @@ def a_bias_broadcasts():
     return layer, run
 
 
+@case
 def a_cache_object_stores_float16():
     class HalfCache:
         def update(self, k, v, layer_idx):
@@ -277,27 +301,112 @@ def a_cache_object_stores_float16():
     return Casting(), lambda model: model(rows(), HalfCache())
 
 
-@pytest.mark.parametrize(
-    "build",
-    [
-        a_bias_is_a_plain_tensor,
-        a_norms_bias_is_a_buffer,
-        a_bias_broadcasts,
-        a_cache_object_stores_float16,
-        a_default_of_the_attention_reaches_it_through_kwargs,
-        a_padding_mask_is_not_causal,
-        a_negative_position_counts_from_the_end_of_the_table,
-        the_forward_reads_an_attribute_of_a_projection,
-        the_forward_asks_for_the_class_of_a_projection,
-        two_activations_share_a_decorator,
-        a_thread_local_flag_is_set_after_patching,
-        layers_of_one_class_turn_different_widths,
-        frequencies_are_loaded_after_patching,
-        the_head_dim_is_a_float,
-        a_layout_is_harmless_for_two_rows_only,
-        random_projections_are_called_in_another_order,
-    ],
-)
+@case
+def the_tables_are_two_arguments():
+    class Apart(Attention):
+        def forward(self, x, cos, sin):
+            q, k, v = self.heads(x)
+            return self.attend(turned(q, cos, sin), turned(k, cos, sin), v)
+
+    return Apart(), lambda model: model(rows(), *Rotary()(None, positions()))
+
+
+@case
+def a_subclass_of_linear_drops_heads_after_patching():
+    class Elastic(nn.Linear):
+        inputs = outputs = WIDTH
+
+        def forward(self, x):
+            return F.linear(x, self.weight[: self.inputs, : self.outputs], self.bias[: self.outputs])
+
+    class AnyHeads(Attention):
+        def heads(self, x):
+            projections = self.q_proj, self.k_proj, self.v_proj
+            return [p(x).reshape([0, 0, -1, HEAD_DIM]).transpose([0, 2, 1, 3]) for p in projections]
+
+    def run(model):
+        layer = model[1]
+        layer.q_proj.outputs = layer.k_proj.outputs = layer.v_proj.outputs = layer.o_proj.inputs = 16
+        return model(rows())[0]
+
+    layer = AnyHeads()
+    layer.q_proj, layer.k_proj, layer.v_proj, layer.o_proj = (Elastic(WIDTH, WIDTH) for _ in range(4))
+    return nn.Sequential(Mlp(), layer), run
+
+
+@case
+def a_hook_gives_one_row_for_the_batch():
+    def run(model):
+        model.attn.v_proj.register_forward_post_hook(lambda *_: normal(1, 5, WIDTH))
+        return model(rows(), use_cache=True)[0]
+
+    return Block(), run
+
+
+@case
+def a_linear_gets_a_weight_for_each_row():
+    def run(model):
+        model.fc1.weight = model.create_parameter([2, WIDTH, 48])
+        return model(rows())
+
+    return Mlp(), run
+
+
+@case
+def a_pair_is_returned_beside_a_cache_object():
+    class Passing:
+        def update(self, k, v, layer_idx):
+            return k, v
+
+    class Returning(Attention):
+        layer_idx = 0
+
+        def forward(self, x, past_key_value=None):
+            q, k, v = self.heads(x)
+            if past_key_value is not None:
+                k, v = past_key_value.update(k, v, self.layer_idx)
+            return self.attend(q, k, v), (k, v)
+
+    return Returning(), lambda model: model(rows(), Passing())[1][0]
+
+
+@case
+def a_mask_has_more_queries_than_keys():
+    class Stack(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.LayerList([Mlp()])
+
+        def _prepare_decoder_attention_mask(self):
+            return normal(2, 1, 5, 3)
+
+    return Stack(), lambda model: model._prepare_decoder_attention_mask()
+
+
+@case
+def a_padded_mask_is_wider_than_the_keys():
+    class Causal(Attention):
+        def forward(self, x, attention_mask):
+            q, k, v = self.heads(x)
+            later = paddle.full([x.shape[1], x.shape[1]], -1e9).triu(1)
+            return self.attend(q, k, v, attention_mask[:, :, :, : k.shape[2]] + later)
+
+    mask = paddle.zeros([2, 1, 1, 6])
+    mask[1, ..., 0] = -1e9
+    return Causal(), lambda model: model(rows(), mask)
+
+
+@case
+def frequencies_depend_on_the_length_and_positions_skip():
+    class Scaling(nn.Layer):
+        def forward(self, x, seq_len):
+            speed = 0.25 if seq_len > 16 else 1.0
+            return [table[0] for table in Rotary(speed=speed)(None, paddle.arange(64)[None])]
+
+    return Indexing(Scaling()), lambda model: model(rows(), positions() * 5)
+
+
+@pytest.mark.parametrize("build", CASES)
 def test_patching_changes_no_answer(build):
     def answer(patch):
         paddle.seed(0)

@@ -239,3 +239,25 @@ def test_each_layer_keeps_its_own_rotary_tables():
 def test_only_the_models_own_library_is_imported(family, other, run_python):
     script = f"from tests.integrations.tiny import *; patched({family}()); exit({other!r} in sys.modules)"
     run_python("-c", script)
+
+
+def _ban_the_first_expert(layer, inputs, logits):
+    logits = logits.clone()
+    logits[:, 0] = -1e9
+    return logits
+
+
+@pytest.mark.parametrize(
+    ("ending", "hook"),
+    [("mlp.gate", _ban_the_first_expert), ("down_proj", lambda layer, inputs, y: y / (1 + y.abs().max()))],
+    ids=["router", "experts"],
+)
+def test_a_hook_in_a_mixture_sees_the_rows_that_it_would_in_stock(ending, hook):
+    def logits(model):
+        hooked = [layer for name, layer in model.named_sublayers() if name.endswith(ending)]
+        assert [layer.register_forward_post_hook(hook) for layer in hooked]
+        with paddle.no_grad():
+            return model(paddle.arange(10, 24).reshape([2, 7]), return_dict=True).logits.numpy()
+
+    family = tiny.formers_qwen3_moe
+    tiny.assert_close(logits(tiny.patched(tiny.build(family))), logits(tiny.build(family)))

@@ -18,7 +18,7 @@ from paddle_fusion.core.layouts import relayout
 from paddle_fusion.core.tensors import TENSOR_TYPES, needs_gradient
 from paddle_fusion.integrations.forms import tables as rotary
 from paddle_fusion.integrations.forms.form import Call, Declined, Expected, Form, Signature
-from paddle_fusion.integrations.forms.linears import present, shape_of
+from paddle_fusion.integrations.forms.linears import are_accounted_for, present, shape_of
 from paddle_fusion.integrations.forms.masks import (
     ROW_INDICES,
     AttentionMask,
@@ -109,6 +109,10 @@ class DecoderAttention:
 
     def takes(self, cache: object) -> bool:
         """Whether a cache object may be of this class."""
+        return hasattr(cache, "update")
+
+    def accepts(self, layer: Layer, call: Call) -> bool:
+        """Otherwise the layer's own forward takes this call."""
         return True
 
     def past(self, layer: Layer, call: Call) -> Any:
@@ -164,6 +168,12 @@ def fuse_attention(layer: Layer, plan: Plan, forms: list[FusedAttention]) -> str
 
 def _is_object(past: object) -> bool:
     return past is not None and not isinstance(past, tuple | list)
+
+
+def _like(q: Tensor, x: Tensor) -> Tensor:
+    """A cache object may give another dtype, or one row for the whole batch."""
+    x = x if x.dtype == q.dtype else x.astype(q.dtype)
+    return x if x.shape[0] == q.shape[0] else x.expand([q.shape[0], -1, -1, -1])
 
 
 def returned_cache(call: Call, pair: object) -> object:
@@ -246,7 +256,8 @@ class FusedAttention(Form):
     def probes(self, layer: Layer, signature: Signature) -> Iterable[Probe]:
         takes, size, width = signature.takes, self.head_dim, shape_of(layer, self.inputs[0])[0]
         tables: list[Any] = [("pair", rank, size) for rank in (3, 2, 4)]
-        tables += [("pair", 3, size // 2), ("pair", 2, size // 2), ("angles", 2, size // 2)]
+        tables += [("pair", 3, size // 2), ("pair", 2, size // 2)]
+        tables += [] if signature.apart else [("angles", 2, size // 2)]
         if self.positions == "position_ids":
             tables = [("ids", 2, 0), ("ids", 3, 0)]
         masks = [*["dense"] * takes("attention_mask"), None, *"124" * takes(ROW_INDICES)]
@@ -279,6 +290,8 @@ class FusedAttention(Form):
         return len(shape), tables, mask, indices, past, flags
 
     def accepts(self, layer: Layer, call: Call) -> bool:
+        if not (are_accounted_for(layer, (*self.inputs, self.output)) and self.rule.accepts(layer, call)):
+            return False
         if self.packed and call.x.ndim == 3 and call.x.shape[0] != 1:
             return False
         # What a query that sees no key gets depends on how the layer adds its two masks up.
@@ -337,8 +350,7 @@ class FusedAttention(Form):
                 q, k, v = rope_qkv(qkv, cos, sin, num_kv_heads=self.kv_heads, **split)
             pair = rule.extend(layer, call, relayout(k, "bshd", layout), relayout(v, "bshd", layout))
             k, v = (relayout(y, layout, "bshd") for y in pair)
-            if k.dtype != q.dtype:  # a cache object may store another dtype
-                k, v = k.astype(q.dtype), v.astype(q.dtype)
+            k, v = _like(q, k), _like(q, v)
             if self.packed:
                 visible = AttentionMask(causal=self.causal, offsets=call["cu_seqlens"])
             else:

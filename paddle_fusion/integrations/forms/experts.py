@@ -17,7 +17,7 @@ from paddle_fusion.integrations.overrides import is_hooked
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.verify.probes import Probe, Rows
 from paddle_fusion.integrations.verify.twin import is_projection
-from paddle_fusion.nn.model_linears import merged_operands
+from paddle_fusion.nn.model_linears import merged_operands, why_not_plain
 from paddle_fusion.nn.packed import operands_of, weight_of
 from paddle_fusion.ops.decoder import Mixture
 from paddle_fusion.ops.linear import GATED, Operands, epilogue, linear, normalised
@@ -53,7 +53,15 @@ class FusedExperts(Form):
         return [Rows(shape, width, (1, 0.3, 3)) for shape in ((2, 5), (7,))]
 
     def accepts(self, layer: nn.Layer, call: Call) -> bool:
-        return isinstance(call.x, Tensor)  # which experts run depends on its values
+        """Which experts run depends on the input's values. A hook would see other rows than it expects."""
+        parts = layer._sub_layers
+        mlps = [(self.expert, x) for x in parts["experts"]] if self.expert else []
+        mlps += [(self.shared, parts[self.shared_name])] if self.shared else []
+        return (
+            isinstance(call.x, Tensor)
+            and self._router(layer) is not None
+            and not any(why_not_plain(x._sub_layers[name]) for form, x in mlps for name in form.members)
+        )
 
     def run(self, layer: nn.Layer, call: Call) -> Any:
         y, logits = self._mix(layer, call)
@@ -82,10 +90,9 @@ class FusedExperts(Form):
         trained = self._count(layer) if layer.training and paddle.is_grad_enabled() else 0
         operands = {index: self._operands(layer, index) for index in {*chosen.numpy().flat, *range(trained)}}
         if self.expert is None or all(None not in expert for expert in operands.values()):
-            return mix_experts(
-                x, weights, chosen, operands.__getitem__, self.activation, residual, trained
-            ), logits
-        # Adapters or hooks: every expert that is used sees every token.
+            y = mix_experts(x, weights, chosen, operands.__getitem__, self.activation, residual, trained)
+            return y, logits
+        # A probe's projections are stand-ins, so every expert that is used sees every token.
         shares = (
             (weights * (chosen == index).astype(weights.dtype)).sum(-1, keepdim=True) for index in operands
         )

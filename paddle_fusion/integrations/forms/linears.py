@@ -10,6 +10,7 @@ from paddle import Tensor, nn
 from paddle_fusion.integrations.forms.form import Call, Declined, Form, Signature
 from paddle_fusion.integrations.overrides import is_hooked
 from paddle_fusion.integrations.plan import Plan, decline_if_parallel
+from paddle_fusion.integrations.serving import fused_forward
 from paddle_fusion.integrations.verify.probes import Probe, Rows
 from paddle_fusion.integrations.verify.twin import matrix_shape
 from paddle_fusion.nn.frozen import FrozenWeight
@@ -30,6 +31,17 @@ def present(layer: nn.Layer, *choices: tuple[str, ...]) -> tuple[str, ...]:
 
 def shape_of(layer: nn.Layer, projection: str) -> list[int]:
     return matrix_shape(layer._sub_layers[projection])
+
+
+def are_accounted_for(layer: nn.Layer, names: Iterable[str]) -> bool:
+    """Whether these projections are plain Linears or known LoRA. Any other may give any shape or dtype."""
+    for name in names:
+        projection = layer._sub_layers[name]
+        if why_not_plain(projection):
+            fused = fused_forward(projection)
+            if fused is None or is_hooked(projection) or fused.verified(projection) is None:
+                return False
+    return True
 
 
 @dataclass(frozen=True)

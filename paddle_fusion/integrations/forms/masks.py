@@ -72,10 +72,10 @@ class _Pattern(NamedTuple):
 
 
 def _pattern_of(additive: Tensor, queries: int) -> AttentionMask | None:
-    pattern = (
-        getattr(additive, "pattern", None) if additive.shape[2] == queries else None
-    )  # else it broadcasts
+    pattern = getattr(additive, "pattern", None)
     if pattern is None or pattern.version != additive.inplace_version:
+        return None
+    if additive.shape[2] != queries or not additive.stop_gradient:  # it broadcasts, or has a gradient
         return None
     return (
         pattern.mask if pattern.values is None or np.array_equal(additive.numpy(), pattern.values) else None
@@ -91,11 +91,13 @@ def mask_of(additive: Tensor | None, queries: int, keys: int, causal: bool) -> A
 
 
 def sees_nothing(additive: Tensor | None, queries: int) -> bool:
-    """Whether the mask hides from some query every key up to its own."""
+    """Whether the mask may hide from some query every key up to its own."""
     if additive is None or _pattern_of(additive, queries):
         return False
     if additive[..., 0].astype("float32").min().item() > HIDDEN:  # all see the first key
         return False
+    if queries > 1:  # the mask may be wider than the keys, so take the first keys to be the queries' own
+        additive = additive[..., :queries]
     visible = masked_fill(additive.astype("float32"), _later(queries, additive), -math.inf)
     return not visible.max(axis=-1).min().item() > HIDDEN
 
@@ -122,7 +124,8 @@ class Decoder:
 def _with_pattern(stack: Layer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """If the mask turns out to be causal, with padding that leaves the first key, it is marked as such."""
     dense = original(*args, **kwargs)
-    if isinstance(dense, Tensor) and dense.ndim == 4 and dense.is_floating_point() and dense.stop_gradient:
+    is_additive = isinstance(dense, Tensor) and dense.ndim == 4 and dense.is_floating_point()
+    if is_additive and dense.stop_gradient and 0 < dense.shape[2] <= dense.shape[3]:
         values = dense.astype("float32")
         last = values[:, :, -1:]
         hidden = either(_later(dense.shape[2], dense), last <= HIDDEN)
@@ -131,7 +134,7 @@ def _with_pattern(stack: Layer, original: Any, /, *args: Any, **kwargs: Any) -> 
         )
         summary = paddle.stack([stray.max(), last[..., 0].min(), last.min()])
         most_stray, least_first, least = summary.tolist()  # one wait for the device
-        if dense.shape[2] <= dense.shape[3] and most_stray == 0 and least_first > HIDDEN:
+        if most_stray == 0 and least_first > HIDDEN:
             keep = None if least > HIDDEN else last > HIDDEN
             values = dense.numpy() if values_are_cheap(dense) else None
             dense.pattern = _Pattern(AttentionMask(keep, causal=True), dense.inplace_version, values)

@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_fusion.integrations.forms.form import Call, Declined, Expected, Form, Signature
-from paddle_fusion.integrations.forms.linears import present, shape_of
+from paddle_fusion.integrations.forms.linears import are_accounted_for, present, shape_of
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.probes import Probe
@@ -95,6 +95,9 @@ class FusedMLP(Form):
     def operands(self, layer: nn.Layer) -> tuple[Operands | None, Operands | None]:
         first, second = self.linears(layer)
         return merged_operands(first, self.activation), merged_operands(second)
+
+    def accepts(self, layer: nn.Layer, call: Call) -> bool:
+        return are_accounted_for(layer, self.members)
 
     def run(self, layer: nn.Layer, call: Call) -> Tensor:
         return self.apply(layer, call.x, call.residual, call.norm)

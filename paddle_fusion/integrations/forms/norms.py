@@ -52,7 +52,8 @@ class FusedNorm(Form):
 
     def accepts(self, layer: Layer, call: Call) -> bool:
         """Plain code was traced with one dtype for the input and the weight."""
-        return call.is_known or weight_of(layer, self.weight).dtype == call.x.dtype
+        weight = weight_of(layer, self.weight)
+        return weight.ndim == 1 and (call.is_known or weight.dtype == call.x.dtype)
 
     def operands(self, layer: Layer) -> Norm:
         bias = bias_of(layer) if self.centred else None

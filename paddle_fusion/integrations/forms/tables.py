@@ -15,6 +15,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
+from paddle_fusion.core.tensors import TENSOR_TYPES
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.verify.twin import is_projection, matrix_shape
 
@@ -48,7 +49,7 @@ def head_dim_of(layer: Layer) -> int:
 def kind_of(source: Any, length: int) -> Hashable:
     """Whether it is a pair, its rank and its width, if it has an entry for each of `length` tokens."""
     x = source[0] if isinstance(source, tuple | list) and len(source) == 2 else source
-    if not hasattr(x, "shape"):
+    if not isinstance(x, TENSOR_TYPES):
         return type(x).__name__
     *outer, width = x.shape
     if not x.is_floating_point():

@@ -31,7 +31,7 @@ _PORTABLE = {"fuse_rms_norm": False, "use_fused_rms_norm": False, "dtype": "floa
 
 
 def is_projection(layer: nn.Layer) -> bool:
-    """A Linear, or a layer that takes the place of one. Forms call it if it is not a plain Linear."""
+    """A Linear, or a layer that takes the place of one."""
     return any(word in cls.__name__.lower() for cls in type(layer).__mro__ for word in ("linear", "lora"))
 
 

@@ -295,11 +295,14 @@ class _Trial:
 
 
 def _convention(result: object, call: Call) -> Convention:
-    extras = getattr(call.get("past_key_value"), "extra_keys", None)
+    past = call.get("past_key_value")
+    extras = getattr(past, "extra_keys", None)
     if isinstance(result, Tensor):
         return Convention((), extras)
     if type(result) is not tuple:
         raise Declined(f"it returns a {type(result).__name__}")
+    if hasattr(past, "update") and any(isinstance(x, list | tuple) for x in result):
+        raise _Differs("it returns a pair beside its cache object")
     others = (None if x is None else "tensor" if isinstance(x, Tensor) else "cache" for x in result[1:])
     return Convention(("output", *others), extras, list in map(type, result))
 
