@@ -292,6 +292,8 @@ class FusedAttention(Form):
     def accepts(self, layer: Layer, call: Call) -> bool:
         if not (are_accounted_for(layer, (*self.inputs, self.output)) and self.rule.accepts(layer, call)):
             return False
+        if _is_object(past := call.get("past_key_value")) and not self.rule.takes(past):
+            return False
         if self.packed and call.x.ndim == 3 and call.x.shape[0] != 1:
             return False
         # What a query that sees no key gets depends on how the layer adds its two masks up.
