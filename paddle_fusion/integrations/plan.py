@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from paddle.nn import Layer, Linear
 
 from paddle_fusion.integrations import overrides
-from paddle_fusion.integrations.forms.form import Declined, Form
+from paddle_fusion.integrations.forms.form import Declined, Form, setting
 from paddle_fusion.integrations.forms.stock_kernels import decline_if_slower
 from paddle_fusion.integrations.serving import FusedForward
 from paddle_fusion.integrations.verify.case import Proof
@@ -48,6 +48,8 @@ class Plan:
             raise Declined("its sublayers do not fit any fused form")
         if len(forms[0].members) > 2 or layer._sub_layers:
             decline_if_parallel(layer)
+        if not all(x._is_initialized() for x in layer.parameters()):
+            raise Declined("its weights are not initialised yet")
         for name in forms[0].members:
             part = layer._sub_layers.get(name)
             is_other = part is not None and is_projection(part) and type(part) not in (Linear, PackedLinear)
@@ -154,11 +156,11 @@ def _all_or_nothing(owners: Sequence[Any]) -> Iterator[None]:
 
 
 def decline_if_parallel(layer: Layer) -> None:
-    config = getattr(layer, "config", None)
-    split = any((getattr(config, name, None) or 1) > 1 for name in _PARALLEL_SETTINGS)
+    config = setting(layer, "config")
+    split = any(isinstance(x := setting(config, name), int) and x > 1 for name in _PARALLEL_SETTINGS)
     if (
         split
-        or getattr(config, "sequence_parallel", False)
+        or setting(config, "sequence_parallel")
         or any(getattr(x, "is_distributed", False) for x in layer.parameters())  # pickling drops it
     ):
         raise Declined("it is tensor- or sequence-parallel")

@@ -1,6 +1,8 @@
 """Small layers as users write them, each with one trait that a fused form could miss."""
 
 import threading
+from collections import OrderedDict
+from functools import partial
 
 import numpy as np
 import paddle
@@ -404,6 +406,50 @@ def frequencies_depend_on_the_length_and_positions_skip():
             return [table[0] for table in Rotary(speed=speed)(None, paddle.arange(64)[None])]
 
     return Indexing(Scaling()), lambda model: model(rows(), positions() * 5)
+
+
+@case
+def hooks_are_cleared_and_one_is_added():
+    def run(model):
+        model(rows())
+        model.act._forward_post_hooks = OrderedDict()
+        model.act.register_forward_post_hook(lambda layer, inputs, y: y / 2)
+        return model(rows())
+
+    return Mlp(nn.GELU()), run
+
+
+@case
+def a_config_raises_key_error():
+    class Config(dict):
+        __getattr__ = dict.__getitem__
+
+    block = Block()
+    block.config = block.attn.config = block.mlp.config = Config(width=WIDTH)
+    return block, lambda model: model(rows())[0]
+
+
+@case
+def the_mask_maker_is_no_method():
+    class Stack(nn.Layer):
+        _update_causal_mask = partial(paddle.full, fill_value=1.0)
+
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.LayerList([Mlp()])
+
+    return Stack(), lambda model: model._update_causal_mask([2])
+
+
+@case
+def weights_are_initialised_after_patching():
+    def run(model):
+        for weight in model.parameters():
+            weight.initialize()
+        return model(rows())
+
+    with paddle.LazyGuard():
+        return Mlp(), run
 
 
 @pytest.mark.parametrize("build", CASES)

@@ -118,7 +118,8 @@ class FusedExperts(Form):
 
 
 def is_mixture(layer: nn.Layer) -> bool:
-    return "experts" in layer._sub_layers and any(name in layer._sub_layers for name in ROUTERS)
+    parts = layer._sub_layers
+    return parts.get("experts") is not None and any(parts.get(name) is not None for name in ROUTERS)
 
 
 class AnyExperts:

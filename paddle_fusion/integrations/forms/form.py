@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Hashable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 from paddle import Tensor
@@ -31,6 +31,13 @@ _OFTEN_IN_KWARGS = (
 
 class Declined(Exception):
     """A layer is left alone, for the reason given."""
+
+
+def setting(owner: object, name: str) -> object:
+    """None if it has none. A config may be a dict, and may raise anything for a name that it lacks."""
+    with suppress(Exception):
+        return owner.get(name) if isinstance(owner, dict) else getattr(owner, name)
+    return None
 
 
 class Convention(NamedTuple):

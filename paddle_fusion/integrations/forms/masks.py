@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -115,8 +116,8 @@ class Decoder:
     make_mask: str = "_prepare_decoder_attention_mask"
 
     def plan(self, layer: Layer, plan: Plan) -> str:
-        if not hasattr(layer, self.make_mask):
-            raise Declined(f"it has no {self.make_mask}")
+        if not hasattr(inspect.getattr_static(type(layer), self.make_mask, None), "__get__"):
+            raise Declined(f"it has no method {self.make_mask}")
         plan.replace(layer, **{self.make_mask: _with_pattern})
         return "attention skips what a causal mask hides"
 

@@ -10,7 +10,7 @@ import numpy as np
 from paddle import Tensor
 from paddle.nn import Layer
 
-from paddle_fusion.integrations.forms.form import Call, Declined, Expected, Form, Signature
+from paddle_fusion.integrations.forms.form import Call, Declined, Expected, Form, Signature, setting
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.probes import Probe
@@ -75,7 +75,7 @@ def norm_forms(layer: Layer, eps: Any = None) -> list[Form]:
     settings += (
         config.values()
         if isinstance(config, dict)
-        else [getattr(config, x, None) for x in dir(config) if "eps" in x]
+        else [setting(config, x) for x in dir(config) if "eps" in x]
     )
     values = dict.fromkeys(float(x) for x in settings if isinstance(x, float | np.floating) and 0 <= x < 0.5)
     kinds = (False, 0.0), (True, 0.0), (False, 1.0)  # RMSNorm, LayerNorm, and Gemma's RMSNorm by 1 + weight

@@ -16,7 +16,7 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.core.tensors import TENSOR_TYPES
-from paddle_fusion.integrations.forms.form import Declined
+from paddle_fusion.integrations.forms.form import Declined, setting
 from paddle_fusion.integrations.verify.twin import is_projection, matrix_shape
 
 Tables = tuple[Tensor, Tensor]
@@ -35,9 +35,9 @@ def declining_misfits(is_probe: bool) -> Iterator[None]:
 
 
 def head_dim_of(layer: Layer) -> int:
-    holders, names = (layer, getattr(layer, "config", None)), ("head_dim", "head_size")
-    size = next(filter(None, (getattr(x, name, None) for x in holders for name in names)), None)
-    heads = getattr(layer, "num_heads", None) or getattr(layer, "num_attention_heads", None)
+    holders, names = (layer, setting(layer, "config")), ("head_dim", "head_size")
+    size = next(filter(None, (setting(x, name) for x in holders for name in names)), None)
+    heads = setting(layer, "num_heads") or setting(layer, "num_attention_heads")
     projections = [x for x in layer.children() if is_projection(x)]
     if size is None and isinstance(heads, Real) and heads and projections:
         size = matrix_shape(projections[-1])[0] / heads

@@ -17,6 +17,7 @@ from paddle_fusion.integrations.verify.guards import Guards
 from paddle_fusion.integrations.verify.probes import Probe
 
 _training, _forward = operator.itemgetter("training"), operator.methodcaller("get", "forward")
+_pre_hooks, _post_hooks = map(operator.itemgetter, ("_forward_pre_hooks", "_forward_post_hooks"))
 
 
 def described(value: object) -> object:
@@ -77,17 +78,18 @@ class Verified:
         self.signature = Signature(layer, self.form.arguments)
         self._skipped = [x for x in guards.skipped if x is not layer]
         self._attributes = [vars(x) for x in self._skipped]
-        self._hooks = [
-            hooks for x in self._skipped for hooks in (x._forward_pre_hooks, x._forward_post_hooks)
-        ]
         self._forwards: list[object] | None = None  # the parts' own, when they were last found to be ours
 
     def holds(self, layer: Layer) -> bool:
         """Whether the layer is as it was verified, and no hook waits on a part that the form would skip."""
-        training = vars(layer)["training"]
-        if any(self._hooks) or (not training) in map(_training, self._attributes):
+        training, parts = vars(layer)["training"], self._attributes
+        if (
+            any(map(_pre_hooks, parts))
+            or any(map(_post_hooks, parts))
+            or (not training) in map(_training, parts)
+        ):
             return False
-        if (forwards := list(map(_forward, self._attributes))) != self._forwards:
+        if (forwards := list(map(_forward, parts))) != self._forwards:
             if any(map(is_hooked, self._skipped)):
                 return False
             self._forwards = forwards
