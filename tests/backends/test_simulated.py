@@ -10,12 +10,22 @@ from tools.simulated_device.devices import DEVICES
 PLUGINS = ("npu", "mlu", "gcu", "intel_hpu")
 PYTEST = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "no:hypothesispytest")
 ON_DEVICE = "tests/backends/on_device"
+# They have no adapter of their own, so .ci/run gives them only the cases that models use.
+VARIANTS = ("v100", "rocm", "sdaa")
+
+
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param(x, marks=pytest.mark.platforms if x in VARIANTS else pytest.mark.slow) for x in DEVICES],
+)
+def test_every_case_on_device(simulate, device):
+    simulate(device, *PYTEST, ON_DEVICE, "-m", "not integration")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", DEVICES)
-def test_every_case_on_device(simulate, device):
-    simulate(device, *PYTEST, ON_DEVICE, "-m", "not integration")
+@pytest.mark.parametrize("device", VARIANTS)
+def test_the_models_cases_on_device(simulate, device):
+    simulate(device, *PYTEST, ON_DEVICE, "-m", "not (integration or slow)")
 
 
 @pytest.mark.integration
