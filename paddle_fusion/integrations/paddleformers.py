@@ -105,9 +105,12 @@ class _Attention(DecoderAttention):
 
     def holds_tokens(self, layer: Layer, call: Call) -> bool:
         cache = call.get("past_key_value")
-        return cache is not None and (
-            not hasattr(cache, "layers") or cache.get_seq_length(layer.layer_idx) > 0
-        )
+        if cache is None or not hasattr(cache, "layers"):
+            return cache is not None
+        entries, index = cache.layers, layer.layer_idx
+        if index < len(entries) and type(entry := entries[index]) is DynamicLayer:
+            return entry.is_initialized and 0 not in entry.keys.shape  # `get_seq_length` runs two kernels
+        return cache.get_seq_length(index) > 0
 
     def caches_in_place(self, layer: Layer, call: Call) -> bool:
         return call.get(ROW_INDICES) is None and self._entry(layer, call) is not None

@@ -26,8 +26,8 @@ def _is_paddles_linear() -> bool:
 
 @untraced
 def _broadcasts(linear: Linear) -> bool:
-    shape, bias = weight_of(linear).shape, bias_of(linear)
-    return len(shape) != 2 or (bias is not None and bias.shape != [shape[1]])
+    weight, bias = weight_of(linear), bias_of(linear)
+    return weight.ndim != 2 or (bias is not None and bias.shape != [weight.shape[1]])
 
 
 class PackedLinear(PackedLayer, Linear):

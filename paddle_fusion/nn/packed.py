@@ -46,7 +46,7 @@ def weight_of(layer: Layer, name: str = "weight") -> Tensor | FrozenWeight:
 def bias_of(layer: Layer, name: str = "bias") -> Tensor | None:
     """A parameter, or else a plain tensor or a buffer, as a steering vector is."""
     for store in (vars(layer), layer._parameters, layer._buffers):
-        if isinstance(bias := store.get(name), TENSOR_TYPES):
+        if (bias := store.get(name)) is not None and isinstance(bias, TENSOR_TYPES):
             return bias
     return None
 
