@@ -13,7 +13,10 @@ from paddle import Tensor
 from paddle.base.framework import EagerParamBase
 
 from paddle_fusion.core import checks
-from paddle_fusion.ops.weight import PackedWeight, as_panels, pack, unpack
+from paddle_fusion.core.dispatch import in_scope
+from paddle_fusion.core.tensors import to_device_of
+from paddle_fusion.ops.linear import linear
+from paddle_fusion.ops.weight import PackedWeight, as_panels, pack, row_major, unpack
 
 Parts = tuple[PackedWeight, ...]  # of one matrix: the whole, or gate and up
 
@@ -29,7 +32,7 @@ class FrozenWeight:
 
     __slots__ = (
         *("name", "shape", "dtype", "stop_gradient", "weight_dtype", "compute_dtype", "gated", "transposed"),
-        *("_matrices", "_exported", "_values", "_source", "_source_version", "_retired", "__weakref__"),
+        *("_matrices", "_exported", "_values", "_source", "_checksum", "_retired", "__weakref__"),
     )
 
     def __init__(
@@ -53,7 +56,7 @@ class FrozenWeight:
         self._values = values.clone() if keep_values else None
         self._exported: Parts = ()
         self._source: Callable[[], Tensor | None] | None = None  # the parameter that this replaced
-        self._source_version, self._retired = 0, False
+        self._checksum, self._retired = b"", False
 
     @property
     def place(self) -> paddle.base.core.Place:
@@ -89,7 +92,7 @@ class FrozenWeight:
     def parts(self, index: int = 0) -> Parts:
         """What the kernels read, for the matrix of that index in a stack."""
         source = self._source and self._source()
-        if self._retired or (source is not None and source.inplace_version != self._source_version):
+        if self._retired or (source is not None and _checksum(source) != self._checksum):
             raise RuntimeError(
                 f"the parameter {self.name} was written to or restored apart from its packed copy; "
                 "expected writes by layer.weight.set_value(), and unpatch on the whole model"
@@ -126,7 +129,7 @@ class FrozenWeight:
         """Takes `old`'s place. Whoever still holds the parameter can read it, but not write to it unseen."""
         source = (old._source and old._source()) if isinstance(old, FrozenWeight) else old
         if source is not None:
-            self._source, self._source_version = weakref.ref(source), source.inplace_version
+            self._source, self._checksum = weakref.ref(source), _checksum(source)
             vars(source).update(
                 set_value=partial(_set_both, weakref.ref(self), weakref.ref(source)),
                 _grad_ivar=refuse_training,
@@ -199,6 +202,17 @@ class _StateEntry(EagerParamBase):
         def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[tuple[str, np.ndarray]]]:
             """Paddle 3.0's `save` writes a tensor so, but knows it only by its exact class."""
             return tuple, ((self.name, self.numpy()),)
+
+
+def _checksum(weight: Tensor) -> bytes:
+    """The bits of a random row times `weight` (Freivalds' check), which reads every value once.
+
+    Paddle's own count of writes misses `copy_`, initialisers, and `assign` of an array.
+    """
+    with paddle.base.dygraph.guard(), paddle.no_grad(), paddle.amp.auto_cast(False), in_scope((None, ())):
+        matrix = weight.detach().flatten(0, -2)
+        row = to_device_of(matrix, np.random.default_rng(0).uniform(1, 2, (1, len(matrix))).astype("float32"))
+        return linear(row, ((row_major(matrix),), (None,))).numpy().tobytes()
 
 
 def _set_both(

@@ -163,7 +163,28 @@ def test_a_parameter_from_before_packing_is_readable_and_never_written_unseen():
     assert total(model.fc1) == N
     old.set_value(twos())
     assert total(model.fc1) == old.sum(0)[0].item() == 2 * N
-    old.scale_(2.0)
+
+
+WRITES = {
+    "scale_": lambda w, values: w.scale_(2.0),
+    "assign": lambda w, values: paddle.assign(values, w),
+    "copy_": lambda w, values: w.copy_(paddle.to_tensor(values), True),
+    "get_tensor": lambda w, values: w.get_tensor().set(values, paddle.CPUPlace()),
+    "data": lambda w, values: setattr(w, "data", paddle.to_tensor(values)),
+    "detach": lambda w, values: w.detach().set_value(values),
+    "an initialiser": lambda w, values: paddle.nn.initializer.Assign(values)(w),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_any_other_write_to_a_parameter_from_before_packing_raises(write):
+    model = Mlp()
+    old, values = model.fc1.weight, model.fc1.weight.numpy()
+    pf.patch(model, "int8", verbose=False)
+    total(model.fc1)
+    values[5, 3] += 1e-3
+    with paddle.no_grad():
+        WRITES[write](old, values)
     with pytest.raises(RuntimeError, match="set_value"):
         total(model.fc1)
 
