@@ -227,3 +227,20 @@ def test_a_cache_of_the_callers_ends_as_in_stock():
     stock, ours = (x.layers[1].keys for x in caches)
     tiny.assert_close(ours.numpy(), stock.numpy())
     assert ours.is_contiguous()
+
+
+@pytest.mark.parametrize("family", [tiny.ocr_vl, tiny.docbee2, tiny.formers_qwen2_5_vl, tiny.formers_glm_ocr])
+def test_generate_leaves_the_models_rope_deltas_as_in_stock(family):
+    def deltas(model):
+        run(model, prompts(family))
+        held = (getattr(x, "rope_deltas", None) for x in model.sublayers(include_self=True))
+        return [None if x is None else x.tolist() for x in held]
+
+    assert deltas(patched(build(family))) == deltas(build(family))
+
+
+def test_a_bias_that_the_head_does_not_add():
+    stock, model = build(tiny.docbee), patched(build(tiny.docbee))
+    for x in (stock, model):
+        x.lm_head.bias = paddle.arange(x.lm_head.weight.shape[1], dtype="float32")
+    assert_same(run(model, prompts(tiny.docbee)), run(stock, prompts(tiny.docbee)))

@@ -145,7 +145,7 @@ def has_plain_head(path: Path) -> bool:
         return not why_not_plain(head)
     if type(head).__name__ == "LMHead":  # PaddleFormers', which may leave the product to the loss
         return not head.config.get("use_fused_head_and_loss_fn", False)
-    return type(head).__name__ == "Qwen2LMHead"
+    return type(head).__name__ == "Qwen2LMHead" and bias_of(head) is None  # its forward would add none
 
 
 def _require_plain_layers(path: Path) -> None:

@@ -60,6 +60,9 @@ def prompts_of(model: Layer, path: Path, inputs: Inputs) -> list[Prompt]:
     except _Reached as reached:
         prompts = _prompts_in(*reached.args)
         _require_usual_deltas(prompts, prepared.get("rope_deltas"))
+        for name, layer in front.named_sublayers(include_self=True):  # a later call by hand goes on from it
+            if name in path.outer and "rope_deltas" in (*vars(layer), *layer._buffers):
+                path.outer[name].rope_deltas = layer.rope_deltas
         return prompts
     raise Declined("its forward does not call its decoder")
 
