@@ -6,6 +6,7 @@ import copy
 import inspect
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import paddle
@@ -58,6 +59,28 @@ def is_hooked(layer: Layer) -> bool:
 
 def install(owner: Any, name: str, function: Callable[..., Any]) -> None:
     vars(owner)[name] = Override(owner, name, function)
+    vars(owner).setdefault("__reduce_ex__", Override(owner, "__reduce_ex__", _reduce))
+
+
+def _reduce(owner: object, original: Callable[[int], tuple[Any, ...]], protocol: int) -> tuple[object, ...]:
+    """`copy.copy` would hand a copy the overrides of `owner`, and so it would run `owner` and not itself."""
+    create, arguments, *state = original(protocol)
+    return _created, (create, arguments), *state
+
+
+def _created(create: Callable[..., T], arguments: tuple[object, ...]) -> T:
+    other = create(*arguments)
+    vars(other)["__setstate__"] = partial(_set_state, other)
+    return other
+
+
+def _set_state(other: Any, state: dict[str, object]) -> None:
+    """A deep copy's overrides have been copied too, and are its own."""
+    del vars(other)["__setstate__"]
+    getattr(other, "__setstate__", vars(other).update)(state)
+    for name, method in list(vars(other).items()):
+        if isinstance(method, Override) and vars(method).get("owner", other) is not other:
+            del vars(other)[name]
 
 
 def installed(owner: Any, name: str, kind: type[T]) -> T | None:

@@ -1,5 +1,6 @@
 """Small layers as users write them, each with one trait that a fused form could miss."""
 
+import copy
 import threading
 from collections import OrderedDict
 from functools import partial
@@ -465,3 +466,15 @@ def test_patching_changes_no_answer(build):
             return run(model).numpy()
 
     assert_close(answer(patch=True), answer(patch=False))
+
+
+@pytest.mark.parametrize("weight_dtype", [None, "float32"])
+def test_a_shallow_copy_runs_itself(weight_dtype):
+    layer = Mlp()
+    layer.eval()
+    silu, relu = layer(rows()), layer.fc2(F.relu(layer.fc1(rows())))
+    assert pf.patch(layer, weight_dtype, verbose=False)
+    other = copy.copy(layer)
+    other.act = F.relu
+    assert_close(other(rows()).numpy(), relu.numpy())
+    assert_close(layer(rows()).numpy(), silu.numpy())
