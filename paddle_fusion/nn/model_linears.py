@@ -96,15 +96,17 @@ def activation_named(activation: object) -> str | None:
     return name
 
 
-def merged_operands(layers: Sequence[Layer], activation: str | None = None) -> ops.Operands | None:
-    """What the operator `linear` needs to stand in for the layers, or None if it cannot."""
-    parts = []
-    for layer in layers:
-        if why_not_plain(layer):
-            return None
-        parts.append(operands_of(layer))
-    operands = joined(parts)
-    if activation in ops.GATED and len(operands[0]) == 1 and isinstance(weight_of(layer), FrozenWeight):
+def merged_operands(
+    layers: Sequence[Layer], activation: str | None = None, are_plain: bool = False
+) -> ops.Operands | None:
+    """What the operator `linear` needs to stand in for the layers, or None if it cannot.
+
+    `are_plain` says that the caller has just asked `why_not_plain` of each.
+    """
+    if not are_plain and any(map(why_not_plain, layers)):
+        return None
+    operands = joined([operands_of(layer) for layer in layers])
+    if activation in ops.GATED and len(operands[0]) == 1 and isinstance(weight_of(layers[0]), FrozenWeight):
         return None  # packed without `gated`, so that gate and up may share a panel
     return operands
 
@@ -115,13 +117,14 @@ def project(
     residual: Tensor | None = None,
     norm: Layer | ops.Norm | None = None,
     activation: str | None = None,
+    are_plain: bool = False,
 ) -> Tensor:
     """activation([layer(norm(x)) for each layer, side by side]) + residual, in one call.
 
     If a layer is not a plain Linear (LoRA, tensor-parallel, hooked), each is called by itself.
     """
     x, norm = join_norm(x, norm)
-    if (operands := merged_operands(layers, activation)) is not None:
+    if (operands := merged_operands(layers, activation, are_plain)) is not None:
         return ops.linear(x, operands, residual, activation, norm)
     x = ops.normalised(x, norm)
     return ops.epilogue([layer(x) for layer in layers], activation, residual)

@@ -15,6 +15,7 @@
 #include "api/softmax.h"
 #include "bindings/python/decoder.h"
 #include "bindings/python/dispatch.h"
+#include "bindings/python/guards.h"
 #include "bindings/python/settings.h"
 
 namespace pf::python {
@@ -95,6 +96,7 @@ PyMethodDef function(const char* name) {
 PyMethodDef functions[] = {
     function<run_decided>("run_decided"),
     function<signature_of>("signature"),
+    function<is_unchanged>("is_unchanged"),
     function<bind_decoder>("bind_decoder"),
     function<weight_format>("weight_format"),
     function<unit_name<DType::kInt8>>("int8_unit"),

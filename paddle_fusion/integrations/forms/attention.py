@@ -290,7 +290,9 @@ class FusedAttention(Form):
         return len(shape), tables, mask, indices, past, flags
 
     def accepts(self, layer: Layer, call: Call) -> bool:
-        if not (are_accounted_for(layer, (*self.inputs, self.output)) and self.rule.accepts(layer, call)):
+        if not (
+            are_accounted_for(layer, (*self.inputs, self.output), call) and self.rule.accepts(layer, call)
+        ):
             return False
         if _is_object(past := call.get("past_key_value")) and not self.rule.takes(past):
             return False
@@ -312,7 +314,7 @@ class FusedAttention(Form):
             raise Declined("it has no cu_seqlens")
         rule, layout, x = self.rule, self.rule.cache_layout, call.x
         inputs = [layer._sub_layers[name] for name in self.inputs]
-        qkv = project(inputs, x, None, call.norm)
+        qkv = project(inputs, x, None, call.norm, are_plain=call.are_plain)
         qkv = qkv if x.ndim == 3 else qkv[None]
         call.causal, past, weights = self.causal, rule.past(layer, call), None
         cos, sin = self._tables(layer, call, qkv)
@@ -361,11 +363,8 @@ class FusedAttention(Form):
                 out, weights = attend_with_weights(q, k, v, visible, self.scale)
             else:
                 out = attend(q, k, v, visible, **scores)
-        return (
-            project([layer._sub_layers[self.output]], out if x.ndim == 3 else out[0], call.residual),
-            pair,
-            weights,
-        )
+        out, output = out if x.ndim == 3 else out[0], layer._sub_layers[self.output]
+        return project([output], out, call.residual, are_plain=call.are_plain), pair, weights
 
     def _tables(self, layer: Layer, call: Call, qkv: Tensor) -> tuple[Tensor | None, Tensor | None]:
         if call.get(self.positions) is None:

@@ -63,6 +63,7 @@ class Call(dict[str, Any]):
     convention = Convention()
     is_known = False  # the layer is known code
     is_probe = False
+    are_plain = True  # its projections are plain Linears: `accepts` found no LoRA, and it is no probe
     causal = False  # the layer hides later keys by itself, whatever mask it is given
     tables: Any = None  # the rotary tables, as the layer has them
     norm: Norm | None = None  # a block's, for the first linear to apply

@@ -33,12 +33,12 @@ def shape_of(layer: nn.Layer, projection: str) -> list[int]:
     return matrix_shape(layer._sub_layers[projection])
 
 
-def are_accounted_for(layer: nn.Layer, names: Iterable[str]) -> bool:
+def are_accounted_for(layer: nn.Layer, names: Iterable[str], call: Call) -> bool:
     """Whether these projections are plain Linears or known LoRA. Any other may give any shape or dtype."""
     for name in names:
         projection = layer._sub_layers[name]
         if why_not_plain(projection):
-            fused = fused_forward(projection)
+            call.are_plain, fused = False, fused_forward(projection)
             if fused is None or is_hooked(projection) or fused.verified(projection) is None:
                 return False
     return True

@@ -92,27 +92,33 @@ class FusedMLP(Form):
         """Those before the activation, and the one after it."""
         return [layer._sub_layers[name] for name in self.first], [layer._sub_layers[self.last]]
 
-    def operands(self, layer: nn.Layer) -> tuple[Operands | None, Operands | None]:
+    def operands(self, layer: nn.Layer, are_plain: bool = False) -> tuple[Operands | None, Operands | None]:
         first, second = self.linears(layer)
-        return merged_operands(first, self.activation), merged_operands(second)
+        return merged_operands(first, self.activation, are_plain), merged_operands(second, None, are_plain)
 
     def accepts(self, layer: nn.Layer, call: Call) -> bool:
-        return are_accounted_for(layer, self.members)
+        return are_accounted_for(layer, self.members, call)
 
     def run(self, layer: nn.Layer, call: Call) -> Tensor:
-        return self.apply(layer, call.x, call.residual, call.norm)
+        return self.apply(layer, call.x, call.residual, call.norm, call.are_plain)
 
     output = run
 
     def apply(
-        self, layer: nn.Layer, x: Tensor, residual: Tensor | None = None, norm: Norm | None = None
+        self,
+        layer: nn.Layer,
+        x: Tensor,
+        residual: Tensor | None = None,
+        norm: Norm | None = None,
+        are_plain: bool = False,
     ) -> Tensor:
         first, second = self.linears(layer)
         if compute_dtype_of(first[0]):
-            inner, outer = self.operands(layer)
+            inner, outer = self.operands(layer, are_plain)
             if inner and outer:
                 return mlp(x, inner, outer, residual, self.activation, norm)
-        return project(second, project(first, x, None, norm, self.activation), residual)
+        hidden = project(first, x, None, norm, self.activation, are_plain)
+        return project(second, hidden, residual, are_plain=are_plain)
 
 
 def mlp_forms(layer: nn.Layer, *orders: tuple[str, ...]) -> list[FusedMLP]:

@@ -35,12 +35,15 @@ def declining_misfits(is_probe: bool) -> Iterator[None]:
 
 
 def head_dim_of(layer: Layer) -> int:
+    if type(size := vars(layer).get("head_dim")) is int and size > 0:  # the usual case, at every call
+        return size
     holders, names = (layer, setting(layer, "config")), ("head_dim", "head_size")
     size = next(filter(None, (setting(x, name) for x in holders for name in names)), None)
-    heads = setting(layer, "num_heads") or setting(layer, "num_attention_heads")
-    projections = [x for x in layer.children() if is_projection(x)]
-    if size is None and isinstance(heads, Real) and heads and projections:
-        size = matrix_shape(projections[-1])[0] / heads
+    if size is None:
+        heads = setting(layer, "num_heads") or setting(layer, "num_attention_heads")
+        projections = [x for x in layer.children() if is_projection(x)]
+        if isinstance(heads, Real) and heads and projections:
+            size = matrix_shape(projections[-1])[0] / heads
     if not isinstance(size, Real) or size < 1 or size % 1:
         raise Declined("it has no head_dim or num_heads that divides its width")
     return int(size)  # type: ignore[call-overload]

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import enum
 import inspect
-import operator
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
-from itertools import chain, starmap
 from types import (
     BuiltinFunctionType,
     FunctionType,
-    MappingProxyType,
     MemberDescriptorType,
     MethodDescriptorType,
     ModuleType,
@@ -25,6 +21,7 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.integrations.verify.source import is_frameworks
+from paddle_fusion.native import loader
 from paddle_fusion.nn.frozen import FrozenWeight
 from paddle_fusion.nn.packed import InstanceMethod, weight_of
 
@@ -187,67 +184,31 @@ class Guards:
             return True
         if not all(_is_same(reader(owner, key), value) for reader, owner, key, value in self._reads):
             return False
-        self._quick = _QuickTest(self._reads)
+        self._quick = None if loader.failure() else _quick_test(self._reads)
         return True
 
 
-class _QuickTest:
-    """Whether each read would find the very same object, in loops that run in C: about 20 ns a read."""
-
-    def __init__(self, reads: list[_Read]) -> None:
-        self._entries: list[tuple[Mapping[Any, object], Hashable]] = []
-        self._attributes: list[tuple[object, str, object]] = []
-        self._absent: dict[int, tuple[Mapping[Any, object], set[Hashable]]] = {}
-        for reader, owner, key, value in reads:
-            if reader is _item:
-                self._entry(owner, key)
-            elif reader is _shape:
-                self._entry(owner._parameters, key)
-            elif reader is _in_class or (
-                reader is _attribute and value is MISSING and isinstance(owner, type)
-            ):
-                for base in owner.__mro__:  # a `getattr` that fails is slow
-                    if self._entry(vars(base), key, id(base)):
-                        break
-            elif reader is _attribute:
-                self._attributes.append((owner, key, MISSING))
-        plain = [x for x in self._entries if type(x[0]) in (dict, OrderedDict, MappingProxyType)]
-        other = [x for x in self._entries if type(x[0]) not in (dict, OrderedDict, MappingProxyType)]
-        columns: list[tuple[Any, list[Any]]] = [
-            (operator.getitem, plain),
-            (dict.get, other),
-            (getattr, self._attributes),
-        ]
-        self._maps = [(function, *zip(*rows, strict=True)) for function, rows in columns if rows]
-        self._maps.append((type, [read.owner for read in reads if read.reader is _type]))
-        self._containers = [read.owner for read in reads if read.reader is _members]
-        self._sizes = list(map(len, self._containers))
-        self._disjoint = [partial(x.keys().isdisjoint, tuple(keys)) for x, keys in self._absent.values()]
-        self._expected = self._values()
-
-    def _entry(self, entries: Mapping[Any, object], key: Hashable, owner: int | None = None) -> bool:
-        if is_present := key in entries.keys():  # noqa: SIM118 (a subclass may have a `__contains__`)
-            self._entries.append((entries, key))
-        else:
-            self._absent.setdefault(owner or id(entries), (entries, set()))[1].add(key)
-        return is_present
-
-    def _values(self) -> list[object]:
-        return [*chain(*starmap(map, self._maps), *self._containers)]
-
-    def __call__(self) -> bool:
-        try:
-            values = self._values()
-        except KeyError:
-            return False
-        return (
-            list(map(len, self._containers)) == self._sizes
-            and all(map(operator.is_, values, self._expected))
-            and all(map(_call, self._disjoint))
-        )
-
-
-_call = operator.methodcaller("__call__")
+def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
+    """A native test of whether each read would find the very same object as now: about 10 ns a read."""
+    entries: dict[tuple[int, Hashable], tuple[object, Hashable, object]] = {}
+    attributes: list[object] = []
+    containers: list[object] = []
+    for reader, owner, key, value in reads:
+        if reader is _item or reader is _shape:
+            store = owner if reader is _item else owner._parameters
+            entries[id(store), key] = store, key, dict.get(store, key, MISSING)
+        elif reader is _in_class or (reader is _attribute and value is MISSING and isinstance(owner, type)):
+            for base in owner.__mro__:  # a `getattr` that fails is slow
+                if base is not object:  # which cannot change
+                    entries[id(base), key] = vars(base), key, vars(base).get(key, MISSING)
+                if key in vars(base):
+                    break
+        elif reader is _attribute or reader is _type:
+            attributes += owner, key or "__class__", _attribute(owner, key or "__class__")
+        elif reader is _members:
+            containers += owner, tuple(owner)
+    flat = tuple(x for entry in entries.values() for x in entry)
+    return partial(loader.kernels.is_unchanged, flat, tuple(attributes), tuple(containers), MISSING)
 
 
 def _is_same(found: object, value: object) -> bool:

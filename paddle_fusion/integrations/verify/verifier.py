@@ -258,7 +258,7 @@ class _Trial:
             convention, expected = _convention(result, call), _observed(result, call)
             for form in forms:
                 call = self._call(probe)[0]
-                call.convention, call.is_probe = convention, True
+                call.convention, call.is_probe, call.are_plain = convention, True, False
                 found = self._run(form, call)
                 if found and len(found) == len(expected) and all(map(self._close, found, expected)):
                     return Case(form, convention)

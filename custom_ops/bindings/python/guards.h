@@ -1,0 +1,49 @@
+// The hot path of `Guards.hold` in paddle_fusion/integrations/verify/guards.py: a few hundred lookups a call.
+#pragma once
+
+#include "bindings/python/object.h"
+
+namespace pf::python {
+
+// The entry, or null. A dict subclass is read as a dict, so that none of its Python code runs.
+inline Owned entry_of(PyObject* mapping, PyObject* key) {
+  if (PyDict_Check(mapping)) return Owned(Py_XNewRef(PyDict_GetItem(mapping, key)));
+  return checked(PySequence_Contains(mapping, key)) ? own(PyObject_GetItem(mapping, key)) : nullptr;
+}
+
+inline Owned attribute_of(PyObject* owner, PyObject* name) {
+  Owned value(PyObject_GetAttr(owner, name));
+  if (!value) PyErr_Clear();
+  return value;
+}
+
+// Whether read(owner, key) gives `expected` for each (owner, key, expected) in a flat tuple.
+inline bool finds_the_same(PyObject* rows, PyObject* missing, Owned (*read)(PyObject*, PyObject*)) {
+  for (Items items(rows); !items.done();) {
+    PyObject *const owner = items.next(), *const key = items.next(), *const expected = items.next();
+    const Owned found = read(owner, key);
+    if ((found ? found.get() : missing) != expected) return false;
+  }
+  return true;
+}
+
+// The same for each (container, tuple of its members).
+inline bool holds_the_same(PyObject* rows) {
+  for (Items items(rows); !items.done();) {
+    const Owned members = own(PySequence_Tuple(items.next()));
+    Items found(members.get()), expected(items.next());
+    if (found.size() != expected.size()) return false;
+    while (!found.done())
+      if (found.next() != expected.next()) return false;
+  }
+  return true;
+}
+
+// is_unchanged(entries, attributes, containers, the value that stands for a missing one) -> bool
+inline Owned is_unchanged(Arguments given, Py_ssize_t count) {
+  if (count != 4) throw std::invalid_argument("expected four arguments");
+  return own(PyBool_FromLong(finds_the_same(given[0], given[3], entry_of) &&
+                             finds_the_same(given[1], given[3], attribute_of) && holds_the_same(given[2])));
+}
+
+}  // namespace pf::python
