@@ -9,14 +9,10 @@ from paddle_fusion.backends.vendor.attention import DenseKernel, count, dense_at
 from paddle_fusion.backends.vendor.norm import custom_norm
 from paddle_fusion.backends.vendor.ops import CustomOp
 from paddle_fusion.backends.vendor.packed import packed_attention
-from paddle_fusion.backends.vendor.rope import HALF_SPLIT, rope_kernel
-from paddle_fusion.backends.vendor.swiglu import swiglu_kernel
+from paddle_fusion.backends.vendor.rope import HALF_SPLIT, rope_kernels
+from paddle_fusion.backends.vendor.swiglu import swiglu_kernels
 from paddle_fusion.core.kernel import Backend, no_gradient
 from paddle_fusion.core.portable import copy
-from paddle_fusion.core.tensors import KERNEL_DTYPES
-from paddle_fusion.ops.activation import SwiGLU
-from paddle_fusion.ops.attention import Attention, AttentionVarlen
-from paddle_fusion.ops.rope import Rope
 
 _DTYPES = ("float32", "float16")
 _OLD_ROPE = "tensor tensor tensor tensor bool"  # newer plugins also take the head size
@@ -53,9 +49,9 @@ _DENSE = DenseKernel(
 
 _KERNELS = {
     **custom_norm("rms_norm_gcu", _DTYPES, no_gradient()),
-    SwiGLU: swiglu_kernel(KERNEL_DTYPES, no_gradient()),
-    Rope: rope_kernel(_ROPE, _rotate, no_gradient(), HALF_SPLIT),
-    Attention: dense_attention(_DENSE, no_gradient()),
-    AttentionVarlen: packed_attention(_DENSE, None, no_gradient()),
+    **swiglu_kernels(no_gradient()),
+    **rope_kernels(_ROPE, _rotate, no_gradient(), HALF_SPLIT),
+    **dense_attention(_DENSE, no_gradient()),
+    **packed_attention(_DENSE, None, no_gradient()),
 }
 BACKEND = Backend("gcu", ("gcu",), _KERNELS)

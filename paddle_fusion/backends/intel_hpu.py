@@ -9,14 +9,11 @@ from paddle_fusion.backends.vendor.attention import DenseKernel, dense_attention
 from paddle_fusion.backends.vendor.norm import built_in_norm
 from paddle_fusion.backends.vendor.ops import BuiltIn
 from paddle_fusion.backends.vendor.packed import packed_attention
-from paddle_fusion.backends.vendor.rope import HALF_SPLIT, rope_kernel
-from paddle_fusion.backends.vendor.swiglu import swiglu_kernel
+from paddle_fusion.backends.vendor.rope import HALF_SPLIT, rope_kernels
+from paddle_fusion.backends.vendor.swiglu import swiglu_kernels
 from paddle_fusion.core.kernel import Backend, no_gradient
 from paddle_fusion.core.layouts import relayout
 from paddle_fusion.core.tensors import KERNEL_DTYPES
-from paddle_fusion.ops.activation import SwiGLU
-from paddle_fusion.ops.attention import Attention, AttentionVarlen
-from paddle_fusion.ops.rope import Rope
 
 _ROPE = BuiltIn("fused_rotary_position_embedding", KERNEL_DTYPES)
 _SDPA = BuiltIn("fused_dot_product_attention", KERNEL_DTYPES)
@@ -43,9 +40,9 @@ _DENSE = DenseKernel(_SDPA, _attend, mask="additive", grouped_heads=False, any_s
 _KERNELS = {
     **built_in_norm(no_gradient()),
     # Older plugins write no output for the one-input form.
-    SwiGLU: swiglu_kernel(KERNEL_DTYPES, no_gradient(), two_inputs_only=True),
-    Rope: rope_kernel(_ROPE, _rotate, no_gradient(), HALF_SPLIT),
-    Attention: dense_attention(_DENSE, no_gradient()),
-    AttentionVarlen: packed_attention(_DENSE, None, no_gradient()),
+    **swiglu_kernels(no_gradient(), two_inputs_only=True),
+    **rope_kernels(_ROPE, _rotate, no_gradient(), HALF_SPLIT),
+    **dense_attention(_DENSE, no_gradient()),
+    **packed_attention(_DENSE, None, no_gradient()),
 }
 BACKEND = Backend("intel_hpu", ("intel_hpu",), _KERNELS)

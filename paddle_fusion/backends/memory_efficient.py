@@ -16,7 +16,6 @@ from paddle_fusion.backends.vendor.ops import BuiltIn
 from paddle_fusion.backends.vendor.packed import packed_attention
 from paddle_fusion.core.kernel import Backend
 from paddle_fusion.core.tensors import KERNEL_DTYPES, needs_gradient
-from paddle_fusion.ops.attention import Attention, AttentionVarlen
 
 _OP = BuiltIn("memory_efficient_attention", KERNEL_DTYPES, ("memory_efficient_attention_grad",))
 _ALIGNMENT = 8  # of the head size, and of a mask's rows
@@ -40,8 +39,5 @@ _DENSE = DenseKernel(
 )
 _CONSTRAINTS = (_capable, constraints.FITS_GRID, constraints.head_dim(_ALIGNMENT))
 
-_KERNELS = {
-    Attention: dense_attention(_DENSE, *_CONSTRAINTS),
-    AttentionVarlen: packed_attention(_DENSE, None, *_CONSTRAINTS),
-}
+_KERNELS = dense_attention(_DENSE, *_CONSTRAINTS) | packed_attention(_DENSE, None, *_CONSTRAINTS)
 BACKEND = Backend("memory_efficient", ("gpu",), _KERNELS)

@@ -10,10 +10,8 @@ from paddle_fusion.backends.vendor.gpu_ops import flash_attn
 from paddle_fusion.backends.vendor.norm import custom_norm
 from paddle_fusion.backends.vendor.ops import BuiltIn, CustomOp
 from paddle_fusion.backends.vendor.packed import packed_attention
-from paddle_fusion.backends.vendor.rope import HALF_SPLIT, rope_kernel
+from paddle_fusion.backends.vendor.rope import HALF_SPLIT, rope_kernels
 from paddle_fusion.core.kernel import Backend
-from paddle_fusion.ops.attention import Attention, AttentionVarlen
-from paddle_fusion.ops.rope import Rope
 
 _DTYPES = ("float32", "float16")
 _ROPE = CustomOp("fused_rope", _DTYPES, ("tensor tensor tensor",))
@@ -31,8 +29,8 @@ _HEAD_DIM = head_dim(8, at_most=128)
 
 _KERNELS = {
     **custom_norm("rms_norm_mlu", _DTYPES),
-    Rope: rope_kernel(_ROPE, _rotate, HALF_SPLIT),
-    Attention: dense_attention(_DENSE, _HEAD_DIM),
-    AttentionVarlen: packed_attention(_DENSE, None, _HEAD_DIM),
+    **rope_kernels(_ROPE, _rotate, HALF_SPLIT),
+    **dense_attention(_DENSE, _HEAD_DIM),
+    **packed_attention(_DENSE, None, _HEAD_DIM),
 }
 BACKEND = Backend("mlu", ("mlu",), _KERNELS)

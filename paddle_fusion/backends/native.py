@@ -31,14 +31,12 @@ def needs_custom_op(call: Operator) -> bool:
 
 @dataclass(frozen=True)
 class _NativeKernel(Kernel):
-    def function_for(self, call: Any) -> Callable[[Any], Any]:
+    def bind(self, call: Any) -> tuple[Callable[[Any], Any], DirectCall | None]:
         if call.has_empty_tensor():  # Paddle drops an empty optional input, and 3.0 an empty output
-            return fallback.KERNELS[type(call)].run
-        return methodcaller("native", _route(call))
-
-    def direct_call_for(self, call: Any) -> DirectCall | None:
-        direct = call.native_is_direct and not call.has_empty_tensor() and _route(call) is run_eagerly
-        return _trace(call) if direct else None
+            return fallback.KERNELS[type(call)].run, None
+        run = _route(call)
+        is_direct = call.native_is_direct and run is run_eagerly
+        return methodcaller("native", run), _trace(call) if is_direct else None
 
 
 def _route(call: Operator) -> Run:

@@ -13,13 +13,10 @@ from paddle_fusion.backends.vendor.constraints import HALF_DTYPES
 from paddle_fusion.backends.vendor.norm import custom_norm
 from paddle_fusion.backends.vendor.ops import CustomOp
 from paddle_fusion.backends.vendor.packed import PackedKernel, ends, packed_attention
-from paddle_fusion.backends.vendor.rope import HALF_SPLIT, rope_kernel, rotary_width
-from paddle_fusion.backends.vendor.swiglu import swiglu_kernel
+from paddle_fusion.backends.vendor.rope import HALF_SPLIT, rope_kernels, rotary_width
+from paddle_fusion.backends.vendor.swiglu import swiglu_kernels
 from paddle_fusion.core.kernel import Backend, require
 from paddle_fusion.core.tensors import KERNEL_DTYPES
-from paddle_fusion.ops.activation import SwiGLU
-from paddle_fusion.ops.attention import Attention, AttentionVarlen
-from paddle_fusion.ops.rope import Rope
 
 # The plugin's three generations of one op. All begin with q, k, v, a seed and a mask.
 _DENSE_ONLY = "tensor tensor tensor tensor? tensor? float bool bool bool bool"
@@ -65,22 +62,15 @@ def _packs(q: Tensor, q_lengths: list[int], k_lengths: list[int], causal: bool) 
 
 
 _DENSE = DenseKernel(_FLASH, _attend, mask="true_blocks")
-_TOO_LONG = f"there are more tokens than the kernel's window of {_WINDOW}"
-
+_FITS_WINDOW = require(
+    lambda call: all(x.shape[call.layout.index("s")] <= _WINDOW for x in (call.q, call.k)),
+    f"there are more tokens than the kernel's window of {_WINDOW}",
+)
 _KERNELS = {
     **custom_norm("rms_norm_npu", KERNEL_DTYPES, float32_weight_gradient=True),
-    SwiGLU: swiglu_kernel(KERNEL_DTYPES),
-    Rope: rope_kernel(_ROPE, _rotate, HALF_SPLIT, rotary_width(64)),
-    Attention: dense_attention(
-        _DENSE,
-        require(
-            lambda call: all(x.shape[call.layout.index("s")] <= _WINDOW for x in (call.q, call.k)), _TOO_LONG
-        ),
-    ),
-    AttentionVarlen: packed_attention(
-        _DENSE,
-        PackedKernel(_attend_packed, _packs),
-        require(lambda call: all(x.shape[0] <= _WINDOW for x in (call.q, call.k)), _TOO_LONG),
-    ),
+    **swiglu_kernels(),
+    **rope_kernels(_ROPE, _rotate, HALF_SPLIT, rotary_width(64)),
+    **dense_attention(_DENSE, _FITS_WINDOW),
+    **packed_attention(_DENSE, PackedKernel(_attend_packed, _packs), _FITS_WINDOW),
 }
 BACKEND = Backend("npu", ("npu",), _KERNELS)

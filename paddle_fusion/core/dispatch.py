@@ -184,8 +184,8 @@ class Operator:
             elif reason := kernel.unsupported_reason(self):
                 rejected[backend.name] = reason
             else:
-                explanation = Explanation(self.name, device, backend.name, rejected)
-                return kernel.function_for(self), explanation, kernel.direct_call_for(self)
+                function, direct = kernel.bind(self)
+                return function, Explanation(self.name, device, backend.name, rejected), direct
         if compose := getattr(type(self), "compose", None):
             return compose, None, None
         reasons = "; ".join(f"backend {name!r} cannot: {reason}" for name, reason in rejected.items())

@@ -30,12 +30,9 @@ class Kernel:
     run: Callable[..., Any]
     constraints: tuple[Constraint, ...] = ()
 
-    def function_for(self, call: Any) -> Callable[[Any], Any]:
-        """What serves every call of this one's signature."""
-        return self.run
-
-    def direct_call_for(self, call: Any) -> DirectCall | None:
-        return None
+    def bind(self, call: Any) -> tuple[Callable[[Any], Any], DirectCall | None]:
+        """What serves every call of this one's signature, and its form without Python if it has one."""
+        return self.run, None
 
     def unsupported_reason(self, call: Any) -> str | None:
         for constraint in self.constraints:

@@ -16,6 +16,7 @@ from paddle_fusion.core.tensors import (
     INDEX_DTYPES,
     UNKNOWN,
     dtype_name,
+    moved_to_device_of,
     untraced,
 )
 from paddle_fusion.native.loader import kernels
@@ -62,17 +63,14 @@ def attention(
     `compute_dtype` ("bfloat16" or "int8") lets a CPU's matrix unit round the operands of the two
     products. A call that needs a gradient, or has dropout, stays in float32.
     """
-    seed = _dropout_seed(q) if dropout != 0 else None
+    seed = moved_to_device_of(q, paddle.randint(0, 2**31 - 1, [1], dtype="int64")) if dropout != 0 else None
     scores = score_options(causal, scale, window, softcap, compute_dtype)
     rest = dropout, checks.lowered(layout), return_lse
     if not differ_in_head_dim(q, k, v):
         return Attention.run(q, k, v, mask, seed, scores, *rest)
     result = Attention.run(*to_one_head_dim(q, k, v), mask, seed, _scaled_for(q, scores), *rest)
-    return (
-        (with_head_dim(result[0], v.shape[-1]), result[1])
-        if return_lse
-        else with_head_dim(result, v.shape[-1])
-    )
+    output = with_head_dim(result[0] if return_lse else result, v.shape[-1])
+    return (output, result[1]) if return_lse else output
 
 
 @untraced
@@ -133,11 +131,8 @@ class Attention(Operator, name="attention"):
     def native(self, run: Run) -> Any:
         inputs = self.q, self.k, self.v, self.mask, self.seed
         options = *self.scores.native(self.q, self.k, self.v), float(self.dropout), self.layout
-        return (
-            tuple(run(_ATTENTION, inputs, options, 2)[:2])
-            if self.return_lse
-            else run(_ATTENTION, inputs, options)[0]
-        )
+        outputs = run(_ATTENTION, inputs, options, 2 if self.return_lse else 1)
+        return tuple(outputs[:2]) if self.return_lse else outputs[0]
 
     def fallback(self) -> Any:
         return attend_dense(self)
@@ -151,10 +146,11 @@ class AttentionVarlen(Operator, name="attention_varlen"):
     cu_seqlens_k: Tensor
     scores: ScoreOptions  # with no window or soft cap
 
+    layout = "shd"
     native_constraints = (native_head_dim(lambda call: call.q),)
 
     def check(self) -> None:
-        _check_qkv(self.q, self.k, self.v, "shd")
+        _check_qkv(self.q, self.k, self.v, self.layout)
         checks.tensor("cu_seqlens_q", self.cu_seqlens_q, INDEX_DTYPES, (1,))
         checks.tensor("cu_seqlens_k", self.cu_seqlens_k, INDEX_DTYPES, (1,))
         if self.cu_seqlens_q.shape[0] == 0:
@@ -178,13 +174,6 @@ def _with_statistics(inputs: Inputs, outputs: Sequence[Tensor]) -> Inputs:
 
 _ATTENTION = NativeOp(kernels.attention, kernels.attention_grad, _with_statistics)
 _VARLEN = NativeOp(kernels.attention_varlen, kernels.attention_varlen_grad, _with_statistics)
-
-
-def _dropout_seed(q: Tensor) -> Tensor:
-    seed = paddle.randint(0, 2**31 - 1, [1], dtype="int64")
-    return (
-        seed._copy_to(q.place, False) if isinstance(q, Tensor) and not seed.place._equals(q.place) else seed
-    )
 
 
 def _check_qkv(q: Tensor, k: Tensor, v: Tensor, layout: str) -> None:
