@@ -103,11 +103,9 @@ class _LayerReader:
         shape = (count, hidden) if experts.router_is_transposed else (hidden, count)
         router = widened(checkpoint.mapped(f"{name}.{experts.routers[kind]}", shape))
         bias = experts.bias and checkpoint.float32(f"{name}.{experts.bias}", len(experts.widths), count)[kind]
+        gate_up: Iterator[Tensor | list[Tensor]]
         if f"{name}.experts.down_proj" in checkpoint:
-            gate_up: Any = self._stacked(
-                f"{name}.experts.gate_up_proj", count, hidden, 2 * width, name, width
-            )
-            down = self._stacked(f"{name}.experts.down_proj", count, width, hidden, name, width)
+            gate_up, down = self._stacks(f"{name}.experts", count, width)
         else:
             names = [f"{name}.experts.{kind * count + index}" for index in range(count)]
             gate_up = (
@@ -126,15 +124,12 @@ class _LayerReader:
             **experts.routing,
         )
 
-    def _stacked(
-        self, key: str, count: int, inputs: int, outputs: int, mlp: str, width: int
-    ) -> Iterator[Tensor]:
+    def _stacks(self, name: str, count: int, width: int) -> Iterator[Iterator[Tensor]]:
         """Transformers 4 stores a stack as [experts, in, out], and 5 as [experts, out, in]."""
-        name, shape = (
-            ("down_proj", (width, self.hidden))
-            if width != self.hidden
-            else ("gate_up_proj", (width, 2 * width))
-        )
-        if self.checkpoint.shape(f"{mlp}.experts.{name}")[1:] == shape:
-            return map(as_tensor, self.checkpoint.mapped(key, (count, inputs, outputs)))
-        return (as_tensor(x).T for x in self.checkpoint.mapped(key, (count, outputs, inputs)))
+        shapes = {"gate_up_proj": (self.hidden, 2 * width), "down_proj": (width, self.hidden)}
+        oblong = "down_proj" if width != self.hidden else "gate_up_proj"
+        is_transposed = self.checkpoint.shape(f"{name}.{oblong}")[1:] != shapes[oblong]
+        for key, shape in shapes.items():
+            stored = shape[::-1] if is_transposed else shape
+            stack = self.checkpoint.mapped(f"{name}.{key}", (count, *stored))
+            yield (as_tensor(x).T if is_transposed else as_tensor(x) for x in stack)

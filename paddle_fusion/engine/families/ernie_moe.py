@@ -5,10 +5,10 @@ from __future__ import annotations
 from paddle_fusion.core.config import Config
 from paddle_fusion.engine.families.family import SILU, ExpertLayout, Family
 
-BIAS = "moe_statics.e_score_correction_bias"
+_BIAS = "moe_statics.e_score_correction_bias"
 
 
-def has_experts(config: Config, layer: int) -> bool:
+def _has_experts(config: Config, layer: int) -> bool:
     """ERNIE 4.5 VL may give each bound twice, for text and for images."""
     if kinds := config.get("mlp_layer_types"):
         return bool(kinds[layer] == "sparse")
@@ -23,16 +23,14 @@ def has_experts(config: Config, layer: int) -> bool:
     )
 
 
+def expert_layout(config: Config, layer: int, count: int, widths: list[int]) -> ExpertLayout | None:
+    shared_width = widths[0] * config.get("moe_num_shared_experts", 2)
+    experts = ExpertLayout(count, widths, {"top_k": config["moe_k"]}, shared_width, _BIAS)
+    return experts if _has_experts(config, layer) else None
+
+
 def _experts(config: Config, layer: int) -> ExpertLayout | None:
-    width = config["moe_intermediate_size"]
-    experts = ExpertLayout(
-        config["moe_num_experts"],
-        [width],
-        {"top_k": config["moe_k"]},
-        width * config.get("moe_num_shared_experts", 2),
-        BIAS,
-    )
-    return experts if has_experts(config, layer) else None
+    return expert_layout(config, layer, config["moe_num_experts"], [config["moe_intermediate_size"]])
 
 
 FAMILY = Family(

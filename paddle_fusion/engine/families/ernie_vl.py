@@ -12,17 +12,9 @@ from paddle_fusion.engine.families.family import ExpertLayout
 
 
 def _experts(config: Config, layer: int) -> ExpertLayout | None:
-    widths = config["moe_intermediate_size"]
-    experts = ExpertLayout(
-        int(np.ravel(config["moe_num_experts"])[0]),
-        widths,
-        {"top_k": config["moe_k"]},
-        widths[0] * config.get("moe_num_shared_experts", 2),
-        ernie_moe.BIAS,
-        routers=("gate.weight", "gate.weight_1"),
-        router_is_transposed=False,
-    )
-    return experts if ernie_moe.has_experts(config, layer) else None
+    count = int(np.ravel(config["moe_num_experts"])[0])
+    experts = ernie_moe.expert_layout(config, layer, count, config["moe_intermediate_size"])
+    return experts and replace(experts, routers=("gate.weight", "gate.weight_1"), router_is_transposed=False)
 
 
 FAMILY = replace(
