@@ -26,7 +26,7 @@ def _result(run: Callable[[], Verdict], **names: Any) -> dict[str, Any]:
         verdict = run()
         status = "passed" if verdict.ok else "failed"
     except Exception as error:  # a device's failure belongs in the report
-        verdict = Verdict("", math.inf, 0.0, (), (f"{type(error).__name__}: {' '.join(str(error).split())}",))
+        verdict = Verdict(math.inf, 0.0, (), (f"{type(error).__name__}: {' '.join(str(error).split())}",))
         # A backend forced by PADDLE_FUSION_BACKEND may decline a case.
         status = (
             "skipped" if isinstance(error, ValueError) and " was not served: " in str(error) else "failed"

@@ -51,7 +51,8 @@ def fusion_rope(
     elif is_ours:
         cos, sin = read_only_tables(rotary_emb, value_states, None, length)
     elif hasattr(rotary_emb, "get_fused_cos_sin") and device_of(q) == "gcu":
-        cos, sin = _unfuse(rotary_emb.get_fused_cos_sin(value_states, seq_len=length)[:length])
+        fused = rotary_emb.get_fused_cos_sin(value_states, seq_len=length)[:length]  # [N, cosines | sines]
+        cos, sin = (paddle.concat([half, half], axis=-1) for half in fused.chunk(2, axis=-1))
     else:
         cos, sin = rotary_emb(value_states, seq_len=length)
     return rope(q, k, cos, sin, ids, interleaved=is_ours and rotary_emb.interleaved, layout="bshd")
@@ -65,12 +66,6 @@ def _token_tables(
     cos, sin = read_only_tables(embedding, x, ids, length)
     if ids is not None and not checks.agree(cos.shape[-2], tokens):
         raise ValueError(f"position_ids has shape {list(ids.shape)}; expected positions of {tokens} tokens")
-    return cos, sin
-
-
-def _unfuse(table: Tensor) -> tuple[Tensor, Tensor]:
-    """[N, cosines | sines] -> full-width tables."""
-    cos, sin = (paddle.concat([half, half], axis=-1) for half in table.chunk(2, axis=-1))
     return cos, sin
 
 

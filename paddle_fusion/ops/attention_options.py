@@ -39,11 +39,8 @@ class ScoreOptions(NamedTuple):
                     checks.integer(name, side)
 
     def compute(self, *inputs: Tensor) -> Compute:
-        return (
-            Compute.FLOAT32
-            if not self.compute_dtype or needs_gradient(*inputs)
-            else COMPUTE[self.compute_dtype]
-        )
+        may_round = self.compute_dtype and not needs_gradient(*inputs)
+        return COMPUTE[self.compute_dtype] if may_round else Compute.FLOAT32
 
     def native(self, heads: Tensor, *others: Tensor) -> tuple[int, int, float, float, Compute]:
         """ScoreOptions in custom_ops/api/attention.h, for q or k as `heads`. `others` may train too."""

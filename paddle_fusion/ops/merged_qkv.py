@@ -36,11 +36,8 @@ def split_merged(
         q, k, v = (connected_zeros([*qkv.shape[:2], n, head_dim], qkv) for n in counts)
         return q, k, v
     runs = qkv.reshape([0, 0, groups, qkv.shape[2] // groups])
-    parts = paddle.split(runs.astype(_splittable(qkv)), [n // groups * head_dim for n in counts], axis=3)
+    if qkv.dtype == paddle.bfloat16 and not qkv.stop_gradient:  # a CPU cannot differentiate a bfloat16 split
+        runs = runs.astype("float32")
+    parts = paddle.split(runs, [n // groups * head_dim for n in counts], axis=3)
     q, k, v = (x.reshape([0, 0, n, head_dim]).astype(qkv.dtype) for x, n in zip(parts, counts, strict=True))
     return q, k, v
-
-
-def _splittable(x: Tensor) -> paddle.dtype:
-    # Paddle's CPU build cannot differentiate a bfloat16 split.
-    return paddle.float32 if x.dtype == paddle.bfloat16 and not x.stop_gradient else x.dtype

@@ -7,8 +7,6 @@ and options that vendor kernels accept. `BENCHMARKS` have the sizes of real work
 from .operators import FAMILIES
 from .spec import Case
 
-__all__ = ["BENCHMARKS", "CASES", "DTYPES", "Case"]
-
 DTYPES = ("float32", "bfloat16", "float16")
 CASES: list[Case] = [case for family in FAMILIES for case in family.CASES]
 BENCHMARKS: list[Case] = [case for family in FAMILIES for case in family.BENCHMARKS]

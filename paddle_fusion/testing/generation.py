@@ -45,6 +45,4 @@ def verify_generation(dtype: str) -> Verdict:
             faults.append(
                 f"request {i} has a token {shortfalls[-1]:.3g} below the best logit; the bound is {bound}"
             )
-    return Verdict(
-        "tokens", max(shortfalls), bound, tuple(sorted({name for _, name in served})), tuple(faults)
-    )
+    return Verdict(max(shortfalls), bound, tuple(sorted({name for _, name in served})), tuple(faults))

@@ -49,9 +49,13 @@ def tables(
     return {prefix + name: normal(*shape, dtype=dtype, trainable=trainable) for name in ("cos", "sin")}
 
 
+def rotary_angles(rows: int, width: int, base: float, interleaved: bool = False) -> np.ndarray:
+    angles = np.arange(rows)[:, None] * base ** (-np.arange(0, width, 2) / width)
+    return np.repeat(angles, 2, 1) if interleaved else np.tile(angles, 2)
+
+
 def model_tables(rows: int, width: int, interleaved: bool = False, rank: int = 2) -> dict[str, Any]:
-    angles = np.arange(rows)[:, None] * 10000.0 ** (-np.arange(0, width, 2) / width)
-    angles = np.repeat(angles, 2, 1) if interleaved else np.tile(angles, 2)
+    angles = rotary_angles(rows, width, 10000.0, interleaved)
     angles = angles[None, :, None] if rank == 4 else angles
     style = {"interleaved": True} if interleaved else {}
     return {"cos": fixed(np.cos(angles)), "sin": fixed(np.sin(angles)), **style}

@@ -10,8 +10,6 @@ from .numerics import EPSILON, Array, Result, round_to
 from .operators import OPERATORS
 from .spec import Case
 
-__all__ = ["EPSILON", "Expectation", "Target", "evaluate", "expect", "round_to", "target"]
-
 
 def evaluate(operator: str, arguments: dict[str, Any], dtype: str = "float64") -> Result:
     """The reference or, in another dtype, the naive formula."""

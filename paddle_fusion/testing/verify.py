@@ -23,9 +23,8 @@ from paddle_fusion.testing.spec import Case, Prepared
 
 @dataclass(frozen=True)
 class Verdict:
-    """`error` and `bound` belong to `worst`, the output or gradient that is nearest to failing."""
+    """`error` and `bound` belong to the output or gradient that is nearest to failing."""
 
-    worst: str
     error: float
     bound: float
     backends: tuple[str, ...]
@@ -134,5 +133,5 @@ def _judge(
             faults.append(f"{name} is {dtype_name(x)} {list(x.shape)}; expected {wanted}")
         elif error > target.bound:
             faults.append(f"{name} is off by {error:.3g}; the bound is {target.bound:.3g}")
-        margins.append((error and error / (target.bound or math.ulp(0)), name, error, target.bound))
+        margins.append((error and error / (target.bound or math.ulp(0)), error, target.bound))
     return Verdict(*max(margins)[1:], backends, tuple(faults))

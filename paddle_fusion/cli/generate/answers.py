@@ -70,11 +70,8 @@ class Answers:
         """Takes what the engine yields."""
         answer, seconds = self._waiting[index], time.perf_counter() - self._start
         answer.first_token_s, answer.total_s = answer.first_token_s or seconds, seconds
-        answer.tokens, answer.finish, answer.error = (
-            len(generation.tokens),
-            generation.finish,
-            generation.error,
-        )
+        answer.tokens = len(generation.tokens)
+        answer.finish, answer.error = generation.finish, generation.error
         answer.read(self._tokenizer, generation)
         if answer.finish:
             self._console.pages_done += 1

@@ -89,8 +89,6 @@ def attend_packed(call: AttentionVarlen) -> Tensor:
         elif query is not None:
             outputs.append(paddle.zeros_like(query))
     output = paddle.concat(outputs)
-    return (
-        connected_zeros(q.shape, q, k, v)
-        if output.stop_gradient and needs_gradient(q, k, v)
-        else narrow(output, q)
-    )
+    if output.stop_gradient and needs_gradient(q, k, v):  # no query met a key
+        return connected_zeros(q.shape, q, k, v)
+    return narrow(output, q)

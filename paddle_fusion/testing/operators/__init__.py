@@ -1,35 +1,23 @@
 """One module for each family of operators, with its `OPERATORS`, `CASES` and `BENCHMARKS`."""
 
-from ..spec import Operator
-from . import (
-    activation,
-    attention,
-    cache,
-    cross_entropy,
-    decoder,
-    linear,
-    moe,
-    norm,
-    paged,
-    penalty,
-    rope,
-    sample,
-    softmax,
-)
+from importlib import import_module
 
-FAMILIES = (
-    norm,
-    activation,
-    rope,
-    attention,
-    softmax,
-    penalty,
-    sample,
-    cross_entropy,
-    linear,
-    moe,
-    cache,
-    paged,
-    decoder,
+from ..spec import Operator
+
+_MODULES = (
+    "norm",
+    "activation",
+    "rope",
+    "attention",
+    "softmax",
+    "penalty",
+    "sample",
+    "cross_entropy",
+    "linear",
+    "moe",
+    "cache",
+    "paged",
+    "decoder",
 )
+FAMILIES = [import_module(f".{name}", __name__) for name in _MODULES]
 OPERATORS: dict[str, Operator] = {entry.name: entry for family in FAMILIES for entry in family.OPERATORS}

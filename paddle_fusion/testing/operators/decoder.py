@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..framework import F, Tensor, dtype_name, paddle, pf
-from ..inputs import ids, normal
+from ..inputs import ids, normal, rotary_angles
 from ..numerics import Array, Result, Round
 from ..spec import Case, Input, Operator, Prepared, case
 from .activation import gated_formula
@@ -16,11 +16,6 @@ from .norm import plain_rms_norm
 from .rope import plain_rope_qkv, rope_qkv_formula
 
 _EPS, _BASE = 1e-6, 100.0
-
-
-def _angles(tokens: int, width: int, interleaved: bool = False) -> Array:
-    angles = np.arange(tokens)[:, None] * _BASE ** (-np.arange(0, width, 2) / width)
-    return np.repeat(angles, 2, 1) if interleaved else np.tile(angles, 2)
 
 
 def _formula(
@@ -44,7 +39,7 @@ def _formula(
     def normed(x: Array, weight: Array) -> Array:
         return r(r(x / np.sqrt(np.mean(x * x, -1, keepdims=True) + _EPS)) * weight)
 
-    angles = _angles(len(prompt), rotated or out.shape[1] // heads[0], interleaved)
+    angles = rotary_angles(len(prompt), rotated or out.shape[1] // heads[0], _BASE, interleaved)
     x, cos, sin = embedding[prompt][None], r(np.cos(angles)), r(np.sin(angles))
     for i, window in enumerate(windows or [None] * len(qkv)):
         merged = r(normed(x, norms[2 * i]) @ qkv[i] + qkv_bias)
@@ -117,7 +112,7 @@ def _plain(
     heads: tuple[int, int],
     chunk_size: int,
 ) -> Tensor:
-    angles = _angles(len(prompt), out.shape[1] // heads[0])
+    angles = rotary_angles(len(prompt), out.shape[1] // heads[0], _BASE)
     cos, sin = (paddle.to_tensor(table(angles)).astype(embedding.dtype) for table in (np.cos, np.sin))
     x = F.embedding(prompt, embedding)[None]
     for i in range(len(qkv)):

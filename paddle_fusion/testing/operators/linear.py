@@ -96,9 +96,8 @@ def _normed_linear_formula(
 def _mlp_formula(
     r: Round, x: Array, down: Array, down_bias: Array = None, residual: Array = None, **first: Any
 ) -> Result:
-    (hidden,), undo_first = (_normed_linear_formula if "norm_weight" in first else _linear_formula)(
-        r, x, **first
-    )
+    formula = _normed_linear_formula if "norm_weight" in first else _linear_formula
+    (hidden,), undo_first = formula(r, x, **first)
     outputs, undo_second = _linear_formula(
         r, hidden, residual, first["weight_dtype"], weight_0=down, bias_0=down_bias
     )
@@ -128,13 +127,14 @@ def _prepare_matmul(x: Tensor, weight_dtype: str | None = None, **parts: Tensor)
     return Prepared(lambda: layer(x).detach())
 
 
-def _prepare_linear(
+def _prepare(
     x: Tensor,
     norm_weight: Tensor | None = None,
     norm_bias: Tensor | None = None,
     eps: float = 1e-6,
     residual: Tensor | None = None,
-    then: Any = None,
+    down: Tensor | None = None,
+    down_bias: Tensor | None = None,
     weight_offset: float = 0.0,
     **layer: Any,
 ) -> Prepared:
@@ -145,36 +145,28 @@ def _prepare_linear(
         norm.weight = as_parameter(norm_weight)
         if norm_bias is not None:
             norm.bias = as_parameter(norm_bias)
+    then = None if down is None else _layer(layer["weight_dtype"], weight_0=down, bias_0=down_bias)
     return Prepared(partial(_layer(**layer), x, residual, norm, then))
 
 
-def _prepare_mlp(x: Tensor, down: Tensor, down_bias: Tensor | None = None, **first: Any) -> Prepared:
-    then = _layer(first["weight_dtype"], weight_0=down, bias_0=down_bias)
-    return _prepare_linear(x, then=then, **first)
-
-
-def _plain_linear(
+def _plain(
     x: Tensor,
+    norm_weight: Tensor | None = None,
+    down: Tensor | None = None,
     residual: Tensor | None = None,
     weight_dtype: str | None = None,  # plain Paddle keeps the weights as they are
     activation: str | None = None,
     **parts: Tensor,
 ) -> Tensor:
+    x = x if norm_weight is None else plain_rms_norm(x, norm_weight)
     outputs = [F.linear(x, weight, bias) for weight, bias in zip(*_weights_and_biases(parts), strict=True)]
     if activation == "swiglu":
         gate, up = outputs
         y = F.silu(gate) * up
     else:
         (y,) = outputs
+    y = y if down is None else F.linear(y, down)
     return y if residual is None else y + residual
-
-
-def _plain_normed_linear(x: Tensor, norm_weight: Tensor, **linear: Any) -> Tensor:
-    return _plain_linear(plain_rms_norm(x, norm_weight), **linear)
-
-
-def _plain_mlp(x: Tensor, down: Tensor, residual: Tensor | None = None, **first: Any) -> Tensor:
-    return _plain_linear(_plain_normed_linear(x, **first), residual, weight_0=down)
 
 
 def _parameter(*shape: int, **options: Any) -> Input:
@@ -310,10 +302,10 @@ def _mlp_cases() -> Iterator[Case]:
 
 
 OPERATORS = [
-    Operator("matmul", _linear_formula, _plain_linear, _prepare_matmul),
-    Operator("linear", _linear_formula, _plain_linear, _prepare_linear),
-    Operator("normed_linear", _normed_linear_formula, _plain_normed_linear, _prepare_linear),
-    Operator("mlp", _mlp_formula, _plain_mlp, _prepare_mlp),
+    Operator("matmul", _linear_formula, _plain, _prepare_matmul),
+    Operator("linear", _linear_formula, _plain, _prepare),
+    Operator("normed_linear", _normed_linear_formula, _plain, _prepare),
+    Operator("mlp", _mlp_formula, _plain, _prepare),
 ]
 CASES = [*_matmul_cases(), *_linear_cases(), *_normed_linear_cases(), *_mlp_cases()]
 BENCHMARKS = [

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -49,18 +49,15 @@ def plain_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return (wide * paddle.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).astype(x.dtype) * weight
 
 
-def _plain_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    total = x + residual
-    return plain_rms_norm(total, weight), total
-
-
 def _plain_layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return F.layer_norm(x, x.shape[-1:], weight, bias)
 
 
-def _plain_add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+def _plain_add(
+    norm: Callable[..., Tensor], x: Tensor, residual: Tensor, **rest: Tensor
+) -> tuple[Tensor, ...]:
     total = x + residual
-    return _plain_layer_norm(total, weight, bias), total
+    return norm(total, **rest), total
 
 
 def _cases() -> Iterator[Case]:
@@ -97,9 +94,9 @@ def _cases() -> Iterator[Case]:
 
 OPERATORS = [
     Operator("rms_norm", partial(norm_formula, False), plain_rms_norm),
-    Operator("add_rms_norm", partial(norm_formula, False), _plain_add_rms_norm),
+    Operator("add_rms_norm", partial(norm_formula, False), partial(_plain_add, plain_rms_norm)),
     Operator("layer_norm", partial(norm_formula, True), _plain_layer_norm),
-    Operator("add_layer_norm", partial(norm_formula, True), _plain_add_layer_norm),
+    Operator("add_layer_norm", partial(norm_formula, True), partial(_plain_add, _plain_layer_norm)),
 ]
 CASES = list(_cases())
 
