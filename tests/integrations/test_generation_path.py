@@ -176,8 +176,10 @@ def test_a_value_that_is_edited_between_calls(family, edit, on_engine):
         (tiny.formers_llama, {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, False),
         (tiny.formers_llama, {"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}, True),
         (tiny.formers_qwen2_5_vl, WINDOW, True),  # which keeps no cache to fall out of step
+        (tiny.docbee, {"rope_scaling": tiny._mrope("mrope", (4, 4))}, False),
+        (tiny.docbee, {"rope_scaling": tiny._mrope("mrope", (1, 2, 1, 4))}, False),
     ],
-    ids=["sdpa", "cap", "window", "dynamic", "yarn", "uncached"],
+    ids=["sdpa", "cap", "window", "dynamic", "yarn", "uncached", "two sections", "four sections"],
 )
 def test_settings_mean_what_they_do_in_the_library(family, options, on_engine):
     assert_same_when_patched(build(family, **options), prompts(family), on_engine)
@@ -244,3 +246,12 @@ def test_a_bias_that_the_head_does_not_add():
     for x in (stock, model):
         x.lm_head.bias = paddle.arange(x.lm_head.weight.shape[1], dtype="float32")
     assert_same(run(model, prompts(tiny.docbee)), run(stock, prompts(tiny.docbee)))
+
+
+def test_a_hook_on_a_projection_of_relative_attention_sees_its_grid():
+    def hooked_logits(model):
+        qkv = next(x for name, x in model.named_sublayers() if name.endswith("attn.qkv"))
+        qkv.register_forward_post_hook(lambda layer, x, y: y[:, :, :, :] - y.mean(1, keepdim=True))
+        return tiny.logits(model, prompts(tiny.chart2table))
+
+    tiny.assert_close(hooked_logits(patched(build(tiny.chart2table))), hooked_logits(build(tiny.chart2table)))

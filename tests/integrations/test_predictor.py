@@ -274,6 +274,38 @@ def test_code_that_is_not_known_sees_one_crop_at_a_time(folder, part, after_patc
     assert part == "process" or texts(held, repetition_penalty=5.0) != stock
 
 
+def remembering_the_query(core):
+    preprocess, postprocess, queries = core.processor.preprocess, core.processor.postprocess, []
+    core.processor.preprocess = lambda data, **k: queries.append(data[0]["query"]) or preprocess(data, **k)
+    core.processor.postprocess = lambda x, **k: [f"{len(queries)} {x[1].item():.2f}" + postprocess(x, **k)[0]]
+
+
+def with_more_fields(core):
+    fields = core._format_result_dict
+    core._format_result_dict = lambda *arguments: fields(*arguments) | {"model": "v1", "count": 3}
+
+
+@pytest.mark.parametrize("change", [remembering_the_query, with_more_fields])
+def test_your_own_steps_round_the_model_run_in_their_order(folder, change):
+    def results(held):
+        change(held._predictor)
+        return [{k: v for k, v in x.items() if k != "image"} for x in held.predict(CROPS, **OPTIONS)]
+
+    assert results(tiny.patched(predictor(folder)[0])) == results(predictor(folder)[0])
+
+
+@pytest.mark.parametrize("name", ["process", "apply", "predict"])
+def test_your_code_in_a_pipeline_gets_only_paddlexs_options(folder, name):
+    def options_seen(held):
+        core, seen = held._pipeline.vl_rec_model, []
+        method = getattr(core, name)
+        setattr(core, name, lambda data, **options: seen.append(sorted(options)) or method(data, **options))
+        read_with(held)
+        return seen
+
+    assert options_seen(tiny.patched(pipeline(folder)[0])) == options_seen(pipeline(folder)[0]) != []
+
+
 def test_queued_pages_share_the_engine(folder):
     held, _ = paddleocr(folder)
     layout = held.paddlex_pipeline._pipeline.layout_det_model = Layout(3)

@@ -10,7 +10,7 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.integrations.forms.form import Call, Form, Signature
-from paddle_fusion.integrations.forms.linears import shape_of
+from paddle_fusion.integrations.forms.linears import are_accounted_for, shape_of
 from paddle_fusion.integrations.forms.norms import FusedNorm
 from paddle_fusion.integrations.verify.probes import Probe, Rows
 from paddle_fusion.ops.attention import attention
@@ -33,10 +33,13 @@ class RelativeAttention(Form):
     def probes(self, layer: Layer, signature: Signature) -> Iterable[Probe]:
         return [Rows((2, 3, 4), shape_of(layer, "qkv")[0], (1, 0.5, 2))]
 
+    def accepts(self, layer: Layer, call: Call) -> bool:
+        return are_accounted_for(layer, ("qkv", "proj"), call)
+
     def run(self, layer: Layer, call: Call) -> Tensor:
         batch, height, width, _ = call.x.shape
         heads = layer.num_attention_heads
-        q, k, v = split_merged(layer.qkv(call.x.flatten(1, 2)), heads, heads, 1)
+        q, k, v = split_merged(layer.qkv(call.x).flatten(1, 2), heads, heads, 1)
         size = q.shape[-1]
         if layer.use_rel_pos:
             rows = layer.get_rel_pos(height, height, layer.rel_pos_h) / layer.scale  # [H, H, D]

@@ -144,7 +144,8 @@ def has_plain_head(path: Path) -> bool:
     if isinstance(head, nn.Linear):
         return not why_not_plain(head)
     if type(head).__name__ == "LMHead":  # PaddleFormers', which may leave the product to the loss
-        return not head.config.get("use_fused_head_and_loss_fn", False)
+        adds_a_number = getattr(head, "bias", None) is not bias_of(head)
+        return not adds_a_number and not head.config.get("use_fused_head_and_loss_fn", False)
     return type(head).__name__ == "Qwen2LMHead" and bias_of(head) is None  # its forward would add none
 
 
@@ -220,6 +221,8 @@ def _rope(stack: nn.Layer, proofs: list[Proof], length: int) -> dict[str, Any]:
     except (TypeError, ValueError) as error:
         raise Declined(f"its rotary settings cannot be read: {error}") from error
     axes = {name: x for name, x in rope["scaling"].items() if name.startswith("mrope") and x}
+    if len(axes.get("mrope_section", "thw")) != 3:  # the libraries' section i takes axis i % 3
+        raise Declined("its mrope_section does not have one entry for each of three axes")
     rotaries = set()
     for block, proof in zip(stack.layers, proofs, strict=True):
         attention = block._sub_layers[proof.form.attention_name]

@@ -152,9 +152,11 @@ class Search:
         longest = max(len(x.tokens) for x in answers)
         padded = [x.tokens + [self.options["pad_token_id"]] * (longest - len(x.tokens)) for x in answers]
         ids = to_device_of(self.ids, np.array(padded, "int64")).astype(self.ids.dtype)
-        scores = to_device_of(ids, np.array([[np.mean(x.scores or 0)] for x in answers], "float32"))
+        is_float64 = next(self.model.named_parameters())[1].dtype == paddle.float64
+        means = [[np.mean(x.scores or 0)] for x in answers]
+        scores = to_device_of(ids, np.array(means, "float64" if is_float64 else "float32"))
         ids = ids if self.options.get("trunc_input", True) else paddle.concat([self.ids, ids], axis=1)
-        return ids, scores.astype(paddle.get_default_dtype())
+        return ids, scores if is_float64 else scores.astype(paddle.get_default_dtype())
 
 
 def _processed(processors: Sequence[Any], known: frozenset[type]) -> dict[str, Any]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing
-from typing import Any
+from itertools import islice
+from typing import Any, TypeVar
 
 import paddle
 from paddle.base import core
@@ -21,7 +22,9 @@ from paddle_fusion.integrations.overrides import Override
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.verify.guards import Guards
 from paddle_fusion.integrations.verify.known import Walk
+from paddle_fusion.integrations.verify.source import package_of
 
+T = TypeVar("T")
 Item = dict[str, Any]  # an image and a query
 
 _CALLER = "paddle_fusion_caller"  # the option in which a pipeline's caller reaches its predictor
@@ -39,11 +42,10 @@ class Pipeline:
 
     @staticmethod
     def predict(pipeline: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        options = {
-            _CALLER: (current_scope(), get_num_threads()),
-            **(kwargs.pop("vlm_extra_args", None) or {}),
-        }
-        yield from original(*args, **kwargs, vlm_extra_args=options)
+        if _takes_caller(getattr(pipeline, "vl_rec_model", None)):
+            caller = current_scope(), get_num_threads()
+            kwargs["vlm_extra_args"] = {_CALLER: caller, **(kwargs.get("vlm_extra_args") or {})}
+        yield from original(*args, **kwargs)
 
 
 class Predictor:
@@ -62,8 +64,7 @@ class Predictor:
     @staticmethod
     def process(predictor: Any, original: Any, /, data: list[Item], *args: Any, **kwargs: Any) -> Any:
         if _why_not_known(predictor):
-            with _as_caller(kwargs.pop(_CALLER, None)):
-                return original(data, *args, **kwargs)
+            return original(data, *args, **kwargs)
         options = dict(zip(_OPTIONS, args, strict=False), **kwargs)
         return predictor._format_result_dict(list(_texts(predictor, data, len(data), options)), list(data))
 
@@ -73,8 +74,9 @@ class Predictor:
         sampler = predictor.batch_sampler
         if _why_not_known(predictor):
             one_by_one = _is_ocr(predictor) and sampler.batch_size > 1  # as before that size was raised
+            caller = options.pop(_CALLER, None)
             for part in (item for batch in sampler(input) for item in batch) if one_by_one else [input]:
-                yield from original(part, **options)
+                yield from _each_step_as(caller, original(part, **options))
             return
         items = [item for batch in sampler(input) for item in batch]
         with closing(_texts(predictor, items, sampler.batch_size, options)) as texts:
@@ -97,7 +99,37 @@ def _why_not_known(predictor: Any) -> str | None:
             walk.method(type(predictor), name)
         except Declined as reason:
             return str(reason)
+    # They call these, which then get their crops in another order too.
+    for owner, names in (
+        (predictor, ("_switch_inputs_to_device", "_format_result_dict")),
+        (predictor.processor, ("preprocess", "postprocess")),
+    ):
+        for name in names:
+            if not _is_paddlexs(owner, name):
+                return f"its {name} is not PaddleX's own"
     return None
+
+
+def _is_paddlexs(owner: object, name: str) -> bool:
+    return name not in vars(owner) and package_of(getattr(type(owner), name, None)) == "paddlex"
+
+
+def _takes_caller(predictor: Any) -> bool:
+    """Whether an option reaches our `apply` through PaddleX's code alone. Other code may refuse it."""
+    return (
+        isinstance(getattr(predictor, "__dict__", {}).get("apply"), Override)
+        and predictor.predict == predictor.__call__  # as its constructor sets it
+        and _is_paddlexs(predictor, "__call__")
+    )
+
+
+def _each_step_as(caller: Any, results: Iterator[T]) -> Iterator[T]:
+    while True:
+        with _as_caller(caller):
+            step = list(islice(results, 1))
+        if not step:
+            return
+        yield step[0]
 
 
 def _as_caller(caller: Any) -> AbstractContextManager[object]:
