@@ -1,4 +1,4 @@
-// One step of a decoder over a paged cache: from token ids to logits and sampled tokens.
+// One step of a decoder over a paged cache: from token ids to logits.
 #pragma once
 
 #include <deque>
@@ -6,9 +6,7 @@
 #include "api/linear.h"
 #include "api/moe.h"
 #include "api/paged.h"
-#include "api/penalty.h"
 #include "api/rotation.h"
-#include "api/sample.h"
 
 namespace pf {
 
@@ -145,19 +143,15 @@ struct DecoderStepArgs {
   } tables, window_tables;  // the second are for layers with a window
   Array slots;
   AttentionArgs attention;  // without its arrays and window
-  Array sampled;            // the tokens that get logits, as many as `sample` has rows
-  std::vector<PenaltyArgs> penalties;
-  SampleArgs sample;
+  int64_t wanted;           // how many tokens get logits
+  Array wanted_tokens, logits;
 };
 
-// -> tokens [R], and the penalised logits [R, vocabulary], for the R tokens in `sampled`
+// -> the logits [R, vocabulary] after the R tokens in `wanted`
 struct DecoderStep {
   Tensor ids, embeddings, token_types, cos, sin, window_cos, window_sin, slots;
   PagedRows rows;
-  Tensor sampled;  // optional: there is then no output
-  Sampling sampling;
-  std::vector<Tensor> histories;  // [R, any], one for each penalty; negative ids are padding
-  std::vector<float> penalties;
+  Tensor wanted;  // optional: there is then no output
   const Decoder* decoder;
 
   void run(Context& context) const {
@@ -172,7 +166,7 @@ struct DecoderStep {
     context.check_indices("slots", a.slots, a.tokens, decoder->pages[0] * decoder->pages[2]);
     a.attention = rows.read(context, {a.tokens, spec.heads, spec.head_dim}, decoder->pages);
     read_score_options(context, a.attention, {}, {-1, 0, spec.scale, spec.softcap, spec.compute});
-    if (sampled) read_sampling(context, a);
+    if (wanted) read_wanted(context, a);
     context.launch(&a);
   }
 
@@ -197,21 +191,11 @@ struct DecoderStep {
     }
   }
 
-  void read_sampling(Context& context, DecoderStepArgs& a) const {
-    const int64_t count = shape_of("sampled", sampled, 1, 1)[0], vocab_size = decoder->head.width();
-    a.sampled = context.read("sampled", sampled, {count}, kIndices);
-    context.check_indices("sampled", a.sampled, count, a.tokens);
-    a.sample = sampling.read(context, count, vocab_size);
-    a.sample.logits = context.output({count, vocab_size}, a.dtype);
-
-    require(histories.size() == penalties.size(), "there are ", histories.size(), " histories and ",
-            penalties.size(), " penalties");
-    for (size_t i = 0; i < penalties.size(); ++i) {
-      const int64_t length = shape_of("a history", histories[i], 2, 2)[1];
-      const Array history = context.read("a history", histories[i], {count, length}, kIndices);
-      context.check_indices("a history", history, count * length, vocab_size, true);
-      a.penalties.push_back({a.sample.logits, history, count, vocab_size, length, penalties[i]});
-    }
+  void read_wanted(Context& context, DecoderStepArgs& a) const {
+    a.wanted = shape_of("wanted", wanted, 1, 1)[0];
+    a.wanted_tokens = context.read("wanted", wanted, {a.wanted}, kIndices);
+    context.check_indices("wanted", a.wanted_tokens, a.wanted, a.tokens);
+    a.logits = context.output({a.wanted, decoder->head.width()}, a.dtype);
   }
 };
 

@@ -22,31 +22,19 @@ struct SampleArgs {
   int64_t rows, vocab_size;
 };
 
-struct Sampling {
-  Tensor filters, draws;
-
-  // -> the tokens. The logits are left to the caller.
-  SampleArgs read(Context& context, int64_t rows, int64_t vocab_size) const {
-    SampleArgs a{};
-    a.filters = reinterpret_cast<const Filters*>(context.read_floats("filters", filters, {rows, 4}));
-    a.draws = context.read_floats("draws", draws, {rows});
-    a.tokens = static_cast<int64_t*>(context.output({rows}, DType::kInt64).data);
-    a.rows = rows;
-    a.vocab_size = vocab_size;
-    require(vocab_size > 0, "the vocabulary is empty");
-    return a;
-  }
-};
-
+// -> the tokens
 struct Sample {
-  Tensor logits;
-  Sampling sampling;
+  Tensor logits, filters, draws;
 
   void run(Context& context) const {
     const Shape& shape = shape_of("logits", logits, 2, 2);
-    const Array values = context.read("logits", logits, shape);
-    SampleArgs a = sampling.read(context, shape[0], shape[1]);
-    a.logits = values;
+    SampleArgs a{context.read("logits", logits, shape)};
+    a.rows = shape[0];
+    a.vocab_size = shape[1];
+    require(a.vocab_size > 0, "the vocabulary is empty");
+    a.filters = reinterpret_cast<const Filters*>(context.read_floats("filters", filters, {a.rows, 4}));
+    a.draws = context.read_floats("draws", draws, {a.rows});
+    a.tokens = static_cast<int64_t*>(context.output({a.rows}, DType::kInt64).data);
     context.launch(&a);
   }
 };

@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import paddle
 
 from paddle_fusion.core import checks
 from paddle_fusion.core.tensors import FLOAT_DTYPES, to_device_of
+from paddle_fusion.engine.draft import Drafter
 from paddle_fusion.engine.prompt import checked_prompt
 from paddle_fusion.engine.request import Generation, Request
 from paddle_fusion.engine.scheduler import Scheduler
@@ -29,6 +30,9 @@ class Engine:
     A finished request leaves the batch and a waiting one enters. The cache has room for `cache_tokens` in
     all, in pages of `page_size`, and requests wait for it. A step prefills at most `chunk_size`
     tokens. `dtype` is the activations'. Any thread may call any method.
+
+    With `speculate`, a step also checks guesses at the next tokens, wherever that changes no bit: on the
+    `cpu` backend. "always" does so on any backend.
     """
 
     def __init__(
@@ -41,8 +45,12 @@ class Engine:
         page_size: int = 64,
         chunk_size: int = 512,
         dtype: Any = "float32",
+        speculate: bool | Literal["always"] = True,
     ) -> None:
         checks.sizes(page_size=page_size, chunk_size=chunk_size)
+        if not (isinstance(speculate, bool | np.bool_) or speculate == "always"):
+            raise ValueError(f"speculate is {speculate!r}; expected True, False or 'always'")
+        self._speculate = speculate
         self.spec, self._page_size, self._chunk_size = spec, page_size, chunk_size
         self._rotaries = [RotaryEmbedding(**rope) for rope in (spec.rope, spec.window_rope) if rope]
         self._lock = threading.Lock()
@@ -66,7 +74,8 @@ class Engine:
             place=weights.embedding.place,
         )
         self._like = to_device_of(weights.embedding, np.zeros(1, "float32")).astype(dtype)
-        self._scheduler = Scheduler(self._cache, batch_size, self._chunk_size)
+        has_experts = any(layer.moe is not None for layer in weights.layers)
+        self._scheduler = Scheduler(self._cache, batch_size, self._chunk_size, has_experts)
 
     def _sleep(self) -> None:
         """Lets go of the weights, the KV cache and any request, until `_wake`. The rotary tables stay."""
@@ -76,7 +85,7 @@ class Engine:
     @property
     def pages_in_use(self) -> int:
         with self._lock:
-            self._scheduler.remove_finished()
+            self._scheduler.release_unused()
             return self._cache.num_pages - self._cache.free_pages
 
     def generate(self, requests: Iterable[Request]) -> list[Generation]:
@@ -85,34 +94,36 @@ class Engine:
         return [answers[index] for index in range(len(answers))]
 
     def stream(self, requests: Iterable[Request]) -> Iterator[tuple[int, Generation]]:
-        """Yields (the request's index, its answer so far) whenever an answer has grown or finished.
+        """Yields (the request's index, its answer so far) for each new token, and for an answer that fails.
 
         It takes the next request only when the batch has room, so they may be made lazily. If it is closed or
         raises, those of its requests that are unfinished are cancelled.
         """
         unsent: Iterator[tuple[int, Request]] | None = enumerate(requests)
-        live: dict[int, Generation] = {}
-        shown: dict[int, int] = {}
+        live: dict[int, Sequence] = {}
         try:
             while unsent or live:
                 while unsent and (not live or self._has_room()):
                     if (entry := next(unsent, None)) is None:
                         unsent = None
                     else:
-                        live[entry[0]], shown[entry[0]] = self.submit(entry[1]), 0
+                        live[entry[0]] = seq = self._sequence_for(entry[1])
+                        seq.is_streamed = True
+                        self._add(seq)
                 if live:
                     self.step()
-                for index, generation in list(live.items()):
-                    if generation.finish:
-                        del live[index], shown[index]
-                    elif len(generation.tokens) > shown[index]:
-                        shown[index] = len(generation.tokens)
-                    else:
-                        continue
-                    yield index, generation
+                for index, seq in list(live.items()):
+                    has_finished = False
+                    while seq.publish():
+                        has_finished = bool(seq.generation.finish)
+                        yield index, seq.generation
+                    if seq.generation.finish:
+                        del live[index]
+                        if not has_finished:  # it was cancelled
+                            yield index, seq.generation
         finally:
-            for generation in live.values():
-                self.cancel(generation)
+            for seq in live.values():
+                self.cancel(seq.generation)
 
     def submit(self, request: Request) -> Generation:
         """Queues a request. Its answer grows as `step` is called."""
@@ -121,12 +132,20 @@ class Engine:
         return seq.generation
 
     def step(self) -> list[Generation]:
-        """Runs the model once. Returns the answers that grew or failed."""
+        """Runs the model once. Returns the answers that grew, by one token or by several, or failed."""
         with self._lock:
-            self._scheduler.remove_finished()
-            counts = self._scheduler.next_step()
-            advanced = self._stepper.run(counts) if counts else []
-            self._scheduler.remove_finished()
+            self._scheduler.release_unused()
+            if not len(self._scheduler):
+                return []
+            guesses = self._speculate == "always" or (self._speculate and self._stepper.is_exact())
+            batch = self._scheduler.next_step(bool(guesses))
+            try:
+                advanced = self._stepper.run(batch) if batch else []
+            finally:
+                for seq in batch:
+                    while not seq.is_streamed and seq.publish():
+                        pass
+            self._scheduler.release_unused()
         return [seq.generation for seq in advanced]
 
     def cancel(self, generation: Generation) -> None:
@@ -151,11 +170,13 @@ class Engine:
         prompt = checked_prompt(
             request, self.weights.embedding, position_axes(self._rotaries[0]), self.max_length
         )
-        return Sequence(request, prompt, self.weights.head.out_features, self.max_length)
+        seq = Sequence(request, prompt, self.weights.head.out_features, self.max_length)
+        seq.drafter = Drafter(prompt.draft.tolist()) if self._speculate else None
+        return seq
 
     def _add(self, seq: Sequence) -> None:
         with self._lock:
-            self._scheduler.remove_finished()
+            self._scheduler.release_unused()
             if not len(self._scheduler):  # a layer's weight may have been replaced since the last request
                 self._stepper = self._read_weights()
             self._scheduler.add(seq)

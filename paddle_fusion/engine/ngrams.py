@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 
 class NGrams:
@@ -21,6 +21,9 @@ class NGrams:
             self._followers.setdefault(tuple(self._last), set()).add(token)
         self._last.append(token)
 
-    def banned(self) -> Collection[int]:
-        """The tokens that may not come next."""
-        return self._followers.get(tuple(self._last), ())
+    def banned(self, guesses: Sequence[int] = ()) -> Collection[int]:
+        """The tokens that may not come next, if `guesses` were added first."""
+        if not (guesses and self._size):
+            return self._followers.get(tuple(self._last), ())
+        recent = NGrams(self._size, [*self._last, *guesses])
+        return {*recent.banned(), *self._followers.get(tuple(recent._last), ())}

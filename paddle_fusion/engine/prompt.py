@@ -20,6 +20,7 @@ class CheckedPrompt(NamedTuple):
     embeddings: Tensor | None  # [n, 1 + deepstack layers, hidden]
     positions: np.ndarray  # [axes, S]
     types: np.ndarray  # [S]
+    draft: np.ndarray  # [any]
 
 
 def checked_prompt(request: Request, embedding: Tensor, axes: int, max_length: int) -> CheckedPrompt:
@@ -43,9 +44,10 @@ def checked_prompt(request: Request, embedding: Tensor, axes: int, max_length: i
     if request.token_types is not None:
         types = _integers("token_types", request.token_types, [len(ids)], kinds="iub")
         check_values("token_types", types, 2)
-    return CheckedPrompt(
-        ids[kept], embedded[kept], embeddings, np.broadcast_to(positions, (axes, length)), types[kept]
-    )
+    draft = _integers("draft", () if request.draft is None else request.draft, [UNKNOWN])
+    check_values("draft", draft, len(embedding))
+    positions = np.broadcast_to(positions, (axes, length))
+    return CheckedPrompt(ids[kept], embedded[kept], embeddings, positions, types[kept], draft)
 
 
 def _embedded(

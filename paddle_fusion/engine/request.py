@@ -25,7 +25,8 @@ class Request:
     Tokens where `attention_mask` is 0 are padding, and are dropped. The sampling options are those of
     `sample`, and the penalty covers the prompt and the output. So does `no_repeat_ngram_size`: no run of that
     many tokens comes twice. `token_types` is 1 for the tokens that go to a layer's `image_moe`. `with_scores`
-    asks for the generation's `scores`.
+    asks for the generation's `scores`. `draft` is tokens that the answer may hold, in pieces and in any
+    order, such as a PDF's own text; it changes only the time.
     """
 
     ids: Integers
@@ -45,6 +46,7 @@ class Request:
     repetition_penalty: float = 1.0
     no_repeat_ngram_size: int = 0
     with_scores: bool = False
+    draft: Integers | None = None
 
     def __post_init__(self) -> None:
         if self.max_new_tokens is not None:
@@ -78,10 +80,11 @@ class Generation:
 
     `finish` is None, and then "stop", "length", "cancelled", or "error" with the reason in `error`.
     A token's score is its penalised logit if it was chosen greedily, and else its log probability before
-    the temperature and the filters.
+    the temperature and the filters. `steps` counts the calls of the model that gave the tokens.
     """
 
     tokens: list[int] = field(default_factory=list)
     finish: str | None = None
     error: str | None = None
     scores: list[float] = field(default_factory=list)
+    steps: int = 0

@@ -1,27 +1,29 @@
-"""Packs some sequences' next tokens into one `DecoderStep`, and hands each its result.
+"""Packs some sequences' next tokens into one `DecoderStep`, and hands its logits to the sampler.
 
 Indices and sampling stay on the host, so a step reads from an accelerator once: its logits.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_fusion.core.dispatch import current_scope
+from paddle_fusion.core.portable import take
 from paddle_fusion.core.precision import widen
-from paddle_fusion.core.tensors import on_host
+from paddle_fusion.core.tensors import moved_to_device_of, on_host
+from paddle_fusion.engine.sampler import sample_and_accept
+from paddle_fusion.engine.scheduler import Work
 from paddle_fusion.engine.sequence import Sequence
-from paddle_fusion.nn.paged_cache import PagedKVCache
+from paddle_fusion.native import loader
+from paddle_fusion.nn.paged_cache import PagedKVCache, piece_ends
 from paddle_fusion.ops.decoder import BoundDecoder, DecoderStep
-from paddle_fusion.ops.sample import Filters, Sample
 from paddle_fusion.rotary.embedding import RotaryEmbedding, tables_at
 
-_HISTORY_STEP = 256  # histories are padded to a multiple, so that dispatch sees few shapes
-
-Span = tuple[Sequence, int, int]  # the sequence's tokens from one number up to another
+Batch = dict[Sequence, Work]
 
 
 class Stepper:
@@ -32,97 +34,57 @@ class Stepper:
     ) -> None:
         self._decoder, self._cache, self._rotaries, self._like = decoder, cache, rotaries, like
         self._reads_types = any(len(layer.mixtures) > 1 for layer in decoder.layers)
+        self._is_native = decoder.is_native and like.place.is_cpu_place() and not loader.failure()
 
-    def run(self, counts: dict[Sequence, int]) -> list[Sequence]:
+    def is_exact(self) -> bool:
+        """Whether the `cpu` backend takes the step, in which a token's bits do not depend on the others."""
+        return self._is_native and current_scope()[0] in (None, "cpu")
+
+    def run(self, batch: Batch) -> list[Sequence]:
         """Returns the sequences that got a token. If the step raises, it can be taken again."""
-        cache = self._cache
-        spans = [(seq, cache.length(seq), cache.length(seq) + count) for seq, count in counts.items()]
-        sampled = _sampled(spans)
-        with cache.append(counts) as batch:
-            sampling = self._sampling(sampled)
-            tables = [table for rotary in self._rotaries for table in self._tables(rotary, spans)]
+        counts = {seq: stop - start + len(guesses) for seq, (start, stop, guesses) in batch.items()}
+        wanted = _wanted(batch)
+        rows = on_host([row for own in wanted.values() for row in own], "int64") if wanted else None
+        with self._cache.append(counts, {seq: seq.prompt_length for seq in batch}) as paged:
+            tables = [table for rotary in self._rotaries for table in self._tables(rotary, batch)]
             outputs = DecoderStep.run(
-                *self._tokens(spans), *[*tables, None, None][:4], *batch, *sampling, self._decoder
+                *self._tokens(batch), *[*tables, None, None][:4], *paged, rows, self._decoder
             )
-            if not sampled:
+            if rows is None:
                 return []
-            tokens, logits = outputs
-            _keep_prompt_logits(sampled, logits)
-            seqs = list(sampled.values())
-            if any(seq.ngrams.banned() or seq.widens_top_p for seq in seqs):
-                values = _without_banned(seqs, logits)
-                filters = on_host([*map(_filters, seqs, values)], "float32")
-                logits = on_host(values)
-                tokens = Sample.run(logits, filters, sampling[2])
-            chosen = zip(tokens.tolist(), _scores(seqs, tokens, logits), strict=True)
-            last = dict(zip(seqs, chosen, strict=True))
-            advanced = [seq for seq, _, stop in spans if stop == len(seq)]
-            for seq in advanced:
-                seq.accept(*last[seq])
-        return advanced
+            logits = moved_to_device_of(rows, outputs[0])
+            if any(seq.prompt_logits is not None for seq in wanted):
+                logits = _keep_prompt_logits(batch, wanted, logits)
+            guesses = {seq: batch[seq].guesses for seq in wanted if batch[seq].stop == len(seq)}
+            return sample_and_accept(logits, guesses) if guesses else []
 
-    def _tokens(self, spans: list[Span]) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    def _tokens(self, batch: Batch) -> tuple[Tensor, Tensor | None, Tensor | None]:
         ids: list[int] = []
+        types: list[int] = []
         embeddings: list[Tensor] = []
-        for seq, start, stop in spans:
+        for seq, (start, stop, guesses) in batch.items():
             own_ids, own_embeddings = seq.inputs(start, stop, sum(map(len, embeddings)))
-            ids += own_ids
+            ids += own_ids + guesses
+            if self._reads_types:
+                types += seq.types(start, stop + len(guesses))
             if own_embeddings is not None:
                 embeddings.append(own_embeddings.astype(self._like.dtype))
-        types = [kind for seq, *span in spans for kind in seq.types(*span)] if self._reads_types else None
-        return on_host(ids, "int64"), _joined(embeddings), types and on_host(types, "int64")
+        return on_host(ids, "int64"), _joined(embeddings), on_host(types, "int64") if types else None
 
-    def _tables(self, rotary: RotaryEmbedding, spans: list[Span]) -> tuple[Tensor, Tensor]:
-        """Where frequencies depend on the length, each sequence's are those for its own."""
-        groups = [[span] for span in spans] if rotary.depends_on_length else [spans]
+    def _tables(self, rotary: RotaryEmbedding, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Where frequencies depend on the length, a token's are those for the length at which it was new."""
+        spans = [(seq, start, stop + len(guesses)) for seq, (start, stop, guesses) in batch.items()]
+        if not rotary.depends_on_length:
+            positions = [axes for seq, start, stop in spans for axes in seq.positions(start, stop)]
+            return tables_at(rotary, self._like, np.array(positions).T, 1)
         tables = []
-        for group in groups:
-            positions = np.array([axes for seq, start, stop in group for axes in seq.positions(start, stop)])
-            tables.append(tables_at(rotary, self._like, positions.T, len(group[0][0])))
+        for seq, start, stop in spans:
+            for first, end in pairwise([start, *piece_ends(start, stop, seq.prompt_length)]):
+                own = np.array(seq.positions(first, end)).T
+                tables.append(tables_at(rotary, self._like, own, max(end, seq.prompt_length)))
         if len(tables) == 1:
             return tables[0]
         return paddle.concat([cos for cos, _ in tables]), paddle.concat([sin for _, sin in tables])
-
-    def _sampling(self, sampled: dict[int, Sequence]) -> tuple[Any, ...]:
-        """The step's fields from `sampled` to `penalties`."""
-        if not sampled:
-            return None, None, None, (), ()
-        seqs = list(sampled.values())
-        penalties = tuple({seq.penalty for seq in seqs} - {1.0})
-        return (
-            on_host(list(sampled), "int64"),
-            on_host([seq.filters for seq in seqs], "float32"),
-            on_host([seq.draw() for seq in seqs], "float32"),
-            tuple([self._history(seqs, penalty) for penalty in penalties]),
-            penalties,
-        )
-
-    def _history(self, seqs: list[Sequence], penalty: float) -> Tensor:
-        longest = max(len(seq.seen) for seq in seqs if seq.penalty == penalty)
-        history = np.full((len(seqs), (longest // _HISTORY_STEP + 1) * _HISTORY_STEP), -1)
-        for ids, seq in zip(history, seqs, strict=True):
-            if seq.penalty == penalty:
-                ids[: len(seq.seen)] = list(seq.seen)
-        return on_host(history, "int64")
-
-
-def _without_banned(seqs: list[Sequence], logits: Tensor) -> np.ndarray:
-    values = np.array(widen(logits).numpy())
-    for own, seq in zip(values, seqs, strict=True):
-        banned = [token for token in seq.ngrams.banned() if 0 <= token < len(own)]
-        own[banned] = np.finfo(own.dtype).min if seq.as_library else -np.inf
-    return values
-
-
-def _filters(seq: Sequence, logits: np.ndarray) -> Filters:
-    """With `top_p` as a share of what `top_k` keeps."""
-    temperature, top_k, top_p, _ = seq.filters
-    if not seq.widens_top_p or top_k >= len(logits):
-        return seq.filters
-    with np.errstate(all="ignore"):  # the kernel reports a NaN
-        weights = np.exp((logits - logits.max()) / temperature)
-        kept = weights[logits >= np.partition(logits, -top_k)[-top_k]].sum() / weights.sum()
-    return seq.filters._replace(top_p=min(1.0, top_p / kept))
 
 
 def _joined(embeddings: list[Tensor]) -> Tensor | None:
@@ -136,31 +98,27 @@ def _joined(embeddings: list[Tensor]) -> Tensor | None:
     )
 
 
-def _scores(seqs: list[Sequence], tokens: Tensor, logits: Tensor) -> list[float]:
-    if not any(seq.with_scores for seq in seqs):
-        return [0.0] * len(seqs)
-    logits, drawn = widen(logits), [seq.filters.temperature > 0 for seq in seqs]
-    scores = paddle.index_sample(logits, tokens.clip(min=0).unsqueeze(1)).numpy()[:, 0]
-    if any(drawn):
-        scores -= np.where(drawn, paddle.logsumexp(logits, axis=1).numpy(), 0)
-    return scores.tolist()
-
-
-def _sampled(spans: list[Span]) -> dict[int, Sequence]:
-    """The step's tokens that need logits, and whose they are."""
-    sampled, end = {}, 0
-    for seq, start, stop in spans:
-        end += stop - start
+def _wanted(batch: Batch) -> dict[Sequence, range]:
+    """The step's tokens that need logits: a sequence's last, and its guesses."""
+    wanted, end = {}, 0
+    for seq, (start, stop, guesses) in batch.items():
+        end += stop - start + len(guesses)
         if seq.prompt_logits is not None:
-            sampled.update(dict.fromkeys(range(end - (stop - start), end), seq))
+            wanted[seq] = range(end - (stop - start), end)
         elif stop == len(seq):
-            sampled[end - 1] = seq
-    return sampled
+            wanted[seq] = range(end - 1 - len(guesses), end)
+    return wanted
 
 
-def _keep_prompt_logits(sampled: dict[int, Sequence], logits: Tensor) -> None:
-    if any(seq.prompt_logits is not None for seq in sampled.values()):
-        # All at once: `numpy` of one row would copy, and keep, the whole tensor.
-        for seq, values in zip(sampled.values(), widen(logits).numpy(), strict=True):
-            if seq.prompt_logits is not None:
-                seq.prompt_logits.append(values)
+def _keep_prompt_logits(batch: Batch, wanted: dict[Sequence, range], logits: Tensor) -> Tensor:
+    """Hands `Engine.logits` its rows. -> the rows that choose a token"""
+    values, end = widen(logits).numpy(), 0
+    rest: list[int] = []
+    for seq, own in wanted.items():
+        start, stop, guesses = batch[seq]
+        end += len(own)
+        if seq.prompt_logits is not None:
+            seq.prompt_logits[start:] = values[end - len(own) : end]
+        if stop == len(seq):
+            rest += range(end - 1 - len(guesses), end)
+    return take(logits, on_host(rest, "int64")) if rest else logits

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,6 +17,8 @@ from paddle_fusion.engine import DecoderSpec, DecoderWeights, Request
 from paddle_fusion.models.chat import Chat
 from paddle_fusion.models.generation_config import GenerationConfig
 from paddle_fusion.models.images import as_viewed
+
+_MAX_DRAFT_CHARACTERS = 100_000  # far more than an answer holds
 
 
 class ModelInputs(NamedTuple):
@@ -70,6 +73,13 @@ class VLM(ABC):
             embeddings.append(self.embed(tile))
             report(len(embeddings), len(inputs.tiles))
         return replace(request, embeddings=paddle.concat(embeddings), image_token=self.image_token)
+
+    def draft(self, text: str) -> list[int]:
+        """A page's own text as a request's `draft`: without its line ends, or PDFium's marks of hyphens."""
+        words = re.sub("[\x02\ufffe]", "", text[:_MAX_DRAFT_CHARACTERS]).split()
+        ids = self.chat.tokenizer.encode(" ".join(words), add_special_tokens=False).ids
+        rows = len(self.weights.embedding)
+        return [token for token in ids if token < rows]
 
     def check(self, text: str, **options: Any) -> None:
         """Raises if `request` would refuse this prompt or these options, whatever the image."""

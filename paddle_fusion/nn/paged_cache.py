@@ -28,6 +28,11 @@ class PagedBatch(NamedTuple):
     cu_seqlens_q: Tensor | None  # None if every row has one new token
 
 
+def piece_ends(start: int, end: int, prompt_length: int) -> range:
+    """Cuts the tokens from `start` to `end` into those of the prompt, and then each by itself."""
+    return range(min(max(start + 1, prompt_length), end), end + 1)
+
+
 class PagedKVCache:
     """For each layer, `k_pages` and `v_pages` of [num_pages, heads, page_size, head size].
 
@@ -93,11 +98,14 @@ class PagedKVCache:
                 heapq.heappop(self._free)
 
     @contextmanager
-    def append(self, counts: Mapping[Any, int]) -> Iterator[PagedBatch]:
+    def append(
+        self, counts: Mapping[Any, int], prompt_lengths: Mapping[Any, int] | None = None
+    ) -> Iterator[PagedBatch]:
         """Makes room for `counts[row]` more tokens in each row; they come packed, in that order.
 
         Within the block, `attend` or `write` once for each layer. The lengths advance at its end; if it
-        raises, the cache is left as it was.
+        raises, the cache is left as it was. A token past its row's entry in `prompt_lengths` is a sequence
+        of the batch by itself, so attention gives it the very bits that it would get if it came alone.
         """
         for count in counts.values():
             checks.integer("a count", count)
@@ -105,7 +113,7 @@ class PagedKVCache:
         ends = {row: self.length(row) + int(count) for row, count in counts.items()}
         self.reserve(ends)
         try:
-            yield self._batch(ends)
+            yield self._batch(ends, prompt_lengths or {})
         except BaseException:
             for row, pages in held.items():
                 self._keep_pages(row, pages)
@@ -154,16 +162,20 @@ class PagedKVCache:
         if not pages:
             self._pages.pop(row, None)
 
-    def _batch(self, ends: dict[Hashable, int]) -> PagedBatch:
-        size, slots, offsets = self.page_size, [], [0]
+    def _batch(self, ends: dict[Hashable, int], prompt_lengths: Mapping[Hashable, int]) -> PagedBatch:
+        size, offsets, kv_lengths, owners = self.page_size, [0], [], []
+        slots: list[int] = []
         table = np.zeros((len(ends), max(map(self.pages_held, ends), default=0)), "int64")
         for index, (row, end) in enumerate(ends.items()):
-            pages = self._pages.get(row, [])
+            pages, start = self._pages.get(row, []), self.length(row)
             table[index, : len(pages)] = pages
-            slots += [pages[token // size] * size + token % size for token in range(self.length(row), end)]
-            offsets.append(len(slots))
+            for stop in piece_ends(start, end, prompt_lengths.get(row, end)):
+                offsets.append(len(slots) + stop - start)
+                kv_lengths.append(stop)
+                owners.append(index)
+            slots += [pages[token // size] * size + token % size for token in range(start, end)]
 
         one_each = offsets == list(range(len(offsets)))
         cu_seqlens_q = None if one_each else on_host(offsets, "int64")
-        kv_lengths = on_host(list(ends.values()), "int64")
-        return PagedBatch(on_host(slots, "int64"), on_host(table), kv_lengths, cu_seqlens_q)
+        table = table if len(owners) == len(ends) else table[owners]
+        return PagedBatch(on_host(slots, "int64"), on_host(table), on_host(kv_lengths, "int64"), cu_seqlens_q)

@@ -1,4 +1,4 @@
-"""One step of a decoder over a paged cache: from token ids to logits and sampled tokens."""
+"""One step of a decoder over a paged cache: from token ids to logits."""
 
 from __future__ import annotations
 
@@ -24,9 +24,7 @@ from paddle_fusion.ops.linear import Norm, Operands, epilogue, linear, mlp, norm
 from paddle_fusion.ops.moe import Expert, Experts, MoeExperts, Routing, route
 from paddle_fusion.ops.native import NativeOp, Run
 from paddle_fusion.ops.paged import PagedAttention, PagedWrite, check_rows
-from paddle_fusion.ops.penalty import repetition_penalty_
 from paddle_fusion.ops.rope import rope_qkv
-from paddle_fusion.ops.sample import Sample
 
 
 class Options(NamedTuple):
@@ -120,9 +118,9 @@ class BoundDecoder:
 
 
 class DecoderStep(Operator, name="decoder_step"):
-    """Appends T tokens to the cache. -> tokens [R] and penalised logits [R, V], for the R in `sampled`
+    """Appends T tokens to the cache. -> (the logits [R, V] after the R tokens in `wanted`,), or ()
 
-    The activations take the dtype and device of `cos`. Tokens are chosen on the device of `filters`.
+    The activations take the dtype and device of `cos`.
     """
 
     ids: Tensor  # [T]; -1 - i stands for row i of `embeddings`
@@ -136,11 +134,7 @@ class DecoderStep(Operator, name="decoder_step"):
     page_table: Tensor
     kv_lengths: Tensor
     cu_seqlens_q: Tensor | None
-    sampled: Tensor | None
-    filters: Tensor | None
-    draws: Tensor | None
-    histories: tuple[Tensor, ...]  # [R, any], one for each penalty; negative ids are padding
-    penalties: tuple[float, ...]
+    wanted: Tensor | None
     decoder: BoundDecoder
 
     native_constraints = (
@@ -149,11 +143,7 @@ class DecoderStep(Operator, name="decoder_step"):
         ),
     )
     native_is_direct = False
-    host_fields = (
-        *("ids", "token_types", "sampled", "filters", "draws", "histories"),
-        *PagedWrite.host_fields,
-        *PagedAttention.host_fields,
-    )
+    host_fields = ("ids", "token_types", "wanted", *PagedWrite.host_fields, *PagedAttention.host_fields)
 
     @property
     def device(self) -> str:
@@ -164,8 +154,8 @@ class DecoderStep(Operator, name="decoder_step"):
         check_rows(self.ids.shape[0], self.page_table, self.kv_lengths, self.cu_seqlens_q)
 
     def native(self, run: Run) -> Sequence[Tensor]:
-        *inputs, penalties, decoder = self.arguments(self)
-        return run(_DECODER_STEP, tuple(inputs), (penalties, decoder.bound), 2)
+        *inputs, decoder = self.arguments(self)
+        return run(_DECODER_STEP, tuple(inputs), (decoder.bound,), 1)
 
     @paddle.no_grad()
     def compose(self) -> Sequence[Tensor]:
@@ -175,16 +165,13 @@ class DecoderStep(Operator, name="decoder_step"):
             x = self._add(x, layer.mlp_out_norm, partial(self._feed_forward, layer))
             if self.embeddings is not None and depth < self.embeddings.shape[1]:
                 x = narrow(widen(x) + widen(self._with_given(paddle.zeros_like(x), depth)), x)
-        if self.sampled is None:
+        if self.wanted is None:
             return ()
         norm = self._norm(decoder.norm)._replace(eps=decoder.options.last_norm_eps)
-        logits = linear(take(x, moved_to_device_of(x, self.sampled)), decoder.head, norm=norm)
+        logits = linear(take(x, moved_to_device_of(x, self.wanted)), decoder.head, norm=norm)
         if cap := decoder.options.logit_softcap:
             logits = narrow((widen(logits) / cap).tanh() * cap, logits)
-        logits = moved_to_device_of(self.filters, logits)
-        for history, penalty in zip(self.histories, self.penalties, strict=True):
-            repetition_penalty_(logits, history, penalty)
-        return Sample.run(logits, self.filters, self.draws), logits
+        return (logits,)
 
     def _embed(self) -> Tensor:
         ids, options, table = self.ids.numpy(), self.decoder.options, self.decoder.embedding

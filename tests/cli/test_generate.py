@@ -20,7 +20,7 @@ from paddle_fusion.cli import main
 from paddle_fusion.cli.generate import SAMPLE_IMAGE, pages
 from paddle_fusion.cli.generate.answers import Answers
 from paddle_fusion.cli.generate.console import Console
-from paddle_fusion.engine import Generation, Request
+from paddle_fusion.engine import Engine, Generation, Request
 from paddle_fusion.models import load
 from tests.examples.conftest import reference, tiny_folder  # noqa: F401
 
@@ -69,6 +69,23 @@ def test_with_no_file_it_asks_about_the_cat_unsplit(generate, tiny_folder, refer
     assert re.search(r"is ready after [\d.]+ s, with bfloat16 weights", err)
     assert "1/1 pages, 1/1 tiles" in err and "\r" not in err
     assert "the answer was cut at 24 token(s), the limit of --max-new-tokens" in err
+
+
+def test_a_pdfs_text_layer_is_the_draft(generate, tiny_folder, tmp_path, monkeypatch):
+    (path := tmp_path / "text.pdf").write_bytes(
+        b"%PDF-1.4\n1 0 obj<</Type/Catalog/Pages 2 0 R>>endobj\n"
+        b"2 0 obj<</Type/Pages/Kids[3 0 R]/Count 1>>endobj\n"
+        b"3 0 obj<</Type/Page/Parent 2 0 R/MediaBox[0 0 200 99]/Contents 4 0 R"
+        b"/Resources<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>>>>>endobj\n"
+        b"4 0 obj<<>>stream\nBT/F 9 Tf 11 TL 9 80 Td(A small exam-)'(ple of)'(text)' ET\nendstream endobj\n"
+        b"trailer<</Root 1 0 R>>"
+    )
+    drafts, stream = [], Engine.stream
+    monkeypatch.setattr(
+        Engine, "stream", lambda self, x: stream(self, (drafts.append(y.draft) or y for y in x))
+    )
+    assert generate(path, "--no-split-image", "--max-new-tokens", 2)[0] == 0
+    assert [load(tiny_folder).decode(x) for x in drafts] == ["A small example of text"]
 
 
 def test_a_file_is_split_as_the_checkpoint_says(generate, reference):

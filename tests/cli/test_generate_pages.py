@@ -20,7 +20,7 @@ def path(tmp_path):
 
 def read(path):
     with pages_of(str(path)) as pages:
-        return [decode() for decode in pages.values()]
+        return [decode().image for decode in pages.values()]
 
 
 def greys(path):

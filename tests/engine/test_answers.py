@@ -53,7 +53,7 @@ def step_logits(monkeypatch):
 
     def recording(*arguments):
         outputs = run(*arguments)
-        rows.update(row.tobytes() for row in (outputs[1].numpy() if outputs else ()))
+        rows.update(row.tobytes() for row in (outputs[0].numpy() if outputs else ()))
         return outputs
 
     monkeypatch.setattr(DecoderStep, "run", recording)
@@ -74,7 +74,7 @@ def test_logits_do_not_depend_on_the_batch_by_one_bit(set_isa, set_threads, step
         ):
             set_threads(threads)
             step_logits.clear()
-            tiny_engine(**mode, windows=windows, chunk_size=300, **sizes).generate(order)
+            tiny_engine(**mode, windows=windows, chunk_size=300, speculate=False, **sizes).generate(order)
             found.append(set(step_logits))
         assert len(found[0]) > 100 and found[0] == found[1] == found[2], isa
 
@@ -85,14 +85,14 @@ def test_rotation_has_the_same_bits_in_a_step_that_outgrows_the_caches(native):
     np.testing.assert_array_equal(whole[:, :3], first)
 
 
-def test_a_decode_step_is_one_native_call(native):
+def test_a_decode_step_is_one_native_call_and_then_sampling(native):
     engine = tiny_engine(compute_dtype="int8")
     for request in varied_requests(8, longest=30):
         engine.submit(dataclasses.replace(request, max_new_tokens=5, stop_tokens=()))
     engine.step()
     with pf.record_backends() as served:
         assert len(engine.step()) == 8
-    assert served == {("decoder_step", "cpu"): 1}
+    assert served == {("decoder_step", "cpu"): 1, ("repetition_penalty_", "cpu"): 2, ("sample", "cpu"): 1}
 
 
 def test_a_finished_row_leaves_and_the_other_goes_on_as_if_alone(backend):

@@ -1,15 +1,16 @@
 """Who runs when: admission, chunks, the bounded cache, streaming and cancelling."""
 
+import dataclasses
 import gc
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 
-from paddle_fusion.engine import Request
+from paddle_fusion.engine import Engine, Request
 from paddle_fusion.nn import PagedKVCache
 from paddle_fusion.ops.decoder import BoundDecoder, DecoderStep
-from tests.engine.tiny import exact_answer, tiny_engine, varied_requests
+from tests.engine.tiny import exact_answer, tiny_engine, tiny_spec, tiny_weights, varied_requests
 
 
 @pytest.fixture
@@ -17,21 +18,22 @@ def steps(monkeypatch):
     """(tokens, sequences) of each step."""
     sizes, append = [], PagedKVCache.append
 
-    def counted(cache, counts):
+    def counted(cache, counts, prompt_lengths):
         sizes.append((sum(counts.values()), len(counts)))
-        return append(cache, counts)
+        return append(cache, counts, prompt_lengths)
 
     monkeypatch.setattr(PagedKVCache, "append", counted)
     return sizes
 
 
 def test_a_waiting_request_enters_as_one_leaves(steps):
-    tiny_engine(batch_size=2).generate(Request([1, 2, 3], max_new_tokens=limit) for limit in (2, 5, 2))
+    engine = tiny_engine(batch_size=2, speculate=False)
+    engine.generate(Request([1, 2, 3], max_new_tokens=limit) for limit in (2, 5, 2))
     assert steps == [(6, 2), (2, 2), (4, 2), (2, 2), (1, 1)]
 
 
 def test_a_long_prompt_is_read_in_chunks_while_others_answer(steps):
-    engine = tiny_engine(chunk_size=16)
+    engine = tiny_engine(chunk_size=16, speculate=False)
     short = engine.submit(Request([1, 2], max_new_tokens=9))
     engine.step()
     long = engine.submit(Request(range(40), max_new_tokens=1))
@@ -50,6 +52,27 @@ def test_requests_wait_for_the_cache_and_all_finish(steps):
     ]
     assert 8 < peak <= 12 and engine.pages_in_use == 0
     assert max(rows for _, rows in steps) > 2  # they do not each hold their limit from the start
+
+
+def test_field_112_requests_with_no_limit_run_together(steps):
+    engine = Engine(tiny_spec(max_length=32768), tiny_weights())
+    generations = [engine.submit(Request([1 + i, 2])) for i in range(20)]
+    assert engine.step() == engine.step() == generations
+
+
+@pytest.mark.parametrize("windows", [None, (130, 7)], ids=str)
+def test_a_preempted_request_keeps_every_bit(native, steps, windows):
+    options = {"max_new_tokens": 50, "stop_tokens": (), "with_scores": True}
+    requests = [dataclasses.replace(x, **options) for x in varied_requests(8, longest=40)]
+
+    def answers(cache_tokens):
+        steps.clear()
+        sizes = {"cache_tokens": cache_tokens, "page_size": 4, "chunk_size": 16}
+        found = tiny_engine("int8", "int8", windows, speculate=False, **sizes).generate(requests)
+        return [(x.tokens, x.scores) for x in found], sum(tokens for tokens, _ in steps)
+
+    (roomy, least), (tight, computed) = answers(2048), answers(160)
+    assert tight == roomy and least < computed < 2 * least
 
 
 def test_an_answer_with_no_limit_runs_until_the_context_is_full():
@@ -160,5 +183,5 @@ def test_nothing_keeps_a_dropped_engines_memory():
 def test_the_cache_is_bfloat16_only_where_compute_dtype_permits(mode, dtype):
     with mock.patch.object(PagedKVCache, "append", autospec=True, side_effect=PagedKVCache.append) as append:
         tiny_engine(**mode).generate([Request([1], max_new_tokens=1)])
-    cache, _ = append.call_args.args
+    cache, *_ = append.call_args.args
     assert cache.dtype == dtype

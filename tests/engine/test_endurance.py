@@ -27,7 +27,8 @@ for spare_mib in (4, 12, 24):
     resource.setrlimit(resource.RLIMIT_AS, (int((resident_mib("VmSize") + spare_mib) * 2**20), -1))
     try:
         engine.generate(many)
-    except MemoryError:
+    except (MemoryError, SystemError) as error:  # the second is Python 3.11's, if it has no room for a frame
+        assert isinstance(error, MemoryError) or str(error) == "error return without exception set"
         outcomes.append("raised")
     resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
     outcomes += [engine.pages_in_use, [x.tokens for x in engine.generate(requests)] == expected]

@@ -193,8 +193,8 @@ def test_any_batch_size_gives_the_same_text_and_unpatch_restores_it(folder):
     for size in (1, 3, 100):
         with tiny.engine_steps() as steps:
             assert texts(held, batch_size=size) == expected
-        counts.append(len(steps))
-    assert counts[0] > counts[1] > counts[2]
+        counts.append(max(steps))
+    assert counts == [1, 3, len(CROPS)]
     assert held.process(CROPS, **OPTIONS)["result"] == expected
     pf.unpatch(held)
     assert held.batch_sampler.batch_size == 1
@@ -320,7 +320,7 @@ def test_queued_pages_share_the_engine(folder):
     pf.patch(held)
     with tiny.engine_steps() as steps:
         assert read() == stock
-    assert len(steps) == OPTIONS["max_new_tokens"] and len(stock[2]) == 3
+    assert 0 < len(steps) <= OPTIONS["max_new_tokens"] and len(stock[2]) == 3
 
 
 def test_a_pipeline_on_several_devices_has_an_engine_on_each(folder):
@@ -338,7 +338,7 @@ def test_a_pipeline_on_several_devices_has_an_engine_on_each(folder):
     assert sum("on the engine" in text for text in pf.patch(held).replaced.values()) == 2
     with tiny.engine_steps() as steps:
         assert read() == stock
-    assert len(steps) == 2 * OPTIONS["max_new_tokens"]
+    assert max(steps) == 3 and len(steps) <= 2 * OPTIONS["max_new_tokens"]
 
 
 @pytest.mark.parametrize("load", [predictor, paddleocr])

@@ -312,11 +312,9 @@ def generate(model, inputs, **options):
 
 @contextmanager
 def engine_steps():
-    """A list with an entry for each step of an engine, in any thread."""
+    """A list with an entry for each step of an engine, in any thread: the number of its sequences."""
     steps, run = [], Stepper.run
-    with mock.patch.object(
-        Stepper, "run", lambda self, counts: steps.append(len(counts)) or run(self, counts)
-    ):
+    with mock.patch.object(Stepper, "run", lambda self, batch: steps.append(len(batch)) or run(self, batch)):
         yield steps
 
 

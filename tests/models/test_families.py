@@ -44,13 +44,13 @@ def test_logits(backend, name, chunk_size):
 @each_family
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
 def test_narrow_arithmetic_is_near_and_takes_one_call_a_step(native, name, dtype):
-    engine = Engine(*load_decoder(FOLDER / name, compute_dtype=dtype), cache_tokens=512)
+    engine = Engine(*load_decoder(FOLDER / name, compute_dtype=dtype), cache_tokens=512, speculate=False)
     request, expected = request_and_logits(name, max_new_tokens=6)
     assert np.median(np.abs(engine.logits(request) - expected)) < 0.03 * np.abs(expected).max()
     requests = [request, Request([3, 1, 4], max_new_tokens=6), request]
     with pf.record_backends() as served:
         together = [x.tokens for x in engine.generate(requests)]
-    assert served == {("decoder_step", "cpu"): 6}
+    assert served == {("decoder_step", "cpu"): 6, ("sample", "cpu"): 6}
     assert together == [engine.generate([x])[0].tokens for x in requests]
 
 

@@ -73,18 +73,16 @@ class Step {
     }
   }
 
-  void sample() const {
-    const int64_t rows = a_.sample.rows;
+  void write_logits() const {
+    const int64_t rows = a_.wanted;
     if (rows == 0) return;
     const Activations last(a_, rows, decoder_.hidden);
     for (int64_t row = 0; row < rows; ++row) {
-      std::memcpy(last.row(row).data, x_.row(a_.sampled.index_at(row)).data,
+      std::memcpy(last.row(row).data, x_.row(a_.wanted_tokens.index_at(row)).data,
                   decoder_.hidden * size_of(a_.dtype));
     }
-    linear_forward(decoder_.head.on(rows, last, a_.sample.logits, {}, &decoder_.norm));
-    if (spec_.logit_softcap > 0) cap_logits(rows * a_.sample.vocab_size);
-    for (const PenaltyArgs& penalty : a_.penalties) penalize_repeats(penalty);
-    sample_tokens(a_.sample);
+    linear_forward(decoder_.head.on(rows, last, a_.logits, {}, &decoder_.norm));
+    if (spec_.logit_softcap > 0) cap_logits(rows * decoder_.head.width());
   }
 
  private:
@@ -160,7 +158,7 @@ class Step {
   void cap_logits(int64_t count) const {
     const float cap = spec_.logit_softcap;
     parallel_rows(count, kExpWork, [&](int64_t begin, int64_t end) {
-      const MixedRow logits(a_.sample.logits + begin);
+      const MixedRow logits(a_.logits + begin);
       for_each_vector(end - begin, [&](int64_t i, auto lanes) PF_LAMBDA {
         logits.store(i, cap * tanh(logits.load(i, lanes) / cap), lanes);
       });
@@ -232,7 +230,7 @@ void decoder_step(const DecoderStepArgs& a) {
     step.run(layer);
     step.add_plane(++plane);
   }
-  step.sample();
+  step.write_logits();
 }
 
 }  // namespace pf::cpu::PF_TARGET

@@ -7,11 +7,9 @@ import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 
-from PIL import Image
-
 from paddle_fusion.cli.generate.answers import Answers
 from paddle_fusion.cli.generate.console import Console
-from paddle_fusion.cli.generate.pages import Page, pages_of
+from paddle_fusion.cli.generate.pages import Content, Page, pages_of
 from paddle_fusion.core.threads import get_num_threads
 from paddle_fusion.engine import Engine, Request
 from paddle_fusion.models import VLM, load
@@ -33,10 +31,15 @@ def answer_all(options: argparse.Namespace) -> int:
             def requests() -> Iterator[Request]:
                 nonlocal upcoming
                 while upcoming:
-                    (page, image), upcoming, tiles_before = upcoming, None, console.tiles
+                    (page, (image, text)), upcoming, tiles_before = upcoming, None, console.tiles
                     try:
                         request = model.request(
-                            image, prompt, split=options.split_image, on_tile=console.on_tile, **sampling
+                            image,
+                            prompt,
+                            split=options.split_image,
+                            on_tile=console.on_tile,
+                            draft=model.draft(text),
+                            **sampling,
                         )
                     except ValueError as error:
                         _give_up(console, f"cannot answer {page}: {error}")
@@ -63,7 +66,7 @@ def _load(options: argparse.Namespace, console: Console) -> tuple[VLM, Engine]:
     return model, engine
 
 
-def _readable(files: Sequence[str], console: Console) -> Generator[tuple[Page, Image.Image], None, None]:
+def _readable(files: Sequence[str], console: Console) -> Generator[tuple[Page, Content], None, None]:
     """The pages that can be read. The others are named on stderr."""
     for name in files:
         try:
@@ -78,10 +81,10 @@ def _readable(files: Sequence[str], console: Console) -> Generator[tuple[Page, I
             _give_up(console, f"cannot read {name}: {error}")
 
 
-def _noticing_blank(page: Page, image: Image.Image, console: Console) -> Image.Image:
-    if is_blank(image):
+def _noticing_blank(page: Page, content: Content, console: Console) -> Content:
+    if is_blank(content.image):
         console.note(f"warning: {page}: the image is blank, so the answer is probably invented")
-    return image
+    return content
 
 
 def _give_up(console: Console, message: str) -> None:

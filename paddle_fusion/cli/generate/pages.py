@@ -25,10 +25,15 @@ class Page(NamedTuple):
         return self.input if self.number is None else f"{self.input}, page {self.number}"
 
 
+class Content(NamedTuple):
+    image: Image.Image
+    text: str = ""  # a PDF's text layer
+
+
 @contextmanager
-def pages_of(name: str) -> Iterator[dict[Page, Callable[[], Image.Image]]]:
+def pages_of(name: str) -> Iterator[dict[Page, Callable[[], Content]]]:
     """Each page with the function that decodes it. What cannot be read raises ValueError, with the reason."""
-    pages: dict[Page, Callable[[], Image.Image]]
+    pages: dict[Page, Callable[[], Content]]
     with ExitStack() as stack:
         with _reading():
             file = stack.enter_context(open(name, "rb"))
@@ -67,8 +72,8 @@ def _reading() -> Iterator[None]:
 
 
 @_reading()
-def _decoded(image: Image.Image) -> Image.Image:
-    return as_viewed(image)
+def _decoded(image: Image.Image) -> Content:
+    return Content(as_viewed(image))
 
 
 def _tiff_length(image: Image.Image) -> int:
@@ -87,9 +92,9 @@ def _tiff_length(image: Image.Image) -> int:
 
 
 @_reading()
-def _tiff_page(image: Image.Image, index: int) -> Image.Image:
+def _tiff_page(image: Image.Image, index: int) -> Content:
     image.seek(index)
-    return as_viewed(image).copy()  # the next page is decoded into the same image
+    return Content(as_viewed(image).copy())  # the next page is decoded into the same image
 
 
 def _pdf_length(name: str) -> int:
@@ -100,7 +105,7 @@ def _pdf_length(name: str) -> int:
 
 
 @_reading()
-def _pdf_page(name: str, index: int) -> Image.Image:
+def _pdf_page(name: str, index: int) -> Content:
     from pypdfium2 import PdfDocument
 
     # PDFium keeps whatever it has parsed until the document closes, so each page opens it anew.
@@ -108,4 +113,4 @@ def _pdf_page(name: str, index: int) -> Image.Image:
         document.init_forms()  # or filled fields are not drawn
         page = document[index]
         scale = (PDF_EDGE - 0.01) / max(page.get_size())  # sizes are rounded up
-        return as_viewed(page.render(scale=scale).to_pil())
+        return Content(as_viewed(page.render(scale=scale).to_pil()), page.get_textpage().get_text_range())

@@ -172,7 +172,7 @@ class Runner:
     def _engine(self, decoder: ModelDecoder, rows: int, tokens: int) -> Iterator[Engine]:
         """A call has the engine to itself, so one that overlaps it makes another."""
         weights, engine = decoder.weights(), None
-        sizes = {"batch_size": min(rows, _MAX_ROWS), "cache_tokens": min(tokens, MAX_TOKENS)}
+        sizes: dict[str, Any] = {"batch_size": min(rows, _MAX_ROWS), "cache_tokens": min(tokens, MAX_TOKENS)}
         with suppress(IndexError):
             engine = self._idle.pop()
         if engine is not None and engine.spec == decoder.spec:

@@ -91,8 +91,15 @@ def engine_for(
         for i in range(len(qkv))
     ]
     weights = pf.engine.DecoderWeights(embedding, layers, norms[-1], linear(head))
-    sizes = {"batch_size": batch_size, "cache_tokens": max_length, "page_size": 8, "chunk_size": chunk_size}
-    return pf.engine.Engine(spec, weights, **sizes, dtype=dtype_name(embedding))
+    return pf.engine.Engine(
+        spec,
+        weights,
+        batch_size=batch_size,
+        cache_tokens=max_length,
+        page_size=8,
+        chunk_size=chunk_size,
+        dtype=dtype_name(embedding),
+    )
 
 
 def _prepare(prompt: Tensor, **model: Any) -> Prepared:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from paddle_fusion.engine.step import Stepper
+from paddle_fusion.engine.step import Batch, Stepper
 from paddle_fusion.integrations.paddlex import crops
 from paddle_fusion.native.loader import kernels
 from tools.benchmarks.ocr_page import reader
@@ -28,9 +28,9 @@ def _around_phases(around: Callable[[str], Any]) -> Iterator[None]:
         with around("vision"):
             return prompts_of(*arguments)
 
-    def step(stepper: Stepper, counts: dict[Any, int]) -> Any:
-        with around("prefill" if max(counts.values()) > 1 else "decode"):
-            return run(stepper, counts)
+    def step(stepper: Stepper, batch: Batch) -> Any:
+        with around("prefill" if any(x.stop - x.start > 1 for x in batch.values()) else "decode"):
+            return run(stepper, batch)
 
     with patch.object(crops, "prompts_of", vision), patch.object(Stepper, "run", step):
         yield
