@@ -1,6 +1,8 @@
 """The kernels and both bindings, compiled with AddressSanitizer and UndefinedBehaviorSanitizer."""
 
 import json
+import subprocess
+import sys
 
 import paddle
 import pytest
@@ -30,7 +32,13 @@ def start_sanitized(tmp_path_factory):
     """Starts Python on a sanitized build of the baseline and of the widest instruction set here."""
     copy = Installed(tmp_path_factory.mktemp("sanitized"))
     flags = {"CMAKE_CXX_FLAGS": " ".join(FLAGS), "CMAKE_CXX_FLAGS_RELEASE": "-O1"}
-    build.build_kernels(copy.sources, copy.native, PF_CPU_TARGETS=";".join(TARGETS), **flags)
+    # It has DLPack's header. Installed for good, it would add seconds to every `import paddle`.
+    headers = tmp_path_factory.mktemp("headers")
+    pip = (sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", headers)
+    subprocess.run([*pip, "apache-tvm-ffi>=0.1.9"], check=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(headers)
+        build.build_kernels(copy.sources, copy.native, PF_CPU_TARGETS=";".join(TARGETS), **flags)
     build.build_custom_ops(copy.sources, copy.native, copy.native, **flags)
 
     runtimes = [  # the sanitizer looks for C++'s exception functions as it starts
@@ -59,6 +67,7 @@ def test_every_operator_is_clean(start_sanitized):
     assert served == [set(OPERATORS)] * len(TARGETS)
 
 
-def test_malformed_arguments_are_clean(start_sanitized):
-    out, _ = finish(start_sanitized("-m", "tests.native.mutate", "600"))
+@pytest.mark.parametrize("rounds", ["200", pytest.param("600", marks=pytest.mark.platforms)])
+def test_malformed_arguments_are_clean(start_sanitized, rounds):
+    out, _ = finish(start_sanitized("-m", "tests.native.mutate", rounds))
     assert all(op["refused"] for op in json.loads(out).values())
