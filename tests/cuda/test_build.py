@@ -2,14 +2,12 @@
 
 import os
 import re
-import subprocess
 
 import paddle
 import pytest
 
 from paddle_fusion.native import build, custom_ops
 from tests.native.installed import compile_cxx
-from tools.cuda_harness import SOURCES
 
 pytestmark = pytest.mark.slow
 
@@ -90,25 +88,26 @@ def shared_library(path, code):
     return str(path)
 
 
-@pytest.mark.parametrize("architecture", [75, 80, 90])
-def test_no_kernel_spills_or_uses_local_memory(nvcc, tmp_path, architecture):
-    flags = ["-std=c++17", "-O3", f"-arch=sm_{architecture}", "-cubin", "--resource-usage", f"-I{SOURCES}"]
-    command = [nvcc, *flags, SOURCES / "cuda/kernels.cu", "-o", tmp_path / "kernels.cubin"]
-    report = subprocess.run(command, check=True, capture_output=True, text=True).stderr
-    frames = dict(re.findall(r"Function properties for (\S+)\s+(.*)", report))
-    assert any("decode_kernel" in name for name in frames)
-    assert {name: frame for name, frame in frames.items() if re.search("[1-9]", frame)} == {}
-
-
-def test_the_kernels_are_built_and_the_trial_finds_that_there_is_no_card(nvcc, python, tmp_path):
+def test_the_kernels_are_built_with_no_spill_and_the_trial_finds_no_card(nvcc, python, tmp_path):
     stream = shared_library(tmp_path / "libstream.so", STREAM)
-    refusal = python(NAME_CUDA, LD_PRELOAD=stream, CUDA_VISIBLE_DEVICES="")
+    launcher, report = tmp_path / "launcher", tmp_path / "report"
+    launcher.write_text(f'#!/bin/sh\nexec "$@" --resource-usage 2>>"{report}"\n')
+    launcher.chmod(0o755)
+    variables = {"LD_PRELOAD": stream, "CUDA_VISIBLE_DEVICES": ""}
+    refusal = python(NAME_CUDA, **variables, CMAKE_CUDA_COMPILER_LAUNCHER=str(launcher))
+
+    usage = report.read_text()
+    assert set(re.findall(r"decode_kernel\S* for 'sm_(\d+)'", usage)) == {"75", "80", "90"}, usage[-4000:]
+    frames = re.findall(r"Function properties for (\S+)\s+(.*)", usage)  # stack and spills, in bytes
+    assert any("decode_kernel" in name for name, _ in frames)
+    assert [(name, frame) for name, frame in frames if re.search("[1-9]", frame)] == []
+
     assert re.search("backend 'cuda' cannot: a trial kernel did not run: .*CUDA", refusal), refusal
     (kernels,) = tmp_path.rglob(build.CUDA_KERNELS)
     assert all(f"-arch sm_{n} ".encode() in kernels.read_bytes() for n in (75, 80, 90))
 
     built_at = kernels.stat().st_mtime_ns
-    assert python(NAME_CUDA, LD_PRELOAD=stream, CUDA_VISIBLE_DEVICES="") == refusal
+    assert python(NAME_CUDA, **variables) == refusal
     assert kernels.stat().st_mtime_ns == built_at
 
 
