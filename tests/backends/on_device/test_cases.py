@@ -17,6 +17,7 @@ from paddle_fusion.testing.verify import verify
 from tests.backends.on_device.contract import ATTENTION, CUDA_KERNELS, VENDOR, dtypes_of, serving_backends
 
 ADAPTED = ("rms_norm", "add_rms_norm", "swiglu", "rope", "rope_qkv", "attention", "attention_varlen")
+CACHED = ("rope_append", "cached_attention", "append_attention")  # they give the adapters views of a cache
 BY_NAME = {case.name: case for case in cases.CASES}
 
 # What only the adapters tell apart.
@@ -61,16 +62,16 @@ def assert_served_rightly(device, case, dtype):
             assert served - samples_on_the_host == wanted, (dtype, gradients)
 
 
+def marks_of(case):
+    """An adapter meets all of its operators' cases on every device. See LEFT_OUT in ../test_simulated.py."""
+    is_typical = case.label.startswith("model")
+    if case.operator in ADAPTED:
+        return () if is_typical else pytest.mark.slow
+    return pytest.mark.slow if is_typical or case.operator in CACHED else pytest.mark.platforms
+
+
 @pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(
-            case,
-            id=case.name,
-            marks=() if case.label.startswith("model") and case.operator in ADAPTED else pytest.mark.slow,
-        )
-        for case in [*cases.CASES, *EXTRA]
-    ],
+    "case", [pytest.param(x, id=x.name, marks=marks_of(x)) for x in [*cases.CASES, *EXTRA]]
 )
 def test_case(simulated, case):
     for dtype in dtypes_of(simulated):

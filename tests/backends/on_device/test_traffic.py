@@ -56,7 +56,10 @@ def test_every_step_of_the_engine(dtype):
 
 @pytest.mark.parametrize(  # a proof takes seconds on a simulated device
     ("seed", "dtype"),
-    [(0, "float16"), *(pytest.param(*x, marks=pytest.mark.slow) for x in ((1, "float32"), (2, "bfloat16")))],
+    [
+        (0, "float16"),
+        *(pytest.param(*x, marks=pytest.mark.platforms) for x in ((1, "float32"), (2, "bfloat16"))),
+    ],
     indirect=["dtype"],
 )
 def test_a_patched_blocks_prefill_and_decode_step(dtype, seed, on_cpu):
