@@ -15,7 +15,7 @@ import paddle_fusion as pf
 from paddle_fusion.engine import Engine
 from paddle_fusion.engine.step import Stepper
 from tests.integrations import tiny
-from tests.integrations.test_logits import BATCH, CASES, VARIANTS, name_of
+from tests.integrations.test_logits import BATCH, VARIANTS, each_prompt
 from tests.integrations.tiny import build, patched, prompts
 
 pytestmark = pytest.mark.integration
@@ -49,9 +49,13 @@ def assert_same_when_patched(model, inputs, on_engine=True, **options):
     return found[0].numpy()
 
 
-@pytest.mark.parametrize(("family", "rows"), CASES, ids=name_of)
-def test_every_family(family, rows, backend):
-    assert_same_when_patched(build(family), prompts(family, rows))
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family(family, backend):
+    stock, model = build(family), patched(build(family))
+    for inputs in each_prompt(family):
+        expected, found = run(stock, inputs), run(model, inputs)
+        assert_same(found, expected)
+        assert found[2] == found[0].shape[1]
 
 
 @pytest.mark.parametrize(("family", "options"), VARIANTS)

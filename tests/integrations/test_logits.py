@@ -13,36 +13,37 @@ pytestmark = pytest.mark.integration
 
 ONE, TWO_IMAGES = (((4, 6),),), (((6, 10), (2, 4)),)
 BATCH = (((2, 2),), ((6, 10), (4, 2)), ((4, 6),))
-CASES = [(family, ONE) for family in tiny.FAMILIES]
-CASES += [(family, TWO_IMAGES) for family in tiny.FAMILIES if family is not tiny.chart2table]
-CASES += [(family, BATCH) for family in tiny.FAMILIES if family is not tiny.ocr_vl]  # it takes one row
 
 
-def name_of(value):
-    return getattr(value, "__name__", None) or {ONE: "one", TWO_IMAGES: "images", BATCH: "batch"}[value]
+def each_prompt(family):
+    """One image, two, and a padded batch. Chart2Table takes one image, and PaddleOCR-VL one row."""
+    lacking = {tiny.chart2table: TWO_IMAGES, tiny.ocr_vl: BATCH}.get(family)
+    return [prompts(family, rows) for rows in (ONE, TWO_IMAGES, BATCH) if rows != lacking]
 
 
-def assert_same_prefill_and_decoding(model, inputs, **options):
-    prefill, (ids, steps) = logits(model, inputs), generate(model, inputs, **options)
-    assert_close(logits(patched(model), inputs), prefill)
-    found_ids, found_steps = generate(model, inputs, **options)
-    assert_close(found_steps, steps)
-    np.testing.assert_array_equal(found_ids, ids)
-
-
-@pytest.mark.parametrize(("family", "rows"), CASES, ids=name_of)
-def test_prefill_and_cached_decoding(family, rows, backend):
-    assert_same_prefill_and_decoding(build(family), prompts(family, rows))
+def assert_same_prefill_and_decoding(model, *batches, **options):
+    expected = [(logits(model, inputs), *generate(model, inputs, **options)) for inputs in batches]
+    patched(model)
+    for inputs, (prefill, ids, steps) in zip(batches, expected, strict=True):
+        assert_close(logits(model, inputs), prefill)
+        found_ids, found_steps = generate(model, inputs, **options)
+        assert_close(found_steps, steps)
+        np.testing.assert_array_equal(found_ids, ids)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.parametrize("hidden", [slice(0, 2), slice(1, 2), slice(-2, None)], ids=["left", "hole", "right"])
-def test_padding_anywhere(family, hidden):
-    model, inputs = build(family), prompts(family)
-    unpadded = logits(model, inputs)
-    inputs["attention_mask"][:, hidden] = 0
-    assert np.abs(logits(model, inputs) - unpadded).max() > 0.01
-    assert_same_prefill_and_decoding(model, inputs)
+def test_prefill_and_cached_decoding(family, backend):
+    assert_same_prefill_and_decoding(build(family), *each_prompt(family))
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_padding_on_the_left_in_a_hole_and_on_the_right(family):
+    model, batches = build(family), [prompts(family) for _ in range(3)]
+    unpadded = logits(model, prompts(family))
+    for inputs, hidden in zip(batches, (slice(0, 2), slice(1, 2), slice(-2, None)), strict=True):
+        inputs["attention_mask"][:, hidden] = 0
+        assert np.abs(logits(model, inputs) - unpadded).max() > 0.01
+    assert_same_prefill_and_decoding(model, *batches)
 
 
 VARIANTS = [

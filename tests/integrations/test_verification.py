@@ -38,17 +38,23 @@ def plain(**changes):
     return block
 
 
-@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize("seed", [pytest.param(x, marks=() if x < 3 else pytest.mark.slow) for x in range(9)])
 def test_a_plain_block_is_fused(seed):
     report, operators = patch_and_compare(config_for(seed))
     assert report.replaced.keys() >= PARTS and not report.left
     assert "attention" in operators
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("seed", "deviation"), list(enumerate(blocks.DEVIATIONS * 2)))
-def test_a_deviation_changes_no_answer(seed, deviation):
-    report, _ = patch_and_compare(config_for(seed + seed // len(blocks.DEVIATIONS), deviation))
+@pytest.mark.parametrize(
+    "shift",
+    [
+        pytest.param(0, marks=pytest.mark.slow),
+        pytest.param(len(blocks.DEVIATIONS) + 1, marks=pytest.mark.platforms),
+    ],
+)
+@pytest.mark.parametrize(("seed", "deviation"), list(enumerate(blocks.DEVIATIONS)))
+def test_a_deviation_changes_no_answer(seed, deviation, shift):
+    report, _ = patch_and_compare(config_for(seed + shift, deviation))
     untouched = {"mlp"} if deviation not in blocks.MLP else {"self_attn"}
     assert report.replaced.keys() >= untouched and "mlp.up_proj" in report.replaced
 
