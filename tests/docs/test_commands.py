@@ -11,6 +11,7 @@ import pytest
 
 from paddle_fusion.native.framework import ONLY_CPU_EXISTS
 from tests.docs.conftest import PARAGRAPH, TITLE
+from tests.docs.figures import SECTIONS, number, outline, tables
 from tests.docs.pages import PAGES, README, ROOT, commands, needs, plain_script
 from tools.simulated_device.build import variables
 
@@ -30,6 +31,13 @@ def as_typed(command, shell, folder):
 
 def adding(options):
     return lambda command, shell, folder: shell(f"{command} {options}")
+
+
+def racing_pytorch(command, shell, folder):
+    output = shell(f"{command} --quick").stdout
+    assert outline(output)[0] == outline(SECTIONS["generation"]["figures"])[0]
+    pytorch, float32, *_ = tables(output)[0]
+    assert number(float32["Perplexity"]) == pytest.approx(number(pytorch["Perplexity"]), rel=1e-3)
 
 
 def writing(command, shell, folder):
@@ -79,9 +87,14 @@ def without_a_gpu(command, shell, folder):
 
 
 def resolving(command, shell, folder):
-    """pip prepares the package and resolves every requirement, but leaves this environment as it is."""
+    """pip prepares the package and resolves every requirement, but leaves this environment as it is.
+
+    Of the build's requirements that takes only setuptools. tests/release installs with them all.
+    """
     add_package(folder)
-    done = shell(f"{command} --dry-run", PIP_QUIET="0")
+    shell("pip install --target ../backend 'setuptools>=77'")
+    backend = str(folder.parent / "backend")
+    done = shell(f"{command} --dry-run --no-build-isolation", PIP_QUIET="0", PYTHONPATH=backend)
     assert "Would install" in done.stdout and "does not provide the extra" not in done.stderr
 
 
@@ -115,6 +128,7 @@ RULES = {
     r".* -m paddle.distributed.launch .* script.py": on_two_ranks,
     r".*python tools/check_cuda.py.*": without_a_gpu,
     r"python -m tools.benchmarks.(record )?operators": adding("--quick --threads 1 --only rmsnorm"),
+    r"python -m tools.benchmarks.generation": racing_pytorch,
     r"python -m tools.benchmarks.[\w. -]+": adding("--quick"),
     r"python -m tools.accuracy": adding("--only perplexity --compute float32"),
     r"python -m tools.known_code": recording,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.docs.figures import SECTIONS, assert_as_documented, number, outline, tables
+from tests.docs.figures import assert_as_documented, number, tables
 
 
 @pytest.mark.model
@@ -21,12 +21,3 @@ def test_the_page_benchmark_counts_the_bytes_that_a_token_reads(run_python, cpu_
 @pytest.mark.slow
 def test_the_experts_benchmark_prints_its_documented_tables(run_python, cpu_only):
     assert_as_documented(run_python("-m", "tools.benchmarks.experts", "--quick").stdout, "experts")
-
-
-@pytest.mark.slow
-def test_the_generation_benchmark_agrees_with_pytorch(run_python, cpu_only):
-    pytest.importorskip("torch")
-    output = run_python("-m", "tools.benchmarks.generation", "--quick").stdout
-    assert outline(output)[0] == outline(SECTIONS["generation"]["figures"])[0]
-    pytorch, float32, *_ = tables(output)[0]
-    assert number(float32["Perplexity"]) == pytest.approx(number(pytorch["Perplexity"]), rel=1e-3)

@@ -1,8 +1,10 @@
 """Fresh environments in which to install: this system's, and Windows under Wine."""
 
 import os
+import shutil
 import subprocess
 import sys
+from importlib.metadata import distribution
 from pathlib import Path
 
 WINE = "/usr/lib/wine/wine64"
@@ -28,6 +30,12 @@ class Environment:
         if program != "pip":  # which keeps its downloads where it always does
             environment["XDG_CACHE_HOME"] = str(self.folder / "cache")
         return run(self.folder / "bin" / program, *arguments, cwd=self.folder, environment=environment)
+
+    def copy_paddle(self):
+        """This process's Paddle and its bytecode: quicker than an install. pip adds what it needs."""
+        paddle, (packages,) = distribution("paddlepaddle"), self.folder.glob("lib/*/site-packages")
+        for name in ("paddle", f"paddlepaddle-{paddle.version}.dist-info"):
+            shutil.copytree(paddle.locate_file(name), packages / name)
 
     def install(self, *requirements, **variables):
         self.run("pip", "install", "--no-compile", *requirements, **variables)

@@ -55,18 +55,21 @@ def test_one_wheel_serves_each_paddle_with_no_compiler(environment, wheel, paddl
 
 
 def test_the_sdist_installs(environment, sdist):
+    environment.copy_paddle()
     environment.install(f"{shutil.copy(sdist, environment.folder)}[cpu]")  # pip caches builds by path
-    assert_native(check(environment)[0])
+    assert_native(check(environment, "--dtype", "bfloat16")[0])
     assert_generates(environment)
 
 
 def test_a_git_url_installs(environment, repository):
+    environment.copy_paddle()
     environment.install(f"git+{repository.as_uri()}", "paddlepaddle")
-    assert_native(check(environment)[0])
+    assert_native(check(environment, "--dtype", "float32")[0])
     assert_generates(environment)
 
 
 def test_with_no_compiler_it_installs_and_falls_back_with_one_warning(environment, sdist):
+    environment.copy_paddle()
     environment.install(f"{shutil.copy(sdist, environment.folder)}[cpu]", CXX="absent++")
 
     report, backends, said = check(environment, "--dtype", "float32", CXX="absent++")
