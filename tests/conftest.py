@@ -1,5 +1,6 @@
 """Fixtures for every test. `PADDLE_FUSION_DEVICE=npu pytest` runs the same tests on that device."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -20,6 +21,11 @@ def pytest_configure():
     if not os.environ.get("PADDLE_FUSION_NUM_THREADS"):
         os.environ["PADDLE_FUSION_NUM_THREADS"] = "1"
         pf.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """What has been imported stays, so no collection needs to walk it."""
+    gc.freeze()
 
 
 @pytest.fixture

@@ -84,6 +84,7 @@ def test_2000_requests_from_two_threads_leave_nothing_behind(native, run_python)
     assert new_objects < 500 and new_mib < 4
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_raises_and_the_engine_goes_on(native, run_python):
     done = run_python("-c", OUT_OF_MEMORY, MALLOC_MMAP_THRESHOLD_="65536", MALLOC_ARENA_MAX="1")
     assert json.loads(done.stdout) == ["raised", 0, True] * 3

@@ -75,11 +75,13 @@ for spare_mib in (0, 4, 12, 20, 28, 36, 400):
 """
 
 
+@pytest.mark.slow
 def test_softmax_in_place_is_right_or_untouched_when_memory_runs_out(run_python):
     done = run_python("-c", SOFTMAX_UNDER_A_CAP, MALLOC_MMAP_THRESHOLD_="65536", MALLOC_ARENA_MAX="1")
     assert set(done.stdout.split()) == {"right", "untouched"}
 
 
+@pytest.mark.slow
 def test_an_impossible_allocation_is_a_memory_error(run_python):
     report = json.loads(run_python("-c", UNDER_A_CAP).stdout)
 
