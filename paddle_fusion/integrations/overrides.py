@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -16,6 +17,9 @@ from paddle_fusion.nn.packed import InstanceMethod
 
 T = TypeVar("T")
 _BEFORE = "_before_patch"
+_LAYER_CALLS = [
+    inspect.unwrap(x).__code__ for x in (Layer.__call__, Layer._dygraph_call_func)
+]  # of `forward`
 
 
 class Override(InstanceMethod):
@@ -33,6 +37,12 @@ class Override(InstanceMethod):
         return self.shadowed or inspect.getattr_static(type(owner), self.name).__get__(owner, type(owner))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if (frame := sys._getframe(1)).f_code in _LAYER_CALLS:
+            caller = frame.f_locals["self"]
+            if (
+                caller is not self.owner and vars(caller).get("forward") is self
+            ):  # it copied owner's `__dict__`
+                return type(caller).forward(caller, *args, **kwargs)
         return self.function(self.owner, Original(self), *args, **kwargs)
 
 
@@ -81,6 +91,8 @@ def _set_state(other: Any, state: dict[str, object]) -> None:
     for name, method in list(vars(other).items()):
         if isinstance(method, Override) and vars(method).get("owner", other) is not other:
             del vars(other)[name]
+            if name != "forward":  # which was verified for the first layer alone
+                vars(other)[name] = Override(other, name, method.function)
 
 
 def installed(owner: Any, name: str, kind: type[T]) -> T | None:
@@ -97,9 +109,9 @@ def assign(owner: Any, name: str, value: Any) -> None:
 def remove_all(owner: Any) -> None:
     vars(owner).update(vars(owner).pop(_BEFORE, {}))
     for name, method in list(vars(owner).items()):
-        if isinstance(method, Override) and method.owner is owner:
+        if isinstance(method, Override):
             del vars(owner)[name]
-            if method.shadowed:
+            if method.shadowed and method.owner is owner:
                 vars(owner)[name] = method.shadowed
 
 

@@ -57,7 +57,8 @@ class Plan:
                 raise Declined(f"its {name} is a {type(part).__name__}: neither a Linear nor known LoRA")
         verified = self.verifier.verify(layer, forms)
         decline_if_slower(layer, verified.form)
-        self.replace(layer, forward=FusedForward(verified, self._for_copies))
+        parts = {path: self.proofs[x].form for path, x in layer.named_sublayers() if x in self.proofs}
+        self.replace(layer, forward=FusedForward(verified, self._for_copies, parts))
         proof = self.proofs[layer] = verified.proof
         exception = f", except where {proof.exception}" * bool(proof.exception)
         return proof.form.description + ", outside training" * (not proof.trains) + exception

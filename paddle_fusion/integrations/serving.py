@@ -11,7 +11,7 @@ import paddle
 from paddle.nn import Layer
 
 from paddle_fusion.core.tensors import TENSOR_TYPES
-from paddle_fusion.integrations.forms.form import Call, Declined, Form
+from paddle_fusion.integrations.forms.form import Call, Form
 from paddle_fusion.integrations.overrides import installed
 from paddle_fusion.integrations.verify.case import Verified
 from paddle_fusion.integrations.verify.verifier import Verifier, isolated
@@ -22,7 +22,9 @@ _LOCK = threading.RLock()
 class FusedForward:
     """Guards watch one model's objects, so a copy of the model is verified anew, at its first call."""
 
-    def __init__(self, verified: Verified, for_copies: Verifier) -> None:
+    def __init__(self, verified: Verified, for_copies: Verifier, parts: dict[str, Form]) -> None:
+        """`parts` has the forms of the sublayers, by path, from which the layer's own were made."""
+        self._parts = parts
         self._verified: Verified | None = verified
         self._forms = list(dict.fromkeys(form for _, form in verified.proof.probes))
         self._for_copies, self._is_new_copy = for_copies, False
@@ -69,9 +71,19 @@ class FusedForward:
         with _LOCK, paddle.base.dygraph.guard(), isolated():  # a graph may be under construction
             for part in reversed(layer.sublayers(include_self=True)):
                 if (fused := fused_forward(part)) and fused._is_new_copy:
-                    with suppress(Declined):
-                        fused._verified = self._for_copies.verify(part, fused._forms)
+                    fused._verified = fused._verified_again(part)
                     fused._is_new_copy = False
+
+    def _verified_again(self, layer: Layer) -> Verified | None:
+        """The copy may have been changed in any way since, so that its forms no longer fit or even run."""
+        sublayers = dict(layer.named_sublayers(remove_duplicate=False))
+        for path, form in self._parts.items():
+            part = self._for_copies.verified.get(sublayers.get(path))  # type: ignore[arg-type]
+            if part is None or part.form != form:
+                return None
+        with suppress(Exception):
+            return self._for_copies.verify(layer, self._forms)
+        return None
 
 
 def fused_forward(layer: Layer) -> FusedForward | None:

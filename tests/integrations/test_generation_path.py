@@ -1,6 +1,8 @@
 """A model whose generation path is not all known code keeps its own answer, in the library's loop."""
 
+import copy
 import sys
+import weakref
 from importlib import import_module
 
 import paddle
@@ -8,6 +10,7 @@ import pytest
 
 import paddle_fusion as pf
 from paddle_fusion.integrations.forms import past
+from paddle_fusion.integrations.serving import fused_forward
 from paddle_fusion.nn.penalty import RepetitionPenalty
 from tests.integrations import tiny
 from tests.integrations.test_generate import assert_same, assert_same_when_patched, run
@@ -255,3 +258,56 @@ def test_a_hook_on_a_projection_of_relative_attention_sees_its_grid():
         return tiny.logits(model, prompts(tiny.chart2table))
 
     tiny.assert_close(hooked_logits(patched(build(tiny.chart2table))), hooked_logits(build(tiny.chart2table)))
+
+
+def other_eps(block):
+    block.post_feedforward_layernorm.eps = 1e-2
+
+
+def new_norm(block):
+    block.post_feedforward_layernorm = type(block.input_layernorm)(
+        block.input_layernorm.weight.shape[0], eps=3e-6
+    )
+
+
+def wrapped_router(block):
+    block.mlp.gate = paddle.nn.Sequential(block.mlp.gate)
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        (tiny.formers_gemma3, other_eps),
+        (tiny.formers_gemma3, new_norm),
+        (tiny.formers_qwen3_moe, wrapped_router),
+    ],
+)
+def test_a_copy_that_is_changed_before_its_first_call(family, change):
+    stock, model = build(family), copy.deepcopy(patched(build(family)))
+    for x in (stock, model):
+        change(x.model.layers[1])
+    tiny.assert_close(tiny.logits(model, prompts(family)), tiny.logits(stock, prompts(family)))
+    assert [fused_forward(x).verified(x) is not None for x in model.model.layers] == [True, False]
+
+
+def test_heads_that_are_pruned_in_place():
+    def pruned_logits(model):
+        tiny.logits(model, prompts(tiny.formers_llama))
+        attention = model.model.layers[0].self_attn
+        for linear in (attention.q_proj, attention.k_proj, attention.v_proj):
+            linear.weight.data = linear.weight[:, : linear.weight.shape[1] // 2].clone()
+        attention.o_proj.weight.data = attention.o_proj.weight[: attention.q_proj.weight.shape[1]].clone()
+        attention.num_heads //= 2
+        attention.num_key_value_heads //= 2
+        return tiny.logits(model, prompts(tiny.formers_llama))
+
+    tiny.assert_close(
+        pruned_logits(patched(build(tiny.formers_llama))), pruned_logits(build(tiny.formers_llama))
+    )
+
+
+def test_packing_frees_the_parameters_before_any_call():
+    model = build(tiny.formers_llama)
+    old = weakref.ref(model.model.layers[0].mlp.down_proj.weight)
+    patched(model, "int8")
+    assert old() is None

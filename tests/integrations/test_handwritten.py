@@ -478,3 +478,20 @@ def test_a_shallow_copy_runs_itself(weight_dtype):
     other.act = F.relu
     assert_close(other(rows()).numpy(), relu.numpy())
     assert_close(layer(rows()).numpy(), silu.numpy())
+
+
+def test_a_layer_that_took_a_patched_ones_attributes_runs_itself():
+    class Doubled(Mlp):
+        def __init__(self, layer):
+            vars(self).update(vars(layer))
+
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    layer = Mlp()
+    expected = 2 * layer(rows()).numpy()
+    assert pf.patch(layer, verbose=False)
+    other = Doubled(layer)
+    assert_close(other(rows()).numpy(), expected)
+    pf.unpatch(other)
+    assert_close(other.forward(rows()).numpy(), expected)

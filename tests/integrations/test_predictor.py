@@ -1,5 +1,6 @@
 """`patch` on what users hold: a predictor or a pipeline, loaded from a folder of tiny weights."""
 
+import copy
 import json
 import shutil
 import threading
@@ -272,6 +273,12 @@ def test_code_that_is_not_known_sees_one_crop_at_a_time(folder, part, after_patc
         pf.patch(held)
     assert texts(held) == stock != plain
     assert part == "process" or texts(held, repetition_penalty=5.0) != stock
+
+
+def test_a_shallow_copy_of_a_predictor_reads_crops_of_any_size(folder):
+    held, _ = predictor(folder)
+    stock = texts(held)
+    assert [x["result"] for x in copy.copy(tiny.patched(held)._predictor)(CROPS, **OPTIONS)] == stock
 
 
 def remembering_the_query(core):

@@ -39,11 +39,24 @@ inline bool holds_the_same(PyObject* rows) {
   return true;
 }
 
-// is_unchanged(entries, attributes, containers, the value that stands for a missing one) -> bool
+// The same for each (dict, the key of a weight, its shape), by equality.
+inline bool has_the_same_shapes(PyObject* rows, PyObject* missing) {
+  static PyObject* const name = borrowed(PyUnicode_InternFromString("shape"));
+  for (Items items(rows); !items.done();) {
+    PyObject *const store = items.next(), *const key = items.next(), *const expected = items.next();
+    const Owned weight = entry_of(store, key), shape = weight ? attribute_of(weight.get(), name) : nullptr;
+    if (!checked(PyObject_RichCompareBool(shape ? shape.get() : missing, expected, Py_EQ))) return false;
+  }
+  return true;
+}
+
+// is_unchanged(entries, attributes, containers, shapes, the value that stands for a missing one) -> bool
 inline Owned is_unchanged(Arguments given, Py_ssize_t count) {
-  if (count != 4) throw std::invalid_argument("expected four arguments");
-  return own(PyBool_FromLong(finds_the_same(given[0], given[3], entry_of) &&
-                             finds_the_same(given[1], given[3], attribute_of) && holds_the_same(given[2])));
+  if (count != 5) throw std::invalid_argument("expected five arguments");
+  PyObject* const missing = given[4];
+  return own(PyBool_FromLong(finds_the_same(given[0], missing, entry_of) &&
+                             finds_the_same(given[1], missing, attribute_of) && holds_the_same(given[2]) &&
+                             has_the_same_shapes(given[3], missing)));
 }
 
 }  // namespace pf::python

@@ -193,10 +193,14 @@ def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
     entries: dict[tuple[int, Hashable], tuple[object, Hashable, object]] = {}
     attributes: list[object] = []
     containers: list[object] = []
+    shapes: list[object] = []
     for reader, owner, key, value in reads:
-        if reader is _item or reader is _shape:
-            store = owner if reader is _item else owner._parameters
-            entries[id(store), key] = store, key, dict.get(store, key, MISSING)
+        if reader is _item:
+            entries[id(owner), key] = owner, key, dict.get(owner, key, MISSING)
+        elif reader is _shape:  # not the weight itself, which packing must be able to free
+            stores = owner._parameters, vars(owner), owner._buffers
+            store = next((x for x in stores if x.get(key) is not None), stores[0])
+            shapes += store, key, getattr(store.get(key), "shape", MISSING)
         elif reader is _in_class or (reader is _attribute and value is MISSING and isinstance(owner, type)):
             for base in owner.__mro__:  # a `getattr` that fails is slow
                 if base is not object:  # which cannot change
@@ -208,7 +212,9 @@ def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
         elif reader is _members:
             containers += owner, tuple(owner)
     flat = tuple(x for entry in entries.values() for x in entry)
-    return partial(loader.kernels.is_unchanged, flat, tuple(attributes), tuple(containers), MISSING)
+    return partial(
+        loader.kernels.is_unchanged, flat, tuple(attributes), tuple(containers), tuple(shapes), MISSING
+    )
 
 
 def _is_same(found: object, value: object) -> bool:
