@@ -37,4 +37,5 @@ def arithmetic_for(compute_dtype: str, device: str) -> tuple[str, str]:
     linears = f"{compute_dtype} on {own}" if own else "float32, since no unit here is quicker"
     if bfloat16:
         return linears, f"bfloat16 on {bfloat16}"
-    return linears, f"int8 on {own} for the scores, and else float32" if own else "float32"
+    scores = "int16" if own == "avx2" else "int8"
+    return linears, f"{scores} on {own} for the scores, and else float32" if own else "float32"

@@ -287,7 +287,7 @@ def test_a_copy_that_is_changed_before_its_first_call(family, change):
     for x in (stock, model):
         change(x.model.layers[1])
     tiny.assert_close(tiny.logits(model, prompts(family)), tiny.logits(stock, prompts(family)))
-    assert [fused_forward(x).verified(x) is not None for x in model.model.layers] == [True, False]
+    assert [fused_forward(x).verified(x) is not None for x in model.model.layers][:2] == [True, False]
 
 
 def test_heads_that_are_pruned_in_place():

@@ -4,6 +4,7 @@
 #include "api/attention.h"
 #include "api/linear.h"
 #include "api/pack.h"
+#include "cpu/runtime/units.h"
 #include "driver.h"
 
 namespace {
@@ -50,10 +51,15 @@ bool close(const Floats& found, const Floats& expected, double relative) {
                     [&](double x, double y) { return std::abs(x - y) <= relative * std::abs(y); });
 }
 
-// Integers, with 127 in each column and in each 128 inputs, lose nothing in either dtype.
+// Integers lose nothing in either dtype, with 127 in each column and the top level in each 128 inputs. For a
+// unit that sums in 16 bits, that is 31 throughout a four.
 void check_integers(DType dtype, int64_t m, int64_t k, int64_t n) {
   const auto integer = [](bool extreme) { return extreme ? 127.f : generator() % 255 - 127.f; };
-  const Floats x = table(m, k, [&](int64_t, int64_t j) { return integer(j % 128 == 0); });
+  const cpu::Unit* const unit = cpu::unit_for(dtype);
+  const Floats x = table(m, k, [&](int64_t, int64_t j) {
+    if (!unit || !unit->sums_in_16_bits) return integer(j % 128 == 0);
+    return j % 128 < 6 ? 31.f : generator() % 63 - 31.f;
+  });
   const Floats w = table(k, n, [&](int64_t i, int64_t) { return integer(i == 0); });
   const Floats expected = table(m, n, [&](int64_t i, int64_t j) {
     double sum = 0;

@@ -60,7 +60,7 @@ def test_a_linear_keeps_its_stated_bound(cap, compute, dtype, m, k, n):
         rounding = np.abs(exact) * 2.0**-8
     else:
         largest = np.maximum.reduceat(np.abs(exact), np.arange(0, k, 128), axis=1)
-        rounding = largest.repeat(128, axis=1)[:, :k] / 254
+        rounding = largest.repeat(128, axis=1)[:, :k] / (62 if cap == "avx2" else 254)
     last_bit = {"float32": 0, "bfloat16": 2.0**-8, "float16": 2.0**-11}[dtype]
     bound = (rounding + 1e-6 * np.abs(exact)) @ np.abs(weight)
     error = np.abs(to_array(layer(x)) - exact @ weight)
@@ -124,6 +124,16 @@ def test_case_33_a_tiny_column_keeps_its_scale(cap):
 @pytest.mark.parametrize("rows", [1, 5])
 def test_case_39_pairs_of_products_do_not_saturate(cap, rows):
     np.testing.assert_allclose(product(np.ones((rows, 64)), [[1, -1]] * 64, "int8"), [[64, -64]] * rows, 1e-6)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_no_four_inputs_saturate_however_they_round(cap, sign):
+    """Inputs of one sign meet the extreme weights. A sum that left 16 bits would be off by its whole size."""
+    random = np.random.default_rng(0)
+    x = sign * random.uniform(0.9, 1, (600, 128)) * (random.random((600, 128)) < random.random((600, 1)))
+    x[:, :4] = sign
+    weight = np.tile([1.0, -1], (128, 1))
+    np.testing.assert_allclose(product(x, weight, "int8"), x @ weight, 0.02)
 
 
 def test_case_40_one_large_channel_leaves_the_rest(cap):

@@ -20,19 +20,45 @@ GroupScale quantize_non_finite(const float* x, int8_t* to) {
   return group;
 }
 
-// Lists the inputs above `limit`, and returns the largest magnitude among the rest.
-float set_apart(const float* x, float limit, Outliers& outliers) {
+// Lists the inputs above `limit`, and copies the group with zeros in their places. Returns the largest
+// magnitude that is left.
+float set_apart(const float* x, float limit, Outliers& outliers, float* rest) {
   Vec largest = {};
-  for (int first = 0; first < kGroup; first += kLanes) {
-    const Vec magnitude = abs(load(x + first));
-    largest = max(magnitude > limit ? Vec{} : magnitude, largest);
-    for (uint32_t lanes = lane_mask(magnitude > limit); lanes; lanes &= lanes - 1) {
-      const int position = first + __builtin_ctz(lanes);
+  uint64_t found[kGroup / 64] = {};
+  PF_UNROLL for (int i = 0; i < kGroup; i += kLanes) {
+    const Ints is_outlier = abs(load(x + i)) > limit;
+    const Vec kept = is_outlier ? Vec{} : load(x + i);
+    store(rest + i, kept);
+    largest = max(abs(kept), largest);
+    found[i / 64] |= uint64_t{lane_mask(is_outlier)} << i % 64;
+  }
+  for (int word = 0; word < kGroup / 64; ++word) {
+    for (uint64_t bits = found[word]; bits; bits &= bits - 1) {
+      const int position = 64 * word + __builtin_ctzll(bits);
       outliers.positions[outliers.count] = position;
       outliers.values[outliers.count++] = x[position];
     }
   }
   return max_of(largest);
+}
+
+// The level to give a group's largest magnitude, so that no four of Unit::sums_in_16_bits passes its bound.
+// It is a whole number, so that equal inputs lose nothing.
+float top_level_in_16_bits(const float* x, float largest) {
+  using Eight = float __attribute__((vector_size(32)));
+  const auto larger = [](Eight a, Eight b) PF_LAMBDA { return a > b ? a : b; };
+  const auto four_sums = [](Eight y) PF_LAMBDA {
+    y += __builtin_shufflevector(y, y, 1, 0, 3, 2, 5, 4, 7, 6);
+    return y + __builtin_shufflevector(y, y, 4, 5, 6, 7, 0, 1, 2, 3);
+  };
+  const float inverse = 1 / largest;
+  Eight highest = {};
+  PF_UNROLL for (int i = 0; i < kGroup; i += 8) {
+    const Eight y = read<Eight>(x + i) * inverse;
+    highest = larger(larger(four_sums(larger(y, Eight{})), four_sums(larger(-y, Eight{}))), highest);
+  }
+  // Rounding adds up to 2 to a four.
+  return std::floor((kMaxFourSum - 2) / std::max(highest[0], highest[2]));
 }
 
 struct Outlier {
@@ -67,7 +93,7 @@ void add_outliers(const std::vector<Outlier>& outliers, const Product& p) {
 
 }  // namespace
 
-GroupScale quantize_group(const float* x, int64_t count, int8_t* to, Outliers* outliers) {
+GroupScale quantize_group(const Unit& unit, const float* x, int64_t count, int8_t* to, Outliers* outliers) {
   Vec lane_max = {}, lane_mean = {};
   PF_UNROLL for (int i = 0; i < kGroup; i += kLanes) {
     lane_max = max(abs(load(x + i)), lane_max);
@@ -81,18 +107,24 @@ GroupScale quantize_group(const float* x, int64_t count, int8_t* to, Outliers* o
   // The margin outweighs the sum's rounding, which keeps the count within kMax. Below kTiny the sum
   // underflows.
   constexpr float kMargin = 1.001f, kTiny = 0x1p-100f;
-  const float limit = half_mean * (2 * kMargin * kOutlierRatio * kGroup / count);
-  if (outliers && largest > limit && limit > kTiny) largest = set_apart(x, limit, *outliers);
+  const int ratio = unit.sums_in_16_bits ? kOutlierRatioIn16Bits : kOutlierRatio;
+  const float limit = half_mean * (2 * kMargin * ratio * kGroup / count);
+  float rest[kGroup];
+  if (outliers && largest > limit && limit > kTiny) {
+    largest = set_apart(x, limit, *outliers, rest);
+    x = rest;
+  }
 
-  const float inverse = largest > 0x1p-120f ? 127 / largest : 0;
+  const bool is_zero = !(largest > 0x1p-120f);
+  const float top = unit.sums_in_16_bits && !is_zero ? top_level_in_16_bits(x, largest) : 127;
+  const float inverse = is_zero ? 0 : top / largest;
   Ints sum = {};
   PF_UNROLL for (int i = 0; i < kGroup; i += kLanes) {
-    const Vec value = load(x + i);
-    const Ints rounded = round_to_ints((abs(value) > largest ? Vec{} : value) * inverse);
+    const Ints rounded = round_to_ints(load(x + i) * inverse);
     store_bytes(to + i, rounded);
     sum += rounded;
   }
-  return {largest / 127, -128 * static_cast<int32_t>(sum_of(__builtin_convertvector(sum, Vec)))};
+  return {largest / top, -128 * static_cast<int32_t>(sum_of(__builtin_convertvector(sum, Vec)))};
 }
 
 // An odd number of lines keeps a tile's rows in different cache sets.
@@ -119,7 +151,7 @@ void NarrowRows::store(int64_t row, int64_t column, const float* values, int64_t
     char* const to = elements_ + row * stride_ + (column + first) * size_of(dtype_);
     if (dtype_ == DType::kInt8) {
       const int64_t group = row * groups_ + (column + first) / kGroup;
-      scales_[group] = quantize_group(x, present, reinterpret_cast<int8_t*>(to), outliers_ + group);
+      scales_[group] = quantize_group(unit_, x, present, reinterpret_cast<int8_t*>(to), outliers_ + group);
     } else {
       narrow(x, kGroup, {to, DType::kBFloat16});
     }

@@ -7,20 +7,21 @@
 
 namespace pf::cpu::PF_TARGET {
 
-// An int8 group's inputs that are over kOutlierRatio times its mean magnitude. They would set its scale, so
-// they stay in float32. Vision towers and decoders have a few such channels, a hundred times larger than the
-// rest.
-constexpr int kOutlierRatio = 16;
+// An int8 group's inputs that are over this many times its mean magnitude. They would set its scale, so they
+// stay in float32. Vision towers and decoders have a few such channels, a hundred times larger than the rest.
+// A unit that sums in 16 bits has a coarser scale, and makes up for it by setting more apart.
+constexpr int kOutlierRatio = 16, kOutlierRatioIn16Bits = 8;
 
 struct Outliers {
-  static constexpr int kMax = kGroup / kOutlierRatio - 1;  // more cannot all be that far above the mean
+  static constexpr int kMax =
+      kGroup / kOutlierRatioIn16Bits - 1;  // more cannot all be that far above the mean
 
   uint8_t count, positions[kMax];
   float values[kMax];
 };
 
 // Rounds kGroup floats, of which those from `count` on are 0, to int8. Without `outliers`, none is set apart.
-GroupScale quantize_group(const float* x, int64_t count, int8_t* to, Outliers* outliers);
+GroupScale quantize_group(const Unit& unit, const float* x, int64_t count, int8_t* to, Outliers* outliers);
 
 class NarrowRows {
  public:

@@ -42,7 +42,7 @@ bool passes_self_test(const Unit& unit, bool int8) {
       put(b, (n / 16 * kSteps + step) * 16 + n % 16, k % per_word, column_values[n] + (int8 ? 128 : 0), int8);
     }
     for (int64_t m = 0; m < kRows; ++m) {
-      const int value = value_at(m, k);
+      const int value = unit.sums_in_16_bits ? value_at(m, k) * kMaxFourSum / (4 * 127) : value_at(m, k);
       put(a, m * kSteps + step, k % per_word, value, int8);
       scales[2 * m + group] = {scale, scales[2 * m + group].offset - 128 * value};
       for (int64_t n = 0; n < kColumns; ++n) expected[m * kColumns + n] += scale * value * column_values[n];

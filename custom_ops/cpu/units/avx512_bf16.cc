@@ -17,7 +17,7 @@ struct Instructions {
     return _mm512_dpbf16_ps(sum, (__m512bh)b, (__m512bh)a);
   }
 
-  template <class Sums>
+  template <class Sums, class Steps>
   static PF_INLINE void add_products(Sums& sums, Steps& steps) {
     add_outer_products<Instructions>(sums, steps);
   }

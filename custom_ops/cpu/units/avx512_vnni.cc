@@ -17,7 +17,7 @@ struct Instructions {
     return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)b, (__m512i)a);
   }
 
-  template <class Sums>
+  template <class Sums, class Steps>
   static PF_INLINE void add_products(Sums& sums, Steps& steps) {
     add_outer_products<Instructions>(sums, steps);
   }

@@ -17,7 +17,7 @@ struct Instructions {
     return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)b, (__m256i)a);
   }
 
-  template <class Sums>
+  template <class Sums, class Steps>
   static PF_INLINE void add_products(Sums& sums, Steps& steps) {
     add_outer_products<Instructions>(sums, steps);
   }

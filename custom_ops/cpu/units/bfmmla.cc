@@ -13,7 +13,7 @@ struct Instructions {
     return (Floats)vbfmmlaq_f32((float32x4_t)sum, vreinterpretq_bf16_s32(b), vreinterpretq_bf16_s32(a));
   }
 
-  template <class Sums>
+  template <class Sums, class Steps>
   static PF_INLINE void add_products(Sums& sums, Steps& steps) {
     add_matrix_products<Instructions>(sums, steps);
   }

@@ -17,7 +17,7 @@ struct Instructions {
     return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b);
   }
 
-  template <class Sums>
+  template <class Sums, class Steps>
   static PF_INLINE void add_products(Sums& sums, Steps& steps) {
     add_outer_products<Instructions>(sums, steps);
   }

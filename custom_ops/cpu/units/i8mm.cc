@@ -14,7 +14,7 @@ struct Instructions {
     return (Ints)vusmmlaq_s32((int32x4_t)sum, (uint8x16_t)b, (int8x16_t)a);
   }
 
-  template <class Sums>
+  template <class Sums, class Steps>
   static PF_INLINE void add_products(Sums& sums, Steps& steps) {
     add_matrix_products<Instructions>(sums, steps);
   }

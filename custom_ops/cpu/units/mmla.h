@@ -9,7 +9,7 @@
 namespace pf::cpu {
 namespace {
 
-template <class Mmla, class Sum, int kRows, int kVectors>
+template <class Mmla, class Sum, int kRows, int kVectors, class Steps>
 PF_INLINE void add_matrix_products(Sum (&sums)[kRows][kVectors], Steps& s) {
   // Row 2 p + 1 of an odd tile's last pair repeats row 2 p, and is dropped.
   constexpr int kPairs = (kRows + 1) / 2, kLast = kRows - 1;
@@ -31,15 +31,16 @@ PF_INLINE void add_matrix_products(Sum (&sums)[kRows][kVectors], Steps& s) {
           vcombine_s32(read<int32x2_t>(upper), read<int32x2_t>(2 * p < kLast ? upper + s.a_stride : upper));
     }
     PF_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const int32x4_t first = s.b_vector<int32x4_t>(v), second = s.b_vector<int32x4_t>(v, 1);
+      const int32x4_t first = s.template b_vector<int32x4_t>(v),
+                      second = s.template b_vector<int32x4_t>(v, 1);
       const int32x4_t left = vzip1q_s32(first, second), right = vzip2q_s32(first, second);
       PF_UNROLL for (int p = 0; p < kPairs; ++p) {
         squares[p][v][0] = Mmla::add(squares[p][v][0], a[p], left);
         squares[p][v][1] = Mmla::add(squares[p][v][1], a[p], right);
       }
     }
-    s.next<1>();
-    s.next<1>();
+    s.template next<1>();
+    s.template next<1>();
   } while (s.count);
 
   PF_UNROLL for (int m = 0; m < kRows; ++m) {

@@ -18,6 +18,9 @@ constexpr int64_t kStepBytes = 16 * kWordBytes;  // of a panel
 constexpr int64_t kGroup = 128;
 constexpr int64_t kGroupSteps = kGroup / kWordBytes;
 
+constexpr int kMaxFourSum = 128;  // see Unit::sums_in_16_bits
+constexpr int kMaxInt16 = 4095;   // so that a group of int16 products sums within 32 bits
+
 struct GroupScale {
   float scale;
   int32_t offset;  // -128 times the group's sum, which undoes B's + 128
@@ -50,6 +53,12 @@ struct Unit {
   int64_t step_multiple;  // at most 16
   void (*multiply)(const Product& product);
   RowBlocks row_blocks = {};
+  // It adds four products in 16 bits: of each 8 inputs, numbers 0, 1, 4, 5 and numbers 2, 3, 6, 7. B is up to
+  // 255, so the positive values of A in such a four may add up to kMaxFourSum at most, and so may the
+  // negative.
+  bool sums_in_16_bits = false;
+  // Such an A is too coarse for attention's scores. They take this product, of two signed int16 to a word.
+  void (*multiply_int16)(const Product& product) = nullptr;
 };
 
 extern const Unit kAvx2Int8, kAvxVnniInt8, kAvx512VnniInt8, kAmxInt8, kDotprodInt8, kI8mmInt8;

@@ -40,6 +40,8 @@ def compare(
                 row |= {name: milliseconds(value) for name, value in seconds.items()}
                 if wide := [value for name, value in seconds.items() if ", float32" in name]:
                     row["Quickest float32 peer / ours"] = at_least(min(wide) / seconds["float32"], 0.97)
+                if rounded := [value for name, value in seconds.items() if ", int8" in name]:
+                    row["Quickest int8 peer / ours"] = at_least(min(rounded) / seconds["int8"], 1.1)
                 for mode, target in targets.items():
                     row[f"float32 / {mode}"] = speedup(seconds["float32"] / seconds[mode], target)
                 rows.append(row)

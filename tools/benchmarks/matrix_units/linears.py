@@ -16,7 +16,7 @@ SHAPES = [
     *((1024, *weight) for weight in ((768, 2304), (768, 768), (768, 3072), (3072, 768))),
 ]
 # By a word in the unit's name; the first that matches. Arm's units have no target.
-TARGETS = {"bfloat16": {"amx": 4, "avx512": 1.7}, "int8": {"amx": 4, "vnni": 2.6, "avx": 1.5}}
+TARGETS = {"bfloat16": {"amx": 4, "avx512": 1.7}, "int8": {"amx": 4, "vnni": 2.6, "avx": 2}}
 
 
 def target(mode: str) -> float | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from functools import partial
 
@@ -35,7 +36,7 @@ def target_rows(times: dict[int, dict[str, float]]) -> Iterator[list[str]]:
         others = [(value, name) for name, value in seconds.items() if name not in COMPUTE_DTYPES]
         if others:
             quickest, name = min(others)
-            yield [*row, name, at_least(quickest / seconds["int8"], 1.15)]
+            yield [*row, name, at_least(quickest / seconds["int8"], 1.2)]
         else:
             yield [*row, "", ""]
 
@@ -54,7 +55,8 @@ def report(settings: Settings) -> None:
 
     print(f"\ngranite-docling's vision tower, {vision['num_hidden_layers']} layer(s), on one tile.")
     print("The error is the norm of the difference from our float32's output, over that output's.")
-    libraries = peers.available(settings, *peers.PEERS)
+    is_capped = "ONEDNN_MAX_CPU_ISA" in os.environ  # which ONNX Runtime does not obey
+    libraries = peers.available(settings, *(x for x in peers.PEERS if x != "ONNX Runtime" or not is_capped))
     times: dict[int, dict[str, float]] = {}
     errors: dict[str, float] = {}
     for threads in settings.threads:

@@ -106,7 +106,9 @@ inline Arithmetic arithmetic_for(const AttentionArgs& a) {
     return {attend_rows<BFloat16Scores, BFloat16Values>, unit};
   const bool int8 = narrow && a.compute == Compute::kInt8 && a.head_dim <= kGroup;
   if (const Unit* unit = int8 ? unit_for(DType::kInt8) : nullptr)
-    return {attend_rows<Int8Scores, Float32Values>, unit};
+    return {unit->multiply_int16 ? attend_rows<Int16Scores, Float32Values>
+                                 : attend_rows<Int8Scores, Float32Values>,
+            unit};
   return {attend_rows<Float32Scores, Float32Values>, nullptr};
 }
 

@@ -98,6 +98,21 @@ class BFloat16Scores {
   const Scratch q_, k_;
 };
 
+// Each lane's largest magnitude in `count` vectors that lie `stride` apart. NaN if one is not finite.
+PF_INLINE Vec largest_or_nan(const float* x, int64_t count, int64_t stride) {
+  Vec largest = {}, poison = {};
+  for (int64_t i = 0; i < count; ++i) {
+    largest = max(abs(load(x + i * stride)), largest);
+    poison += load(x + i * stride) * 0;
+  }
+  return largest + poison;
+}
+
+PF_INLINE void scale_by_query(const QueryTile& tile, int64_t keys, const float* scales, float* scores) {
+  tile.for_each(keys, [&](int64_t, int64_t lane, int64_t at)
+                          PF_LAMBDA { store(scores + at, load(scores + at) * load(scales + lane)); });
+}
+
 // Each query and each key has a scale, for heads of at most kGroup channels.
 class Int8Scores {
  public:
@@ -112,13 +127,8 @@ class Int8Scores {
 
   void take_queries(int64_t t, const QueryTile& tile, const float* queries) {
     for (int64_t lane = 0; lane < tile.width; lane += kLanes) {
-      Vec largest = {}, poison = {};  // the second is NaN if any channel is not finite
-      for (int64_t i = 0; i < padded_; ++i) {
-        largest = max(abs(load(queries + i * kTileQueries + lane)), largest);
-        poison += load(queries + i * kTileQueries + lane) * 0;
-      }
-      const Vec scale = largest / 127;
-      store(q_scales_ + t * kTileQueries + lane, scale + poison);
+      const Vec scale = largest_or_nan(queries + lane, padded_, kTileQueries) / 127;
+      store(q_scales_ + t * kTileQueries + lane, scale);
       for (int64_t step = 0; step < steps_; ++step) {
         Ints values[4] = {};
         for (int i = 0; i < 4 && 4 * step < padded_; ++i)
@@ -133,7 +143,7 @@ class Int8Scores {
     for (int64_t key = 0; key < block.size(); ++key) {
       widen(g_.key_row(g_.args->k, block.begin + key), g_.args->head_dim, row);
       k_scales_[key] =
-          quantize_group(row, kGroup, reinterpret_cast<int8_t*>(k_ + key * kGroupSteps), nullptr);
+          quantize_group(unit_, row, kGroup, reinterpret_cast<int8_t*>(k_ + key * kGroupSteps), nullptr);
     }
   }
 
@@ -143,9 +153,7 @@ class Int8Scores {
     p.scales = k_scales_ + skipped;
     p.scales_stride = 1;
     unit_.multiply(p);
-    const float* const q_scales = q_scales_ + t * kTileQueries;
-    tile.for_each(keys, [&](int64_t, int64_t lane, int64_t at)
-                            PF_LAMBDA { store(scores + at, load(scores + at) * load(q_scales + lane)); });
+    scale_by_query(tile, keys, q_scales_ + t * kTileQueries, scores);
   }
 
  private:
@@ -154,6 +162,66 @@ class Int8Scores {
   const int64_t padded_, steps_;
   const Scratch q_, q_scales_, k_;
   GroupScale k_scales_[kKeyBlock];
+};
+
+// As Int8Scores, for a unit that has `multiply_int16`.
+class Int16Scores {
+ public:
+  Int16Scores(const Group& g, int64_t tiles, const Unit* unit)
+      : g_(g),
+        unit_(*unit),
+        padded_(round_up(g.args->head_dim, kLanes)),
+        steps_(padded_ / 2),
+        q_(tiles * steps_ * kTileQueries),
+        q_scales_(tiles * kTileQueries),
+        k_(kKeyBlock * steps_) {}
+
+  void take_queries(int64_t t, const QueryTile& tile, const float* queries) {
+    for (int64_t lane = 0; lane < tile.width; lane += kLanes) {
+      const Vec scale = largest_or_nan(queries + lane, padded_, kTileQueries) / kMaxInt16;
+      store(q_scales_ + t * kTileQueries + lane, scale);
+      for (int64_t step = 0; step < steps_; ++step) {
+        const float* const pair = queries + 2 * step * kTileQueries + lane;
+        const Bits first = (Bits)levels(load(pair), scale),
+                   second = (Bits)levels(load(pair + kTileQueries), scale);
+        write(q_ + t * steps_ * kTileQueries + word_at(steps_, step, lane), (first & 0xffff) | second << 16);
+      }
+    }
+  }
+
+  void take_keys(Span block) {
+    const Scratch wide(kKeyBlock * padded_);
+    g_.widen_keys(g_.args->k, block, wide);
+    for (int64_t key = 0; key < block.size(); ++key) {
+      const float* const row = wide + key * padded_;
+      const Vec largest = largest_or_nan(row, padded_ / kLanes, kLanes);
+      const float scale = (max_of(largest) + sum_of(largest * 0)) / kMaxInt16;
+      k_scales_[2 * key] = k_scales_[2 * key + 1] = {scale, 0};  // a head is one group of steps, or two
+      for (int64_t i = 0; i < padded_; i += kLanes)
+        write(k_ + key * steps_ + i / 2, high_halves((Bits)levels(load(row + i), splat(scale)) << 16));
+    }
+  }
+
+  void multiply(int64_t t, const QueryTile& tile, int64_t skipped, int64_t keys, float* scores) const {
+    const float *const k = k_ + skipped * steps_, *const q = q_ + t * steps_ * kTileQueries;
+    Product p = tile_product(tile, k, steps_, q, steps_, scores, keys, steps_);
+    p.scales = k_scales_ + 2 * skipped;
+    p.scales_stride = 2;
+    unit_.multiply_int16(p);
+    scale_by_query(tile, keys, q_scales_ + t * kTileQueries, scores);
+  }
+
+ private:
+  // Zeros where the scale is NaN, which then spoils the scores, or too small to be exact.
+  static PF_INLINE Ints levels(Vec x, Vec scale) {
+    return scale > 0x1p-126f ? round_to_ints(x / scale) : Ints{};
+  }
+
+  const Group& g_;
+  const Unit& unit_;
+  const int64_t padded_, steps_;
+  const Scratch q_, q_scales_, k_;
+  GroupScale k_scales_[2 * kKeyBlock];
 };
 
 // out[channel][query] = factors * out + V^T P, where P = exp(scores - shift).
