@@ -8,7 +8,9 @@ from tests.docs.figures import assert_as_documented, number, tables
 @pytest.mark.model
 def test_the_page_benchmark_counts_the_bytes_that_a_token_reads(run_python, cpu_only):
     pytest.importorskip("rapidfuzz")
-    (page,), _, reading, batches = tables(run_python("-m", "tools.benchmarks.page", "--quick").stdout)
+    output = run_python("-m", "tools.benchmarks.page", "--quick").stdout
+    (page,), _, reading, batches, (guessing, _) = tables(output)
+    assert number(guessing["Tokens a step"]) >= 1
     assert number(page["Whole command, s"]) > number(page["First token, s"]) > 0
     assert [row["Rows"] for row in batches] == ["1", "4", "12", "20"]
     # 164 million weights, and 1200 tokens of 23,040 bytes

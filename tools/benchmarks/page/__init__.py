@@ -1,4 +1,4 @@
-"""Batched generation beside llama.cpp and a release: `python -m tools.benchmarks.page`."""
+"""Reading a page, beside llama.cpp: `python -m tools.benchmarks.page`."""
 
 MODEL = "ibm-granite/granite-docling-258M"
 PROMPT = "Convert this page to docling."

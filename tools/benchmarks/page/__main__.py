@@ -2,6 +2,7 @@
 
     python -m tools.benchmarks.page [--llama BIN --gguf MODEL --projector MMPROJ]
 
+PADDLE_FUSION_CPU_ISA=avx2 caps our kernels; give it a llama.cpp that is built for AVX2 alone.
 It needs Linux and the extras `examples` and `bench`. A peer that is not given is left out.
 
 Build llama.cpp with -DGGML_NATIVE=ON, and not with GCC 12 on a CPU with AMX: that drops the stores to its
@@ -19,13 +20,20 @@ from pathlib import Path
 import paddle_fusion as pf
 from tools.benchmarks.tables import print_machine, print_units
 
-PARTS = ("commands", "decoding")
+PARTS = ("commands", "decoding", "speculation")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("--only", nargs="+", choices=PARTS, default=PARTS)
+    add(
+        "--pdf",
+        type=Path,
+        nargs="+",
+        metavar="FILE",
+        help="read the first page of each; default: one of our own",
+    )
     add("--llama", type=Path, metavar="BIN", help="the folder of llama-mtmd-cli and llama-batched-bench")
     add("--gguf", type=Path, metavar="MODEL")
     add("--projector", type=Path, metavar="MMPROJ")

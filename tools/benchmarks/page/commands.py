@@ -16,6 +16,7 @@ from statistics import median
 from typing import NamedTuple
 
 from paddle_fusion.models import SmolVLM
+from paddle_fusion.native import loader
 from tools.accuracy.scoring import error_rate
 from tools.benchmarks.page import FLASH_ATTENTION, MODEL, PROMPT, document
 from tools.benchmarks.page.sizes import decoder_bytes, tower_bytes
@@ -71,7 +72,7 @@ def _number(pattern: str, text: str) -> float:
 
 
 def _limit(options: argparse.Namespace) -> int:
-    return 4 if options.quick else 1100
+    return 4 if options.quick else 2000
 
 
 def ours(options: argparse.Namespace, page: Path, *flags: str) -> Reading:
@@ -84,20 +85,19 @@ def ours(options: argparse.Namespace, page: Path, *flags: str) -> Reading:
 
 def llama(options: argparse.Namespace, page: Path, flash_attention: str) -> Reading:
     files = ("-m", options.gguf, "--mmproj", options.projector, "--image", page)
-    flags = ("-t", options.threads, "-fa", flash_attention, "-c", 2048, "-n", _limit(options), "--temp", 0)
+    flags = ("-t", options.threads, "-fa", flash_attention, "-c", 4096, "-n", _limit(options), "--temp", 0)
     run = launch(options, options.llama / "llama-mtmd-cli", *files, "-p", PROMPT, *flags, "--perf", "-lv", 4)
     first_token = _number(r"prompt eval time = +(\S+) ms", run.stderr) / 1000
     rate = _number(r"(\S+) tokens per second", run.stderr)
     return Reading(run.seconds, first_token, rate, run.peak_mib, run.stdout)
 
 
-def contenders(options: argparse.Namespace, page: Path) -> Mapping[str, Callable[[], Reading]]:
+def contenders(options: argparse.Namespace, page: Path, png: Path) -> Mapping[str, Callable[[], Reading]]:
     found = {OURS: partial(ours, options, page, "--compute", "int8")}
     if not options.quick:
-        found["Ours, `--compute bfloat16`"] = partial(ours, options, page, "--compute", "bfloat16")
         found["Ours, by default"] = partial(ours, options, page)
     for mode in FLASH_ATTENTION if options.llama else ():
-        found[f"llama.cpp Q8_0, flash attention {mode}"] = partial(llama, options, page, mode)
+        found[f"llama.cpp Q8_0, flash attention {mode}"] = partial(llama, options, png, mode)
     return found
 
 
@@ -109,9 +109,10 @@ def _typical(readings: list[Reading]) -> Reading:
 def report(options: argparse.Namespace) -> None:
     model = SmolVLM(MODEL, compute_dtype="int8")
     packed_mib = (decoder_bytes(model) + tower_bytes(model)) / 2**20
-    with tempfile.TemporaryDirectory() as folder:
-        text = document.write(page := Path(folder, "page.png"))
-        readers = contenders(options, page)
+    with document.pdfs(options) as (pdf, *_), tempfile.TemporaryDirectory() as folder:
+        image, text = document.first_page(pdf)
+        image.save(png := Path(folder, "page.png"))  # llama.cpp reads no PDF
+        readers, text = contenders(options, pdf, png), " ".join(text.split())
         rounds = [{name: read() for name, read in readers.items()} for _ in range(options.rounds)]
     results = {name: _typical([readings[name] for readings in rounds]) for name in readers}
     print_table(
@@ -130,8 +131,12 @@ def report(options: argparse.Namespace) -> None:
         ["MiB above Paddle's import and the packed weights", at_most(own.peak_mib - floor, 250)],
     ]
     if peers:
+        is_avx2 = loader.matrix_units()["int8"] == "avx2"
         targets += [
-            ["llama.cpp's time ÷ ours", at_least(min(r.seconds for r in peers) / own.seconds, 2)],
+            [
+                "llama.cpp's time ÷ ours",
+                at_least(min(r.seconds for r in peers) / own.seconds, 1.8 if is_avx2 else 3.5),
+            ],
             ["Our tokens/s ÷ llama.cpp's", at_least(own.rate / max(r.rate for r in peers), 1.5)],
         ]
     print_table(["In int8", "Measured"], targets)

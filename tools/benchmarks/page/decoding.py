@@ -1,4 +1,4 @@
-"""Decoding alone: one request against the read limit, and batches against llama-batched-bench."""
+"""Decoding without guesses: one request against the read limit, and batches against llama-batched-bench."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def llama_tokens_per_second(
 def against_the_read_limit(options: argparse.Namespace, steps: int) -> Iterator[list[str]]:
     for dtype in ("bfloat16", "int8"):
         model = SmolVLM(MODEL, compute_dtype=dtype)
-        engine = Engine(model.spec, model.weights)
+        engine = Engine(model.spec, model.weights, speculate=False)
         size = decoder_bytes(model) + cache_bytes(model, PAGE_CONTEXT)
         with ThreadPoolExecutor(options.threads) as pool:
             meter = bandwidth_meter(size, options.threads, pool)
@@ -67,7 +67,10 @@ def against_the_read_limit(options: argparse.Namespace, steps: int) -> Iterator[
 
 def against_llama(options: argparse.Namespace, steps: int) -> Iterator[list[str]]:
     model = SmolVLM(MODEL, compute_dtype="int8")
-    engine, modes = Engine(model.spec, model.weights), FLASH_ATTENTION if options.llama else ()
+    engine, modes = (
+        Engine(model.spec, model.weights, speculate=False),
+        FLASH_ATTENTION if options.llama else (),
+    )
     for rows, target in BATCH_TARGETS.items():
         turns = [
             [

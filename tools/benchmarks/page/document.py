@@ -1,30 +1,40 @@
-"""A page of Newton's Opticks that granite-docling reads as 13 tiles."""
+"""The pages that are read: the first of each PDF given, or else one of Newton's Opticks."""
 
 from __future__ import annotations
 
-import textwrap
+import argparse
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from matplotlib import font_manager
-from PIL import Image, ImageDraw, ImageFont
+from reportlab.lib.pagesizes import letter
+from reportlab.lib.styles import ParagraphStyle
+from reportlab.platypus import Paragraph, SimpleDocTemplate
 
-from tools.accuracy.pages import TEXT
+from paddle_fusion.cli.generate.pages import Content, pages_of
 
-WIDTH, HEIGHT, MARGIN = 1536, 2048, 110
-TYPE_SIZE, LEADING, LINE_LENGTH, PARAGRAPH_WORDS = 30, 44, 82, 105
+TEXT = Path(__file__).parents[1] / "opticks.txt"
+PARAGRAPHS, PARAGRAPH_WORDS = 5, 105
 
 
-def write(path: Path) -> str:
-    """Returns the page's text."""
-    font = ImageFont.truetype(
-        font_manager.findfont("DejaVu Serif"), TYPE_SIZE, layout_engine=ImageFont.Layout.BASIC
+def write(path: Path) -> Path:
+    words, style = (
+        TEXT.read_text("utf-8").split(),
+        ParagraphStyle("", fontName="Times-Roman", fontSize=12, leading=16, spaceAfter=12),
     )
-    words, lines = TEXT.read_text("utf-8").split(), []
-    for start in range(0, len(words), PARAGRAPH_WORDS):
-        lines += [*textwrap.wrap(" ".join(words[start : start + PARAGRAPH_WORDS]), LINE_LENGTH), ""]
-    lines = lines[: (HEIGHT - 2 * MARGIN) // LEADING]
-    image = Image.new("RGB", (WIDTH, HEIGHT), "white")
-    for number, line in enumerate(lines):
-        ImageDraw.Draw(image).text((MARGIN, MARGIN + number * LEADING), line, "black", font)
-    image.save(path)
-    return " ".join(" ".join(lines).split())
+    starts = range(0, PARAGRAPHS * PARAGRAPH_WORDS, PARAGRAPH_WORDS)
+    texts = [" ".join(words[start : start + PARAGRAPH_WORDS]).replace("&", "&amp;") for start in starts]
+    SimpleDocTemplate(str(path), pagesize=letter).build([Paragraph(text, style) for text in texts])
+    return path
+
+
+@contextmanager
+def pdfs(options: argparse.Namespace) -> Iterator[list[Path]]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield options.pdf or [write(Path(folder, "opticks.pdf"))]
+
+
+def first_page(pdf: Path) -> Content:
+    with pages_of(str(pdf)) as pages:
+        return next(iter(pages.values()))()
