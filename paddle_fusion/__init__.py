@@ -8,7 +8,7 @@ if _find_spec("paddle") is None:
         "or your device's own build (paddlepaddle-gpu, paddlepaddle-xpu)"
     )
 
-from paddle_fusion import distributed, engine, fusion_ops, models, nn, rotary
+from paddle_fusion import distributed, documents, engine, fusion_ops, models, nn, rotary
 from paddle_fusion.backends import PRIORITY as _PRIORITY
 from paddle_fusion.core.device import apply_device_variable as _apply_device_variable
 from paddle_fusion.core.device import get_env_device
@@ -56,6 +56,7 @@ __all__ = [
     "attention_varlen",
     "bias_act",
     "distributed",
+    "documents",
     "engine",
     "explain",
     "flash_attention",

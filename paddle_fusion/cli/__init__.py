@@ -1,4 +1,4 @@
-"""`python -m paddle_fusion info | check | bench | generate`."""
+"""`python -m paddle_fusion convert | generate | info | check | bench`."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 import paddle_fusion as pf
-from paddle_fusion.cli import bench, check, generate, info
+from paddle_fusion.cli import bench, check, convert, generate, info, process
+from paddle_fusion.cli.generate.options import parse as parse_generate
 from paddle_fusion.testing.cases import BENCHMARKS, CASES, DTYPES, Case
 
 _COMMANDS = {"info": info, "check": check, "bench": bench}
@@ -40,27 +42,23 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--json", action="store_true", help="print the report as JSON")
     _add_selection(commands["check"], [*_operators(CASES), check.GENERATION], DTYPES)
     _add_selection(commands["bench"], _operators(BENCHMARKS), ["float32"])
-    subparsers.add_parser("generate", help=generate.__doc__)  # for the list: it has a parser of its own
+    for name, module in (("convert", convert), ("generate", generate)):
+        subparsers.add_parser(name, help=module.__doc__)  # for the list: each has a parser of its own
     return parser
 
 
-def _generate(argv: Sequence[str]) -> int:
-    from paddle_fusion.cli.generate import options, process
+def _generate(options: argparse.Namespace) -> int:
+    from paddle_fusion.cli.generate.command import answer_all  # in here, a missing package is explained
 
-    def command() -> int:
-        from paddle_fusion.cli.generate.command import answer_all  # in here, a missing package is explained
-
-        return answer_all(parsed)
-
-    parsed = options.parse(argv)
-    return process.run(command)
+    return answer_all(options)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Prints results on stdout and progress on stderr. Returns 1 if something failed, or if no check ran."""
     argv = sys.argv[1:] if argv is None else argv
-    if argv and argv[0] == "generate":  # a subparser cannot take files and options in any order
-        return _generate(argv[1:])
+    if argv and argv[0] in ("convert", "generate"):  # a subparser cannot take files and options in any order
+        parse, run = (convert.parse, convert.run) if argv[0] == "convert" else (parse_generate, _generate)
+        return process.run(partial(run, parse(list(argv[1:]))))
     options = _parser().parse_args(argv)
     command = _COMMANDS[options.command]
     report = command.report(options)

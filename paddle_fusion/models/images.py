@@ -3,34 +3,43 @@
 from __future__ import annotations
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, ImageStat
+from PIL import ExifTags, Image, ImageOps
 
 MAX_PIXELS, MAX_SIDE = 80_000_000, 65_535
 SIZE_LIMITS = f"at most {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} a side"
-_LIGHT = 200  # a level that is hard to tell from white
+_LIGHT, _DARK = 200, 55  # levels that are hard to tell from white, and from black
+# By EXIF's orientation, from 2.
+_TURN_NAMES = "FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_270 TRANSVERSE ROTATE_90"
+_TURNS = {number: Image.Transpose[name] for number, name in enumerate(_TURN_NAMES.split(), 2)}
 
 
 def as_viewed(image: Image.Image) -> Image.Image:
     """An image that is already so is returned itself. One past the limits is refused undecoded."""
     if not isinstance(image, Image.Image):
         raise TypeError(f"image is a {type(image).__name__}; expected a Pillow image")
-    width, height = image.size
-    if not 0 < width * height <= MAX_PIXELS or max(width, height) > MAX_SIDE:
-        raise ValueError(f"the image is {width} x {height}; expected at least one pixel, {SIZE_LIMITS}")
+    check_size(*image.size)
     image.load()  # which turns a TIFF upright, and finds the EXIF of a PNG
-    is_turned = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
+    turn = _TURNS.get(orientation_of(image))
     if image.mode == "F" or image.mode.startswith("I"):
         image = _in_8_bits(image)
-    if is_turned:
-        image = ImageOps.exif_transpose(image)
     if image.has_transparency_data:
-        return _opaque(image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+        image = _opaque(image.convert("RGBA"))
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    if turn is not None:  # `exif_transpose` would write the other tags again, and fail on a mistyped one
+        image = image.transpose(turn)
+        image.info = {}
+    return image
 
 
-def is_blank(image: Image.Image) -> bool:
-    """Whether an RGB image is one colour, to the eye."""
-    return all(high - low <= 4 for low, high in ImageStat.Stat(image).extrema)
+def check_size(width: int, height: int) -> None:
+    if not 0 < width * height <= MAX_PIXELS or max(width, height) > MAX_SIDE:
+        raise ValueError(f"the image is {width} x {height}; expected at least one pixel, {SIZE_LIMITS}")
+
+
+def orientation_of(image: Image.Image) -> int:
+    """EXIF's number, of which 1 is upright."""
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    return orientation if orientation in _TURNS else 1
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
@@ -51,11 +60,11 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
 
 
 def _opaque(image: Image.Image) -> Image.Image:
-    """On white, or on black where white would hide what is drawn."""
-    alpha = image.getchannel("A")
-    drawn = ImageStat.Stat(image.convert("L"), alpha)
-    is_light = drawn.count[0] > 0 and drawn.mean[0] > _LIGHT
+    """On white; on black where white would hide some of what is drawn; on grey where both would."""
+    levels = np.array(image.convert("L").histogram(image.getchannel("A")))
+    drawn, light, dark = levels.sum(), levels[_LIGHT + 1 :].sum(), levels[:_DARK].sum()
     # A sheet of paper with clear corners is light too, but it fills the image and has dark marks.
-    is_ink = drawn.count[0] < image.width * image.height / 2 or drawn.extrema[0][0] > _LIGHT
-    ground = Image.new("RGBA", image.size, "black" if is_light and is_ink else "white")
+    is_paper = drawn >= image.width * image.height / 2 and light < drawn
+    colour = "white" if is_paper or light <= drawn / 50 else "black" if dark <= drawn / 50 else "grey"
+    ground = Image.new("RGBA", image.size, colour)
     return Image.alpha_composite(ground, image).convert("RGB")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -40,6 +39,7 @@ class VLM(ABC):
     generation_config: GenerationConfig
     image_token: int
     default_prompt: str
+    document_prompt: str  # which asks for a whole page in DocTags
 
     @abstractmethod
     def preprocess(self, image: Image.Image, text: str, split: bool | None) -> ModelInputs:
@@ -48,6 +48,10 @@ class VLM(ABC):
     @abstractmethod
     def embed(self, tile: np.ndarray) -> Tensor:
         """[the tile's image tokens, the decoder's width]"""
+
+    def fitted(self, image: Image.Image) -> Image.Image:
+        """A page at a size that takes the vision tower less work, and reads as well."""
+        return image
 
     def request(
         self,
@@ -68,15 +72,21 @@ class VLM(ABC):
         request = self._request(inputs, options)  # bad options are refused before the slow part
         report = on_tile or (lambda done, total: None)
         report(0, len(inputs.tiles))
-        embeddings = []
+        embeddings: list[Tensor] = []
         for tile in inputs.tiles:
-            embeddings.append(self.embed(tile))
+            same = (
+                x
+                for x, earlier in zip(embeddings, inputs.tiles, strict=False)
+                if np.array_equal(tile, earlier)
+            )
+            known = next(same, None)  # blank tiles are alike
+            embeddings.append(self.embed(tile) if known is None else known)
             report(len(embeddings), len(inputs.tiles))
         return replace(request, embeddings=paddle.concat(embeddings), image_token=self.image_token)
 
     def draft(self, text: str) -> list[int]:
-        """A page's own text as a request's `draft`: without its line ends, or PDFium's marks of hyphens."""
-        words = re.sub("[\x02\ufffe]", "", text[:_MAX_DRAFT_CHARACTERS]).split()
+        """A page's own text as a request's `draft`: without its line ends."""
+        words = text[:_MAX_DRAFT_CHARACTERS].split()
         ids = self.chat.tokenizer.encode(" ".join(words), add_special_tokens=False).ids
         rows = len(self.weights.embedding)
         return [token for token in ids if token < rows]

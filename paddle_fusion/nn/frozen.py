@@ -209,6 +209,8 @@ def _checksum(weight: Tensor) -> bytes:
 
     Paddle's own count of writes misses `copy_`, initialisers, and `assign` of an array.
     """
+    if not weight._is_initialized():  # `pf.load` packs a checkpoint's values without making the parameter's
+        return b""
     with paddle.base.dygraph.guard(), paddle.no_grad(), paddle.amp.auto_cast(False), in_scope((None, ())):
         matrix = weight.detach().flatten(0, -2)
         row = to_device_of(matrix, np.random.default_rng(0).uniform(1, 2, (1, len(matrix))).astype("float32"))

@@ -17,11 +17,12 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models
 
 from paddle_fusion.cli import main
-from paddle_fusion.cli.generate import SAMPLE_IMAGE, pages
-from paddle_fusion.cli.generate.answers import Answers
-from paddle_fusion.cli.generate.console import Console
+from paddle_fusion.cli.console import Console
+from paddle_fusion.cli.generate import SAMPLE_IMAGE
+from paddle_fusion.cli.generate.answers import Answers, Place
 from paddle_fusion.engine import Engine, Generation, Request
 from paddle_fusion.models import load
+from tests.documents.samples import reciting, text_pdf
 from tests.examples.conftest import reference, tiny_folder  # noqa: F401
 
 # ruff: noqa: F811
@@ -72,14 +73,7 @@ def test_with_no_file_it_asks_about_the_cat_unsplit(generate, tiny_folder, refer
 
 
 def test_a_pdfs_text_layer_is_the_draft(generate, tiny_folder, tmp_path, monkeypatch):
-    (path := tmp_path / "text.pdf").write_bytes(
-        b"%PDF-1.4\n1 0 obj<</Type/Catalog/Pages 2 0 R>>endobj\n"
-        b"2 0 obj<</Type/Pages/Kids[3 0 R]/Count 1>>endobj\n"
-        b"3 0 obj<</Type/Page/Parent 2 0 R/MediaBox[0 0 200 99]/Contents 4 0 R"
-        b"/Resources<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>>>>>endobj\n"
-        b"4 0 obj<<>>stream\nBT/F 9 Tf 11 TL 9 80 Td(A small exam-)'(ple of)'(text)' ET\nendstream endobj\n"
-        b"trailer<</Root 1 0 R>>"
-    )
+    path = text_pdf(tmp_path / "text.pdf", ["A small exam-\nple of\ntext"])
     drafts, stream = [], Engine.stream
     monkeypatch.setattr(
         Engine, "stream", lambda self, x: stream(self, (drafts.append(y.draft) or y for y in x))
@@ -129,6 +123,24 @@ def test_answers_come_in_input_order_whatever_the_batch(generate, tiny_folder, t
     for batch_size in (1, 3):
         out = generate(*inputs, *options, "--batch-size", batch_size)[1]
         assert out == "".join(record["text"] + "\n" for record in records)
+
+
+def test_a_loop_is_stopped(generate, tmp_path):
+    status, (record,), err = generate("--model", reciting(tmp_path, list("abc"), then=0), "--json")
+    assert (status, record["finish"]) == (0, "loop") and 100 < record["tokens"] < 200
+    assert record["text"] == ("abc" * 99)[: record["tokens"]] and "stopped in a loop" in err
+
+
+def test_field_123_the_first_page_is_printed_before_the_others_are_encoded(generate, tmp_path, monkeypatch):
+    tiles, write = [], Console.write
+    monkeypatch.setattr(Console, "write", lambda self, text: tiles.append(self.tiles) or write(self, text))
+    generate(document(tmp_path / "a.tif", "TIFF", 10), "--no-split-image", "--max-new-tokens", 30, "--json")
+    assert (tiles[0], tiles[-1]) == (1, 10)
+
+
+def test_field_115_a_long_page_is_noticed(generate, tmp_path):
+    path = text_pdf(tmp_path / "receipt.pdf", ["Bread 2.50"], size=(226, 6000))
+    assert "its print may be too small" in generate(path, "--max-new-tokens", 1)[2]
 
 
 def test_the_seed_decides_a_sampled_answer(generate):
@@ -209,6 +221,7 @@ def test_bad_arguments_get_one_line(generate, arguments, message):
 
 
 def test_it_says_what_to_install(generate, monkeypatch, tmp_path):
+    monkeypatch.delitem(sys.modules, "paddle_fusion.documents.pdf", raising=False)
     monkeypatch.setitem(sys.modules, "pypdfium2", None)
     status, _, err = generate(document(tmp_path / "a.pdf", "PDF", 1))
     assert status == 1 and err.count("\n") == 1 and err.endswith("pip install pypdfium2\n")
@@ -225,7 +238,7 @@ def streamed(tokenizer, tokens):
     pieces = []
     console = SimpleNamespace(write=pieces.append, pages_done=0, refresh=lambda: None, note=lambda text: None)
     answers = Answers(tokenizer, console, as_json=False)
-    answers.expect(pages.Page("a", None), Request([1]), 1)
+    answers.expect(Place("a", None), Request([1]), 1)
     for end in range(1, len(tokens) + 1):
         answers.add(0, Generation(tokens[:end], "length" if end == len(tokens) else None))
     return [piece for piece in pieces[:-1] if piece]
@@ -263,6 +276,7 @@ def test_a_long_run_of_replacement_characters_is_kept_in_linear_time(tokenizer, 
 
     text = "a" + "\ufffd" * 1000 + tail
     monkeypatch.setattr("paddle_fusion.cli.generate.answers.DecodeStream", Counting)
+    monkeypatch.setattr("paddle_fusion.documents.loops.LoopDetector.add", lambda self, token: None)
     assert "".join(streamed(tokenizer, tokenizer.encode(text).ids)) == text
     assert 0 < len(steps) < 100  # each decodes all that is held back
 
@@ -345,7 +359,7 @@ def test_the_other_commands_need_none_of_its_packages(run_python):
 @linux_only
 def test_memory_does_not_grow_with_the_pages_of_a_pdf(generate, tmp_path, monkeypatch):
     """Each page holds an image of its own, 0.25 MB in the file and 0.5 MB decoded."""
-    monkeypatch.setattr(pages, "PDF_EDGE", 128)
+    monkeypatch.setattr("paddle_fusion.documents.pdf.EDGE", 128)
     path, resident, write = tmp_path / "long.pdf", [], Console.write
     noise(0, (400, 400)).save(path, save_all=True, append_images=[noise(1, (400, 400))] * 199, quality=100)
 

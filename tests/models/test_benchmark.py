@@ -7,7 +7,7 @@ from tests.docs.figures import assert_as_documented, number, tables
 
 @pytest.mark.model
 def test_the_page_benchmark_counts_the_bytes_that_a_token_reads(run_python, cpu_only):
-    pytest.importorskip("rapidfuzz")
+    pytest.importorskip("matplotlib", reason="needs the extra `bench`")
     output = run_python("-m", "tools.benchmarks.page", "--quick").stdout
     (page,), _, reading, batches, (guessing, _) = tables(output)
     assert number(guessing["Tokens a step"]) >= 1

@@ -15,6 +15,7 @@ LAYERS = [
     {"testing"},
     {"__init__"},
     {"integrations"},
+    {"documents"},
     {"models"},
     {"engine"},
     {"fusion_ops"},

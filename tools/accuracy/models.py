@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from pathlib import Path
 
 import paddle_fusion as pf
-from paddle_fusion.engine import Engine
-from paddle_fusion.models import load
 from paddle_fusion.models.folder import model_folder
 from paddle_fusion.models.smolvlm import DEFAULT_MODEL
-from tools.accuracy.pages import Page
 from tools.benchmarks import generation, generators
 
 READER = "ibm-granite/granite-docling-258M"
-QUESTION = "Convert this page to docling."
-MAX_NEW_TOKENS = 400  # well above any page's length: it only ends a reading that loops
 
 # How far each mode may be above float32.
-ERROR_RATE_POINTS = 0.2
 PERPLEXITY_PERCENT = {"bfloat16": 0.2, "int8": 1.5}
 
 
@@ -26,14 +20,11 @@ def weights_for(compute: str) -> str:
     return "bfloat16" if compute == "float32" else compute
 
 
-def read(pages: Iterable[Page], compute: str) -> list[str]:
-    """granite-docling's reading of each page, with its markup."""
-    model = load(READER, weight_dtype=weights_for(compute), compute_dtype=compute)
-    requests = [
-        model.request(page.image, QUESTION, split=True, max_new_tokens=MAX_NEW_TOKENS) for page in pages
-    ]
-    answers = Engine(model.spec, model.weights).generate(requests)
-    return [model.decode(answer.tokens) for answer in answers]
+def read(folder: Path, compute: str) -> dict[tuple[str, int], str]:
+    """The text of each page, by its file and number."""
+    dtypes = weights_for(compute), compute
+    results = pf.documents.convert(folder, to="text", weight_dtype=dtypes[0], compute_dtype=dtypes[1])
+    return {(x.input, x.page): x.text for x in results if x.page}
 
 
 def perplexity(compute: str, passages: int = 4) -> float:

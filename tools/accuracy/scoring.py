@@ -1,20 +1,19 @@
-"""How far a reading is from a page's text."""
+"""How far readings are from their PDFs' text layers."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping
+from pathlib import Path
 
-from rapidfuzz.distance import Levenshtein
-
-
-def plain_text(doctags: str) -> str:
-    """Without granite-docling's tags, and with one space between words. A tag parts words, as cells do."""
-    return " ".join(re.sub(r"<[^<>\s]+>", " ", doctags).split())
+from paddle_fusion import documents
+from paddle_fusion.documents.text_layer import f1
 
 
-def error_rate(texts: Sequence[str], readings: Sequence[str]) -> float:
-    """Characters inserted, dropped or changed, for each hundred in all of `texts`."""
-    pairs = zip(texts, readings, strict=True)
-    edits = sum(Levenshtein.distance(text, plain_text(reading)) for text, reading in pairs)
-    return 100 * edits / sum(map(len, texts))
+def word_f1(texts: Mapping[tuple[str, int], str]) -> dict[str, float]:
+    """For each page that has a text layer. A word is a run of letters and digits, in any case."""
+    scores = {}
+    for (path, number), text in texts.items():
+        (page,) = documents.read(path, pages=number)
+        if page.text.strip():
+            scores[f"{Path(path).stem}, {number}"] = f1(page.text, text)
+    return scores

@@ -5,22 +5,33 @@ from __future__ import annotations
 import json
 import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from paddle_fusion.cli.generate.console import Console
-from paddle_fusion.cli.generate.pages import Page
+from paddle_fusion.cli.console import Console
+from paddle_fusion.documents.loops import LoopDetector
 from paddle_fusion.engine import Generation, Request
+
+
+class Place(NamedTuple):
+    input: str
+    number: int | None  # from 1; None for a file that is one image
+
+    def __str__(self) -> str:
+        return self.input if self.number is None else f"{self.input}, page {self.number}"
 
 
 @dataclass
 class _Answer:
-    page: Page
+    page: Place
     prompt_tokens: int
     tiles: int
     limit: int | None
     stream: DecodeStream
+    loops: LoopDetector
+    has_looped: bool = False
     fed: int = 0  # how many tokens the stream has had
     decoded: int = 0  # how many of those it has given as text
     has_begun: bool = False
@@ -61,17 +72,20 @@ class Answers:
         self._turn = 0
         self._start = time.perf_counter()
 
-    def expect(self, page: Page, request: Request, tiles: int) -> None:
+    def expect(self, page: Place, request: Request, tiles: int, page_text: str = "") -> None:
         """Announces the next request."""
-        answer = _Answer(page, len(request.ids), tiles, request.max_new_tokens, DecodeStream())
+        loops = LoopDetector(self._tokenizer, page_text)
+        answer = _Answer(page, len(request.ids), tiles, request.max_new_tokens, DecodeStream(), loops)
         self._waiting[self._turn + len(self._waiting)] = answer
 
-    def add(self, index: int, generation: Generation) -> None:
-        """Takes what the engine yields."""
+    def add(self, index: int, generation: Generation) -> bool:
+        """Takes what the engine yields. True if the answer is in a loop, and should be cancelled."""
         answer, seconds = self._waiting[index], time.perf_counter() - self._start
         answer.first_token_s, answer.total_s = answer.first_token_s or seconds, seconds
         answer.tokens = len(generation.tokens)
-        answer.finish, answer.error = generation.finish, generation.error
+        answer.finish, answer.error = "loop" if answer.has_looped else generation.finish, generation.error
+        if not answer.finish:
+            answer.has_looped = answer.loops.add(generation.tokens[-1]) is not None
         answer.read(self._tokenizer, generation)
         if answer.finish:
             self._console.pages_done += 1
@@ -84,6 +98,7 @@ class Answers:
                 break
             self._end(self._waiting.pop(self._turn))
             self._turn += 1
+        return answer.has_looped
 
     def _end(self, answer: _Answer) -> None:
         if not self._as_json:
@@ -92,6 +107,10 @@ class Answers:
             self._console.write(json.dumps(_record(answer)) + "\n")
         if answer.finish == "error":
             self._console.error(f"{answer.page}: {answer.error}")
+        elif answer.finish == "loop":
+            self._console.note(
+                f"warning: {answer.page}: the answer was stopped in a loop, at {answer.tokens} tokens"
+            )
         elif answer.finish == "length":
             limit = "--max-new-tokens" if answer.tokens == answer.limit else "the model's context"
             cut = f"the answer was cut at {answer.tokens} token(s), the limit of {limit}"

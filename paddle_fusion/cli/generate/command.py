@@ -6,16 +6,18 @@ import argparse
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
+from itertools import islice
 
-from paddle_fusion.cli.generate.answers import Answers
-from paddle_fusion.cli.generate.console import Console
-from paddle_fusion.cli.generate.pages import Content, Page, pages_of
+from paddle_fusion.cli.console import Console
+from paddle_fusion.cli.generate.answers import Answers, Place
 from paddle_fusion.core.threads import get_num_threads
+from paddle_fusion.documents import Page
+from paddle_fusion.documents.files import BLANK, Document, open_file
 from paddle_fusion.engine import Engine, Request
 from paddle_fusion.models import VLM, load
-from paddle_fusion.models.images import is_blank
 
 _SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "repetition_penalty")
+_SHRUNK_TO, _TOO_LONG = 2048, 4  # pixels of the longer side, and its ratio to the shorter
 
 
 def answer_all(options: argparse.Namespace) -> int:
@@ -31,27 +33,25 @@ def answer_all(options: argparse.Namespace) -> int:
             def requests() -> Iterator[Request]:
                 nonlocal upcoming
                 while upcoming:
-                    (page, (image, text)), upcoming, tiles_before = upcoming, None, console.tiles
+                    (place, page), upcoming, tiles_before = upcoming, None, console.tiles
+                    own = {"split": options.split_image, "draft": model.draft(page.text), **sampling}
                     try:
-                        request = model.request(
-                            image,
-                            prompt,
-                            split=options.split_image,
-                            on_tile=console.on_tile,
-                            draft=model.draft(text),
-                            **sampling,
-                        )
+                        request = model.request(page.image, prompt, on_tile=console.on_tile, **own)
                     except ValueError as error:
-                        _give_up(console, f"cannot answer {page}: {error}")
+                        _give_up(console, f"cannot answer {place}: {error}")
                     else:
-                        answers.expect(page, request, console.tiles - tiles_before)
-                        del image  # so that decoding holds no pixels
+                        answers.expect(place, request, console.tiles - tiles_before, page.text)
+                        del page  # so that decoding holds no pixels
                         yield request
                     upcoming = next(pages, None)
 
             console.start()
-            for index, generation in engine.stream(requests()):
-                answers.add(index, generation)
+            pending = requests()
+            # The first page goes alone, so that it does not wait for a whole batch to be encoded.
+            for first, group in enumerate((islice(pending, 1), pending)):
+                for index, generation in engine.stream(group):
+                    if answers.add(first + index, generation):
+                        engine.cancel(generation)
     return int(console.failed)
 
 
@@ -66,25 +66,32 @@ def _load(options: argparse.Namespace, console: Console) -> tuple[VLM, Engine]:
     return model, engine
 
 
-def _readable(files: Sequence[str], console: Console) -> Generator[tuple[Page, Content], None, None]:
+def _readable(files: Sequence[str], console: Console) -> Generator[tuple[Place, Page], None, None]:
     """The pages that can be read. The others are named on stderr."""
     for name in files:
         try:
-            with pages_of(name) as pages:
-                console.pages += len(pages) - 1
-                for page in list(pages):
+            with open_file(name) as file:
+                document = Document(file, legible=False)
+                console.pages += len(document) - 1
+                for number in range(1, len(document) + 1):
+                    place = Place(name, None if document.is_one_image else number)
                     try:  # nothing here keeps the pixels
-                        yield page, _noticing_blank(page, pages.pop(page)(), console)
+                        yield place, _with_its_warnings(place, document.page(number), console)
                     except ValueError as error:
-                        _give_up(console, f"cannot read {page}: {error}")
+                        _give_up(console, f"cannot read {place}: {error}")
         except ValueError as error:
             _give_up(console, f"cannot read {name}: {error}")
 
 
-def _noticing_blank(page: Page, content: Content, console: Console) -> Content:
-    if is_blank(content.image):
-        console.note(f"warning: {page}: the image is blank, so the answer is probably invented")
-    return content
+def _with_its_warnings(place: Place, page: Page, console: Console) -> Page:
+    for warning in page.warnings:
+        invented = "the image is blank, so the answer is probably invented"
+        console.note(f"warning: {place}: {invented if warning == BLANK else warning}")
+    if max(page.image.size) >= _SHRUNK_TO and max(page.image.size) > _TOO_LONG * min(page.image.size):
+        console.note(
+            f"warning: {place}: it is so long that its print may be too small; `convert` reads it in pieces"
+        )
+    return page
 
 
 def _give_up(console: Console, message: str) -> None:

@@ -4,23 +4,15 @@ from __future__ import annotations
 
 import argparse
 import math
-from collections.abc import Sequence
-from typing import NoReturn
 
 from paddle_fusion.cli import generate
+from paddle_fusion.cli.arguments import ModelParser
 from paddle_fusion.models import DEFAULT_MODEL
 from paddle_fusion.models.chat import check_prompt
 
-_DTYPES = ("float32", "bfloat16", "int8")
 
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message}\n")
-
-
-def _parser() -> _Parser:
-    parser = _Parser(prog="paddle-fusion generate", description=generate.__doc__)
+def _parser() -> ModelParser:
+    parser = ModelParser("generate", generate.__doc__, DEFAULT_MODEL)
     add = parser.add_argument
     add("files", nargs="*", metavar="FILE", help="default: a photograph of a cat")
     add(
@@ -28,21 +20,6 @@ def _parser() -> _Parser:
         metavar="TEXT",
         help="default: convert the page, or describe the image, as suits the model",
     )
-    add("--model", default=DEFAULT_MODEL, metavar="NAME_OR_FOLDER", help="default: %(default)s")
-    add(
-        "--weights",
-        type=str.lower,
-        choices=_DTYPES,
-        help="int8 is lossy (default: as --compute, or bfloat16)",
-    )
-    add(
-        "--compute",
-        type=str.lower,
-        choices=_DTYPES,
-        default="float32",
-        help="what products may round their operands to; int8 is the quickest (default: %(default)s)",
-    )
-    add("--batch-size", type=int, default=8, metavar="N", help="pages decoded at once (default: %(default)s)")
     add(
         "--split-image",
         action=argparse.BooleanOptionalAction,
@@ -51,7 +28,6 @@ def _parser() -> _Parser:
     add("--seed", type=int, metavar="N", help="the seed of every request")
     add("--json", action="store_true", help="print one line of JSON for each answer")
     add = parser.add_argument_group("decoding", "Each defaults to the model's own setting.").add_argument
-    add("--max-new-tokens", type=int, metavar="N", help="the longest answer")
     add("--temperature", type=float, metavar="T", help="0 is greedy")
     add("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens; 0 is all")
     add("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that add up to P")
@@ -59,12 +35,10 @@ def _parser() -> _Parser:
     return parser
 
 
-def parse(argv: Sequence[str]) -> argparse.Namespace:
+def parse(argv: list[str]) -> argparse.Namespace:
     parser = _parser()
-    options = parser.parse_intermixed_args(argv)
+    options = parser.parse(argv)
     for name, is_valid, expected in (
-        ("batch_size", lambda n: n >= 1, "at least 1"),
-        ("max_new_tokens", lambda n: n >= 1, "at least 1"),
         ("temperature", lambda t: 0 <= t < math.inf, "a number from 0 up"),
         ("top_k", lambda k: k >= 0, "at least 0"),
         ("top_p", lambda p: 0 < p <= 1, "a number above 0, and at most 1"),
@@ -73,10 +47,6 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     ):
         if (value := getattr(options, name)) is not None and not is_valid(value):
             parser.error(f"--{name.replace('_', '-')} is {value}; expected {expected}")
-    narrow = None if options.compute == "float32" else options.compute
-    options.weights = options.weights or narrow or "bfloat16"
-    if narrow not in (None, options.weights):
-        parser.error(f"--compute is {narrow} and --weights is {options.weights}; expected the same for both")
     try:
         check_prompt(options.prompt or "")
     except ValueError as error:

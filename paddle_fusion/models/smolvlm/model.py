@@ -24,6 +24,7 @@ class SmolVLM(VLM):
     """SmolVLM or granite-docling, on Paddle's current device. The arguments are those of `models.load`."""
 
     model_types = MODEL_TYPES
+    document_prompt = "Convert this page to docling."
 
     def __init__(
         self,
@@ -40,13 +41,16 @@ class SmolVLM(VLM):
         self.chat, self.generation_config = self.processor.chat, self.processor.generation_config
         self.image_token = self.processor.image_token
         writes_doctags = self.chat.tokenizer.token_to_id("<doctag>") is not None
-        self.default_prompt = "Convert this page to docling." if writes_doctags else "Describe this image."
+        self.default_prompt = self.document_prompt if writes_doctags else "Describe this image."
         loader.release_free_memory()  # what parsing the tokenizer left behind
         self.weights = decoder_weights(checkpoint, config["text_config"])
         self.tower = VisionTower(checkpoint, config)
 
     def preprocess(self, image: Image.Image, text: str, split: bool | None) -> ModelInputs:
         return ModelInputs(*self.processor(image, text, split))
+
+    def fitted(self, image: Image.Image) -> Image.Image:
+        return self.processor.tiler.on_nearest_grid(image)
 
     def embed(self, tile: np.ndarray) -> Tensor:
         return self.tower(self.processor.tiler.pixels(tile))

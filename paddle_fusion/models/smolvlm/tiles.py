@@ -68,6 +68,11 @@ class Tiler:
             tiles = [np.asarray(image.crop((x, y, x + side, y + side))) for x, y in corners]
         return [*tiles, np.asarray(self._resized(image, (side, side)))]
 
+    def on_nearest_grid(self, image: Image.Image) -> Image.Image:
+        """`grid` rounds up: US Letter, at 3.1 tiles across, would take 4."""
+        columns, rows = (max(1, round(length / self.side)) for length in self._scaled(image.size))
+        return self._resized(image, (columns * self.side, rows * self.side)) if self.splits else image
+
     def pixels(self, tile: np.ndarray) -> np.ndarray:
         """A tile as the tower reads it: normalised float32 [3, side, side]."""
         return (np.ascontiguousarray(tile.transpose(2, 0, 1)) * self._scale - self._mean) / self._std

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -58,9 +59,11 @@ def _infer(request: Any, tile: np.ndarray) -> np.ndarray:
 
 def tower(threads: int, model: Tower, tile: np.ndarray) -> dict[str, Callable[[], object]]:
     core, folder = ov.Core(), _converted(model, tile)
+    has_bfloat16 = "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    has_bfloat16 &= "ONEDNN_MAX_CPU_ISA" not in os.environ
     contenders: dict[str, Callable[[], object]] = {}
     for mode, (weights, precision) in MODES.items():
-        if precision == "bf16" and "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        if precision == "bf16" and not has_bfloat16:
             continue
         options = {
             "PERFORMANCE_HINT": "LATENCY",

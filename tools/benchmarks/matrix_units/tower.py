@@ -14,10 +14,11 @@ from paddle_fusion.models.folder import model_folder
 from paddle_fusion.models.smolvlm.config import read_config
 from paddle_fusion.models.smolvlm.tiles import Tiler
 from paddle_fusion.models.smolvlm.vision import VisionTower
-from tools.accuracy import models, pages
+from tools.accuracy import models
 from tools.benchmarks.matrix_units import peers
 from tools.benchmarks.matrix_units.comparison import COMPUTE_DTYPES
 from tools.benchmarks.matrix_units.race import Contender, Local, Settings, race
+from tools.benchmarks.matrix_units.strip import printed_strip
 from tools.benchmarks.matrix_units.tower_weights import Tower
 from tools.benchmarks.tables import at_least, milliseconds, print_table
 
@@ -46,7 +47,7 @@ def report(settings: Settings) -> None:
     config = read_config(folder)
     vision, merge = config["vision_config"], config["scale_factor"]
     vision["num_hidden_layers"] = settings.size(vision["num_hidden_layers"])
-    page, tiler = pages.render("two columns").image.convert("RGB"), Tiler(folder, vision["image_size"])
+    page, tiler = printed_strip(), Tiler(folder, vision["image_size"])
     tile = tiler.pixels(tiler.tiles(page, tiler.grid(page.size, split=True))[0])
     ours = {
         mode: Local(partial(VisionTower(Checkpoint(folder, mode, dtype), config), tile))

@@ -15,9 +15,12 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+import pypdfium2 as pdfium
+
+from paddle_fusion.documents.doctags import plain_text
+from paddle_fusion.documents.text_layer import f1
 from paddle_fusion.models import SmolVLM
 from paddle_fusion.native import loader
-from tools.accuracy.scoring import error_rate
 from tools.benchmarks.page import FLASH_ATTENTION, MODEL, PROMPT, document
 from tools.benchmarks.page.sizes import decoder_bytes, tower_bytes
 from tools.benchmarks.tables import at_least, at_most, print_table
@@ -112,13 +115,15 @@ def report(options: argparse.Namespace) -> None:
     with document.pdfs(options) as (pdf, *_), tempfile.TemporaryDirectory() as folder:
         image, text = document.first_page(pdf)
         image.save(png := Path(folder, "page.png"))  # llama.cpp reads no PDF
-        readers, text = contenders(options, pdf, png), " ".join(text.split())
+        (single := pdfium.PdfDocument.new()).import_pages(pdfium.PdfDocument(pdf), [0])
+        single.save(pdf := Path(folder, "page.pdf"))
+        readers = contenders(options, pdf, png)
         rounds = [{name: read() for name, read in readers.items()} for _ in range(options.rounds)]
     results = {name: _typical([readings[name] for readings in rounds]) for name in readers}
     print_table(
-        ["One page", "Whole command, s", "First token, s", "Tokens/s", "Peak MiB", "Character errors, %"],
+        ["One page", "Whole command, s", "First token, s", "Tokens/s", "Peak MiB", "Word F1"],
         [
-            [name, *(f"{x:.1f}" for x in r[:3]), f"{r.peak_mib:.0f}", f"{error_rate([text], [r.text]):.2f}"]
+            [name, *(f"{x:.1f}" for x in r[:3]), f"{r.peak_mib:.0f}", f"{f1(text, plain_text(r.text)):.3f}"]
             for name, r in results.items()
         ],
     )

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from PIL import Image
 from reportlab.lib.pagesizes import letter
 from reportlab.lib.styles import ParagraphStyle
 from reportlab.platypus import Paragraph, SimpleDocTemplate
 
-from paddle_fusion.cli.generate.pages import Content, pages_of
+from paddle_fusion import documents
 
 TEXT = Path(__file__).parents[1] / "opticks.txt"
 PARAGRAPHS, PARAGRAPH_WORDS = 5, 105
@@ -35,6 +36,6 @@ def pdfs(options: argparse.Namespace) -> Iterator[list[Path]]:
         yield options.pdf or [write(Path(folder, "opticks.pdf"))]
 
 
-def first_page(pdf: Path) -> Content:
-    with pages_of(str(pdf)) as pages:
-        return next(iter(pages.values()))()
+def first_page(pdf: Path) -> tuple[Image.Image, str]:
+    (page,) = documents.read(pdf, pages=1)
+    return page.image, page.text

@@ -44,10 +44,8 @@ def figures(model: VLM, pdf: Path, quick: bool) -> list[float]:
     request = model.request(image, PROMPT, split=not quick, max_new_tokens=4 if quick else 2000)
     drafted = replace(request, draft=model.draft(text))
     (tokens_a_step, _), speed_ups = race(model, [request, drafted, request])
-    # So hot an answer strays from the page at once.
-    astray = replace(
-        drafted, temperature=1.5, top_k=50, seed=0, stop_tokens=(), max_new_tokens=4 if quick else 200
-    )
+    # So hot an answer is random tokens.
+    astray = replace(drafted, temperature=50.0, seed=0, stop_tokens=(), max_new_tokens=4 if quick else 200)
     return [tokens_a_step, *speed_ups, *race(model, [astray, astray])[1]]
 
 

@@ -73,11 +73,11 @@ class Console:
         if bar is None:
             return
         bar.total, bar.n = self.pages, self.pages_done
-        bar.set_postfix_str(f"{self.tiles_done}/{self.tiles} tiles", refresh=False)
+        bar.set_postfix_str(f"{self.tiles_done}/{self.tiles} tiles" * bool(self.tiles), refresh=False)
         now, counts = time.monotonic(), (self.pages_done, self.tiles)
         if self._is_terminal:
             bar.refresh()
-        elif counts != self._logged[1] if last else self.tiles and now >= self._logged[0] + _LOG_INTERVAL:
+        elif counts != self._logged[1] if last else any(counts) and now >= self._logged[0] + _LOG_INTERVAL:
             print(bar, file=sys.stderr, flush=True)
             self._logged = now, counts
 

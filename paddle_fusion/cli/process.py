@@ -11,12 +11,15 @@ from collections.abc import Callable
 
 from paddle_fusion.core.threads import get_num_threads, set_num_threads
 
+_EXTRAS = {"docling_core": '"paddle_fusion[documents]"', "ray": '"paddle_fusion[ray]"'}
+
 
 def run(command: Callable[[], int]) -> int:
     """The exit status of `command`, with no traceback."""
     set_num_threads(get_num_threads())  # for Paddle's own matmul too
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack an answer's characters
+        # A file or a pipe gets UTF-8. A terminal keeps its own encoding, which may lack a character.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     gc.freeze()  # or every full collection walks Paddle's modules, which takes 0.3 s at exit alone
     logging.disable(logging.INFO)  # Paddle turns on every library's log
     try:
@@ -27,7 +30,8 @@ def run(command: Callable[[], int]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it again on exit
         return 141
     except ModuleNotFoundError as error:
-        message = f"{error}; run: pip install {str(error.name).partition('.')[0]}"
+        package = str(error.name).partition(".")[0]
+        message = f"{error}; run: pip install {_EXTRAS.get(package, package)}"
     except (OSError, TypeError, ValueError) as error:
         message = " ".join(str(error).split())
     finally:

@@ -1,0 +1,7 @@
+"""Documents in, Markdown out: `read` gives a file's pages, and `convert` reads them with a model."""
+
+from paddle_fusion.documents.conversion import Result, convert
+from paddle_fusion.documents.files import read
+from paddle_fusion.documents.page import Page
+
+__all__ = ["Page", "Result", "convert", "read"]

@@ -1,0 +1,141 @@
+"""Mends a model's DocTags, so that docling-core's parser loses nothing of them.
+
+An element is `<tag><loc_left><loc_top><loc_right><loc_bottom>text</tag>`, on a page of 500 by 500.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+GRID = 500
+BOX = r"<loc_(\d{1,4})><loc_(\d{1,4})><loc_(\d{1,4})><loc_(\d{1,4})>"
+CELL = r"<(?:[eflux]cel|ched|rhed|srow)>"
+# Stands for a "<" of the page's own, which the parser would take for a tag's. It is a noncharacter.
+LESS_THAN = "\ufdd0"
+
+_TEXTS = r"text|title|section_header_level_[1-6]|page_header|page_footer|caption|footnote|formula|code"
+_TEXTS += r"|list_item|checkbox_selected|checkbox_unselected"
+_LISTS = ("ordered_list", "unordered_list")
+_TABLES = ("otsl", "chart")
+_HOLDERS = (*_LISTS, *_TABLES, "picture")
+# The elements that each may hold, of which the first takes stray text. The page itself holds any.
+_MAY_HOLD: dict[str, tuple[str, ...]] = {"": ("text",), **dict.fromkeys(_LISTS, ("list_item",))}
+_MAY_HOLD |= dict.fromkeys((*_TABLES, "picture"), ("footnote", "caption"))
+_FULL_CELL = r"<(?:fcel|ched|rhed|srow)>"
+# The parser would skip these, or Markdown would.
+_AS_TEXT = r"paragraph|references?|handwritten_text|smiles|document_index|(?:key|value)_\d+"
+_IGNORED = (
+    r"</?(?:doctag|page_break|(?:rec|link)_\d+)>|</?(?:form|group|inline|key_value_region)>(?:<loc_\d+>)*"
+)
+_ELEMENT = re.compile(rf"<(/?)({_TEXTS}|{'|'.join(_HOLDERS)})>")
+_INNER = rf"(?:<loc_\d+>)+(?:<_[^<>]+_>)?|{CELL}|<nl>"
+# A picture's class, such as <logo>, follows its box.
+_PICTURE = r"<(?:picture|chart)>(?:<loc_\d+>)*(?:<(?!caption|footnote|nl|.cel|.hed)[a-z_]+>)?"
+_TAG = re.compile(rf"({_PICTURE}|</?(?:{_TEXTS}|{'|'.join(_HOLDERS)})>|{_INNER})")
+
+Box = tuple[int, int, int, int]
+
+
+def boxes(doctags: str) -> list[Box]:
+    return [(int(a), int(b), int(c), int(d)) for a, b, c, d in re.findall(BOX, doctags)]
+
+
+def with_boxes(doctags: str, change: Callable[[Box], Box]) -> str:
+    return re.sub(BOX, lambda x: "".join(f"<loc_{n}>" for n in change(boxes(x[0])[0])), doctags)
+
+
+def plain_text(doctags: str) -> str:
+    """A tag parts words, as cells do."""
+    return _TAG.sub(" ", re.sub(f"{_IGNORED}|</?(?:{_AS_TEXT})>", " ", doctags)).replace(LESS_THAN, "<")
+
+
+def mended(answer: str) -> str:
+    """Each element closed and given once, on its own line, with a sound box. Stray text gets an element."""
+    answer = re.sub(_IGNORED, "", answer.replace(LESS_THAN, ""))
+    answer = re.sub(rf"<(/?)(?:{_AS_TEXT})>", r"<\1text>", answer)
+    answer = re.sub(r"<(?:l|lo|loc|loc_\d*)?$", "", answer)  # cut inside a tag
+    page = _Page()
+    for index, piece in enumerate(_TAG.split(answer)):
+        if index % 2 == 0:
+            page.add_text(piece.replace("<", LESS_THAN))
+        elif not (element := _ELEMENT.match(piece)):
+            page.add_inner_tag(piece)
+        elif element[1]:
+            page.close_through(element[2])
+        else:
+            page.open(element[2], piece)
+    return with_boxes(page.finished(), _sound)
+
+
+@dataclass
+class _Element:
+    tag: str  # "" for the page itself
+    text: str  # from its opening tag on
+
+
+class _Page:
+    def __init__(self) -> None:
+        self._open = [_Element("", "")]
+        self._seen: set[str] = set()
+
+    def open(self, tag: str, text: str = "") -> None:
+        while self._open[-1].tag and tag not in _MAY_HOLD.get(self._open[-1].tag, ()):
+            self._close()
+        if tag == "list_item" and not self._open[-1].tag:
+            self.open("unordered_list")
+        self._open.append(_Element(tag, text or f"<{tag}>"))
+
+    def add_text(self, text: str) -> None:
+        holder = self._open[-1]
+        if text.strip() and holder.tag in _MAY_HOLD:
+            if holder.tag in _TABLES and not re.search(f"{_FULL_CELL}[^<]*$", holder.text):
+                text = f"<fcel>{text}"
+            elif holder.tag not in _TABLES:
+                self.open(_MAY_HOLD[holder.tag][0])
+        if text.strip() or holder.tag not in _MAY_HOLD:
+            self._open[-1].text += text
+
+    def add_inner_tag(self, tag: str) -> None:
+        """A box, or a table's cell or row."""
+        if not tag.startswith("<loc_") and self._open[-1].tag not in _TABLES:
+            return self.add_text(" ")
+        if self._open[-1].tag in ("", *_LISTS):
+            self.open(_MAY_HOLD[self._open[-1].tag][0])
+        if tag != "<nl>" or _has_open_row(self._open[-1].text):  # an empty row would hide the later ones
+            self._open[-1].text += tag
+
+    def close_through(self, tag: str) -> None:
+        while any(x.tag == tag for x in self._open):
+            self._close()
+
+    def finished(self) -> str:
+        while self._open[-1].tag:
+            self._close(is_cut=True)
+        return self._open[0].text
+
+    def _close(self, is_cut: bool = False) -> None:
+        element = self._open.pop()
+        tag, text = element.tag, element.text
+        if tag in _TABLES and _has_open_row(text):
+            text += "<nl>"
+        if tag in ("picture", "chart") and not re.match(f"<{tag}>{BOX}", text):  # the parser would drop it
+            text = text.replace(f"<{tag}>", f"<{tag}><loc_0><loc_0><loc_{GRID}><loc_{GRID}>", 1)
+        if tag == "caption" and self._open[-1].tag:  # the parser takes one caption, of one line
+            tag = "footnote" if "<caption>" in self._open[-1].text else tag
+            text = text.replace("caption", tag, 1).replace("\n", " ")
+        is_repeat = any(x.startswith(text) for x in self._seen) if is_cut else text in self._seen
+        self._seen.add(text)
+        if not (is_repeat and boxes(text)) and (plain_text(text).strip() or tag in ("picture", "chart")):
+            self._open[-1].text += f"{text}</{tag}>" + "\n" * (len(self._open) == 1)
+
+
+def _has_open_row(table: str) -> bool:
+    return bool(re.search(CELL, table.rpartition("<nl>")[2]))
+
+
+def _sound(box: Box) -> Box:
+    """On the page, with its corners in order and some area."""
+    (left, right), (top, bottom) = (sorted(min(x, GRID - 1) for x in box[axis::2]) for axis in (0, 1))
+    return left, top, max(right, left + 1), max(bottom, top + 1)

@@ -1,0 +1,137 @@
+"""Writes readings in each format, through docling-core. A page's text stays text."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+
+from docling_core.types.doc import CodeItem, ContentLayer, DoclingDocument, FormulaItem
+from docling_core.types.doc.document import DocTagsDocument
+from PIL import Image
+
+from paddle_fusion.documents.doctags import GRID, LESS_THAN
+from paddle_fusion.documents.page import Reading
+
+Rewrite = Callable[[str], str]
+
+_LAYERS = {ContentLayer.BODY, ContentLayer.FURNITURE}  # the second is headers and footers
+# What Markdown would take for markup, anywhere and at the start of a line. docling-core escapes <, > and _.
+_INLINE_MARKUP, _LINE_MARKUP = (
+    r"[\\`*]|~(?=~)|\](?=[(\[:])",
+    r"(?m)^(\s*)(#|[-+](?=\s|$)|[-=](?=[-=\s]*$)|\|)",
+)
+_NUMBERED_LINE = r"(?m)^(\s*\d+)([.)])(?=\s|$)"
+_BODY = re.compile(r"(.*?<body>\n<div class=.page.>\n)(.*)(</div>\n</body>.*)", re.DOTALL)
+
+
+class Exporter:
+    """One document's output, as the text that each page adds to it and then its end."""
+
+    def __init__(self, to: str, name: str) -> None:
+        self._to, self._name = to, name
+        self._has_begun = False
+        self._pages: list[tuple[int, Reading]] = []  # for JSON, which is one object
+
+    def add(self, number: int, reading: Reading) -> str:
+        if self._to == "json":
+            self._pages.append((number, reading))
+            return ""
+        text = self._page(reading) if reading.doctags else ""
+        if self._to == "html":
+            text = ("" if self._has_begun else self._html(Reading())[0]) + text
+        elif self._to == "doctags":
+            text = ("<page_break>\n" if self._has_begun else "<doctag>") + text
+        elif text.strip():
+            text = "\n" * self._has_begun + text + "\n"
+        else:
+            return ""
+        self._has_begun = True
+        return text
+
+    def end(self) -> str:
+        if self._to == "json":
+            return json.dumps(self._json(), ensure_ascii=False) + "\n"
+        return (
+            self._html(Reading())[2] + "\n" if self._to == "html" else "</doctag>\n" * (self._to == "doctags")
+        )
+
+    def _page(self, reading: Reading) -> str:
+        if self._to == "doctags":
+            return reading.doctags.replace(LESS_THAN, "<")
+        if self._to == "html":
+            return self._html(reading)[1]
+        if self._to == "text":
+            return self._parsed([reading]).export_to_text(included_content_layers=_LAYERS)
+        document = self._parsed([reading], _markdown_text, _markdown_cell, _safe_formula)
+        return document.export_to_markdown(
+            included_content_layers=_LAYERS, include_annotations=False, compact_tables=True
+        )
+
+    def _html(self, reading: Reading) -> tuple[str, ...]:
+        """The head, the page, and the end."""
+        html = self._parsed([reading], formula=_safe_formula).export_to_html(included_content_layers=_LAYERS)
+        parts = _BODY.fullmatch(html)
+        assert parts, "docling-core's HTML has another form"
+        return parts.groups()
+
+    def _json(self) -> dict[str, object]:
+        document = self._parsed([reading for _, reading in self._pages])
+        numbers = dict(enumerate((number for number, _ in self._pages), 1))
+        for item in (*document.texts, *document.tables, *document.pictures):
+            for place in item.prov:
+                place.page_no = numbers[place.page_no]
+        for page in document.pages.values():
+            page.page_no = numbers[page.page_no]
+        document.pages = {page.page_no: page for page in document.pages.values()}
+        return document.export_to_dict()
+
+    def _parsed(
+        self, readings: list[Reading], text: Rewrite = str, cell: Rewrite = str, formula: Rewrite = str
+    ) -> DoclingDocument:
+        """The last three rewrite what such elements hold. The document keeps no pixels."""
+        sizes = [_at_least_the_grid(*x.size) if self._to == "json" else (GRID, GRID) for x in readings]
+        blanks = {size: Image.new("1", size) for size in set(sizes)}  # the parser scales boxes by an image
+        tags = DocTagsDocument.from_doctags_and_image_pairs(
+            [x.doctags for x in readings], [blanks[x] for x in sizes]
+        )
+        document = DoclingDocument.load_from_doctags(tags, self._name)
+        for holder in (*document.pages.values(), *document.pictures):
+            holder.image = None  # type: ignore[attr-defined]
+        for item in document.texts:
+            rewrite = (
+                formula if isinstance(item, FormulaItem) else str if isinstance(item, CodeItem) else text
+            )
+            item.orig = item.text.replace(LESS_THAN, "<")
+            item.text = rewrite(item.orig)
+        tables = [table.data for table in document.tables]
+        for picture in document.pictures:
+            if picture.meta and picture.meta.tabular_chart:
+                tables.append(picture.meta.tabular_chart.chart_data)
+            if picture.meta and self._to != "json":  # its class would be printed like the page's own words
+                picture.meta.classification = None
+        for own in (own for table in tables for own in table.table_cells):
+            own.text = cell(own.text.replace(LESS_THAN, "<"))
+        return document
+
+
+def _at_least_the_grid(width: int, height: int) -> tuple[int, int]:
+    return max(width, GRID), max(height, GRID)
+
+
+def _markdown_text(text: str) -> str:
+    text = re.sub(_LINE_MARKUP, r"\1\\\2", re.sub(_INLINE_MARKUP, r"\\\g<0>", text))
+    return re.sub(_NUMBERED_LINE, r"\1\\\2", text)
+
+
+def _markdown_cell(text: str) -> str:
+    """In a table docling-core escapes only the bars."""
+    return re.sub(rf"{_INLINE_MARKUP}|[<&_]", r"\\\g<0>", text)
+
+
+def _safe_formula(latex: str) -> str:
+    """The same LaTeX, with nothing that would end it, or be HTML or a link where it is not rendered."""
+    latex = re.sub(
+        r"\\(href|url|style|class)\b", r"\\mathrm", re.sub(r"(?<!\\)\$", r"\\$", " ".join(latex.split()))
+    )
+    return latex.replace("<", r"\lt ").replace(">", r"\gt ").replace("](", "] (")

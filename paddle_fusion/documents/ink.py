@@ -1,0 +1,65 @@
+"""Where an image has marks: to find blank pages, and the gaps between lines."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+import numpy as np
+from PIL import Image, ImageChops, ImageFilter
+
+_LONG_ASPECT = 2  # a page that is longer than this may be read in pieces
+_PIECE = 2048  # pixels: what a model shrinks a page to
+_CELL = 16  # pixels; the paper's colour is the median of 5 x 5 cells
+# Levels of contrast. Print that shows through a sheet stays under the first, and dust under the second.
+_FAINT, _DARK = 40, 90
+
+
+def contrast(image: Image.Image) -> np.ndarray:
+    """How far each pixel is from the paper round it, in the channel that differs most. [height, width]"""
+    paper = (
+        image.reduce(_CELL).filter(ImageFilter.MedianFilter(5)).resize(image.size, Image.Resampling.BILINEAR)
+    )
+    red, green, blue = ImageChops.difference(image, paper).split()
+    return np.asarray(ImageChops.lighter(ImageChops.lighter(red, green), blue))
+
+
+def ink_of(image: Image.Image) -> np.ndarray:
+    return contrast(image) > _FAINT
+
+
+def is_blank(image: Image.Image) -> bool:
+    """Whether it shows only paper. On a scan, that includes grain, specks and print from its back."""
+    if all(high - low <= 4 for low, high in image.getextrema()):  # type: ignore[misc]
+        return True
+    if min(image.size) < 10 * _CELL:  # too small to tell paper from marks
+        return False
+    image = image.reduce(max(1, min(image.size) // _PIECE))
+    most_common = max(image.reduce(2).convert("L").histogram())
+    if most_common > 0.9 * image.width * image.height / 4:  # it has no grain, so every mark is meant
+        return False
+    top, left = image.height // 40, image.width // 40
+    levels = contrast(image.filter(ImageFilter.BoxBlur(1)))[top:-top, left:-left]
+    return (levels > _DARK).mean() < 1e-5 and (levels > _FAINT).mean() < 1e-4
+
+
+def is_long(size: tuple[float, float]) -> bool:
+    return max(size) > _LONG_ASPECT * min(size)
+
+
+def piece_count(size: tuple[int, int]) -> int:
+    """More than 1 if the page would lose a third of its resolution, or more, by being read whole."""
+    length = max(_PIECE, 4 * min(size) // 3)
+    return -(-max(size) // length) if is_long(size) and max(size) > 1.5 * length else 1
+
+
+def pieces(image: Image.Image, count: int) -> list[tuple[int, int, int, int]]:
+    """Boxes that cut the page into about equal parts, between its lines. A wide strip is cut into columns."""
+    is_strip = image.width > _LONG_ASPECT * image.height
+    ink = ink_of(image).sum(0 if is_strip else 1)
+    busy, reach, cuts = np.convolve(ink, np.ones(min(9, len(ink))), "same"), len(ink) // (8 * count), [0]
+    for index in range(1, count):
+        near = np.arange(-reach, reach + 1)
+        near = index * len(ink) // count + near[np.argsort(abs(near), kind="stable")]
+        cuts.append(int(near[busy[near].argmin()]))
+    spans = [(a, b) for a, b in pairwise([*cuts, len(ink)]) if a < b]
+    return [(a, 0, b, image.height) if is_strip else (0, a, image.width, b) for a, b in spans]

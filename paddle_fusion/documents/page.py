@@ -1,0 +1,30 @@
+"""A page of a document, and what a model made of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from PIL import Image
+
+
+@dataclass
+class Page:
+    """`image` is RGB, as a viewer shows it. `text` is a PDF's text layer, or ""."""
+
+    number: int  # from 1
+    image: Image.Image
+    text: str = ""
+    warnings: list[str] = field(default_factory=list)
+    is_blank: bool = False
+    flaw: str | None = None  # the warning that says what the image lacks, if it is known to lack something
+    turn: int | None = (
+        None  # degrees anticlockwise that set the text layer upright; None if it has too little
+    )
+
+
+@dataclass
+class Reading:
+    doctags: str = ""  # the page's elements, each closed
+    size: tuple[int, int] = (1, 1)  # of the upright image
+    warnings: list[str] = field(default_factory=list)
+    error: str | None = None  # why it is incomplete
