@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import groupby
@@ -167,8 +167,11 @@ class _Job:
                 yield slot
 
     def _keep(self, slot: _Slot, key: object, reading: Reading) -> None:
-        if self.output is not None or not self.password:  # a locked file's text goes only where it was sent
+        if self.output is not None:
             self._journal.save(key, reading)
+        elif not self.password:  # a locked file's text goes only where it was sent
+            with suppress(OSError):  # a job that writes no file needs no home to write in
+                self._journal.save(key, reading)
         slot.reading = reading
 
     def _results(self, slots: Iterator[_Slot]) -> Iterator[Result]:

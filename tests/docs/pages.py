@@ -38,7 +38,7 @@ def needs(code):
     """The markers for what a sample or a command needs besides the package."""
     patterns = {
         "integration": r"\bpaddle(ocr|x|formers)\b",
-        "model": r"HuggingFaceTB/|ibm-granite/|^paddle-fusion generate|tools\.(accuracy|smolvlm)",
+        "model": r"HuggingFaceTB/|ibm-granite/|^paddle-fusion (generate|convert)|tools\.(accuracy|smolvlm)",
         "tools": r"\btools[./](?!simulated_device)|\btorch\b",
     }
     return [getattr(pytest.mark, name) for name, pattern in patterns.items() if re.search(pattern, code)]

@@ -62,6 +62,12 @@ def generating(command, shell, folder):
         assert re.search(r"\bcat\b", answer, re.IGNORECASE)
 
 
+def converting(command, shell, folder):
+    text = shell(command, PADDLE_FUSION_NUM_THREADS="").stdout
+    text = (folder / "converted/sample.html").read_text("utf-8") if "--output" in command else text
+    assert TITLE in text and PARAGRAPH in text and "86,300" in text and "<loc_" not in text
+
+
 def with_a_simulated_npu(command, shell, folder):
     if not ONLY_CPU_EXISTS:
         pytest.skip("a simulated device must be the only accelerator")
@@ -117,6 +123,7 @@ def too_long_for_ci(command, shell, folder):
 # The first pattern that matches the whole command decides.
 RULES = {
     r"paddle-fusion generate.*": generating,
+    r"paddle-fusion convert.*": converting,
     r"PADDLE_FUSION_DEVICE=npu .*": with_a_simulated_npu,
     rf".*{PROGRAM} bench( --json)?": adding("--operator rms_norm"),
     rf"PADDLE_FUSION_CUDA=1 {PROGRAM} check": adding("--operator rms_norm"),  # with no card, a plain `check`
@@ -130,7 +137,7 @@ RULES = {
     r"python -m tools.benchmarks.(record )?operators": adding("--quick --threads 1 --only rmsnorm"),
     r"python -m tools.benchmarks.generation": racing_pytorch,
     r"python -m tools.benchmarks.[\w. -]+": adding("--quick"),
-    r"python -m tools.accuracy": adding("--only perplexity --compute float32"),
+    r"python -m tools.accuracy": adding("--only pages --compute float32"),
     r"python -m tools.known_code": recording,
     r"python -m tools.rotary_families": as_typed,
     r"python -m (tools.\w+_reference|tests.native.signatures)": writing,

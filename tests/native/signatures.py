@@ -16,7 +16,17 @@ from paddle.base.proto import framework_pb2
 import paddle_fusion  # noqa: F401  (registers the ops)
 
 ROOT = Path(__file__).parents[2]
-PUBLIC_MODULES = ["", ".distributed", ".engine", ".fusion_ops", ".integrations", ".models", ".nn", ".rotary"]
+PUBLIC_MODULES = [
+    "",
+    ".distributed",
+    ".documents",
+    ".engine",
+    ".fusion_ops",
+    ".integrations",
+    ".models",
+    ".nn",
+    ".rotary",
+]
 
 
 def custom_ops():

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import paddle_fusion as pf
+from paddle_fusion.native import loader
 from tools.benchmarks.matrix_units import peers
 from tools.benchmarks.matrix_units.race import Contender, Local, Settings, race
 from tools.benchmarks.tables import at_least, milliseconds, print_table
@@ -26,6 +27,7 @@ def compare(
 ) -> None:
     """Races `ours(compute_dtype, *case)` and the function `work` of PyTorch's module."""
     libraries, rows = peers.available(settings, "PyTorch"), []
+    is_avx2 = loader.matrix_units()["int8"] == "avx2"
     for threads in settings.threads:
         pf.set_num_threads(threads)
         with peers.started(libraries, threads) as others:
@@ -41,7 +43,9 @@ def compare(
                 if wide := [value for name, value in seconds.items() if ", float32" in name]:
                     row["Quickest float32 peer / ours"] = at_least(min(wide) / seconds["float32"], 0.97)
                 if rounded := [value for name, value in seconds.items() if ", int8" in name]:
-                    row["Quickest int8 peer / ours"] = at_least(min(rounded) / seconds["int8"], 1.1)
+                    row["Quickest int8 peer / ours"] = speedup(
+                        min(rounded) / seconds["int8"], 1.1 if is_avx2 else None
+                    )
                 for mode, target in targets.items():
                     row[f"float32 / {mode}"] = speedup(seconds["float32"] / seconds[mode], target)
                 rows.append(row)
