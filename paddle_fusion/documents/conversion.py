@@ -92,7 +92,7 @@ class _Job:
     def run(self, on_start: Callable[[int], object] | None) -> Iterator[Result]:
         import paddle_fusion.documents.export  # noqa: F401 (now, if a package is missing)
 
-        self._journal = Journal(self.paths, self.output)
+        self._journal = Journal(self.paths, self.output, (self.to, self.ranges))
         with ExitStack() as self._stack:
             inputs = find_inputs(self.paths, self.ranges, self.password, self._stack)
             if self.output is not None:

@@ -30,10 +30,6 @@ BLANK = "it is blank"
 _CHUNK = 2**20
 
 
-class NotADocument(ValueError):
-    pass
-
-
 class _Pages(Protocol):
     def __len__(self) -> int: ...
 
@@ -69,7 +65,7 @@ class Document:
                 self._pages: _Pages = ImageFile(file, start, MAX_PAGES)
             except UnidentifiedImageError as error:
                 if b"%PDF-" not in start:
-                    raise NotADocument("it is no PDF, and no image in a format that Pillow reads") from error
+                    raise ValueError("it is no PDF, and no image in a format that Pillow reads") from error
                 from paddle_fusion.documents.pdf import PdfFile
 
                 self._pages = PdfFile(file, password, legible)
@@ -83,7 +79,7 @@ class Document:
     def page(self, number: int) -> Page:
         with _reading():
             page = self._pages.page(number)
-        if ink.is_blank(page.image):
+        if ink.is_uniform(page.image) if page.text.strip() else ink.is_blank(page.image):
             page.is_blank = True
             page.warnings.append(BLANK)
         return page
@@ -149,7 +145,7 @@ def _reading() -> Iterator[None]:
         warnings.filterwarnings("ignore", module="PIL")  # about metadata, and sizes that are refused anyway
         try:
             yield
-        except (ModuleNotFoundError, NotADocument):
+        except ModuleNotFoundError:
             raise
         except Image.DecompressionBombError as error:
             raise ValueError(f"the image is too large; expected {SIZE_LIMITS}") from error

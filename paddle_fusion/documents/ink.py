@@ -10,8 +10,9 @@ from PIL import Image, ImageChops, ImageFilter
 _LONG_ASPECT = 2  # a page that is longer than this may be read in pieces
 _PIECE = 2048  # pixels: what a model shrinks a page to
 _CELL = 16  # pixels; the paper's colour is the median of 5 x 5 cells
-# Levels of contrast. Print that shows through a sheet stays under the first, and dust under the second.
-_FAINT, _DARK = 40, 90
+# Levels of contrast. Print that shows through a sheet stays under the first, and dust under the last.
+_SHOW_THROUGH, _FAINT, _DARK = 28, 40, 90
+_SPECK = 9  # pixels, in a square of 15 a side; the smallest letter has more
 
 
 def contrast(image: Image.Image) -> np.ndarray:
@@ -27,19 +28,28 @@ def ink_of(image: Image.Image) -> np.ndarray:
     return contrast(image) > _FAINT
 
 
+def is_uniform(image: Image.Image) -> bool:
+    return all(high - low <= 4 for low, high in image.getextrema())  # type: ignore[misc]
+
+
 def is_blank(image: Image.Image) -> bool:
     """Whether it shows only paper. On a scan, that includes grain, specks and print from its back."""
-    if all(high - low <= 4 for low, high in image.getextrema()):  # type: ignore[misc]
+    if is_uniform(image):
         return True
     if min(image.size) < 10 * _CELL:  # too small to tell paper from marks
         return False
     image = image.reduce(max(1, min(image.size) // _PIECE))
-    most_common = max(image.reduce(2).convert("L").histogram())
-    if most_common > 0.9 * image.width * image.height / 4:  # it has no grain, so every mark is meant
-        return False
+    counts = image.reduce(2).convert("L").histogram()
+    if (paper := max(counts) / sum(counts)) > 0.9:  # it has no grain, so even a faint mark is meant
+        return paper > 0.999 and _has_only_specks(image)
     top, left = image.height // 40, image.width // 40
     levels = contrast(image.filter(ImageFilter.BoxBlur(1)))[top:-top, left:-left]
-    return (levels > _DARK).mean() < 1e-5 and (levels > _FAINT).mean() < 1e-4
+    return (levels > _DARK).mean() < 1e-5 and (levels > _SHOW_THROUGH).mean() < 1e-4
+
+
+def _has_only_specks(image: Image.Image) -> bool:
+    marks = Image.fromarray(contrast(image) > 4).convert("L")
+    return np.asarray(marks.filter(ImageFilter.BoxBlur(7))).max() <= 255 * _SPECK / 15**2
 
 
 def is_long(size: tuple[float, float]) -> bool:

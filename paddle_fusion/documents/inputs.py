@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -11,22 +12,14 @@ from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
-from paddle_fusion.documents.files import STDIN, Document, NotADocument, open_file, selected
+from paddle_fusion.documents.files import STDIN, Document, open_file, selected
 
-# In a folder, a file with such a name is reported if it cannot be read. Others are then passed over.
-_SUFFIXES = (
-    ".pdf",
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".tif",
-    ".tiff",
-    ".bmp",
-    ".gif",
-    ".webp",
-    ".heic",
-    ".heif",
-    ".avif",
+# In a folder, a file is taken by its name or its start. Many a text starts like some rare image format.
+_NAME = re.compile(
+    r".*\.(pdf|png|jpe?g|jp2|tiff?|bmp|gif|webp|hei[cf]|avif|p[bgpn]m)", re.IGNORECASE | re.DOTALL
+)
+_START = re.compile(
+    rb"%PDF-|\x89PNG|\xff\xd8\xff|II[*+]\0|MM\0[*+]|GIF8[79]a|RIFF.{4}WEBP|.{4}ftyp(hei|avif|mif1)", re.DOTALL
 )
 
 
@@ -63,12 +56,6 @@ def find_inputs(
                     with found.open() as file:
                         found.pages = len(selected(ranges, len(Document(file, password))))
             except ValueError as error:
-                if (
-                    is_folder
-                    and isinstance(error, NotADocument)
-                    and not found.name.lower().endswith(_SUFFIXES)
-                ):
-                    continue
                 found.error = str(error)
             seen.add(key)
             inputs.append(found)
@@ -84,9 +71,18 @@ def _in_folder(folder: str) -> Iterator[Input]:
     for parent, folders, files in os.walk(folder, onerror=errors.append):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for path in (os.path.join(parent, name) for name in sorted(files) if not name.startswith(".")):
-            if os.path.isfile(path) or not os.path.exists(path):  # a pipe might never end
+            is_pipe = os.path.exists(path) and not os.path.isfile(path)  # which might never end
+            if not is_pipe and (_NAME.fullmatch(path) or _starts_as_a_document(path)):
                 yield Input(path, os.path.relpath(path, folder))
     yield from (Input(error.filename, "", error=error.strerror) for error in errors)
+
+
+def _starts_as_a_document(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            return bool(_START.match(file.read(16)))
+    except OSError:
+        return True  # so that it is reported
 
 
 def assign_outputs(inputs: list[Input], folder: Path, suffix: str) -> None:

@@ -36,8 +36,8 @@ def written_whole(path: Path, scratch: Path) -> Iterator[TextIO]:
 class Journal:
     """It lies beside the output files or, with none, in the user's cache. Only its owner may read it."""
 
-    def __init__(self, paths: Sequence[str], output: Path | None) -> None:
-        name = f".paddle-fusion-{_hashed(sorted(map(os.path.abspath, paths)))}"
+    def __init__(self, paths: Sequence[str], output: Path | None, options: object) -> None:
+        name = f".paddle-fusion-{_hashed((sorted(map(os.path.abspath, paths)), options))}"  # each job its own
         self.folder = (output or user_cache_path("paddle_fusion") / "convert") / name
 
     def load(self, key: object) -> Reading | None:

@@ -74,11 +74,12 @@ class LoopDetector:
     def _is_on_the_page(self, start: int) -> bool:
         answer = self._tokenizer.decode(self._tokens, skip_special_tokens=False)
         run = self._tokenizer.decode(self._tokens[max(start, len(self._tokens) - _MAX_PERIOD) :], False)
+        repeated, said = (text_layer.words(doctags.plain_text(text)) for text in (run, answer))
         if answer.rfind("<otsl>") > answer.rfind("</otsl>") and re.search(CELL, run):
-            return _fits_its_box(answer.rpartition("<otsl>")[2])
+            overused = sum(0 < 4 * self._page_words[word] < said[word] for word in repeated)
+            return 2 * overused <= len(repeated) and _fits_its_box(answer.rpartition("<otsl>")[2])
         if boxes := doctags.boxes(run)[-12:]:
             return len(set(boxes)) == len(boxes) and _lie_apart(boxes)
-        repeated, said = (text_layer.words(doctags.plain_text(text)) for text in (run, answer))
         return 2 * sum(max(said[word], 1) <= self._page_words[word] for word in repeated) > len(repeated)
 
 

@@ -8,11 +8,14 @@ from PIL import Image
 from paddle_fusion.documents.ink import ink_of
 
 _STRIP = 128  # pixels. A line that is 3 degrees askew still keeps clear of the next over this length.
+_LEAST_SIDE = 8  # pixels; a thinner image holds no line of print
 _SHORT_SIDE = 1536  # a larger image is shrunk to about this
 
 
 def likely_turns(image: Image.Image) -> list[int]:
     """Degrees anticlockwise that may set it upright, the likeliest first."""
+    if min(image.size) < _LEAST_SIDE:
+        return [0]
     ink = ink_of(image.reduce(max(1, round(min(image.size) / _SHORT_SIDE))))
     profiles = {turn: _profiles(np.rot90(ink, turn // 90)) for turn in (0, 90)}
     along, across = (_banding(profiles[turn]) for turn in (0, 90))

@@ -17,9 +17,8 @@ class Page:
     warnings: list[str] = field(default_factory=list)
     is_blank: bool = False
     flaw: str | None = None  # the warning that says what the image lacks, if it is known to lack something
-    turn: int | None = (
-        None  # degrees anticlockwise that set the text layer upright; None if it has too little
-    )
+    # Degrees anticlockwise that set the text layer upright. None for a scan: no layer, or only a stamp.
+    turn: int | None = None
 
 
 @dataclass

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from typing import BinaryIO
 
 import numpy as np
@@ -20,6 +20,7 @@ EDGE = 2048  # the longer side of a rendered page, in pixels: what the models sc
 _LEGIBLE_SCALE = 2.5  # pixels to a point, about as on a US Letter page
 _MAX_CHARACTERS = 100_000  # of a text layer; a model writes far fewer
 _ENOUGH_CHARACTERS = 20  # to tell which way up a page is
+_STAMP_CHARACTERS = 400  # a shorter layer on a scan may be only a library's stamp
 _LAST_LATIN = 0x24F  # PDFium has fonts of its own up to here
 
 
@@ -36,20 +37,22 @@ class PdfFile:
 
     def page(self, number: int) -> Page:
         # PDFium keeps whatever it has parsed until the document closes, so each page opens it anew.
-        with closing(self._open()) as document:
+        with ExitStack() as stack:
+            document = stack.enter_context(closing(self._open()))
             document.init_forms()  # or filled fields are not drawn
             page = document[number - 1]
-            if (
-                not document.formenv
-                and raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY) == raw.FLATTEN_SUCCESS
-            ):
-                page = document[number - 1]  # a field that has lost its form is now part of the page
+            if not document.formenv and _has_field(page):  # it has lost its form, so make it part of the page
+                copy = stack.enter_context(closing(pdfium.PdfDocument.new()))
+                copy.import_pages(document, [number - 1])  # with what it inherits, which flattening ignores
+                raw.FPDFPage_Flatten(copy[0], raw.FLAT_NORMALDISPLAY)
+                page = copy[0]
             bitmap = page.render(scale=_scale(page.get_size(), self._legible))
             layer = page.get_textpage()
             count = min(layer.count_chars(), _MAX_CHARACTERS)
             text = re.sub("[\x02\ufffe]", "", layer.get_text_range(0, count)) if count > 0 else ""  # hyphens
             found = Page(number, as_viewed(bitmap.to_pil()).copy(), text.replace("\r\n", "\n"))
-            found.turn = _turn(layer, count, page.get_rotation())
+            if not (count < _STAMP_CHARACTERS and _is_mostly_images(page)):
+                found.turn = _turn(layer, count, page.get_rotation())
             if missing := _undrawn(layer, count, bitmap.get_posconv(page), found):
                 found.flaw = (
                     f"its text {missing[:20]!r} is not drawn: the font is neither embedded nor installed"
@@ -61,6 +64,9 @@ class PdfFile:
         try:
             return pdfium.PdfDocument(self._file, self._password)
         except pdfium.PdfiumError as error:
+            if self._password:  # it may be meant for the job's other files
+                with suppress(pdfium.PdfiumError):
+                    return pdfium.PdfDocument(self._file)
             # For a PDF of no pages, the code is that of some earlier error.
             reader, _callback = internal.get_bufreader(self._file)
             if opened := raw.FPDF_LoadCustomDocument(reader, (self._password or "").encode() + b"\0"):
@@ -70,6 +76,22 @@ class PdfFile:
                 cause = "the password is wrong" if self._password else "needs a password"
                 raise ValueError(f"it is locked, and {cause}") from error
             raise
+
+
+def _has_field(page: pdfium.PdfPage) -> bool:
+    for index in range(raw.FPDFPage_GetAnnotCount(page)):
+        annotation = raw.FPDFPage_GetAnnot(page, index)
+        kind = raw.FPDFAnnot_GetSubtype(annotation)
+        raw.FPDFPage_CloseAnnot(annotation)
+        if kind == raw.FPDF_ANNOT_WIDGET:
+            return True
+    return False
+
+
+def _is_mostly_images(page: pdfium.PdfPage) -> bool:
+    boxes = (image.get_bounds() for image in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]))
+    area = sum((right - left) * (top - bottom) for left, bottom, right, top in boxes)
+    return 2 * area > math.prod(page.get_size())
 
 
 def _scale(size: tuple[float, float], legible: bool) -> float:

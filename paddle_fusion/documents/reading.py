@@ -25,6 +25,7 @@ T = TypeVar("T")
 # print, and shorter answers.
 _ONCE, _SAMPLING, _HALVES = range(3)
 _RETRY: dict[str, Any] = {"temperature": 0.5, "top_k": 20, "seed": 0, "repetition_penalty": 1.05}
+_NEARLY = 0.8  # of the best score
 _FAILURES = {"loop": "the model fell into a loop", "length": "the answer was cut at its limit"}
 
 
@@ -45,10 +46,17 @@ class _Attempt(NamedTuple):
     doctags: str
     failure: str | None
 
-    def merit(self, layer: str) -> tuple[bool, float]:
+    def score(self, layer: str) -> float:
         """With no text layer, nonsense is known by its few different words."""
         text = doctags.plain_text(self.doctags)
-        return not self.failure, text_layer.f1(layer, text) if layer.strip() else len(text_layer.words(text))
+        return text_layer.f1(layer, text) if layer.strip() else len(text_layer.words(text))
+
+
+def _best(attempts: list[_Attempt], layer: str) -> int:
+    """Its index. One that came to its end is preferred, unless it has much less than another."""
+    scores = [attempt.score(layer) for attempt in attempts]
+    close = [i for i, score in enumerate(scores) if score >= _NEARLY * max(scores)]
+    return max(close, key=lambda i: (not attempts[i].failure, scores[i]))
 
 
 class PageReader:
@@ -60,15 +68,15 @@ class PageReader:
             self._options["max_new_tokens"] = max_new_tokens
 
     def read(self, page: Page) -> Steps[Reading]:
-        image, text, warnings = page.image, page.text, [x for x in page.warnings if x != page.flaw]
-        reading = Reading("", image.size, warnings, page.flaw)
+        image, text = page.image, "" if page.turn is None else page.text
+        reading = Reading("", image.size, [x for x in page.warnings if x != page.flaw], page.flaw)
         if page.is_blank:
             return reading
         turn, found = (page.turn, None) if page.turn is not None else (yield from self._turn_of_scan(image))
         image = image.rotate(turn, expand=True) if turn else image
         found = found or (yield from self._in_pieces(image, text, ink.piece_count(image.size), _HALVES))
         reading.doctags, reading.size = found.doctags, image.size
-        reading.warnings += text_layer.differences(text, found.doctags)
+        reading.warnings += text_layer.differences(page.text, found.doctags)
         if found.failure:
             reading.error = f"it is incomplete: {found.failure}"
         return reading
@@ -84,7 +92,7 @@ class PageReader:
             attempts[turn] = yield from self._in_pieces(turned, "", ink.piece_count(turned.size), _ONCE)
             if list(attempts) == [0] and not attempts[0].failure:
                 break
-        best = max(attempts, key=lambda turn: attempts[turn].merit(""))
+        best = list(attempts)[_best(list(attempts.values()), "")]
         return (next(iter(attempts)), None) if attempts[best].failure else (best, attempts[best])
 
     def _in_pieces(self, image: Image.Image, text: str, count: int, effort: int) -> Steps[_Attempt]:
@@ -106,7 +114,7 @@ class PageReader:
         lacks_text = is_whole and text_layer.missing_share(text, attempts[-1].doctags)
         if effort >= _HALVES and (attempts[-1].failure or lacks_text):
             attempts.append((yield from self._in_pieces(image, text, 2, _SAMPLING)))
-        return max(attempts, key=lambda attempt: attempt.merit(text))
+        return attempts[_best(attempts, text)]
 
     def _attempt(self, request: Request, text: str) -> Steps[_Attempt]:
         answer = yield Question(request, text)

@@ -223,3 +223,24 @@ def test_memory_does_not_grow_with_pages_or_files(model, tmp_path, monkeypatch, 
         if LINE in result.text
     ]
     assert len(resident) == 1000 and max(resident) - max(resident[:100]) < 8 * 2**20
+
+
+def test_other_files_in_a_folder_are_passed_over(convert, model, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    content = text_pdf(folder / "no_suffix").read_bytes()
+    others = {
+        "cars.txt": b"BMW sales" * 9,
+        "todo": b"P1 bugs",
+        "d.h5": b"\x89HDF\r\n\x1a\n",
+        "a.tar": bytes(512) + content,
+    }
+    for name, start in others.items():
+        (folder / name).write_bytes(start)
+    assert convert(folder, "--model", model)[:2] == (0, f"{LINE}\n")
+
+
+def test_two_jobs_share_an_output_folder(model, tmp_path):
+    path, out = text_pdf(tmp_path / "a.pdf", [LINE] * 2), tmp_path / "out"
+    first, second = (documents.convert(path, to=to, output=out, model=model) for to in ("text", "html"))
+    results = [next(first), *second, *first]
+    assert not any(x.error for x in results) and set(files_in(out)) == {"a.txt", "a.html"}

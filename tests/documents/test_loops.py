@@ -66,3 +66,9 @@ def test_real_repetition_is_let_through(name, digits):
 
 def test_the_text_layer_vouches_for_as_much_as_it_holds():
     assert 300 < tokens_until_stopped("<text>" + " no" * 999, 3, "No " * 300) < 320
+
+
+def test_a_table_is_held_to_the_text_layer_too():
+    table = TABLE + "<fcel>Widget<fcel>yes<nl>" * 120
+    assert tokens_until_stopped(table, 3, "Widget yes " * 120) is None
+    assert tokens_until_stopped(table, 3, "Widget yes") <= 200

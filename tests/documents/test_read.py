@@ -218,7 +218,8 @@ def test_field_119_a_colour_profile_is_applied(path, mode):
 
 
 @pytest.mark.parametrize(
-    ("text", "level", "blank"), [("", 0, True), ("7", 40, False), (LINE, 40, False), (LINE, 160, False)]
+    ("text", "level", "blank"),
+    [("", 0, True), ("7", 40, False), (LINE, 40, False), (LINE, 160, False), (LINE, 178, False)],
 )
 def test_field_120_an_empty_sheet_has_grain_and_print_from_its_back(path, text, level, blank):
     sheet = Image.new("L", (1000, 1400), 228)
@@ -229,6 +230,15 @@ def test_field_120_an_empty_sheet_has_grain_and_print_from_its_back(path, text, 
     Image.fromarray((np.asarray(sheet) + grain).clip(0, 255).astype("uint8")).save(path, "JPEG")
     (page,) = documents.read(path)
     assert page.is_blank == blank == (page.warnings == ["it is blank"])
+
+
+@pytest.mark.parametrize(("text", "level"), [("", 0), ("1", 0), ("1", 220)])
+def test_field_120_specks_on_a_clean_scan_are_no_print(text, level):
+    sheet = Image.new("RGB", (1000, 1400), "white")
+    for corner in (100, 400, 700):
+        ImageDraw.Draw(sheet).rectangle((corner, corner, corner + 1, corner + 1), "black")
+    ImageDraw.Draw(sheet).text((500, 1300), text, (level,) * 3, font_size=12)
+    assert is_blank(sheet) == (not text)
 
 
 def test_field_121_a_piped_pdf(path, monkeypatch):

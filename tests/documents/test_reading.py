@@ -35,13 +35,13 @@ def read(model, script, text="", size=(300, 400), turn=0):
 
 
 def test_a_loop_is_tried_again_by_drawing(model):
-    reading, words, (first, second) = read(model, [("a b c", "loop"), ("whole", "stop")])
+    reading, words, (first, second) = read(model, [("a", "loop"), ("whole", "stop")])
     assert (words, reading.error) == ("whole", None)
     assert first.temperature == 0 < second.temperature and second.embeddings is first.embeddings
 
 
 def test_a_cut_page_is_read_in_halves(model):
-    reading, words, _ = read(model, [("a b c", "length"), ("top", "stop"), ("bottom", "stop")])
+    reading, words, _ = read(model, [("a b", "length"), ("top", "stop"), ("bottom", "stop")])
     (_, _, _, middle), (_, top, _, bottom) = boxes(reading.doctags)
     assert (words, reading.error) == ("top bottom", None) and 200 < middle <= top < 300 and bottom == 499
 
@@ -50,6 +50,22 @@ def test_a_page_that_still_fails_keeps_its_fullest_reading(model):
     script = [("a", "loop"), ("a b c d", "loop"), ("a", "stop"), ("b", "loop"), ("b", "length")]
     reading, words, _ = read(model, script)
     assert words == "a b c d" and "loop" in reading.error
+
+
+def test_a_retry_that_gives_up_early_does_not_hide_the_failure(model):
+    reading, words, _ = read(model, [("a b c d", "loop"), ("", "stop")])
+    assert words == "a b c d" and "loop" in reading.error
+
+
+def test_junk_from_a_wrong_turn_does_not_beat_a_cut_reading(model, monkeypatch):
+    monkeypatch.setattr("paddle_fusion.documents.reading.likely_turns", lambda image: [0, 180])
+    script = [("a b c", "length"), ("x", "stop"), ("a b c", "length"), ("a b", "stop"), ("c d", "stop")]
+    assert read(model, script, "A stamp x", turn=None)[1] == "a b c d"
+
+
+@pytest.mark.parametrize("size", [(1, 40), (40, 1)])
+def test_a_strip_of_one_pixel_is_not_turned(size):
+    assert likely_turns(noise(*size)) == [0]
 
 
 @pytest.mark.parametrize(("halves", "kept"), [("x ", "some"), ("word ", "word")])
@@ -66,7 +82,7 @@ def test_much_missing_text_is_looked_for_in_halves(model, halves, kept):
         ([0, 180], [("a", "stop")], "a", (300, 400)),
         ([0, 180], [("x", "loop"), ("a", "stop")], "a", (300, 400)),
         ([180, 0], [("x x x", "stop"), ("a b", "stop")], "a b", (300, 400)),
-        ([90, 270, 0], [("a b", "stop"), ("x y z", "loop"), ("a", "stop")], "a b", (400, 300)),
+        ([90, 270, 0], [("a b", "stop"), ("x y", "loop"), ("a", "stop")], "a b", (400, 300)),
     ],
 )
 def test_the_reading_settles_which_way_up_a_scan_is(model, monkeypatch, turns, script, words, size):
