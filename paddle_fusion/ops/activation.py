@@ -11,6 +11,7 @@ import paddle.nn.functional as F
 from paddle import Tensor
 
 from paddle_fusion.core import checks
+from paddle_fusion.core.autograd import record
 from paddle_fusion.core.dispatch import Operator
 from paddle_fusion.core.precision import connected_zeros, narrow, widen
 from paddle_fusion.core.tensors import (
@@ -120,13 +121,13 @@ class _Erf(paddle.autograd.PyLayer):
         return paddle.erf(x)
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> Tensor:
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor]:
         (x,) = ctx.saved_tensor()
-        return incoming * paddle.exp(-x * x) * (2 / math.sqrt(math.pi))
+        return (incoming * paddle.exp(-x * x) * (2 / math.sqrt(math.pi)),)
 
 
 def _erf(x: Tensor) -> Tensor:
-    return _Erf.apply(x) if paddle.in_dynamic_mode() and needs_gradient(x) else paddle.erf(x)
+    return record(_Erf, x) if paddle.in_dynamic_mode() and needs_gradient(x) else paddle.erf(x)
 
 
 # `F.silu` has a NaN gradient below -85, and `F.gelu` no second-order one.

@@ -280,12 +280,12 @@ class FusedAttention(Form):
         indices = None if indices is None else indices.shape[3] if indices.ndim == 4 else 1
         if _is_object(past := get("past_key_value")):
             past = self.rule.takes(past)
-        elif past is not None:
-            past = tuple(
+        elif past is not None:  # code may tell a subclass, such as a named tuple, from a plain pair
+            past = type(past) in (tuple, list) and tuple(
                 [isinstance(x, TENSOR_TYPES) and (x.shape[0], x.dtype) == (batch, call.x.dtype) for x in past]
             )
         past = past, self.rule.holds_tokens(layer, call) and (length > 1,)
-        tables = rotary.kind_of(get(self.positions), length)
+        tables = rotary.kind_of(get(self.positions), batch, length, call.x.dtype)
         flags = get("cu_seqlens") is None, bool(get("use_cache")), bool(get("output_attentions"))
         return len(shape), tables, mask, indices, past, flags
 
@@ -296,10 +296,23 @@ class FusedAttention(Form):
             return False
         if _is_object(past := call.get("past_key_value")) and not self.rule.takes(past):
             return False
+        if self._trains_unevenly(layer, call):
+            return False
         if self.packed and call.x.ndim == 3 and call.x.shape[0] != 1:
             return False
         # What a query that sees no key gets depends on how the layer adds its two masks up.
         return not (self.causal and sees_nothing(call.get("attention_mask"), call.x.shape[-2]))
+
+    def _trains_unevenly(self, layer: Layer, call: Call) -> bool:
+        """Whether only some of q, k and v need a gradient. Computed together, all of them would."""
+        if not paddle.is_grad_enabled() or not call.x.stop_gradient:
+            return False
+        q, k, v = (needs_gradient(*layer._sub_layers[name].parameters()) for name in (self.inputs * 3)[:3])
+        norms = (needs_gradient(*layer._sub_layers[name].parameters()) for name in self.norm_names)
+        tables = call.get(self.positions)
+        tables = tables if isinstance(tables, list | tuple) else [tables]
+        trains_tables = needs_gradient(*[x for x in tables if isinstance(x, TENSOR_TYPES)])
+        return not (q and k and v) and (q or k or v or trains_tables or any(norms))
 
     def run(self, layer: Layer, call: Call) -> Any:
         gives_weights = "tensor" in call.convention.results and _weights_unused.get() is not layer
@@ -352,6 +365,8 @@ class FusedAttention(Form):
                     q, k = HeadNorms(*self.head_norms(layer).values()).applied_to(q, k)
             else:
                 q, k, v = rope_qkv(qkv, cos, sin, num_kv_heads=self.kv_heads, **split)
+            if needs_gradient(k, v):  # `paddle.grad` cannot stop at an output of a node that has several
+                k, v = k.clone(), v.clone()
             pair = rule.extend(layer, call, relayout(k, "bshd", layout), relayout(v, "bshd", layout))
             k, v = (relayout(y, layout, "bshd") for y in pair)
             k, v = _like(q, k), _like(q, v)

@@ -14,7 +14,7 @@ from paddle.nn import Layer
 
 from paddle_fusion.core.portable import either, flatten, masked_fill
 from paddle_fusion.core.precision import widen
-from paddle_fusion.core.tensors import to_device_of, values_are_cheap
+from paddle_fusion.core.tensors import needs_gradient, to_device_of, values_are_cheap
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.verify.operations import HIDDEN
@@ -37,7 +37,10 @@ class AttentionMask:
 def attend(q: Tensor, k: Tensor, v: Tensor, visible: AttentionMask, **options: Any) -> Tensor:
     """[B, S, H, D] -> [B, S, H * D]"""
     if visible.offsets is None:
-        return flatten(attention(q, k, v, visible.mask, causal=visible.causal, **options), 2)
+        mask = visible.mask
+        if mask is not None and needs_gradient(q, k, v):  # the caller may write to its own before backward
+            mask = mask.clone()
+        return flatten(attention(q, k, v, mask, causal=visible.causal, **options), 2)
     rows = (flatten(x, 0, 1) for x in (q, k, v))
     out = attention_varlen(*rows, visible.offsets, causal=visible.causal, **options)
     return out.reshape([*q.shape[:2], q.shape[2] * q.shape[3]])

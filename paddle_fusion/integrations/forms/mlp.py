@@ -9,6 +9,7 @@ from itertools import permutations
 import paddle
 from paddle import Tensor, nn
 
+from paddle_fusion.core.tensors import needs_gradient
 from paddle_fusion.integrations.forms.form import Call, Declined, Expected, Form, Signature
 from paddle_fusion.integrations.forms.linears import are_accounted_for, present, shape_of
 from paddle_fusion.integrations.plan import Plan
@@ -51,6 +52,10 @@ class FusedActivation(Form):
 
     def probes(self, layer: nn.Layer, signature: Signature) -> Iterable[Probe]:
         return [replace(probe, any_width=True) for probe in super().probes(layer, signature)]
+
+    def accepts(self, layer: nn.Layer, call: Call) -> bool:
+        """Paddle's ReLU keeps its output for backward, which leaves the caller free to write to its input."""
+        return not (self.description == "relu" and needs_gradient(call.x))
 
     def run(self, layer: nn.Layer, call: Call) -> Tensor:
         return bias_act(call.x, None, self.description)

@@ -1,0 +1,143 @@
+"""Less common uses of autograd give the stock result or a clear error."""
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+from paddle import nn
+
+import paddle_fusion as pf
+
+WIDTH, HEADS, SIZE = 32, 2, 16
+
+
+class Attention(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.head_dim = SIZE
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
+
+    def forward(self, x, attention_mask=None, position_embeddings=None, past_key_value=None):
+        q, k, v = (
+            f(x).reshape([*x.shape[:2], HEADS, SIZE]).transpose([0, 2, 1, 3])
+            for f in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        if position_embeddings is not None:
+            cos, sin = (table.unsqueeze(1) for table in position_embeddings)
+            q, k = (y * cos + paddle.concat([-y[..., 8:], y[..., :8]], -1) * sin for y in (q, k))
+        if past_key_value is not None:
+            k, v = paddle.concat([past_key_value[0], k], 2), paddle.concat([past_key_value[1], v], 2)
+        scores = paddle.matmul(q, k, transpose_y=True) * SIZE**-0.5
+        weights = F.softmax(scores if attention_mask is None else scores + attention_mask)
+        return self.o_proj(paddle.matmul(weights, v).transpose([0, 2, 1, 3]).flatten(2)), (k, v)
+
+
+class Rectified(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.first, self.act = nn.Linear(WIDTH, WIDTH), nn.ReLU()
+
+    def forward(self, x):
+        hidden = self.first(x)
+        y = self.act(hidden)
+        hidden[:, 0] = 0
+        return y + hidden
+
+
+def trained(*shape):
+    x = paddle.randn(shape)
+    x.stop_gradient = False
+    return x
+
+
+def assert_as_stock(make, run):
+    """`run(layer, x, tables)` gives a list of tensors."""
+    results = []
+    for is_patched in (False, True):
+        paddle.seed(0)
+        layer, x, tables = make(), paddle.randn([2, 6, WIDTH]), paddle.randn([2, 2, 6, SIZE]).unbind()
+        if is_patched:
+            report = pf.patch(layer, verbose=False)
+            assert make is not Attention or not report.left
+        results.append(run(layer, x, tuple(tables)))
+    for expected, found in zip(*results, strict=True):
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), rtol=1e-3, atol=1e-3)
+
+
+def erf_gelu(x):
+    with pf.use_backend("paddle"):
+        return pf.bias_act(x, None, "gelu")
+
+
+def chunked_loss(x):
+    with pf.use_backend("paddle"):
+        return pf.linear_cross_entropy(x, trained(16, 8), paddle.zeros(x.shape[:-1], "int64"))
+
+
+OPERATORS = {
+    "one input": pf.rms_norm,
+    "two inputs": lambda x: pf.rms_norm(x, trained(16)),
+    "second output": lambda x: pf.attention(x, x * 2, x, return_lse=True)[1],
+    "empty": lambda x: pf.swiglu(x[:0]),
+    "erf": erf_gelu,
+    "chunked": chunked_loss,
+}
+
+
+@pytest.mark.parametrize("retain", [False, True])
+@pytest.mark.parametrize("name", OPERATORS)
+def test_a_second_backward_is_an_error(name, retain):
+    loss = OPERATORS[name](trained(1, 4, 2, 16)).sum()
+    loss.backward(retain_graph=retain)
+    with pytest.raises((OSError, RuntimeError, SystemError), match="already passed" if retain else None):
+        loss.backward()
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_grad_retains_the_graph(name):
+    x = trained(1, 4, 2, 16)
+    loss = OPERATORS[name](x).sum()
+    first, second = (paddle.grad(loss, x, retain_graph=True)[0] for _ in range(2))
+    loss.backward()
+    assert paddle.allclose(first, second) and paddle.allclose(first, x.grad)
+
+
+def test_frozen_keys_and_values_carry_no_graph():
+    def run(layer, x, tables):
+        for parameter in (*layer.k_proj.parameters(), *layer.v_proj.parameters()):
+            parameter.stop_gradient = True
+        past = None
+        for _ in range(2):
+            y, past = layer(x, None, tables, past)
+            assert past[0].stop_gradient and past[1].stop_gradient
+            y.square().sum().backward()
+        return [layer.q_proj.weight.grad]
+
+    assert_as_stock(Attention, run)
+
+
+def test_gradient_of_the_returned_cache():
+    def run(layer, x, tables):
+        y, pair = layer(x, None, tables)
+        return paddle.grad(y.square().sum(), list(pair))
+
+    assert_as_stock(Attention, run)
+
+
+def test_mask_written_before_backward():
+    def run(layer, x, tables):
+        mask = paddle.zeros([2, 1, 6, 6])
+        y, _ = layer(x, mask, tables)
+        mask[..., 5] = -1e9
+        y.square().sum().backward()
+        return [layer.q_proj.weight.grad]
+
+    assert_as_stock(Attention, run)
+
+
+def test_input_of_relu_written_before_backward():
+    def run(layer, x, tables):
+        layer(x).square().sum().backward()
+        return [layer.first.weight.grad]
+
+    assert_as_stock(Rectified, run)
