@@ -6,7 +6,14 @@ import json
 import re
 from collections.abc import Callable
 
-from docling_core.types.doc import CodeItem, ContentLayer, DoclingDocument, FormulaItem
+from docling_core.types.doc import (
+    CodeItem,
+    ContentLayer,
+    DocItemLabel,
+    DoclingDocument,
+    FormulaItem,
+    ListItem,
+)
 from docling_core.types.doc.document import DocTagsDocument
 from PIL import Image
 
@@ -16,12 +23,11 @@ from paddle_fusion.documents.page import Reading
 Rewrite = Callable[[str], str]
 
 _LAYERS = {ContentLayer.BODY, ContentLayer.FURNITURE}  # the second is headers and footers
-# What Markdown would take for markup, anywhere and at the start of a line. docling-core escapes <, > and _.
-_INLINE_MARKUP, _LINE_MARKUP = (
-    r"[\\`*]|~(?=~)|\](?=[(\[:])",
-    r"(?m)^(\s*)(#|[-+](?=\s|$)|[-=](?=[-=\s]*$)|\|)",
-)
-_NUMBERED_LINE = r"(?m)^(\s*\d+)([.)])(?=\s|$)"
+_CHECKBOXES = {DocItemLabel.CHECKBOX_SELECTED: "☑ ", DocItemLabel.CHECKBOX_UNSELECTED: "☐ "}
+# What Markdown would take for markup, anywhere and at the start of a line. docling-core escapes <, > and &.
+_INLINE_MARKUP = r"[\\`*_~$]|\](?=[(\[:])|(?<!\S)#(?=#*$)"
+_LINE_MARKUP = r"(?m)^(#|[-+](?=\s|$)|[-=:](?=[-=:| \t]*$)|\|)"
+_NUMBERED_LINE = r"(?m)^(\d+)([.)])(?=\s|$)"
 _BODY = re.compile(r"(.*?<body>\n<div class=.page.>\n)(.*)(</div>\n</body>.*)", re.DOTALL)
 
 
@@ -63,26 +69,30 @@ class Exporter:
             return self._html(reading)[1]
         if self._to == "text":
             return self._parsed([reading]).export_to_text(included_content_layers=_LAYERS)
-        document = self._parsed([reading], _markdown_text, _markdown_cell, _safe_formula)
+        document = self._parsed([reading], _markdown_text, _markdown_cell, _markdown_formula)
         return document.export_to_markdown(
             included_content_layers=_LAYERS, include_annotations=False, compact_tables=True
         )
 
     def _html(self, reading: Reading) -> tuple[str, ...]:
         """The head, the page, and the end."""
-        html = self._parsed([reading], formula=_safe_formula).export_to_html(included_content_layers=_LAYERS)
-        parts = _BODY.fullmatch(html)
+        document = self._parsed([reading], formula=_safe_formula)
+        for item in document.texts:
+            item.text = _CHECKBOXES.get(item.label, "") + item.text
+        parts = _BODY.fullmatch(document.export_to_html(included_content_layers=_LAYERS))
         assert parts, "docling-core's HTML has another form"
         return parts.groups()
 
     def _json(self) -> dict[str, object]:
         document = self._parsed([reading for _, reading in self._pages])
-        numbers = dict(enumerate((number for number, _ in self._pages), 1))
         for item in (*document.texts, *document.tables, *document.pictures):
             for place in item.prov:
-                place.page_no = numbers[place.page_no]
-        for page in document.pages.values():
-            page.page_no = numbers[page.page_no]
+                place.page_no, reading = self._pages[place.page_no - 1]
+                width, height = reading.size
+                place.bbox = place.bbox.resize_by_scale(width / GRID, height / GRID)
+        for page, (number, reading) in zip(document.pages.values(), self._pages, strict=True):
+            page.page_no = number
+            page.size.width, page.size.height = reading.size
         document.pages = {page.page_no: page for page in document.pages.values()}
         return document.export_to_dict()
 
@@ -90,20 +100,22 @@ class Exporter:
         self, readings: list[Reading], text: Rewrite = str, cell: Rewrite = str, formula: Rewrite = str
     ) -> DoclingDocument:
         """The last three rewrite what such elements hold. The document keeps no pixels."""
-        sizes = [_at_least_the_grid(*x.size) if self._to == "json" else (GRID, GRID) for x in readings]
-        blanks = {size: Image.new("1", size) for size in set(sizes)}  # the parser scales boxes by an image
+        blank = Image.new("1", (GRID, GRID))  # the parser scales boxes by an image
         tags = DocTagsDocument.from_doctags_and_image_pairs(
-            [x.doctags for x in readings], [blanks[x] for x in sizes]
+            [x.doctags for x in readings], [blank] * len(readings)
         )
         document = DoclingDocument.load_from_doctags(tags, self._name)
         for holder in (*document.pages.values(), *document.pictures):
             holder.image = None  # type: ignore[attr-defined]
         for item in document.texts:
+            item.orig = item.text = item.text.replace(LESS_THAN, "<")
+        for group in document.groups:
+            _number([child.resolve(document) for child in group.children])
+        for item in document.texts:
             rewrite = (
                 formula if isinstance(item, FormulaItem) else str if isinstance(item, CodeItem) else text
             )
-            item.orig = item.text.replace(LESS_THAN, "<")
-            item.text = rewrite(item.orig)
+            item.text = rewrite(item.text)
         tables = [table.data for table in document.tables]
         for picture in document.pictures:
             if picture.meta and picture.meta.tabular_chart:
@@ -115,23 +127,34 @@ class Exporter:
         return document
 
 
-def _at_least_the_grid(width: int, height: int) -> tuple[int, int]:
-    return max(width, GRID), max(height, GRID)
+def _number(items: list[ListItem]) -> None:
+    """An ordered list's item is marked with its own number, or else with the next."""
+    number = 0
+    for item in (x for x in items if x.enumerated):
+        own = re.match(r"([0-9]{1,9})[.)]\s+", item.text)
+        number = int(own[1]) if own else number + 1
+        item.marker, item.text = f"{number}.", item.text[own.end() if own else 0 :]
+        for place in item.prov:
+            place.charspan = (0, len(item.text))
 
 
 def _markdown_text(text: str) -> str:
-    text = re.sub(_LINE_MARKUP, r"\1\\\2", re.sub(_INLINE_MARKUP, r"\\\g<0>", text))
+    text = "\n".join(line.strip() for line in text.splitlines())  # an indented line would be code
+    text = re.sub(_LINE_MARKUP, r"\\\1", re.sub(_INLINE_MARKUP, r"\\\g<0>", text))
     return re.sub(_NUMBERED_LINE, r"\1\\\2", text)
 
 
 def _markdown_cell(text: str) -> str:
     """In a table docling-core escapes only the bars."""
-    return re.sub(rf"{_INLINE_MARKUP}|[<&_]", r"\\\g<0>", text)
+    return re.sub(rf"{_INLINE_MARKUP}|[<&]", r"\\\g<0>", text)
 
 
 def _safe_formula(latex: str) -> str:
-    """The same LaTeX, with nothing that would end it, or be HTML or a link where it is not rendered."""
-    latex = re.sub(
-        r"\\(href|url|style|class)\b", r"\\mathrm", re.sub(r"(?<!\\)\$", r"\\$", " ".join(latex.split()))
-    )
-    return latex.replace("<", r"\lt ").replace(">", r"\gt ").replace("](", "] (")
+    """The same LaTeX on one line, with no link or style. In HTML docling-core escapes the rest."""
+    latex = re.sub(r"\\(href|url|style|class)\b", r"\\mathrm", " ".join(latex.split()))
+    return re.sub(r"(\\.)|\$", lambda x: x[1] or r"\$", latex)
+
+
+def _markdown_formula(latex: str) -> str:
+    """Spaces keep it from being HTML or a link where it is not rendered, and from running into its end."""
+    return re.sub(r"<(?! )|\](?=\()|[\\$]$", r"\g<0> ", _safe_formula(latex))

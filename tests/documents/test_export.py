@@ -1,11 +1,13 @@
 """From a model's answer to each format: nothing is lost, and a page's text stays text."""
 
 import json
+import re
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 from markdown_it import MarkdownIt
+from PIL import Image
 
 pytest.importorskip("docling_core", reason="needs the extra `documents`")
 
@@ -27,6 +29,11 @@ HOSTILE = [
     "[1]: //example.invalid",
     "---",
     "```",
+    r"$5 or 6$ $$x$$ ~a~ C:\_a\_ b",
+    "Invoice #",
+    "##",
+    "Use the <form> and <code> elements, <picture>, <reference> or </title>.",
+    "<title>Hi</title> <text>a</text> <code>b</code> <caption>c</caption> <ordered_list> d",
 ]
 PLACES = {
     "text": "<text>{box}{}</text>",
@@ -78,6 +85,7 @@ def test_a_formula_holds_no_markup(to):
         r"\href{javascript:alert(1)}{x}",
         r'\color{" onclick="x}{y}',
         "$$\n\n<img src=x>",
+        r"\text{<img src=x>} \<img src=x> \\$$ \text{</math><script>}",
     ):
         shown = Shown(to, f"<formula>{BOX}{latex}</formula>")
         assert not {"script", "img", "a"} & set(shown.tags) and not {"href", "onclick"} & shown.attributes
@@ -145,6 +153,81 @@ def test_no_jumble_of_tags_fails_or_loses_a_word():
         for to in ("markdown", "html"):
             output = exported(to, answer)
             assert [i for i in range(14) if f"w{i}w" in answer and f"w{i}w" not in output] == [], answer
+
+
+@pytest.mark.parametrize(
+    ("cells", "rows"),
+    [
+        ("<fcel>a<fcel>b<nl><fcel>c<ucel><nl><fcel>d", ["a|b", "c|b", "d|"]),
+        ("<ched><ched>Q1<nl><fcel>a<fcel><nl>", ["|Q1", "a|"]),
+        ("<rhed> <fcel><lcel><nl><srow><fcel>a<fcel>", ["||", "|a|"]),
+        (f"<fcel>{OTHER}a<fcel>{OTHER}<nl>", ["a|"]),
+    ],
+)
+def test_short_rows_and_cells_with_no_text_are_empty_cells(cells, rows):
+    head, _, *body = exported("markdown", f"<otsl>{BOX}{cells}").replace(" ", "").split()
+    assert [head, *body] == [f"|{row}|" for row in rows]
+
+
+def test_no_jumble_of_cells_fails_or_loses_a_word():
+    parts = [f"<{x}>" for x in ("fcel", "ecel", "lcel", "ucel", "ucel", "xcel", "ched", "rhed", "srow")]
+    parts += ["<nl>"] * 4 + [BOX, " ", f"<caption>{BOX}c</caption>", f"<footnote>{BOX}f</footnote>"]
+    random = np.random.default_rng(0)
+    for index in range(300):
+        answer = ("<otsl>", "<chart>")[index % 5 == 0] + BOX
+        answer += "".join(f"w{i}w" if random.random() < 0.25 else random.choice(parts) for i in range(20))
+        output = exported(("markdown", "html", "text", "json")[index % 4], answer)
+        assert set(re.findall(r"w\d+w", answer)) <= set(re.findall(r"w\d+w", output)), answer
+        assert not re.search(r"(cel|hed|srow|nl)(>|&gt;)", output), answer
+
+
+@pytest.mark.parametrize("box", [BOX, ""])
+def test_code_may_hold_what_looks_like_doctags(box):
+    code = "<head><title>Hi</title></head>\n<form><code>x</code></form>"
+    answer = f"<form>{BOX}<code>{box}<_HTML_>{code}</code></form><text>{BOX}End</text>"
+    assert exported("markdown", answer) == f"```\n{code}\n```\n\nEnd\n"
+
+
+def test_a_list_or_a_wrapper_ends_an_open_text():
+    answer = f"<form><text>{BOX}a</form><unordered_list>\n<list_item>{BOX}b"
+    assert exported("markdown", answer) == "a\n\n- b\n"
+
+
+def test_markdown_has_no_formula_or_code_that_the_page_lacks():
+    assert exported("markdown", f"<text>{BOX}$5 or 6$ ~a~") == "\\$5 or 6\\$ \\~a\\~\n"
+    shown = Shown("markdown", f"<text>{BOX}a\n\n    b_c & d\n\n\t# e")
+    assert (shown.tags, shown.text) == (["p"] * 3, "a\nb_c & d\n# e\n")
+
+
+def test_a_formula_keeps_its_end_and_its_signs():
+    assert exported("markdown", f"<formula>{BOX}x \\</formula>") == "$$x \\ $$\n"
+    assert exported("markdown", rf"<formula>{BOX}x \\$$</formula>") == r"$$x \\\$\$ $$" + "\n"
+    answer = rf"<formula>{BOX}\text{{if a<b}}</formula>"
+    assert "if\xa0a<b" in Shown("html", answer).text
+    assert exported("markdown", answer) == "$$\\text{if a< b}$$\n"
+
+
+def test_html_shows_whether_a_box_is_ticked():
+    answer = f"<checkbox_selected>{BOX}yes</checkbox_selected><checkbox_unselected>{BOX}no"
+    assert Shown("html", answer).text.split() == ["☑", "yes", "☐", "no"]
+
+
+def test_an_ordered_list_keeps_its_numbers():
+    items = "".join(f"<list_item>{BOX}{x}</list_item>" for x in ("7. Seven", "8) Eight", "1.5 kg"))
+    answer = f"<ordered_list>{items}</ordered_list>"
+    assert exported("markdown", answer) == exported("text", answer) == "7. Seven\n8. Eight\n9. 1.5 kg\n"
+    assert "'7. ';\">Seven</li>" in exported("html", answer)
+
+
+def test_json_needs_no_image_of_a_page_s_size(monkeypatch):
+    made, new = [], Image.new
+    monkeypatch.setattr(Image, "new", lambda mode, size: made.append(size) or new(mode, size))
+    exporter, sizes = Exporter("json", "name"), [(2500, 3500), (2501, 3500), (250, 100)]
+    for number, size in enumerate(sizes, 1):
+        exporter.add(number, Reading(mended(f"<text>{BOX}a"), size))
+    document = DoclingDocument.model_validate_json(exporter.end())
+    assert made == [(500, 500)] and [page.size.as_tuple() for page in document.pages.values()] == sizes
+    assert document.texts[2].prov[0].bbox.as_tuple() == (5, 4, 15, 8)
 
 
 def test_several_pages_make_one_document():
