@@ -15,6 +15,7 @@ from paddle_fusion.integrations.forms.form import Call, Form
 from paddle_fusion.integrations.overrides import installed
 from paddle_fusion.integrations.verify.case import Verified
 from paddle_fusion.integrations.verify.verifier import Verifier, isolated
+from paddle_fusion.nn.model_linears import is_complex
 
 _LOCK = threading.RLock()
 
@@ -49,7 +50,7 @@ class FusedForward:
         if verified is None:
             return None, None
         call = verified.signature.bind(args, kwargs, verified.proof.is_known)
-        if call is None or not isinstance(call.x, TENSOR_TYPES):
+        if call is None or not isinstance(call.x, TENSOR_TYPES) or is_complex(call.x):
             return None, None
         case = verified.case_for(layer, call, call.x.dtype, layer.training)
         if case is None:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+import paddle
 from paddle import Tensor
 from paddle.nn import Layer, Linear, functional
 
 from paddle_fusion.core import checks
-from paddle_fusion.core.tensors import untraced
+from paddle_fusion.core.tensors import TENSOR_TYPES, untraced
 from paddle_fusion.native import loader
 from paddle_fusion.nn.frozen import FrozenWeight
 from paddle_fusion.nn.norm import is_customised, join_norm
@@ -24,6 +25,11 @@ def _is_paddles_linear() -> bool:
     return [Linear.forward, functional.linear] == _STOCK
 
 
+def is_complex(x: Tensor) -> bool:
+    """Paddle's layers take such an input, and our operators do not."""
+    return isinstance(x, TENSOR_TYPES) and x.dtype in (paddle.complex64, paddle.complex128)
+
+
 @untraced
 def _broadcasts(linear: Linear) -> bool:
     weight, bias = weight_of(linear), bias_of(linear)
@@ -36,7 +42,7 @@ class PackedLinear(PackedLayer, Linear):
     merged_with = None  # the group that `merge_qkv` has put it in
 
     def forward(self, input: Tensor) -> Tensor:
-        if not _is_paddles_linear() or _broadcasts(self):
+        if not _is_paddles_linear() or _broadcasts(self) or is_complex(input):
             return super().forward(input)
         y = None if self.merged_with is None else self.merged_with.output(self, input)
         return ops.linear(input, operands_of(self)) if y is None else y

@@ -74,6 +74,18 @@ def test_rows_that_end_early_are_padded(family, trunc_input):
     assert_same(run(patched(model), inputs, **options, trunc_input=trunc_input), expected)
 
 
+@pytest.mark.parametrize("family", [tiny.qwen2, tiny.formers_llama])
+def test_a_loop_that_is_called_directly_keeps_its_gradient(family):
+    def gradient(model):
+        processors = import_module(type(model).greedy_search.__module__).LogitsProcessorList()
+        ids = paddle.to_tensor([[11, 12, 13]])
+        inputs = {"attention_mask": paddle.ones_like(ids), "use_cache": True}
+        _, scores = model.greedy_search(ids, processors, 6, 0, 2, **inputs)
+        return paddle.grad(scores.sum(), model.lm_head.weight)[0].numpy()
+
+    tiny.assert_close(gradient(patched(build(family))), gradient(build(family)))
+
+
 def test_a_batch_of_paddleocr_vl_is_each_row_alone():
     model, inputs = build(tiny.ocr_vl), prompts(tiny.ocr_vl, (*BATCH, ((2, 4),), ((4, 4),)))
     tiny.never_stop(model)

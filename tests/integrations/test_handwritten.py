@@ -2,8 +2,8 @@
 
 import copy
 import threading
-from collections import OrderedDict
-from functools import partial
+from collections import OrderedDict, namedtuple
+from functools import partial, wraps
 
 import numpy as np
 import paddle
@@ -453,6 +453,112 @@ def weights_are_initialised_after_patching():
         return Mlp(), run
 
 
+class Turning(Attention):
+    def forward(self, x, position_embeddings):
+        q, k, v = self.heads(x)
+        k = turned(k, *position_embeddings)
+        return self.attend(turned(q, *position_embeddings), k, v), (k, v)
+
+
+class Cached(nn.Layer):
+    def __init__(self, dim):
+        super().__init__()
+        self.build(dim)
+
+    def build(self, dim, length=16):
+        self.cos_cached, self.sin_cached = (x[0] for x in Rotary(dim)(None, paddle.arange(length)[None]))
+
+    def forward(self, x, position_ids):
+        return F.embedding(position_ids, self.cos_cached), F.embedding(position_ids, self.sin_cached)
+
+
+@case
+def a_past_is_of_a_class_that_is_not_extended():
+    static = nn.MultiHeadAttention.StaticCache
+
+    class Crossing(Attention):
+        def forward(self, x, cache=None):
+            q, k, v = self.heads(x)
+            if isinstance(cache, static):
+                k, v = cache.k, cache.v
+            elif cache is not None:
+                k, v = paddle.concat([cache[0], k], 2), paddle.concat([cache[1], v], 2)
+            return self.attend(q, k, v), (k, v)
+
+    past = static(*(normal(2, HEADS, 4, HEAD_DIM, seed=seed) for seed in (1, 2)))
+    return Crossing(), lambda model: model(rows(), past)[0]
+
+
+@case
+def the_tables_are_a_named_tuple():
+    class ByName(Turning):
+        def forward(self, x, position_embeddings):
+            if hasattr(position_embeddings, "cos"):
+                position_embeddings = position_embeddings.cos, position_embeddings.sin
+            return super().forward(x, position_embeddings)
+
+    tables = namedtuple("Tables", "sin cos")(*Rotary()(None, positions())[::-1])
+    return ByName(), lambda model: model(rows(), tables)[0]
+
+
+@case
+def layers_of_one_class_cache_tables_of_different_widths():
+    layers = nn.LayerList([PartlyTurned(Cached(dim)) for dim in (HEAD_DIM, HEAD_DIM // 2)])
+    return layers, lambda model: paddle.stack([layer(rows(), positions()) for layer in model])
+
+
+@case
+def cached_tables_become_narrower():
+    def run(model):
+        model(rows(), positions())
+        model.rotary_emb.build(HEAD_DIM // 2)
+        return model(rows(), positions())
+
+    return PartlyTurned(Cached(HEAD_DIM)), run
+
+
+@case
+def a_decorator_of_the_rotary_layer_reads_its_input():
+    def interpolating(forward):
+        @wraps(forward)
+        def wrapper(self, x, position_ids):
+            return forward(self, x, position_ids // 2 if x.shape[2] > 32 else position_ids)
+
+        return wrapper
+
+    class Decorated(Rotary):
+        forward = interpolating(Rotary.forward)
+
+    layers = nn.LayerList([PartlyTurned(Decorated()), Mlp()])
+    return layers, lambda model: model[0](rows(), positions())
+
+
+@case
+def the_tables_have_a_larger_batch_than_the_input():
+    return Turning(), lambda model: model(rows()[:1], Rotary()(None, positions()))[1][0]
+
+
+@case
+def the_sines_broadcast_and_the_cosines_do_not():
+    cos, sin = Rotary()(None, positions())
+    return Turning(), lambda model: model(rows(), (cos, sin[:1]))[0]
+
+
+@case
+def an_activation_is_given_complex_values():
+    return Mlp(nn.Silu()), lambda model: paddle.as_real(model.act(rows().astype("complex64")))
+
+
+@case
+def a_linear_is_given_complex_values():
+    def run(model):
+        weight = model.fc1.weight.astype("complex64")
+        model.fc1.weight, model.fc1.bias = type(model.fc1.weight).from_tensor(weight), None
+        return paddle.as_real(model.fc1(rows().astype("complex64")))
+
+    return Mlp(), run
+
+
 @pytest.mark.parametrize("build", CASES)
 def test_patching_changes_no_answer(build):
     def answer(patch):
@@ -466,6 +572,51 @@ def test_patching_changes_no_answer(build):
             return run(model).numpy()
 
     assert_close(answer(patch=True), answer(patch=False))
+
+
+def test_float64_tables_promote_the_keys():
+    layer, tables = Turning(), [x.astype("float64") for x in Rotary()(None, positions())]
+    assert "" in pf.patch(layer, verbose=False).replaced
+    with paddle.no_grad():
+        assert layer(rows(), tables)[1][0].dtype == paddle.float64
+
+
+def test_tables_may_grow_under_paddles_decorator():
+    class NoGradient(Cached):
+        forward = paddle.no_grad()(Cached.forward)
+
+    layer = PartlyTurned(NoGradient(HEAD_DIM))
+    assert pf.patch(layer, verbose=False)
+    for length in (16, 32):
+        layer.rotary_emb.build(HEAD_DIM, length)
+        with pf.record_backends() as served:
+            layer(rows(), positions())
+        assert any("attention" in name for name, _ in served)
+
+
+@pytest.mark.parametrize("casts", [True, False])
+def test_attention_computes_its_weights_only_for_a_block_that_uses_them(casts):
+    class Weighing(Attention):
+        def forward(self, x):
+            q, k, v = self.heads(x)
+            weights = F.softmax(paddle.matmul(q, k, transpose_y=True) * self.head_dim**-0.5, -1)
+            return self.o_proj((weights @ v).transpose([0, 2, 1, 3]).flatten(2)), weights
+
+    class Casting(Block):
+        def forward(self, x, output_attentions=False):
+            attended, weights = self.attn(self.norm1(x))
+            weights = weights.astype("float32") if casts else weights
+            x = x + attended
+            x = x + self.mlp(self.norm2(x))
+            return (x, weights) if output_attentions else x
+
+    block = Casting()
+    block.attn = Weighing()
+    expected = block(rows()).numpy()
+    assert "" in pf.patch(block, verbose=False).replaced
+    with pf.record_backends() as served:
+        assert_close(block(rows()).numpy(), expected)
+    assert any("attention" in name for name, _ in served) != casts
 
 
 @pytest.mark.parametrize("weight_dtype", [None, "float32"])

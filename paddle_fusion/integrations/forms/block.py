@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import permutations
 from typing import Any, NamedTuple
@@ -94,6 +94,8 @@ class FusedBlock(Form):
         )
 
     def stepping_aside(self, layer: Layer, call: Call) -> AbstractContextManager[object]:
+        if call.convention.uses_weights:
+            return nullcontext()
         return weights_unused(layer._sub_layers[self.attention_name])
 
     def run(self, layer: Layer, call: Call) -> Any:

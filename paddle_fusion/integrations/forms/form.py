@@ -47,6 +47,7 @@ class Convention(NamedTuple):
     results: tuple[str | None, ...] = ()
     cache_extras: tuple[str, ...] | None = None  # the keys of the dict that it gives a cache's `update`
     pair_is_list: bool = False
+    uses_weights: bool = False  # a block needs its attention's weights, though it does not return them
 
 
 class Expected(NamedTuple):

@@ -49,15 +49,21 @@ def head_dim_of(layer: Layer) -> int:
     return int(size)  # type: ignore[call-overload]
 
 
-def kind_of(source: Any, length: int) -> Hashable:
-    """Whether it is a pair, its rank and its width, if it has an entry for each of `length` tokens."""
-    x = source[0] if isinstance(source, tuple | list) and len(source) == 2 else source
+def kind_of(source: Any, batch: int, length: int, dtype: paddle.dtype) -> Hashable:
+    """Whether it is a pair, its rank and its width, and whether it suits the tokens of such an input."""
+    x, y = source if type(source) in (tuple, list) and len(source) == 2 else (source, source)
     if not isinstance(x, TENSOR_TYPES):
         return type(x).__name__
-    *outer, width = x.shape
+    shape = x.shape
+    if not (isinstance(y, TENSOR_TYPES) and (y.shape, y.dtype) == (shape, x.dtype)):
+        return False
+    *outer, width = shape
+    batches: list[list[int]] = [[], [1], [batch]]
     if not x.is_floating_point():
-        return x.ndim, width == length
-    return x is source, x.ndim, width, outer[-1:] == [length], x.ndim == 4 and outer[0]
+        return x.ndim, width == length and outer[-1:] in batches
+    promotes = x.dtype == paddle.float64 and dtype != paddle.float64
+    fits = outer[-1:] == [length] and outer[-2:-1] in batches and not promotes
+    return x is source, x.ndim, width, fits, x.ndim == 4 and outer[0]
 
 
 def unchanged(layer: Layer, tables: Sequence[Tensor]) -> Tables:

@@ -12,6 +12,7 @@ from typing import Any
 import paddle
 from paddle.nn import Layer
 
+from paddle_fusion.core.tensors import needs_gradient
 from paddle_fusion.engine import Engine, Generation, Request
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.forms.past import growing_in_place
@@ -90,6 +91,10 @@ class Runner:
         return Runner, (self.rule,)
 
     def __call__(self, model: Layer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if paddle.is_grad_enabled():  # so it is called directly, not by `generate`
+            inputs = [x for x in kwargs.values() if isinstance(x, paddle.Tensor)]
+            if needs_gradient(*model.parameters(), *inputs):  # then so do its scores
+                return original(*args, **kwargs)
         search = Search.of(model, original.__name__, *args, **kwargs)
         if (sampling := _sampling.get()) not in (None, Sampling()):
             search = search.with_sampling(sampling)  # type: ignore[arg-type]

@@ -68,6 +68,10 @@ def _shape(layer: Layer, name: str) -> tuple[int, ...]:
     return tuple(getattr(weight_of(layer, name), "shape", ()))
 
 
+def _width(layer: Layer, name: str) -> int | None:
+    return (None, *getattr(layer._buffers.get(name), "shape", ()))[-1]
+
+
 def _type(owner: object, _: None) -> type:
     return type(owner)
 
@@ -111,6 +115,10 @@ class Guards:
 
     def shape(self, layer: Layer, name: str) -> tuple[int, ...]:
         return self._read(_shape, layer, name)
+
+    def width(self, layer: Layer, name: str) -> int | None:
+        """The last axis of a buffer, which may be replaced by a longer one."""
+        return self._read(_width, layer, name)
 
     def type_of(self, owner: object) -> type:
         return self._read(_type, owner, None)
@@ -201,6 +209,8 @@ def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
             stores = owner._parameters, vars(owner), owner._buffers
             store = next((x for x in stores if x.get(key) is not None), stores[0])
             shapes += store, key, getattr(store.get(key), "shape", MISSING)
+        elif reader is _width:
+            shapes += owner._buffers, key, getattr(owner._buffers.get(key), "shape", MISSING)
         elif reader is _in_class or (reader is _attribute and value is MISSING and isinstance(owner, type)):
             for base in owner.__mro__:  # a `getattr` that fails is slow
                 if base is not object:  # which cannot change

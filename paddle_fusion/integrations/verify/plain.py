@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import ast
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, Protocol
 
 import paddle
@@ -13,7 +13,7 @@ from paddle import Tensor, nn
 
 from paddle_fusion.integrations.forms.form import Call, Declined, Form, Signature
 from paddle_fusion.integrations.verify import formula as f
-from paddle_fusion.integrations.verify import source
+from paddle_fusion.integrations.verify import known, source
 from paddle_fusion.integrations.verify.case import Case, described
 from paddle_fusion.integrations.verify.guards import OF_EVERY_LAYER, PLAIN, Guards
 from paddle_fusion.integrations.verify.interpreter import Interpreter
@@ -55,6 +55,7 @@ class Finding:
     reads_training: bool
     reads_mode: bool
     compares_dtypes: bool
+    uses_weights: bool
 
 
 @dataclass
@@ -70,16 +71,17 @@ class Subject:
             given = [x.arguments(forms[0], paddle.empty([1])) for x in probe.for_tracing()]
             trace = _Trace(self, forms[0], given, paddle.float32, training)
             matched, dtypes = trace.forms_among(forms), {paddle.float32}
+            uses_weights = trace.uses_weights(matched)
             for dtype in _HALF:
                 try:
                     other = _Trace(self, forms[0], given, dtype, training) if trace.reads_dtype else None
                     if other is None or (other.forms_among(matched) and other.steps == trace.steps):
                         dtypes.add(dtype)
+                        uses_weights = uses_weights or (other is not None and other.uses_weights(matched))
                 except (NotPlain, Raised):
                     pass
-        return Finding(
-            matched, trace.conditions, dtypes, trace.reads_training, trace.reads_mode, trace.compares_dtypes
-        )
+        reads = trace.reads_training, trace.reads_mode, trace.compares_dtypes
+        return Finding(matched, trace.conditions, dtypes, *reads, uses_weights)
 
 
 class _Trace(Objects):
@@ -90,6 +92,7 @@ class _Trace(Objects):
         self.subject, self.layer, self.form, self.given = subject, subject.layer, form, given
         self.symbols = {name: self._symbol(name, x, given[1][name]) for name, x in given[0].items()}
         self.called: list[str] = []
+        self.gives_weights, self.got_weights = True, False  # of attention, as a part
         self.tables = (
             list(x) if isinstance(x := self.symbols.get(getattr(form, "positions", "")), Pair) else []
         )
@@ -132,6 +135,18 @@ class _Trace(Objects):
             if name != due:  # seeded dropout in an adapter would draw other values
                 self._require_plain(name, "has another order of calls for")
         return matched
+
+    def uses_weights(self, forms: list[Form]) -> bool:
+        """Whether the forward, which has these forms, goes otherwise if its attention gives no weights."""
+        if not self.got_weights:
+            return False
+        other = _Trace(self.subject, self.form, self.given, self.dtype, self.training)
+        other.gives_weights = False
+        try:
+            found = other.forms_among(forms), other.steps, other.conditions
+        except (NotPlain, Raised):
+            return True
+        return found != (forms, self.steps, self.conditions)
 
     def _tensors(self, result: object) -> list[Traced]:
         entries = list(result) if type(result) is tuple else [result]
@@ -206,10 +221,11 @@ class _Trace(Objects):
         self.compares_dtypes |= case.one_dtype
         output, other = Traced(x.runs, f.applied(name, x.formula), x.dtype), Traced(x.runs, f.PAST, x.dtype)
         past = self.symbols.get("past_key_value")
+        self.got_weights |= "tensor" in case.convention.results
         results = {
             "output": output,
             "cache": past if isinstance(past, Cache) else Pair((other, other)),
-            "tensor": Traced(x.runs, f.Formula.named("weights"), x.dtype),
+            "tensor": Traced(x.runs, f.Formula.named("weights"), x.dtype) if self.gives_weights else None,
         }
         return tuple(map(results.get, case.convention.results)) or output  # type: ignore[arg-type]
 
@@ -267,7 +283,7 @@ class _Trace(Objects):
 def require_rotary(rotary: nn.Layer, guards: Guards) -> None:
     """A form calls it on another tensor than the layer does, so it may read only that tensor's dtype.
 
-    Its settings and frequencies fix the tables' shape. Tables that it caches may grow.
+    Its settings and frequencies fix the tables' shape. Tables that it caches may grow, but not in width.
     """
     guards.skip(rotary)
     settings = [
@@ -276,7 +292,16 @@ def require_rotary(rotary: nn.Layer, guards: Guards) -> None:
     for name in (*settings, *rotary._buffers):
         if "cache" not in name:
             guards.in_instance(rotary, name)
-    forward = inspect.unwrap(guards.in_class(guards.type_of(rotary), "forward"))
+        elif rotary._buffers.get(name) is not None:
+            guards.width(rotary, name)
+    forward = guards.in_class(guards.type_of(rotary), "forward")
+    while hasattr(forward, "__wrapped__"):
+        if not isinstance(forward, FunctionType):
+            raise Declined(f"the forward of its {ROTARY} is wrapped in a {type(forward).__name__}")
+        if not source.is_frameworks(forward):
+            name = f"{forward.__globals__['__name__']}.{forward.__qualname__}"
+            known.require(name, source.fingerprint(source.definition(forward)))
+        forward = vars(forward)["__wrapped__"]
     node = source.definition(forward)
     x = node.args.args[1].arg if len(node.args.args) > 1 else None
     nodes = list(ast.walk(node))

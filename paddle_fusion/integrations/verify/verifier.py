@@ -238,7 +238,7 @@ class _Trial:
         case = self._matched([form for form in forms if form in found.forms], probe, training)
         return Case(
             case.form,
-            case.convention,
+            case.convention._replace(uses_weights=found.uses_weights),
             found.conditions,
             frozenset(found.dtypes),
             found.reads_mode,
