@@ -55,10 +55,11 @@ class _Connect(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, zeros: Tensor, *inputs: Tensor) -> Tensor:
         ctx.gradients = [None if x.stop_gradient else paddle.zeros_like(x) for x in inputs]
+        ctx.set_materialize_grads(False)  # Paddle 3.0 crashes on an empty gradient in `paddle.grad`
         return zeros.clone()
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, _: Tensor | None) -> tuple[Tensor | None, ...]:
         return (None, *ctx.gradients)
 
 
