@@ -45,7 +45,7 @@ def assert_same_when_patched(model, inputs, on_engine=True, **options):
     expected = run(model, inputs, **copy.deepcopy(options))
     found = run(patched(model), inputs, **options)
     assert_same(found, expected)
-    assert found[2] == (found[0].shape[1] if on_engine else 0)
+    assert bool(found[2]) == on_engine and found[2] <= found[0].shape[1]  # a right guess saves a step
     return found[0].numpy()
 
 
@@ -55,7 +55,7 @@ def test_every_family(family, backend):
     for inputs in each_prompt(family):
         expected, found = run(stock, inputs), run(model, inputs)
         assert_same(found, expected)
-        assert found[2] == found[0].shape[1]
+        assert 0 < found[2] <= found[0].shape[1]
 
 
 @pytest.mark.parametrize(("family", "options"), VARIANTS)
@@ -97,7 +97,7 @@ def test_a_batch_of_paddleocr_vl_is_each_row_alone():
     with pf.record_backends() as served:
         found = run(patched(model), inputs)
     assert_same(found, [paddle.concat([x[i] for x in alone]) for i in (0, 1)])
-    assert found[2] == 6 and "attention_varlen" in {name for name, _ in served}
+    assert 0 < found[2] <= 6 and "attention_varlen" in {name for name, _ in served}
 
 
 @pytest.mark.parametrize("family", [tiny.qwen2, tiny.formers_llama])
