@@ -24,8 +24,8 @@ def test_every_operator_has_an_entry_cases_a_model_case_and_a_benchmark():
 def test_a_case_reaches_the_kernel_that_it_names(native, case):
     with pf.record_backends() as served:
         call(case, inputs_of(case, "float32"))
-    before = {"linear", "mlp", "moe_route"} if case.operator == "moe_experts" else set()  # its layer's others
-    assert set(served) - {(name, "cpu") for name in before} == {(case.operator, "cpu")}
+    others = {"moe_experts": ("linear", "mlp", "moe_route"), "decoder_step": ("sample",)}  # of its caller's
+    assert set(served) - {(name, "cpu") for name in others.get(case.operator, ())} == {(case.operator, "cpu")}
 
 
 @over(case for case in MODEL if not OPERATORS[case.operator].overwrites)
