@@ -24,7 +24,7 @@ def test_every_operator_has_an_entry_cases_a_model_case_and_a_benchmark():
 def test_a_case_reaches_the_kernel_that_it_names(native, case):
     with pf.record_backends() as served:
         call(case, inputs_of(case, "float32"))
-    others = {"moe_experts": ("linear", "mlp", "moe_route"), "decoder_step": ("sample",)}  # of its caller's
+    others = {"moe_experts": ("linear", "mlp", "moe_route"), "decoder_step": ("sample",)}  # that run with it
     assert set(served) - {(name, "cpu") for name in others.get(case.operator, ())} == {(case.operator, "cpu")}
 
 
