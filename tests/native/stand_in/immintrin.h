@@ -81,15 +81,13 @@ void multiply_tiles(int c_index, int a_index, int b_index, Add add) {
 
 }  // namespace stand_in
 
-inline __m256i _mm256_abs_epi8(__m256i a) {
-  return stand_in::build<uint8_t, __m256i>([&](int i) { return std::abs(stand_in::get<int8_t>(&a, i)); });
+inline __m256i _mm256_set1_epi16(short a) {
+  return stand_in::build<int16_t, __m256i>([&](int) { return a; });
 }
 
-inline __m256i _mm256_sign_epi8(__m256i a, __m256i b) {
-  return stand_in::build<int8_t, __m256i>([&](int i) {
-    const int sign = stand_in::get<int8_t>(&b, i);
-    return stand_in::get<int8_t>(&a, i) * ((sign > 0) - (sign < 0));
-  });
+inline __m256i _mm256_add_epi16(__m256i a, __m256i b) {  // wraps round
+  return stand_in::build<uint16_t, __m256i>(
+      [&](int i) { return stand_in::get<uint16_t>(&a, i) + stand_in::get<uint16_t>(&b, i); });
 }
 
 inline __m256i _mm256_maddubs_epi16(__m256i a, __m256i b) {
