@@ -121,4 +121,5 @@ def _keep_prompt_logits(batch: Batch, wanted: dict[Sequence, range], logits: Ten
             seq.prompt_logits[start:] = values[end - len(own) : end]
         if stop == len(seq):
             rest += range(end - 1 - len(guesses), end)
-    return take(logits, on_host(rest, "int64")) if rest else logits
+    # The logits are on the host, where Paddle has few float16 kernels.
+    return take(widen(logits), on_host(rest, "int64")).astype(logits.dtype) if rest else logits
