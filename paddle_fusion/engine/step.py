@@ -112,7 +112,8 @@ def _wanted(batch: Batch) -> dict[Sequence, range]:
 
 def _keep_prompt_logits(batch: Batch, wanted: dict[Sequence, range], logits: Tensor) -> Tensor:
     """Hands `Engine.logits` its rows. -> the rows that choose a token"""
-    values, end = widen(logits).numpy(), 0
+    wide = widen(logits)  # they are on the host, where Paddle has few float16 kernels
+    values, end = wide.numpy(), 0
     rest: list[int] = []
     for seq, own in wanted.items():
         start, stop, guesses = batch[seq]
@@ -121,5 +122,4 @@ def _keep_prompt_logits(batch: Batch, wanted: dict[Sequence, range], logits: Ten
             seq.prompt_logits[start:] = values[end - len(own) : end]
         if stop == len(seq):
             rest += range(end - 1 - len(guesses), end)
-    # The logits are on the host, where Paddle has few float16 kernels.
-    return take(widen(logits), on_host(rest, "int64")).astype(logits.dtype) if rest else logits
+    return take(wide, on_host(rest, "int64")).astype(logits.dtype) if rest else logits
