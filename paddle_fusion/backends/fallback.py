@@ -1,7 +1,7 @@
 """The `paddle` backend: each operator's own pure-Paddle form, on any device."""
 
+from paddle_fusion.core.amp import without_amp
 from paddle_fusion.core.kernel import Backend, Kernel
-from paddle_fusion.core.precision import without_amp
 from paddle_fusion.ops import ALL
 
 KERNELS = {

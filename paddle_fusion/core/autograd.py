@@ -1,88 +1,158 @@
-"""Applies a PyLayer so that `paddle.grad` may ask for the gradients of only some of its inputs.
+"""Records a function that has its own backward in Paddle's graph.
 
-Paddle wants None for an input whose gradient was not asked for, but does not tell `backward` which those
-are. Of a list of inputs it checks only the first. So the inputs go in one list, behind an anchor: a tensor
-that depends on them all, and so is wanted whenever any of them is.
+A PyLayer would be the usual way, but Paddle frees its context in the first `backward()`, even with
+`retain_graph`, and crashes on reaching it again. So the graph holds only Paddle's own ops, on one-element
+CPU tensors, and gradient hooks exchange their gradients for the real ones:
 
-Paddle also drops a PyLayer's context in `backward()`, even with `retain_graph`, and crashes on reaching that
-node again. A hook, which runs before the node, raises an error instead.
+    inputs -> views -> their sum -> held -> results -> views -> outputs
+
+A result's hook collects its incoming gradient. The hook of an input's view hands on that input's gradient;
+the first of them runs `backward`. What the op of `held` saves owns the function, so the function is freed
+or retained with Paddle's own saved tensors.
 """
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial, reduce
+from typing import ClassVar
 
 import paddle
-from paddle import Tensor
-from paddle.autograd import PyLayer, PyLayerContext
+from paddle import Tensor, _C_ops
+from paddle.base import core
 
+from paddle_fusion.core.amp import without_amp
 from paddle_fusion.native import framework
 
+Gradients = Sequence[Tensor | None]
 
-def anchor_of(trained: Sequence[Tensor]) -> Tensor:
-    """It stands for the tensors in a graph, without keeping their memory."""
-    return _Anchor.apply(*trained)
-
-
-def record(layer: type[PyLayer], *args: object, anchor: Tensor | None = None) -> Any:
-    """As `layer.apply(*args)`, for a layer whose `backward` gives a tuple."""
-    trained = [x for x in args if isinstance(x, Tensor) and not x.stop_gradient]
-    if not (trained and paddle.is_grad_enabled()):
-        return layer.apply(*args)
-    if len(trained) > 1:
-        trained.insert(0, anchor_of(trained) if anchor is None else anchor)
-    token = _Token()
-    outputs = _Listed.apply(layer, token, lambda: args, trained)
-    (outputs if isinstance(outputs, Tensor) else outputs[0])._register_grad_hook(token.guard())
-    return outputs
+_ONE = paddle.to_tensor([1.0], "float32", framework.CPU)
 
 
-class _Token:
-    """Lives as long as the context that holds it."""
-
-    def guard(self) -> Callable[[Tensor | None], None]:
-        alive = weakref.ref(self)
-
-        def hook(_: Tensor | None) -> None:
-            if alive() is None:
-                raise RuntimeError(
-                    "backward() has already passed through this paddle_fusion operator, and Paddle cannot "
-                    "retain its graph; add the losses up and call backward() once, or use "
-                    "paddle.grad(..., retain_graph=True) for all but the last pass"
-                )
-
-        return hook
+class _Saved(core.eager.PyLayer):
+    """Its `container` passes tensors through the user's `saved_tensors_hooks`, as recomputation needs."""
 
 
-class _Anchor(PyLayer):
-    @staticmethod
-    def forward(ctx: PyLayerContext, *trained: Tensor) -> Tensor:
-        ctx.count = len(trained)
-        ctx.set_materialize_grads(False)
-        return framework.empty([1], paddle.float32, framework.CPU)
+class Function:
+    """One call of a differentiable function. `forward` may keep on it whatever `backward` needs."""
 
-    @staticmethod
-    def backward(ctx: PyLayerContext, _: Tensor | None) -> tuple[None, ...]:
-        return (None,) * ctx.count
+    # None if `backward` is made of differentiable ops; otherwise the error for a second-order gradient.
+    no_second_order: ClassVar[str | None] = None
+
+    forward: Callable[..., Sequence[Tensor]]  # the inputs -> the outputs
+    # The outputs' gradients, None for an unused one -> the inputs', of which only the trained need one.
+    backward: Callable[..., Gradients]
+
+    def save(self, *tensors: Tensor | None) -> None:
+        self._versions = [None if x is None else (id(x), x.inplace_version) for x in tensors]
+        self._saved = _Saved()
+        self._saved.container = tuple([x for x in tensors if x is not None])
+
+    def saved(self) -> tuple[Tensor, ...]:
+        stored = iter(self._saved.container)
+        return tuple([version and _unchanged(next(stored), *version) for version in self._versions])
 
 
-class _Listed(PyLayer):
-    @staticmethod
-    def forward(
-        ctx: PyLayerContext,
-        layer: type[PyLayer],
-        token: _Token,
-        args: Callable[[], Sequence[object]],
-        _: object,
-    ) -> Any:
-        ctx.token = token
-        ctx.layer, ctx.listed = layer, [not x.stop_gradient for x in args() if isinstance(x, Tensor)]
-        return layer.forward(ctx, *args())
+def _unchanged(x: Tensor, identity: int, version: int) -> Tensor:
+    """Paddle checks this for its own ops. Saved-tensor hooks give another object."""
+    if id(x) == identity and x.inplace_version != version:
+        raise RuntimeError(
+            f"a tensor of shape {list(x.shape)} that backward needs has been modified by an inplace operation"
+        )
+    return x
 
-    @staticmethod
-    def backward(ctx: PyLayerContext, *incoming: Tensor | None) -> tuple[list[Tensor | None]]:
-        gradients = zip(ctx.layer.backward(ctx, *incoming), ctx.listed, strict=True)
-        wanted = [gradient for gradient, is_listed in gradients if is_listed]
-        return ([None, *wanted] if len(wanted) > 1 else wanted,)
+
+@without_amp
+def record(function: Function, *inputs: Tensor | None) -> Sequence[Tensor]:
+    """`function.forward(*inputs)`, with `function.backward` as its gradient."""
+    trained = {i: x for i, x in enumerate(inputs) if x is not None and not x.stop_gradient}
+    if not (trained and framework.is_grad_enabled()):
+        return function.forward(*inputs)
+    with paddle.no_grad():
+        results = function.forward(*inputs)
+
+    node = _Node(len(results))
+    views = [_replaced(_view(x), _ONE, partial(node.hand_on, i)) for i, x in trained.items()]
+    joined = reduce(_C_ops.add, views)
+    owner = _Owner(function)
+    held, is_owned = _C_ops.multiply(joined, framework.owning(owner)), weakref.ref(owner)
+    del owner
+    # Saved-tensor hooks drop the tensor that owns it. They have then packed the function's tensors too.
+    node.function = weakref.ref(function) if is_owned() else lambda: function
+    return [
+        _view(_replaced(_C_ops.cast(held, result.dtype), result, partial(node.collect, i)))
+        for i, result in enumerate(results)
+    ]
+
+
+def _view(x: Tensor) -> Tensor:
+    """An op that copies nothing in either direction, whatever the strides."""
+    return _C_ops.transpose(x, list(range(x.ndim)))
+
+
+def _replaced(x: Tensor, data: Tensor, hook: Callable[[Tensor], Tensor]) -> Tensor:
+    """`x` keeps its place in the graph but holds `data`. `hook` gives its gradient the old shape back."""
+    data._share_underline_tensor_to(x)
+    x._register_grad_hook(hook)
+    return x
+
+
+def _exchanged(gradient: Tensor, other: Tensor) -> Tensor:
+    """For a hook to return `other`. Paddle wants the two to agree in dtype and device."""
+    gradient.get_tensor()._share_data_with(other.get_tensor())
+    return other
+
+
+class _Owner:
+    def __init__(self, function: Function) -> None:
+        self.function = function
+
+
+class _Node:
+    """What the hooks of one call share."""
+
+    function: Callable[[], Function | None]
+
+    def __init__(self, outputs: int) -> None:
+        self._incoming: list[Tensor | None] = [None] * outputs
+        self._gradients: dict[int, Tensor] = {}
+        self._running: Function | None = None
+
+    def collect(self, index: int, gradient: Tensor) -> Tensor:
+        self._running = self.function()  # `held` is about to let it go
+        self._incoming[index] = _view(gradient)
+        return _exchanged(gradient, _ONE)
+
+    def hand_on(self, index: int, link: Tensor) -> Tensor:
+        if self._running is not None:
+            self._run(self._running, link)
+        return _exchanged(link, self._gradients.pop(index))
+
+    @without_amp
+    def _run(self, function: Function, link: Tensor) -> None:
+        incoming = self._incoming
+        self._running, self._incoming = None, [None] * len(incoming)
+        creates_graph = not link.is_leaf  # `link` then depends on every input
+        with paddle.set_grad_enabled(creates_graph and not function.no_second_order):
+            found = function.backward(*incoming)
+        self._gradients = gradients = {i: x for i, x in enumerate(found) if x is not None}
+        if creates_graph:
+            # One that `paddle.grad` does not ask for would hold the graph that holds it.
+            core.eager._add_backward_final_hook(gradients.clear)
+            if function.no_second_order:
+                refusal = _Refusal(list(gradients.values()), function.no_second_order)
+                gradients.update(zip(list(gradients), record(refusal, link, *incoming), strict=True))
+
+
+class _Refusal(Function):
+    """Makes gradients depend on their sources. Otherwise Paddle would take them for constants."""
+
+    def __init__(self, gradients: Sequence[Tensor], reason: str) -> None:
+        self.gradients, self.reason = gradients, reason
+
+    def forward(self, *_: Tensor) -> Sequence[Tensor]:
+        return self.gradients
+
+    def backward(self, *_: Tensor | None) -> Gradients:
+        raise NotImplementedError(self.reason)

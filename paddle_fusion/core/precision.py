@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import paddle
 from paddle import Tensor
-from paddle.base import core
 
-from paddle_fusion.core.autograd import record
+from paddle_fusion.core.autograd import Function, Gradients, record
 from paddle_fusion.core.device import device_of
 from paddle_fusion.core.portable import masked_fill
 from paddle_fusion.core.tensors import UNKNOWN, dtype_name, moved_to_device_of, needs_gradient, size_of
@@ -48,19 +45,19 @@ def connected_zeros(shape: Sequence[int], first: Tensor, *others: Tensor | None)
     zeros = moved_to_device_of(first, zeros)
     if not needs_gradient(first, *others):
         return zeros
-    return record(_Connect, zeros, *(x for x in (first, *others) if x is not None))
+    return record(_Connect(zeros), first, *others)[0]
 
 
-class _Connect(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(ctx: Any, zeros: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.gradients = [None if x.stop_gradient else paddle.zeros_like(x) for x in inputs]
-        ctx.set_materialize_grads(False)  # Paddle 3.0 crashes on an empty gradient in `paddle.grad`
-        return zeros.clone()
+class _Connect(Function):
+    def __init__(self, zeros: Tensor) -> None:
+        self.zeros = zeros
 
-    @staticmethod
-    def backward(ctx: Any, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        return (None, *ctx.gradients)
+    def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
+        self.inputs = inputs
+        return [self.zeros]
+
+    def backward(self, *_: Tensor | None) -> Gradients:
+        return [paddle.zeros_like(x) if x is not None and not x.stop_gradient else None for x in self.inputs]
 
 
 def nan_where(bad: Tensor, x: Tensor) -> Tensor:
@@ -73,16 +70,3 @@ def overwrite(x: Tensor, result: Tensor) -> Tensor:
     if 0 not in x.shape:
         x[...] = result
     return x
-
-
-def without_amp(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps automatic mixed precision from narrowing the function's arithmetic."""
-
-    @functools.wraps(function)
-    def run(*arguments: Any) -> Any:
-        if core._get_amp_attrs()._amp_level == core.AmpLevel.O0:
-            return function(*arguments)
-        with paddle.amp.auto_cast(enable=False):
-            return function(*arguments)
-
-    return run

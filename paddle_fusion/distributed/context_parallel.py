@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import paddle
@@ -15,8 +14,8 @@ from paddle import Tensor
 from paddle.distributed.communication.group import Group
 
 from paddle_fusion.core import checks
-from paddle_fusion.core.autograd import record
-from paddle_fusion.core.precision import narrow, widen, without_amp
+from paddle_fusion.core.autograd import Function, Gradients, record
+from paddle_fusion.core.precision import narrow, widen
 from paddle_fusion.core.tensors import (
     FLOAT_DTYPES,
     INDEX_DTYPES,
@@ -209,7 +208,7 @@ def context_parallel_attention(
     if is_empty(q) or is_empty(k):
         return attention(q, k, v)
     kept = None if padding_mask is None else [x != 0 for x in ring.all_gather(padding_mask.astype("float32"))]
-    return record(_RingAttention, _Plan(ring, bool(causal), scale, sequences, kept), q, k, v)
+    return record(_RingAttention(_Plan(ring, bool(causal), scale, sequences, kept)), q, k, v)[0]
 
 
 @dataclass(frozen=True)
@@ -240,13 +239,16 @@ class _Plan:
         return output, lse.clip(min=_NO_KEY).transpose([0, 2, 1]).unsqueeze(3)
 
 
-class _RingAttention(paddle.autograd.PyLayer):
+class _RingAttention(Function):
     """output = sum of w * block output, with w = exp(block lse - lse). Blocks merge in float32 or better."""
 
-    @staticmethod
-    @without_amp
-    def forward(ctx: Any, plan: _Plan, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        queries, block = widen(q), paddle.stack([k, v])
+    no_second_order = "context_parallel_attention has no second-order gradient"
+
+    def __init__(self, plan: _Plan) -> None:
+        self.plan = plan
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+        plan, queries, block = self.plan, widen(q), paddle.stack([k, v])
         output = paddle.zeros_like(queries)
         lse = paddle.full_like(queries[..., :1], _NO_KEY)
         for step in range(plan.ring.size):
@@ -257,16 +259,11 @@ class _RingAttention(paddle.autograd.PyLayer):
                     merged = paddle.logaddexp(lse[:, rows], part_lse)
                     part = output[:, rows] * (lse[:, rows] - merged).exp() + part * (part_lse - merged).exp()
                 output[:, rows], lse[:, rows] = part, merged if step else part_lse
-        ctx.plan, ctx.wanted = plan, [not x.stop_gradient for x in (q, k, v)]
-        ctx.save_for_backward(q, k, v, output, lse)
-        return narrow(output, q).clone()  # a copy, which the caller may overwrite
+        self.save(q, k, v, output, lse)
+        return [narrow(output, q).clone()]  # a copy, which the caller may overwrite
 
-    @staticmethod
-    @without_amp
-    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
-        if paddle.is_grad_enabled():
-            raise NotImplementedError("context_parallel_attention has no second-order gradient")
-        plan, (q, k, v, output, lse) = ctx.plan, ctx.saved_tensor()
+    def backward(self, output_grad: Tensor) -> Gradients:
+        plan, (q, k, v, output, lse) = self.plan, self.saved()
         queries, block, output_grad = widen(q), paddle.stack([k, v]), widen(output_grad)
         q_grad, block_grad = paddle.zeros_like(queries), paddle.zeros_like(block, dtype=queries.dtype)
         for step in range(plan.ring.size):
@@ -283,5 +280,4 @@ class _RingAttention(paddle.autograd.PyLayer):
                 q_grad[:, rows] += gradients[0]
                 block_grad[:, :, keys] += paddle.stack(gradients[1:])
             block_grad = plan.ring.pass_on(block_grad)  # follows its block; the last pass takes it home
-        totals = (q_grad, *block_grad.unbind())
-        return tuple(narrow(x, q) if wanted else None for x, wanted in zip(totals, ctx.wanted, strict=True))
+        return [narrow(x, q) for x in (q_grad, *block_grad.unbind())]

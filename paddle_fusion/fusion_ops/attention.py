@@ -10,8 +10,9 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
+from paddle_fusion.core.amp import without_amp
 from paddle_fusion.core.portable import masked_fill
-from paddle_fusion.core.precision import narrow, widen, without_amp
+from paddle_fusion.core.precision import narrow, widen
 from paddle_fusion.core.tensors import FLOAT_DTYPES, UNKNOWN, count_up, dtype_name, size_of
 from paddle_fusion.distributed import context_parallel_attention
 from paddle_fusion.fusion_ops.groups import sequence_group

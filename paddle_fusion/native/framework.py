@@ -49,6 +49,17 @@ def wrap(owner: Any, address: int, shape: list[int], dtype_number: int) -> Tenso
     return from_numpy(array, share=True)
 
 
+class _Owning(np.ndarray):
+    owner: object
+
+
+def owning(owner: object) -> Tensor:
+    """A float32 tensor of one zero, which keeps `owner` alive for as long as Paddle keeps its memory."""
+    array = _Owning(1, np.float32)
+    array[0], array.owner = 0, owner
+    return from_numpy(array, share=True)
+
+
 def from_numpy(array: np.ndarray, share: bool = False) -> Tensor:
     """A CPU tensor of a contiguous array that is not empty. Tensor's constructor takes ten times as long."""
     tensor = empty_like(_ANY, _NEW.FLOAT32, CPU)

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
 from paddle_fusion.core import checks
-from paddle_fusion.core.autograd import record
+from paddle_fusion.core.autograd import Function, Gradients, record
 from paddle_fusion.core.dispatch import Operator
 from paddle_fusion.core.precision import connected_zeros, narrow, widen
 from paddle_fusion.core.tensors import (
     UNKNOWN,
     is_empty,
-    needs_gradient,
     untraced,
 )
 from paddle_fusion.native.loader import kernels
@@ -112,22 +110,20 @@ _GATED_MERGED = NativeOp(kernels.gated_merged, kernels.gated_merged_grad)
 _BIAS_ACT = NativeOp(kernels.bias_act, kernels.bias_act_grad)
 
 
-class _Erf(paddle.autograd.PyLayer):
+class _Erf(Function):
     """`paddle.erf` with a gradient that can be differentiated again."""
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(x)
-        return paddle.erf(x)
+    def forward(self, x: Tensor) -> Sequence[Tensor]:
+        self.save(x)
+        return [paddle.erf(x)]
 
-    @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor]:
-        (x,) = ctx.saved_tensor()
-        return (incoming * paddle.exp(-x * x) * (2 / math.sqrt(math.pi)),)
+    def backward(self, incoming: Tensor) -> Gradients:
+        (x,) = self.saved()
+        return [incoming * paddle.exp(-x * x) * (2 / math.sqrt(math.pi))]
 
 
 def _erf(x: Tensor) -> Tensor:
-    return record(_Erf, x) if paddle.in_dynamic_mode() and needs_gradient(x) else paddle.erf(x)
+    return record(_Erf(), x)[0] if paddle.in_dynamic_mode() else paddle.erf(x)
 
 
 # `F.silu` has a NaN gradient below -85, and `F.gelu` no second-order one.

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
-from paddle_fusion.core.autograd import record
+from paddle_fusion.core.autograd import Function, Gradients, record
 from paddle_fusion.core.dispatch import Operator
 from paddle_fusion.core.indices import check_ids
 from paddle_fusion.core.portable import masked_fill
-from paddle_fusion.core.precision import connected_zeros, nan_where, narrow, widen, without_amp
+from paddle_fusion.core.precision import connected_zeros, nan_where, narrow, widen
 from paddle_fusion.core.tensors import (
     INDEX_DTYPES,
     UNKNOWN,
@@ -82,7 +81,7 @@ class LinearCrossEntropy(Operator, name="linear_cross_entropy"):
         check_ids("labels", ids, weight.shape[1])
         rows, head = widen(hidden).reshape([-1, size_of(weight, 0)]), widen(weight, hidden)
         if paddle.in_dynamic_mode():
-            losses = record(_Chunked, rows, head, ids)
+            losses = record(_Chunked(), rows, head, ids)[0]
         else:  # a saved graph cannot hold a Python backward, so here the logits are whole
             logits = paddle.matmul(rows, head)
             losses = softmax_and_lse(logits)[1] - _at_labels(logits, ids, 0)
@@ -124,26 +123,23 @@ def _chunks(rows: Tensor, head: Tensor) -> Iterator[tuple[int, Tensor]]:
         yield first, head[:, first : first + step].contiguous()
 
 
-class _Chunked(paddle.autograd.PyLayer):
+class _Chunked(Function):
     """Cross entropy over chunks of the vocabulary. Backward forms each chunk's logits again."""
 
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, head: Tensor, ids: Tensor) -> Tensor:
+    def forward(self, rows: Tensor, head: Tensor, ids: Tensor) -> Sequence[Tensor]:
         lses, picked = [], []
         for first, vocab_chunk in _chunks(rows, head):
             logits = paddle.matmul(rows, vocab_chunk)
             lses.append(softmax_and_lse(logits)[1])
             picked.append(_at_labels(logits, ids, first))
-        ctx.save_for_backward(rows, head, ids)
-        ctx.trains = (not rows.stop_gradient, not head.stop_gradient)
-        ctx.lse = softmax_and_lse(paddle.stack(lses, axis=1))[1]
-        return ctx.lse - functools.reduce(paddle.add, picked)
+        self.save(rows, head, ids)
+        self.trains = (not rows.stop_gradient, not head.stop_gradient)
+        self.lse = softmax_and_lse(paddle.stack(lses, axis=1))[1]
+        return [self.lse - functools.reduce(paddle.add, picked)]
 
-    @staticmethod
-    @without_amp
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
-        rows, head, ids = ctx.saved_tensor()
-        lse, (rows_train, head_trains) = ctx.lse, ctx.trains
+    def backward(self, incoming: Tensor) -> Gradients:
+        rows, head, ids = self.saved()
+        lse, (rows_train, head_trains) = self.lse, self.trains
         if paddle.is_grad_enabled():  # a second-order gradient also flows through the normaliser
             lse = softmax_and_lse(paddle.matmul(rows, head))[1]
         rows_grad, head_grads = paddle.zeros_like(rows), []
@@ -155,4 +151,4 @@ class _Chunked(paddle.autograd.PyLayer):
                 rows_grad = rows_grad + paddle.matmul(logits_grad, vocab_chunk, transpose_y=True)
             if head_trains:
                 head_grads.append(paddle.matmul(rows, logits_grad, transpose_x=True))
-        return rows_grad if rows_train else None, paddle.concat(head_grads, 1) if head_trains else None, None
+        return rows_grad if rows_train else None, paddle.concat(head_grads, 1) if head_trains else None

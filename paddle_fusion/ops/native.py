@@ -13,7 +13,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.core.autograd import anchor_of, record
+from paddle_fusion.core.autograd import Function, Gradients, record
 from paddle_fusion.core.kernel import Constraint, require
 from paddle_fusion.core.tensors import size_of
 from paddle_fusion.ops.compute import Compute
@@ -47,9 +47,7 @@ def run_eagerly(op: NativeOp, inputs: Inputs, options: Options, wanted: int = 1)
 
 
 def run_with_gradient(op: NativeOp, inputs: Inputs, options: Options, wanted: int = 1) -> Sequence[Tensor]:
-    trained = [x for x in inputs if x is not None and not x.stop_gradient]
-    link = anchor_of(trained)  # it also stands for the inputs in the graph of a gradient
-    return record(_Recorded, op, options, lambda: link, *inputs, anchor=link)
+    return record(_Recorded(op, options), *inputs)
 
 
 def run_custom_op(op: NativeOp, inputs: Inputs, options: Options, wanted: int = 1) -> Sequence[Tensor]:
@@ -79,57 +77,20 @@ def is_writable(x: Tensor) -> bool:
     return isinstance(x, Tensor) and x.is_contiguous()
 
 
-# A PyLayer takes every tensor among its arguments for an input, so any other comes inside a function.
+class _Recorded(Function):
+    no_second_order = (
+        "paddle_fusion's kernels have no second-order gradient; run the forward pass under "
+        'paddle_fusion.use_backend("paddle")'
+    )
 
+    def __init__(self, op: NativeOp, options: Options) -> None:
+        self.op, self.options = op, options
 
-class _Recorded(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(ctx: Any, op: NativeOp, options: Options, link: Callable[[], Tensor], *inputs: Any) -> Any:
-        outputs = op.forward(inputs, options)
-        # An output that its own node held would never be freed, so the node holds detached tensors.
-        saved = [x if x is None else x.detach() for x in op.saves(inputs, outputs)]
-        ctx.op, ctx.options, ctx.link = op, options, link()
-        ctx.trains = [None if x is None else not x.stop_gradient for x in inputs]
-        ctx.versions = [None if x is None else (id(x), x.inplace_version) for x in saved]
-        ctx.save_for_backward(*[x for x in saved if x is not None])
-        ctx.set_materialize_grads(False)
-        return tuple(outputs)
+    def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
+        outputs = self.op.forward(inputs, self.options)
+        self.save(*self.op.saves(inputs, outputs))
+        return outputs
 
-    @staticmethod
-    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        stored = iter(ctx.saved_tensor())
-        saved = tuple(
-            [None if version is None else _unchanged(next(stored), *version) for version in ctx.versions]
-        )
-        gradients = ctx.op.backward(saved, ctx.options, incoming)
-        wanted = [gradients[i] for i, trains in enumerate(ctx.trains) if trains]
-        if paddle.is_grad_enabled():  # `create_graph`
-            sources = [x for x in incoming if x is not None]
-            wanted = _NoSecondGradient.apply(lambda: tuple(wanted), ctx.link, *sources)
-        found = iter(wanted)
-        return tuple([next(found) if trains else None for trains in ctx.trains if trains is not None])
-
-
-def _unchanged(x: Tensor, identity: int, version: int) -> Tensor:
-    """Paddle checks this for its own ops, but not for a PyLayer. Saved-tensor hooks give another object."""
-    if id(x) == identity and x.inplace_version != version:
-        raise RuntimeError(
-            f"a tensor of shape {list(x.shape)} that backward needs has been modified by an inplace operation"
-        )
-    return x
-
-
-class _NoSecondGradient(paddle.autograd.PyLayer):
-    """Makes `results()` depend on `sources`. Otherwise Paddle would take a gradient for a constant."""
-
-    @staticmethod
-    def forward(ctx: Any, results: Callable[[], Any], *sources: Tensor) -> Any:
-        ctx.set_materialize_grads(False)
-        return results()
-
-    @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> None:
-        raise NotImplementedError(
-            "paddle_fusion's kernels have no second-order gradient; run the forward pass under "
-            'paddle_fusion.use_backend("paddle")'
-        )
+    def backward(self, *incoming: Tensor | None) -> Gradients:
+        assert self.op.backward is not None
+        return self.op.backward(self.saved(), self.options, incoming)

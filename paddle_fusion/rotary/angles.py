@@ -9,8 +9,9 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
+from paddle_fusion.core.amp import without_amp
 from paddle_fusion.core.portable import masked_fill
-from paddle_fusion.core.precision import widen, without_amp
+from paddle_fusion.core.precision import widen
 from paddle_fusion.core.tensors import (
     UNKNOWN,
     is_empty,

@@ -8,8 +8,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddle_fusion.core.amp import without_amp
 from paddle_fusion.core.device import device_of
-from paddle_fusion.core.precision import without_amp
 from paddle_fusion.core.tensors import dtype_name, is_empty, to_device_of
 from paddle_fusion.rotary.channels import pair_of_channel
 from paddle_fusion.rotary.scaling import Spectrum

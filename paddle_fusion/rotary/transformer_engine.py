@@ -11,8 +11,8 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
+from paddle_fusion.core.amp import without_amp
 from paddle_fusion.core.dispatch import use_backend
-from paddle_fusion.core.precision import without_amp
 from paddle_fusion.core.tensors import INDEX_DTYPES, UNKNOWN
 from paddle_fusion.distributed import zigzag
 from paddle_fusion.ops.rope import rope, rope_qkv

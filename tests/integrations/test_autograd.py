@@ -1,5 +1,7 @@
 """Less common uses of autograd give the stock result or a clear error."""
 
+import weakref
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
@@ -7,6 +9,7 @@ import pytest
 from paddle import nn
 
 import paddle_fusion as pf
+from paddle_fusion.core.autograd import Function, record
 
 WIDTH, HEADS, SIZE = 32, 2, 16
 
@@ -84,22 +87,62 @@ OPERATORS = {
 }
 
 
-@pytest.mark.parametrize("retain", [False, True])
 @pytest.mark.parametrize("name", OPERATORS)
-def test_a_second_backward_is_an_error(name, retain):
-    loss = OPERATORS[name](trained(1, 4, 2, 16)).sum()
-    loss.backward(retain_graph=retain)
-    with pytest.raises((OSError, RuntimeError, SystemError), match="already passed" if retain else None):
-        loss.backward()
-
-
-@pytest.mark.parametrize("name", OPERATORS)
-def test_grad_retains_the_graph(name):
+def test_a_retained_graph_takes_any_passes(name):
     x = trained(1, 4, 2, 16)
     loss = OPERATORS[name](x).sum()
-    first, second = (paddle.grad(loss, x, retain_graph=True)[0] for _ in range(2))
+    (first,) = paddle.grad(loss, x, retain_graph=True)
+    loss.backward(retain_graph=True)
+    (second,) = paddle.grad(loss, x, retain_graph=True)
     loss.backward()
-    assert paddle.allclose(first, second) and paddle.allclose(first, x.grad)
+    np.testing.assert_array_equal(first.numpy(), second.numpy())
+    np.testing.assert_allclose(2 * first.numpy(), x.grad.numpy(), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("again", [lambda loss, x: loss.backward(), paddle.grad], ids=["backward", "grad"])
+@pytest.mark.parametrize("name", OPERATORS)
+def test_a_freed_graph_is_an_error(name, again):
+    x = trained(1, 4, 2, 16)
+    y = OPERATORS[name](x)
+    y.sum().backward()
+    with pytest.raises(SystemError, match="retain_graph"):
+        again(y.sum(), x)
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_backward_frees_what_was_saved_unless_the_graph_is_retained(retain):
+    class Double(Function):
+        def forward(self, x):
+            return [2 * x]
+
+        def backward(self, incoming):
+            return [2 * incoming]
+
+    function = Double()
+    (y,) = record(function, trained(3))
+    function = weakref.ref(function)
+    y.sum().backward(retain_graph=retain)
+    assert (function() is not None) == retain
+
+
+def test_hooks_see_the_real_gradients():
+    x, seen = trained(3, 16) * 1, []
+    y = pf.rms_norm(x, trained(16))
+    for tensor in (x, y):
+        tensor.register_hook(lambda gradient: seen.append(gradient.shape))
+    y.sum().backward()
+    assert seen == [[3, 16], [3, 16]]
+
+
+def test_two_losses_through_a_patched_layer():
+    def run(layer, x, tables):
+        y, (k, _) = layer(x, None, tables)
+        y.square().sum().backward(retain_graph=True)
+        (alone,) = paddle.grad(k.square().sum(), layer.k_proj.weight, retain_graph=True)
+        (y.sum() + k.sum()).backward()
+        return [alone, layer.q_proj.weight.grad, layer.k_proj.weight.grad]
+
+    assert_as_stock(Attention, run)
 
 
 def test_frozen_keys_and_values_carry_no_graph():

@@ -116,7 +116,7 @@ def test_saved_tensor_hooks_see_what_backward_needs(native):
     x, packed = randn(2, 4, trainable=True), []
     with paddle.autograd.saved_tensors_hooks(lambda t: packed.append(t.shape) or t.numpy(), paddle.to_tensor):
         y = pf.rms_norm(x)
-    assert packed == [[2, 4]]
+    assert [shape for shape in packed if shape != [1]] == [[2, 4]]
     (expected,) = paddle.grad(pf.rms_norm(x)[0, 0], x)
     y[0, 0].backward()
     assert_close(x.grad, expected, 0)

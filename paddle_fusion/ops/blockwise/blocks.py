@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.core.autograd import record
-from paddle_fusion.core.precision import without_amp
+from paddle_fusion.core.autograd import Function, Gradients, record
 from paddle_fusion.core.tensors import UNKNOWN, needs_gradient, size_of
 from paddle_fusion.ops.blockwise.scores import Band, Rule
 
@@ -26,7 +23,8 @@ def attend_in_blocks(
     if paddle.in_dynamic_mode():
         if len(_spans(rule, q, k)) == 1:
             return rule.attend(q, k, v, mask)
-        return record(_Recomputed, rule, *inputs) if needs_gradient(*inputs) else _unrolled(rule, inputs)
+        output, lse = record(_Recomputed(rule), *inputs)
+        return output, lse
     sizes = (*q.shape[:3], k.shape[2])
     is_small = UNKNOWN not in sizes and sizes[2] <= _block_rows(q, k)
     # Paddle cannot differentiate a static graph's loop.
@@ -73,27 +71,26 @@ def _unrolled(rule: Rule, inputs: Inputs) -> tuple[Tensor, Tensor]:
     return output, lse
 
 
-class _Recomputed(paddle.autograd.PyLayer):
+class _Recomputed(Function):
     """Keeps only the inputs, and forms each block's scores again in backward."""
 
-    @staticmethod
-    def forward(ctx: Any, rule: Rule, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.rule, ctx.wanted = rule, [i for i, x in enumerate(inputs) if not x.stop_gradient]
-        ctx.save_for_backward(*inputs)
-        ctx.set_materialize_grads(False)  # Paddle 3.0 crashes on an unused output in `paddle.grad`
-        return _unrolled(rule, inputs)
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
 
-    @staticmethod
-    @without_amp
-    def backward(ctx: Any, d_output: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        self.wanted = [i for i, x in enumerate(inputs) if not x.stop_gradient]
+        self.save(*inputs)
+        return _unrolled(self.rule, inputs)
+
+    def backward(self, d_output: Tensor | None, d_lse: Tensor | None) -> Gradients:
         # Written out, since `paddle.grad` crashes when it is called within another.
-        inputs = ctx.saved_tensor()
+        inputs = self.saved()
         d_output = paddle.zeros_like(inputs[0]) if d_output is None else d_output
         d_lse = paddle.zeros_like(inputs[0][..., 0]) if d_lse is None else d_lse
-        totals = {i: paddle.zeros_like(inputs[i]) for i in ctx.wanted}
-        for rows, keys in _spans(ctx.rule, *inputs[:2]):
+        totals = {i: paddle.zeros_like(inputs[i]) for i in self.wanted}
+        for rows, keys in _spans(self.rule, *inputs[:2]):
             incoming = (d_output[:, :, rows], d_lse[:, :, rows])
-            gradients = ctx.rule.gradients(_cut(inputs, rows, keys), *incoming, rows.start, keys.start)
+            gradients = self.rule.gradients(_cut(inputs, rows, keys), *incoming, rows.start, keys.start)
             indices = _indices(inputs, rows, keys)
             for i, total in totals.items():
                 broadcast = [axis for axis, size in enumerate(total.shape) if i == 3 and size == 1]
