@@ -53,15 +53,20 @@ def plain_text(doctags: str) -> str:
     return _TAG.sub(" ", re.sub(_IGNORED, " ", doctags)).replace(LESS_THAN, "<")
 
 
-def mended(answer: str) -> str:
-    """Each element closed and given once, on its own line, with a sound box. Stray text gets an element."""
+def mended(answer: str, layer: str = "") -> str:
+    """Each element closed and given once, on its own line, with a sound box. Stray text gets an element.
+
+    Within a text, the tag of a box or a cell is the page's own words if the text `layer` has it.
+    """
     answer = re.sub(_IGNORED, "", answer.replace(LESS_THAN, ""))
     answer = re.sub(r"<(?:l|lo|loc|loc_\d*)?$", "", answer)  # cut inside a tag
     page, end = _Page(), 0
     for index, piece in enumerate(_TAG.split(answer)):
         start, end = end, end + len(piece)
         element = _ELEMENT.match(piece)
-        if index % 2 == 0 or (element and page.is_words(element, answer[start:])):
+        if index % 2 == 0 or (
+            page.is_words(element, answer[start:]) if element else page.is_in_text() and piece in layer
+        ):
             page.add_text(piece.replace("<", LESS_THAN))
         elif not element:
             page.add_inner_tag(piece)
@@ -85,6 +90,11 @@ class _Page:
         self._open = [_Element("", "")]
         self._seen: set[str] = set()
         self._renamed: set[str] = set()  # the open wrappers, and the elements that are open as "text"
+
+    def is_in_text(self) -> bool:
+        """Whether a text is open, and past its box."""
+        inner = self._open[-1]
+        return inner.tag not in _MAY_HOLD and inner.text != f"<{inner.tag}>"
 
     def is_words(self, tag: re.Match[str], rest: str) -> bool:
         """Whether the page itself says this tag, as one about HTML may. `rest` is the answer from it on."""

@@ -17,7 +17,7 @@ from docling_core.types.doc import (
 from docling_core.types.doc.document import DocTagsDocument
 from PIL import Image
 
-from paddle_fusion.documents.doctags import GRID, LESS_THAN
+from paddle_fusion.documents.doctags import GRID, LESS_THAN, plain_text
 from paddle_fusion.documents.page import Reading
 
 Rewrite = Callable[[str], str]
@@ -28,6 +28,7 @@ _CHECKBOXES = {DocItemLabel.CHECKBOX_SELECTED: "☑ ", DocItemLabel.CHECKBOX_UNS
 _INLINE_MARKUP = r"[\\`*_~$]|\](?=[(\[:])|(?<!\S)#(?=#*$)"
 _LINE_MARKUP = r"(?m)^(#|[-+](?=\s|$)|[-=:](?=[-=:| \t]*$)|\|)"
 _NUMBERED_LINE = r"(?m)^(\d+)([.)])(?=\s|$)"
+_LETTER_MARKER = r"\(?([a-z]|[ivx]+|[IVX]+)[.)]\s|\(?[A-Z]\)\s|\(\d+\)\s"
 _BODY = re.compile(r"(.*?<body>\n<div class=.page.>\n)(.*)(</div>\n</body>.*)", re.DOTALL)
 
 
@@ -40,10 +41,16 @@ class Exporter:
         self._pages: list[tuple[int, Reading]] = []  # for JSON, which is one object
 
     def add(self, number: int, reading: Reading) -> str:
+        """A page that docling-core cannot parse is given as plain text, and `reading` gets an error."""
+        try:
+            text = self._page(reading) if reading.doctags else ""
+        except Exception as error:  # the parser has no class of its own
+            reading.error = reading.error or f"its layout is lost: docling-core failed with {error!r:.200}"
+            reading.doctags = f"<text>{plain_text(reading.doctags).replace('<', LESS_THAN)}</text>"
+            text = self._page(reading)
         if self._to == "json":
             self._pages.append((number, reading))
             return ""
-        text = self._page(reading) if reading.doctags else ""
         if self._to == "html":
             text = ("" if self._has_begun else self._html(Reading())[0]) + text
         elif self._to == "doctags":
@@ -67,7 +74,7 @@ class Exporter:
             return reading.doctags.replace(LESS_THAN, "<")
         if self._to == "html":
             return self._html(reading)[1]
-        if self._to == "text":
+        if self._to in ("text", "json"):
             return self._parsed([reading]).export_to_text(included_content_layers=_LAYERS)
         document = self._parsed([reading], _markdown_text, _markdown_cell, _markdown_formula)
         return document.export_to_markdown(
@@ -128,8 +135,11 @@ class Exporter:
 
 
 def _number(items: list[ListItem]) -> None:
-    """An ordered list's item is marked with its own number, or else with the next."""
+    """An ordered list's item is marked with its own number, or else with the next. "a)" is only text."""
     number = 0
+    if any(re.match(_LETTER_MARKER, x.text) for x in items):
+        for item in items:
+            item.enumerated, item.marker = False, ""
     for item in (x for x in items if x.enumerated):
         own = re.match(r"([0-9]{1,9})[.)]\s+", item.text)
         number = int(own[1]) if own else number + 1

@@ -18,18 +18,23 @@ from paddle_fusion.documents.doctags import CELL, GRID, Box
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-_RUN = 144  # tokens that repeat earlier ones. They must also be two whole periods.
+_RUN = 144  # tokens that repeat earlier ones
+_THIRD_TIME = 16  # items of a long period that must have come a third time
 _MAX_PERIOD = 1024
 _MAX_DIGITS = 9  # a longer number is taken as several
 _LOOK_EVERY = 8  # tokens, once a repetition has been let through
+_COUNTS = {"hundred": 999, "thousand": 9999}
 _NUMBER = -1  # the kind of every number
 _ROW_HEIGHT, _CELL_WIDTH = 3, 5  # the least that can be read, in 500ths of the page
 
 
 class LoopDetector:
-    """An item is a token, or the tokens of one number. `page_text` is the text layer, if there is one."""
+    """An item is a token, or the tokens of one number. `page_text` is the text layer, if there is one.
 
-    def __init__(self, tokenizer: Tokenizer, page_text: str = "") -> None:
+    A `prompt` may ask for a repetition, so one is let through as often as the largest number in it.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, page_text: str = "", prompt: str = "") -> None:
         self._tokenizer, self._page_words = tokenizer, text_layer.words(page_text)
         self._tokens: list[int] = []
         self._starts: list[int] = []  # of the items, among the tokens
@@ -37,7 +42,10 @@ class LoopDetector:
         self._next_look = 0
         # By period, from 1: the kind and value of the item that far back, and how many items have matched.
         self._kinds, self._values = np.full(_MAX_PERIOD, -2), np.zeros(2 * _MAX_PERIOD, "int64")
-        self._runs, self._periods = np.zeros(_MAX_PERIOD, "int64"), np.arange(1, _MAX_PERIOD + 1)
+        self._runs, periods = np.zeros(_MAX_PERIOD, "int64"), np.arange(1, _MAX_PERIOD + 1)
+        numbers = re.findall(r"[0-9]{1,9}|hundred|thousand", prompt.lower().replace(",", ""))
+        asked = max((_COUNTS.get(x) or int(x) for x in numbers), default=0)
+        self._least_runs = np.maximum(periods + np.minimum(periods, _THIRD_TIME), asked * periods)
 
     def add(self, token: int) -> int | None:
         """None, or if this token shows a loop, how many tokens came before the repetition."""
@@ -57,7 +65,7 @@ class LoopDetector:
             self._add_item(place, token, 0)
         if len(self._tokens) < self._next_look or not self._starts:
             return None
-        run = int((self._runs * (self._runs >= 2 * self._periods)).max())
+        run = int((self._runs * (self._runs >= self._least_runs)).max())
         if not run or len(self._tokens) - (start := self._starts[-run]) < _RUN:
             return None
         self._next_look = len(self._tokens) + _LOOK_EVERY

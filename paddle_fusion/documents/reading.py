@@ -119,7 +119,7 @@ class PageReader:
     def _attempt(self, request: Request, text: str) -> Steps[_Attempt]:
         answer = yield Question(request, text)
         failure = None if answer.finish == "stop" else _FAILURES.get(answer.finish, "the model gave a NaN")
-        return _Attempt(doctags.mended(self._model.decode(answer.tokens)), failure)
+        return _Attempt(doctags.mended(self._model.decode(answer.tokens), text), failure)
 
 
 def _placed(found: str, piece: Box, size: tuple[int, int]) -> str:

@@ -35,10 +35,24 @@ def missing_share(layer: str, doctags: str) -> float:
     return share if share > _MUCH_MISSING and share * words(layer).total() >= _MANY_WORDS else 0
 
 
+def _missing_numbers(layer: str, doctags: str) -> list[str]:
+    """Those that a table has lost, from lines of the layer whose other numbers it has."""
+    tables = plain_text(" ".join(re.findall(r"<otsl>.*?</otsl>", doctags, re.DOTALL)))
+    in_tables, read = (set(re.findall(_NUMBER, _normalised(x))) for x in (tables, plain_text(doctags)))
+    missing = []
+    for line in _normalised(layer).splitlines():
+        numbers = re.findall(_NUMBER, line)
+        if sum(x in in_tables for x in numbers) >= max(2, len(numbers) / 2):
+            missing += [x for x in numbers if x not in read]
+    return list(dict.fromkeys(missing))
+
+
 def differences(layer: str, doctags: str) -> list[str]:
     warnings = []
     if share := missing_share(layer, doctags):
         warnings.append(f"{share:.0%} of the words in its text layer are missing")
+    if numbers := _missing_numbers(layer, doctags):
+        warnings.append(f"a table lacks numbers that its text layer has: {_listed(numbers)}")
     prose = plain_text(re.sub(r"<formula>.*?</formula>", "", doctags, flags=re.DOTALL))  # LaTeX parts digits
     if overlap(layer, prose)[0] > 0.5:  # or else the layer is only a stamp on a scan
         layer = _normalised(layer)
@@ -49,9 +63,12 @@ def differences(layer: str, doctags: str) -> list[str]:
         }
         numbers = [x for x in dict.fromkeys(re.findall(_NUMBER, _normalised(prose))) if x not in known]
         if numbers:
-            listed = ", ".join(numbers[:10]) + ", ..." * (len(numbers) > 10)
-            warnings.append(f"it was read with numbers that its text layer does not have: {listed}")
+            warnings.append(f"it was read with numbers that its text layer does not have: {_listed(numbers)}")
     return warnings
+
+
+def _listed(numbers: list[str]) -> str:
+    return ", ".join(numbers[:10]) + ", ..." * (len(numbers) > 10)
 
 
 def _normalised(text: str) -> str:

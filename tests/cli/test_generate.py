@@ -237,7 +237,7 @@ def streamed(tokenizer, tokens):
     """The pieces that are printed as the tokens come."""
     pieces = []
     console = SimpleNamespace(write=pieces.append, pages_done=0, refresh=lambda: None, note=lambda text: None)
-    answers = Answers(tokenizer, console, as_json=False)
+    answers = Answers(tokenizer, "", console, as_json=False)
     answers.expect(Place("a", None), Request([1]), 1)
     for end in range(1, len(tokens) + 1):
         answers.add(0, Generation(tokens[:end], "length" if end == len(tokens) else None))

@@ -226,7 +226,8 @@ def test_json_needs_no_image_of_a_page_s_size(monkeypatch):
     for number, size in enumerate(sizes, 1):
         exporter.add(number, Reading(mended(f"<text>{BOX}a"), size))
     document = DoclingDocument.model_validate_json(exporter.end())
-    assert made == [(500, 500)] and [page.size.as_tuple() for page in document.pages.values()] == sizes
+    assert set(made) == {(500, 500)}
+    assert [page.size.as_tuple() for page in document.pages.values()] == sizes
     assert document.texts[2].prov[0].bbox.as_tuple() == (5, 4, 15, 8)
 
 
@@ -252,3 +253,35 @@ def test_an_answer_is_compared_with_the_text_layer():
     (warning,) = differences(layer, answer.replace("0.965", "0.895"))
     assert warning.endswith("does not have: 0.895")
     assert differences(layer + " more" * 19, answer) == ["50% of the words in its text layer are missing"]
+
+
+def test_a_lost_column_is_named():
+    layer = "Loss Time\nA 0.96 0.93 2.73\nB 0.97 0.92 5.39\nAn axis: 10 20 30"
+    table = f"<otsl>{BOX}<fcel>A<fcel>0.96<fcel>0.93<nl><fcel>B<fcel>0.97<fcel>0.92<nl></otsl>"
+    assert differences(layer, table)[-1] == "a table lacks numbers that its text layer has: 2.73, 5.39"
+
+
+def test_a_page_may_spell_the_tags_of_cells_and_boxes():
+    words = "A row ends in <nl>, a cell is <fcel>, and <loc_12> is a place."
+    reading = Reading(mended(f"<text>{BOX}{words}</text>", words))
+    assert Exporter("text", "name").add(1, reading) == words + "\n"
+
+
+def test_lettered_items_get_no_numbers():
+    items = f"<list_item>{BOX}a) Salt</list_item><list_item>{OTHER}b) Pepper</list_item>"
+    assert exported("markdown", f"<ordered_list>{items}</ordered_list>") == "- a) Salt\n- b) Pepper\n"
+
+
+@pytest.mark.parametrize("to", ["markdown", "html", "text", "json"])
+def test_a_page_that_cannot_be_parsed_keeps_its_words(to, monkeypatch):
+    load = DoclingDocument.load_from_doctags
+
+    def fail_on_tables(tags, name):
+        if "<otsl>" in tags.pages[0].tokens:
+            raise IndexError("a cell")
+        return load(tags, name)
+
+    monkeypatch.setattr(DoclingDocument, "load_from_doctags", fail_on_tables)
+    exporter, reading = Exporter(to, "name"), Reading(f"<otsl>{BOX}<fcel>Salt<nl></otsl>")
+    assert "Salt" in exporter.add(1, reading) + exporter.end()
+    assert "IndexError" in reading.error

@@ -15,13 +15,13 @@ def box(top, height=7):
     return f"<loc_40><loc_{top}><loc_200><loc_{top + height}>"
 
 
-def tokens_until_stopped(repetition, digits, page_text=""):
+def tokens_until_stopped(repetition, digits, page_text="", prompt=""):
     """From where `repetition` starts. A token is a tag, a word or a few digits, as in real tokenizers."""
     split = pre_tokenizers.Split(Regex(rf"<loc_|</?[a-z_]+>|\d{{1,{digits}}}| ?[A-Za-z]+|[\s\S]"), "isolated")
     pieces = [piece for piece, _ in split.pre_tokenize_str(OPENING + repetition)]
     tokenizer = Tokenizer(models.WordLevel({x: i for i, x in enumerate(dict.fromkeys(pieces))}, "<doctag>"))
     tokenizer.decoder = decoders.Fuse()
-    detector, skipped = LoopDetector(tokenizer, page_text), len(split.pre_tokenize_str(OPENING))
+    detector, skipped = LoopDetector(tokenizer, page_text, prompt), len(split.pre_tokenize_str(OPENING))
     stops = (
         i + 1 - skipped for i, x in enumerate(pieces) if detector.add(tokenizer.token_to_id(x)) is not None
     )
@@ -72,3 +72,14 @@ def test_a_table_is_held_to_the_text_layer_too():
     table = TABLE + "<fcel>Widget<fcel>yes<nl>" * 120
     assert tokens_until_stopped(table, 3, "Widget yes " * 120) is None
     assert tokens_until_stopped(table, 3, "Widget yes") <= 200
+
+
+def test_a_long_period_is_stopped_as_it_comes_a_third_time():
+    paragraph = " " + " ".join(RANDOM.choice(list("abcdefgh"), 150))
+    assert 150 + 150 < tokens_until_stopped("<text>" + paragraph * 9, 3) <= 150 + 200
+
+
+@pytest.mark.parametrize("prompt", ["Count from 1 to 300.", "Count to three hundred", "Count to 1,000"])
+def test_a_prompt_may_ask_for_a_repetition(prompt):
+    assert tokens_until_stopped(", ".join(map(str, range(1, 301))), 1, prompt=prompt) is None
+    assert tokens_until_stopped(", ".join(map(str, range(1, 1200))), 1, prompt=prompt)

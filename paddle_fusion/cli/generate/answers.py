@@ -66,15 +66,15 @@ class _Answer:
 class Answers:
     """Keeps an answer only until it is printed. Times are counted from when this was made."""
 
-    def __init__(self, tokenizer: Tokenizer, console: Console, as_json: bool) -> None:
-        self._tokenizer, self._console, self._as_json = tokenizer, console, as_json
+    def __init__(self, tokenizer: Tokenizer, prompt: str, console: Console, as_json: bool) -> None:
+        self._tokenizer, self._prompt, self._console, self._as_json = tokenizer, prompt, console, as_json
         self._waiting: dict[int, _Answer] = {}
         self._turn = 0
         self._start = time.perf_counter()
 
     def expect(self, page: Place, request: Request, tiles: int, page_text: str = "") -> None:
         """Announces the next request."""
-        loops = LoopDetector(self._tokenizer, page_text)
+        loops = LoopDetector(self._tokenizer, page_text, self._prompt)
         answer = _Answer(page, len(request.ids), tiles, request.max_new_tokens, DecodeStream(), loops)
         self._waiting[self._turn + len(self._waiting)] = answer
 
