@@ -15,9 +15,10 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import ClassVar
 
+import numpy as np
 import paddle
 from paddle import Tensor, _C_ops
 from paddle.base import core
@@ -27,7 +28,10 @@ from paddle_fusion.native import framework
 
 Gradients = Sequence[Tensor | None]
 
-_ONE = paddle.to_tensor([1.0], "float32", framework.CPU)
+
+@cache
+def _bit(index: int) -> Tensor:
+    return framework.from_numpy(np.array([2**index], "float32"))
 
 
 class _Saved(core.eager.PyLayer):
@@ -73,7 +77,7 @@ def record(function: Function, *inputs: Tensor | None) -> Sequence[Tensor]:
         results = function.forward(*inputs)
 
     node = _Node(len(results))
-    views = [_replaced(_view(x), _ONE, partial(node.hand_on, i)) for i, x in trained.items()]
+    views = [_replaced(_view(x), _bit(0), partial(node.hand_on, i)) for i, x in trained.items()]
     joined = reduce(_C_ops.add, views)
     owner = _Owner(function)
     held, is_owned = _C_ops.multiply(joined, framework.owning(owner)), weakref.ref(owner)
@@ -122,7 +126,7 @@ class _Node:
     def collect(self, index: int, gradient: Tensor) -> Tensor:
         self._running = self.function()  # `held` is about to let it go
         self._incoming[index] = _view(gradient)
-        return _exchanged(gradient, _ONE)
+        return _exchanged(gradient, _bit(index))
 
     def hand_on(self, index: int, link: Tensor) -> Tensor:
         if self._running is not None:
@@ -131,7 +135,9 @@ class _Node:
 
     @without_amp
     def _run(self, function: Function, link: Tensor) -> None:
-        incoming = self._incoming
+        # `link` is the sum of the bits of this pass. One that raised may have left other gradients behind.
+        bits = int(link.item()) if len(self._incoming) > 1 else 1
+        incoming = [x if bits >> i & 1 else None for i, x in enumerate(self._incoming)]
         self._running, self._incoming = None, [None] * len(incoming)
         creates_graph = not link.is_leaf  # `link` then depends on every input
         with paddle.set_grad_enabled(creates_graph and not function.no_second_order):

@@ -30,6 +30,7 @@ KNOWN_DTYPES = tuple((dtype, number) for known in (DTYPES, _OLD_DTYPES) for numb
 _TYPE_STRINGS = ("<f4", "<u2", "<f2", "|i1", "|b1", "<i4", "<i8")  # Paddle reads uint16 as bfloat16
 
 empty, empty_like = core.eager.ops.empty, core.eager.ops.empty_like  # `paddle.empty` takes six times as long
+core.set_skipped_op_list("empty,empty_like")  # FLAGS_check_nan_inf would read what has not been written yet
 is_grad_enabled = core._has_grad
 # Bound to any tensor, for the module to take their C functions.
 _ANY = empty([1], _NEW.FLOAT32, CPU)
@@ -54,9 +55,9 @@ class _Owning(np.ndarray):
 
 
 def owning(owner: object) -> Tensor:
-    """A float32 tensor of one zero, which keeps `owner` alive for as long as Paddle keeps its memory."""
+    """A float32 tensor of [1.0], which keeps `owner` alive for as long as Paddle keeps its memory."""
     array = _Owning(1, np.float32)
-    array[0], array.owner = 0, owner
+    array[0], array.owner = 1, owner
     return from_numpy(array, share=True)
 
 

@@ -61,7 +61,7 @@ def assert_as_stock(make, run):
         layer, x, tables = make(), paddle.randn([2, 6, WIDTH]), paddle.randn([2, 2, 6, SIZE]).unbind()
         if is_patched:
             report = pf.patch(layer, verbose=False)
-            assert make is not Attention or not report.left
+            assert make is Rectified or not report.left
         results.append(run(layer, x, tuple(tables)))
     for expected, found in zip(*results, strict=True):
         np.testing.assert_allclose(found.numpy(), expected.numpy(), rtol=1e-3, atol=1e-3)
@@ -184,3 +184,59 @@ def test_input_of_relu_written_before_backward():
         return [layer.first.weight.grad]
 
     assert_as_stock(Rectified, run)
+
+
+def test_a_pass_that_raised_leaves_nothing_for_the_next():
+    def interrupt(_):
+        raise KeyError
+
+    x = trained(1, 4, 2, 16)
+    (expected,) = paddle.grad(pf.attention(x, x, x, return_lse=True)[1].sum(), x)
+    out, lse = pf.attention(x, x, x, return_lse=True)
+    late = lse * 1 * 1 * 1
+    hook = late.register_hook(interrupt)
+    with pytest.raises(OSError, match="KeyError"):
+        paddle.grad(out.sum() + (late * 1 * 1 * 1 * 1).sum(), x, retain_graph=True)
+    hook.remove()
+    np.testing.assert_array_equal(paddle.grad(lse.sum(), x)[0].numpy(), expected.numpy())
+
+
+def test_projections_that_the_loss_does_not_use_get_no_gradient():
+    def run(layer, x, tables):
+        layer(x, None, tables)[1][0].square().sum().backward()
+        assert layer.q_proj.weight.grad is None and layer.v_proj.weight.grad is None
+        return [layer.k_proj.weight.grad]
+
+    assert_as_stock(Attention, run)
+
+
+class CopyingNorm(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.weight = self.create_parameter([WIDTH])
+
+    def forward(self, x):
+        x = paddle.cast(x, "float32")
+        return x * paddle.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * self.weight
+
+
+def test_input_of_a_norm_written_before_backward():
+    def run(layer, x, tables):
+        x.stop_gradient = False
+        hidden = x * 1
+        hidden.add_(layer(hidden)).square().sum().backward()
+        return [x.grad, layer.weight.grad]
+
+    assert_as_stock(CopyingNorm, run)
+
+
+def test_the_check_for_nans_does_not_read_unwritten_outputs():
+    x = trained(3, 128)
+    paddle.set_flags({"FLAGS_check_nan_inf": True})
+    try:
+        for _ in range(3):
+            [np.full(n, np.nan, "float32") for n in range(384, 4096, 16)]  # left in freed memory
+            pf.rms_norm(x).sum().backward()
+    finally:
+        paddle.set_flags({"FLAGS_check_nan_inf": False})
+    assert np.isfinite(x.grad.numpy()).all()

@@ -36,7 +36,7 @@ from paddle_fusion.nn.model_linears import project
 from paddle_fusion.nn.packed import compute_dtype_of
 from paddle_fusion.ops.head_norms import HeadNorms
 from paddle_fusion.ops.merged_qkv import split_merged
-from paddle_fusion.ops.rope import rope_qkv
+from paddle_fusion.ops.rope import rope, rope_qkv
 
 _INPUTS = ("q_proj", "k_proj", "v_proj"), ("qkv_proj",), ("qkv",), ("wq", "wk", "wv"), ("query_key_value",)
 _OUTPUTS = "o_proj", "out_proj", "proj", "wo", "dense"
@@ -296,23 +296,10 @@ class FusedAttention(Form):
             return False
         if _is_object(past := call.get("past_key_value")) and not self.rule.takes(past):
             return False
-        if self._trains_unevenly(layer, call):
-            return False
         if self.packed and call.x.ndim == 3 and call.x.shape[0] != 1:
             return False
         # What a query that sees no key gets depends on how the layer adds its two masks up.
         return not (self.causal and sees_nothing(call.get("attention_mask"), call.x.shape[-2]))
-
-    def _trains_unevenly(self, layer: Layer, call: Call) -> bool:
-        """Whether only some of q, k and v need a gradient. Computed together, all of them would."""
-        if not paddle.is_grad_enabled() or not call.x.stop_gradient:
-            return False
-        q, k, v = (needs_gradient(*layer._sub_layers[name].parameters()) for name in (self.inputs * 3)[:3])
-        norms = (needs_gradient(*layer._sub_layers[name].parameters()) for name in self.norm_names)
-        tables = call.get(self.positions)
-        tables = tables if isinstance(tables, list | tuple) else [tables]
-        trains_tables = needs_gradient(*[x for x in tables if isinstance(x, TENSOR_TYPES)])
-        return not (q and k and v) and (q or k or v or trains_tables or any(norms))
 
     def run(self, layer: Layer, call: Call) -> Any:
         gives_weights = "tensor" in call.convention.results and _weights_unused.get() is not layer
@@ -327,8 +314,14 @@ class FusedAttention(Form):
             raise Declined("it has no cu_seqlens")
         rule, layout, x = self.rule, self.rule.cache_layout, call.x
         inputs = [layer._sub_layers[name] for name in self.inputs]
-        qkv = project(inputs, x, None, call.norm, are_plain=call.are_plain)
-        qkv = qkv if x.ndim == 3 else qkv[None]
+        # With a gradient, q, k and v keep graphs of their own: a loss may use, or train, only some of them.
+        is_apart = len(inputs) > 1 and paddle.is_grad_enabled() and needs_gradient(x, *layer.parameters())
+        parts = [
+            project(group, x, None, call.norm, are_plain=call.are_plain)
+            for group in ([[one] for one in inputs] if is_apart else [inputs])
+        ]
+        parts = [part if x.ndim == 3 else part[None] for part in parts]
+        qkv = parts[0]
         call.causal, past, weights = self.causal, rule.past(layer, call), None
         cos, sin = self._tables(layer, call, qkv)
         split: dict[str, Any] = {
@@ -337,20 +330,14 @@ class FusedAttention(Form):
             "interleaved": rule.interleaved,
             **self.head_norms(layer),
         }
+        trains_rotation = needs_gradient(cos, sin, split.get("q_norm"), split.get("k_norm"))
         scores: dict[str, Any] = {"scale": self.scale, "compute_dtype": compute_dtype_of(inputs[0])}
         if (
             not (self.packed or with_weights)
             and rule.caches_in_place(layer, call)
             and isinstance(qkv, Tensor)
-            and not needs_gradient(
-                qkv,
-                cos,
-                sin,
-                call.get("attention_mask"),
-                split.get("q_norm"),
-                split.get("k_norm"),
-                *past or (),
-            )
+            and not (is_apart or trains_rotation)
+            and not needs_gradient(qkv, call.get("attention_mask"), *past or ())
         ):
             cache = cache_after(layer, past, layout, qkv, self.kv_heads, self.head_dim)
             visible = rule.sight(layer, call, qkv, cache.length + qkv.shape[1], False)
@@ -359,14 +346,10 @@ class FusedAttention(Form):
             )
             pair = rule.keep(layer, call, pair_of(layer, cache, layout))
         else:
-            if cos is None:
-                q, k, v = split_merged(qkv, self.heads, self.kv_heads, self.groups)
-                if self.norm:
-                    q, k = HeadNorms(*self.head_norms(layer).values()).applied_to(q, k)
+            if cos is None or is_apart or trains_rotation:
+                q, k, v = self._heads(layer, parts, cos, sin)
             else:
                 q, k, v = rope_qkv(qkv, cos, sin, num_kv_heads=self.kv_heads, **split)
-            if needs_gradient(k, v):  # `paddle.grad` cannot stop at an output of a node that has several
-                k, v = k.clone(), v.clone()
             pair = rule.extend(layer, call, relayout(k, "bshd", layout), relayout(v, "bshd", layout))
             k, v = (relayout(y, layout, "bshd") for y in pair)
             k, v = _like(q, k), _like(q, v)
@@ -380,6 +363,20 @@ class FusedAttention(Form):
                 out = attend(q, k, v, visible, **scores)
         out, output = out if x.ndim == 3 else out[0], layer._sub_layers[self.output]
         return project([output], out, call.residual, are_plain=call.are_plain), pair, weights
+
+    def _heads(
+        self, layer: Layer, parts: list[Tensor], cos: Tensor | None, sin: Tensor | None
+    ) -> list[Tensor]:
+        """What `rope_qkv` gives, one step at a time, from one projection's output or from three."""
+        if len(parts) == 1:
+            q, k, v = split_merged(parts[0], self.heads, self.kv_heads, self.groups)
+        else:
+            q, k, v = (x.reshape([0, 0, x.shape[2] // self.head_dim, self.head_dim]) for x in parts)
+        if self.norm:
+            q, k = HeadNorms(*self.head_norms(layer).values()).applied_to(q, k)
+        if cos is not None:
+            q, k = rope(q, k, cos, sin, interleaved=self.rule.interleaved)
+        return [q, k, v]
 
     def _tables(self, layer: Layer, call: Call, qkv: Tensor) -> tuple[Tensor | None, Tensor | None]:
         if call.get(self.positions) is None:

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
+from paddle_fusion.core.tensors import needs_gradient
 from paddle_fusion.integrations.forms.form import Call, Declined, Expected, Form, Signature, setting
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.verify import formula as f
@@ -60,8 +62,11 @@ class FusedNorm(Form):
         return Norm(weight_of(layer, self.weight), self.eps, bias, self.centred, self.offset)
 
     def run(self, layer: Layer, call: Call) -> Tensor:
-        norm = self.operands(layer)
-        y = normalised(call.x, norm)
+        x, norm = call.x, self.operands(layer)
+        # A forward that casts its input keeps a copy for backward, so its caller may write to the input.
+        if needs_gradient(x, norm.weight) and not (call.is_known and x.dtype == paddle.float32):
+            x = x.clone()
+        y = normalised(x, norm)
         return y if self.centred or y.dtype == norm.weight.dtype else y.astype(norm.weight.dtype)
 
 
