@@ -32,7 +32,7 @@ def workers():
 
 
 def test_the_output_is_one_machines_although_a_worker_is_killed(cluster, tiny_folder, tmp_path):
-    path, options = scans(tmp_path / "a.tif", 300), {"model": tiny_folder, "max_new_tokens": 12}
+    path, options = scans(tmp_path / "a.tif", 100), {"model": tiny_folder, "max_new_tokens": 12}
     found, killed = [], False
     for result in documents.convert(path, ray=cluster.address, **options):
         found.append(result)

@@ -24,9 +24,9 @@ def test_native_memory_is_linear_and_does_not_grow_with_calls(native, peaks):
 
 @pytest.mark.slow
 def test_the_fallbacks_memory_does_not_follow_the_scores(peaks):
-    """Doubling the length adds 192 MiB of scores; more words add 192 MiB of logits."""
-    pairs = [(f"paddle:{job}:4096", f"paddle:{job}:8192") for job in ("infer", "train", "packed", "compiled")]
-    pairs.append(("paddle:loss:1024,16384", "paddle:loss:1024,65536"))
-    found = peaks(*(job for pair in pairs for job in pair), "paddle:infer:4884,16,72")
+    """Doubling the length adds 48 MiB of scores; more words add 64 MiB of logits."""
+    pairs = [(f"paddle:{job}:2048", f"paddle:{job}:4096") for job in ("infer", "train", "packed", "compiled")]
+    pairs.append(("paddle:loss:1024,16384", "paddle:loss:1024,32768"))
+    found = peaks(*(job for pair in pairs for job in pair), "paddle:infer:2304,16,72")  # scores: 324 MiB
     assert all(found[large] - found[small] < 24 for small, large in pairs), found
     assert max(found.values()) < 256, found

@@ -14,6 +14,7 @@ from tests.release.environments import run
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cpu_only")]
 
 RECORDS = (build.KERNELS_RECORD, build.CUSTOM_OPS_RECORD)
+A_FEW = ("--operator", "rms_norm", "attention", "linear")  # the wheel, of the same sources, runs them all
 
 
 def test_the_wheel_holds_the_package_its_libraries_and_their_sources(wheel, repository):
@@ -38,6 +39,8 @@ def test_the_sdist_holds_nothing_compiled(sdist):
 def test_one_wheel_serves_each_paddle_with_no_compiler(environment, wheel, paddle):
     record = json.loads(zipfile.ZipFile(wheel).read(f"paddle_fusion/native/{build.CUSTOM_OPS_RECORD}"))
     is_the_wheels_own = record["paddle"].startswith(f"{paddle}-")
+    if is_the_wheels_own:
+        environment.copy_paddle()
     environment.install(wheel, f"paddlepaddle=={paddle}")
 
     report, _, said = check(environment, CXX="absent++")
@@ -57,14 +60,14 @@ def test_one_wheel_serves_each_paddle_with_no_compiler(environment, wheel, paddl
 def test_the_sdist_installs(environment, sdist):
     environment.copy_paddle()
     environment.install(f"{shutil.copy(sdist, environment.folder)}[cpu]")  # pip caches builds by path
-    assert_native(check(environment, "--dtype", "bfloat16")[0])
+    assert_native(check(environment, *A_FEW)[0])
     assert_generates(environment)
 
 
 def test_a_git_url_installs(environment, repository):
     environment.copy_paddle()
     environment.install(f"git+{repository.as_uri()}", "paddlepaddle")
-    assert_native(check(environment, "--dtype", "float32")[0])
+    assert_native(check(environment, *A_FEW)[0])
     assert_generates(environment)
 
 
@@ -72,7 +75,7 @@ def test_with_no_compiler_it_installs_and_falls_back_with_one_warning(environmen
     environment.copy_paddle()
     environment.install(f"{shutil.copy(sdist, environment.folder)}[cpu]", CXX="absent++")
 
-    report, backends, said = check(environment, "--dtype", "float32", CXX="absent++")
+    report, backends, said = check(environment, *A_FEW, CXX="absent++")
 
     assert backends == {"paddle"}
     assert "absent++" in report["native_failure"]
