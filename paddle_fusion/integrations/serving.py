@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 from paddle.nn import Layer
 
-from paddle_fusion.core.tensors import TENSOR_TYPES
+from paddle_fusion.core.tensors import TENSOR_TYPES, needs_gradient
 from paddle_fusion.integrations.forms.form import Call, Form
 from paddle_fusion.integrations.overrides import installed
 from paddle_fusion.integrations.verify.case import Verified
@@ -38,9 +38,20 @@ class FusedForward:
         if form is None or call is None:
             return original(*args, **kwargs)
         if form.accepts(layer, call):
+            if self._keeps_its_input(call):
+                call.x = call.x.clone()
             return form.run(layer, call)
         with form.stepping_aside(layer, call):
             return original(*args, **kwargs)
+
+    def _keeps_its_input(self, call: Call) -> bool:
+        """For backward. Plain code may keep a copy instead, which leaves its caller free to write to it."""
+        return (
+            not call.is_known
+            and self._verified is not None
+            and paddle.is_grad_enabled()
+            and needs_gradient(call.x, *self._verified.plain_weights())
+        )
 
     def form_for(
         self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -53,7 +64,7 @@ class FusedForward:
         if call is None or not isinstance(call.x, TENSOR_TYPES) or is_complex(call.x):
             return None, None
         case = verified.case_for(layer, call, call.x.dtype, layer.training)
-        if case is None:
+        if case is None or any(weight.dtype != call.x.dtype for weight in verified.plain_weights()):
             return None, None
         call.convention = case.convention
         return case.form, call

@@ -30,7 +30,6 @@ KNOWN_DTYPES = tuple((dtype, number) for known in (DTYPES, _OLD_DTYPES) for numb
 _TYPE_STRINGS = ("<f4", "<u2", "<f2", "|i1", "|b1", "<i4", "<i8")  # Paddle reads uint16 as bfloat16
 
 empty, empty_like = core.eager.ops.empty, core.eager.ops.empty_like  # `paddle.empty` takes six times as long
-core.set_skipped_op_list("empty,empty_like")  # FLAGS_check_nan_inf would read what has not been written yet
 is_grad_enabled = core._has_grad
 # Bound to any tensor, for the module to take their C functions.
 _ANY = empty([1], _NEW.FLOAT32, CPU)

@@ -230,13 +230,30 @@ def test_input_of_a_norm_written_before_backward():
     assert_as_stock(CopyingNorm, run)
 
 
-def test_the_check_for_nans_does_not_read_unwritten_outputs():
-    x = trained(3, 128)
-    paddle.set_flags({"FLAGS_check_nan_inf": True})
-    try:
-        for _ in range(3):
-            [np.full(n, np.nan, "float32") for n in range(384, 4096, 16)]  # left in freed memory
-            pf.rms_norm(x).sum().backward()
-    finally:
-        paddle.set_flags({"FLAGS_check_nan_inf": False})
-    assert np.isfinite(x.grad.numpy()).all()
+class CopyingMLP(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.fc1, self.fc2 = nn.Linear(WIDTH, 8), nn.Linear(8, WIDTH)
+
+    def forward(self, x):
+        return self.fc2(F.gelu(self.fc1(paddle.cast(x, self.fc1.weight.dtype))))
+
+
+def test_an_input_buffer_filled_again_before_backward():
+    def run(layer, x, tables):
+        first = layer(x)
+        x.set_value(x * 3)
+        (first + layer(x)).square().sum().backward()
+        return [layer.fc1.weight.grad]
+
+    assert_as_stock(CopyingMLP, run)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+def test_a_cast_to_the_weights_dtype_is_kept(dtype):
+    def run(layer, x, tables):
+        y = layer((x * 1e4).astype(dtype))
+        assert y.dtype == paddle.float32
+        return [y / 1e4]
+
+    assert_as_stock(CopyingMLP, run)

@@ -109,9 +109,11 @@ def test_field_96_a_call_that_shares_another_layers_cache_is_left():
 @pytest.mark.parametrize("deviation", ["float16 clamp", "float16 norm"])
 def test_a_branch_on_the_dtype_leaves_that_dtype_to_the_layer(deviation):
     config = plain(deviation=deviation).config
-    layer = patched(blocks.Mlp(config) if deviation in blocks.MLP else blocks.Norm(config, 32))
-    x = paddle.ones([2, 32])
-    served = [fused_forward(layer).form_for(layer, (x.astype(t),), {})[0] for t in ("bfloat16", "float16")]
+    served = []
+    for dtype in ("bfloat16", "float16"):
+        layer = patched(blocks.Mlp(config) if deviation in blocks.MLP else blocks.Norm(config, 32))
+        x = paddle.ones([2, 32]).astype(dtype)
+        served.append(fused_forward(layer.astype(dtype)).form_for(layer, (x,), {})[0])
     assert [form is not None for form in served] == [True, False]
 
 

@@ -346,7 +346,7 @@ class FusedAttention(Form):
             )
             pair = rule.keep(layer, call, pair_of(layer, cache, layout))
         else:
-            if cos is None or is_apart or trains_rotation:
+            if cos is None or is_apart or trains_rotation or needs_gradient(qkv):
                 q, k, v = self._heads(layer, parts, cos, sin)
             else:
                 q, k, v = rope_qkv(qkv, cos, sin, num_kv_heads=self.kv_heads, **split)
@@ -374,8 +374,8 @@ class FusedAttention(Form):
             q, k, v = (x.reshape([0, 0, x.shape[2] // self.head_dim, self.head_dim]) for x in parts)
         if self.norm:
             q, k = HeadNorms(*self.head_norms(layer).values()).applied_to(q, k)
-        if cos is not None:
-            q, k = rope(q, k, cos, sin, interleaved=self.rule.interleaved)
+        if cos is not None and sin is not None:  # the caller may write to its own tables before backward
+            q, k = rope(q, k, cos.clone(), sin.clone(), interleaved=self.rule.interleaved)
         return [q, k, v]
 
     def _tables(self, layer: Layer, call: Call, qkv: Tensor) -> tuple[Tensor | None, Tensor | None]:

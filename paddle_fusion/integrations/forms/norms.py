@@ -53,9 +53,7 @@ class FusedNorm(Form):
         return [replace(probe, sizes=sizes) for probe in super().probes(layer, signature)]
 
     def accepts(self, layer: Layer, call: Call) -> bool:
-        """Plain code was traced with one dtype for the input and the weight."""
-        weight = weight_of(layer, self.weight)
-        return weight.ndim == 1 and (call.is_known or weight.dtype == call.x.dtype)
+        return weight_of(layer, self.weight).ndim == 1
 
     def operands(self, layer: Layer) -> Norm:
         bias = bias_of(layer) if self.centred else None
@@ -63,8 +61,8 @@ class FusedNorm(Form):
 
     def run(self, layer: Layer, call: Call) -> Tensor:
         x, norm = call.x, self.operands(layer)
-        # A forward that casts its input keeps a copy for backward, so its caller may write to the input.
-        if needs_gradient(x, norm.weight) and not (call.is_known and x.dtype == paddle.float32):
+        # The libraries keep a float32 copy for backward, so a caller may write to a 16-bit input.
+        if call.is_known and x.dtype != paddle.float32 and needs_gradient(x, norm.weight):
             x = x.clone()
         y = normalised(x, norm)
         return y if self.centred or y.dtype == norm.weight.dtype else y.astype(norm.weight.dtype)

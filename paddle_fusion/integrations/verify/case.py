@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import paddle
+from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.core.tensors import TENSOR_TYPES
@@ -15,6 +16,8 @@ from paddle_fusion.integrations.forms.form import Call, Convention, Form, Signat
 from paddle_fusion.integrations.overrides import is_hooked
 from paddle_fusion.integrations.verify.guards import Guards
 from paddle_fusion.integrations.verify.probes import Probe
+from paddle_fusion.nn.frozen import FrozenWeight
+from paddle_fusion.nn.packed import weight_of
 
 _training, _forward = operator.itemgetter("training"), operator.methodcaller("get", "forward")
 _pre_hooks, _post_hooks = map(operator.itemgetter, ("_forward_pre_hooks", "_forward_post_hooks"))
@@ -77,6 +80,9 @@ class Verified:
         self.proof, self.form, self.guards = proof, proof.form, guards
         self.signature = Signature(layer, self.form.arguments)
         self._skipped = [x for x in guards.skipped if x is not layer]
+        # Where plain code's weights are, which were traced with the input's dtype.
+        layers = () if proof.is_known else layer.sublayers(include_self=True)
+        self._slots = [(x, name) for x in layers for name in x._parameters]
         self._attributes = [vars(x) for x in self._skipped]
         self._forwards: list[object] | None = None  # the parts' own, when they were last found to be ours
 
@@ -94,6 +100,10 @@ class Verified:
                 return False
             self._forwards = forwards
         return (self.proof.trains or not training) and self.guards.hold()
+
+    def plain_weights(self) -> list[Tensor | FrozenWeight]:
+        """Empty for known code."""
+        return [x for slot in self._slots if (x := weight_of(*slot)) is not None]
 
     def case_for(self, layer: Layer, call: Call, dtype: paddle.dtype, training: bool) -> Case | None:
         if training and not self.proof.trains:
