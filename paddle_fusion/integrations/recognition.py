@@ -57,7 +57,7 @@ class _OwnRows(DecoderAttention):
 
     def accepts(self, layer: nn.Layer, call: Call) -> bool:
         ids = call.get("position_ids")
-        return ids is None or int(ids.max()) < self._keys(layer, call)
+        return ids is None or (isinstance(ids, Tensor) and int(ids.max()) < self._keys(layer, call))
 
     def own_tables(self, layer: nn.Layer, call: Call, qkv: Tensor) -> tables.Tables:
         return layer.rotary_emb(qkv, seq_len=self._keys(layer, call))

@@ -52,7 +52,13 @@ def run_with_gradient(op: NativeOp, inputs: Inputs, options: Options, wanted: in
 
 def run_custom_op(op: NativeOp, inputs: Inputs, options: Options, wanted: int = 1) -> Sequence[Tensor]:
     """Through Paddle, which also records the gradient: for static graphs and CUDA."""
-    return paddle._C_ops._run_custom_op(f"paddle_fusion_{op.forward.__name__}", *op.exported(inputs, options))
+    name = f"paddle_fusion_{op.forward.__name__}"
+    outputs = paddle._C_ops._run_custom_op(name, *op.exported(inputs, options))
+    if not paddle.is_grad_enabled():  # which a static graph's custom op does not heed
+        for output in outputs:
+            if output is not None:
+                output.stop_gradient = True
+    return outputs
 
 
 def eager_if(needs_it: Callable[[Any], bool]) -> Constraint:

@@ -113,7 +113,7 @@ def test_a_branch_on_the_dtype_leaves_that_dtype_to_the_layer(deviation):
     for dtype in ("bfloat16", "float16"):
         layer = patched(blocks.Mlp(config) if deviation in blocks.MLP else blocks.Norm(config, 32))
         x = paddle.ones([2, 32]).astype(dtype)
-        served.append(fused_forward(layer.astype(dtype)).form_for(layer, (x,), {})[0])
+        served.append(fused_forward(layer.to(dtype=dtype)).form_for(layer, (x,), {})[0])
     assert [form is not None for form in served] == [True, False]
 
 

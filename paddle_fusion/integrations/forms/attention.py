@@ -273,7 +273,9 @@ class FusedAttention(Form):
         get, shape = call.get, call.x.shape
         mask, indices, length = get("attention_mask"), get(ROW_INDICES), shape[-2 if len(shape) > 1 else 0]
         batch = shape[0] if len(shape) == 3 else 1
-        if isinstance(mask, Tensor) and len(sizes := mask.shape) == 4 and mask.is_floating_point():
+        is_additive = isinstance(mask, Tensor) and mask.is_floating_point()
+        promotes = is_additive and mask.dtype == paddle.float64 != call.x.dtype
+        if is_additive and not promotes and len(sizes := mask.shape) == 4:
             mask = sizes[0] in (1, batch), sizes[1] == 1, sizes[2] == length
         elif mask is not None:
             mask = False
@@ -353,6 +355,11 @@ class FusedAttention(Form):
             pair = rule.extend(layer, call, relayout(k, "bshd", layout), relayout(v, "bshd", layout))
             k, v = (relayout(y, layout, "bshd") for y in pair)
             k, v = _like(q, k), _like(q, v)
+            if self.causal and not call.is_known and 0 <= k.shape[1] < q.shape[1]:
+                raise ValueError(
+                    f"the cache gave {k.shape[1]} keys for {q.shape[1]} causal queries, so some see no key; "
+                    "expected at least the new keys"
+                )
             if self.packed:
                 visible = AttentionMask(causal=self.causal, offsets=call["cu_seqlens"])
             else:

@@ -173,11 +173,11 @@ class Objects(Values):
     def _of_tensor(self, x: Traced, name: str) -> Any:
         self.reads_dtype |= name == "dtype"
         facts = {
-            "shape": x.shape,
+            "shape": x.shape_as_read,
             "ndim": len(x.shape),
             "dtype": x.dtype,
             "stop_gradient": Unknown(),
-            "size": Listed(lambda axis=slice(None): x.shape[self.plain(axis)]),
+            "size": Listed(lambda axis=slice(None): x.shape_as_read[self.plain(axis)]),
             "dim": Listed(lambda: len(x.shape)),
         }
         if name == "mT":
@@ -274,7 +274,7 @@ class Objects(Values):
     def _builtins(self) -> dict[object, Callable[..., Any]]:
         members = self.members
         return {
-            len: lambda x: x.shape[0] if isinstance(x, Traced) else len(members(x)),
+            len: lambda x: x.shape_as_read[0] if isinstance(x, Traced) else len(members(x)),
             tuple: lambda x=(): tuple(members(x)),
             list: lambda x=(): members(x),
             dict: lambda **entries: entries,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FunctionType
@@ -262,6 +263,9 @@ class _Trace(Objects):
         is_length = len(rest) == 1 and isinstance(rest[0], Length) and rest[0].multiples == keys.multiples
         if not (isinstance(x, Traced) and x.dtype == self.dtype and (is_length or rest == [ids])):
             raise NotPlain(f"it calls {ROTARY} with other arguments than its positions or its length")
+        names = list(inspect.signature(type(rotary).forward).parameters)[1:]
+        if [*names[: len(args)], *kwargs] != [*names[:1], *(["seq_len"] if is_length else names[1:2])]:
+            raise NotPlain(f"it gives {ROTARY} its positions or its length under another name")
         given = rest[0] if is_length else self._positions(ids)
         copy = detached_copy(rotary)
         first, second = run(lambda *y: type(copy).forward(copy, *y), x, given)

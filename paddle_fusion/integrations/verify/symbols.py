@@ -14,7 +14,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.integrations.verify.formula import Formula
+from paddle_fusion.integrations.verify.formula import MASK, Formula
 
 BATCH, QUERIES, HELD, KEYS = (2, 3), (3, 5), (4, 6), (7, 11)  # in the two runs; KEYS = HELD + QUERIES
 
@@ -35,7 +35,7 @@ class Raised(Exception):
 class Length:
     """A sum of multiples of the lengths of axes, each named by its two sizes, and of a constant."""
 
-    multiples: dict[tuple[int, int], int]
+    multiples: dict[tuple[int, ...], int]
     is_difference: bool = False  # it may then only place a triangle's diagonal
 
     @classmethod
@@ -76,6 +76,13 @@ class Traced:
     def shape(self) -> list[int | Length]:
         sizes = zip(self.runs[0].shape, self.runs[1].shape, strict=True)
         return [m if m == n else Length.of((m, n)) for m, n in sizes]
+
+    @property
+    def shape_as_read(self) -> list[int | Length]:
+        """A mask may broadcast, or be wider than the keys, so its lengths are its own and size nothing."""
+        if self.formula != MASK:
+            return self.shape
+        return [x if isinstance(x, int) else Length({(x.at(0), x.at(1), 0): 1}, True) for x in self.shape]
 
     @property
     def lengths(self) -> list[tuple[int, int]]:

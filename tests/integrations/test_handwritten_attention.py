@@ -1,0 +1,104 @@
+"""Hand-written attention whose calls differ from a fused form's only in what probes do not vary."""
+
+import copy
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+from paddle import nn
+
+import paddle_fusion as pf
+from tests.integrations.test_handwritten import HEAD_DIM, WIDTH, Mlp, normal, positions, rows, turned
+from tests.integrations.tiny import assert_close
+
+
+class Attention(nn.Layer):
+    def __init__(self, causal=False, trims=False):
+        super().__init__()
+        self.head_dim, self.layer_idx, self.causal, self.trims = HEAD_DIM, 0, causal, trims
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
+
+    def forward(self, x, attention_mask=None, past_key_value=None):
+        return self.attend(x, attention_mask, past_key_value, None)
+
+    def attend(self, x, mask, cache, tables):
+        projections = self.q_proj, self.k_proj, self.v_proj
+        q, k, v = (f(x).reshape([0, 0, -1, HEAD_DIM]).transpose([0, 2, 1, 3]) for f in projections)
+        if tables is not None:
+            q, k = turned(q, *tables), turned(k, *tables)
+        if cache is not None:
+            k, v = cache.update(k, v, self.layer_idx)
+        if self.trims and mask is not None:
+            k, v = k[:, :, : mask.shape[-1]], v[:, :, : mask.shape[-1]]
+        scores = q @ k.transpose([0, 1, 3, 2]) * HEAD_DIM**-0.5
+        if self.causal:
+            hidden = paddle.full([q.shape[2], k.shape[2]], -1e9, "float32")
+            scores = scores + paddle.triu(hidden, k.shape[2] - q.shape[2] + 1)
+        weights = F.softmax(scores if mask is None else scores + mask).astype(v.dtype)
+        return self.o_proj((weights @ v).transpose([0, 2, 1, 3]).flatten(2))
+
+
+class TwoBases(nn.Layer):
+    def forward(self, x, position_ids=None, local_ids=None):
+        ids, base = (local_ids, 1e2) if position_ids is None else (position_ids, 1e6)
+        angles = (ids.astype("float32")[..., None] * base ** -paddle.linspace(0, 1, 4)).tile([1, 1, 2])
+        return angles.cos(), angles.sin()
+
+
+class Local(Attention):
+    def __init__(self):
+        super().__init__()
+        self.rotary_emb = TwoBases()
+
+    def forward(self, x, position_ids):
+        return self.attend(x, None, None, self.rotary_emb(x, local_ids=position_ids))
+
+
+class Preallocated:
+    def update(self, k, v, layer_idx):
+        return [paddle.concat([x, paddle.zeros([2, 4, 9, HEAD_DIM])], 2) for x in (k, v)]
+
+
+class Window:
+    def update(self, k, v, layer_idx):
+        return k[:, :, -3:], v[:, :, -3:]
+
+
+def padded_in_float64():
+    mask = np.zeros([2, 1, 5, 5])
+    mask[1, :, :2] = np.finfo("float64").min
+    return paddle.to_tensor(mask)
+
+
+CALLS = {
+    "keys cut to the mask": lambda: (
+        Attention(trims=True),
+        (normal(2, 1, WIDTH), paddle.zeros([2, 1, 1, 1]), Preallocated()),
+    ),
+    "positions by another keyword": lambda: (Local(), (rows(), positions())),
+    "a float64 mask": lambda: (Attention(), (rows(), padded_in_float64())),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_patching_changes_no_answer(name):
+    stock, arguments = CALLS[name]()
+    layer = copy.deepcopy(stock)
+    pf.patch(layer, verbose=False)
+    assert_close(layer(*arguments).numpy(), stock(*arguments).numpy())
+
+
+def test_fewer_keys_than_causal_queries_is_an_error():
+    layer = Attention(causal=True)
+    assert "attention" in pf.patch(layer, verbose=False).replaced[""]
+    with pytest.raises(ValueError, match="gave 3 keys for 5"):
+        layer(rows(), None, Window())
+
+
+def test_a_layer_in_training_mode_compiles_with_no_gradient():
+    model = nn.Sequential(Mlp())
+    expected = model(rows()).numpy()
+    assert pf.patch(model, verbose=False)
+    with paddle.no_grad():
+        assert_close(paddle.jit.to_static(model, full_graph=True)(rows()).numpy(), expected)
