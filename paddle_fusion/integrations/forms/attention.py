@@ -273,9 +273,12 @@ class FusedAttention(Form):
         get, shape = call.get, call.x.shape
         mask, indices, length = get("attention_mask"), get(ROW_INDICES), shape[-2 if len(shape) > 1 else 0]
         batch = shape[0] if len(shape) == 3 else 1
-        is_additive = isinstance(mask, Tensor) and mask.is_floating_point()
-        promotes = is_additive and mask.dtype == paddle.float64 != call.x.dtype
-        if is_additive and not promotes and len(sizes := mask.shape) == 4:
+        if (
+            isinstance(mask, Tensor)
+            and len(sizes := mask.shape) == 4
+            and mask.is_floating_point()
+            and (mask.dtype != paddle.float64 or call.x.dtype == paddle.float64)  # or it would promote
+        ):
             mask = sizes[0] in (1, batch), sizes[1] == 1, sizes[2] == length
         elif mask is not None:
             mask = False
