@@ -11,7 +11,7 @@ import paddle
 from paddle.nn import Layer
 
 from paddle_fusion.core.tensors import TENSOR_TYPES, needs_gradient
-from paddle_fusion.integrations.forms.form import Call, Form
+from paddle_fusion.integrations.forms.form import Call, Form, NotVerified
 from paddle_fusion.integrations.overrides import installed
 from paddle_fusion.integrations.verify.case import Verified
 from paddle_fusion.integrations.verify.verifier import Verifier, isolated
@@ -40,7 +40,10 @@ class FusedForward:
         if form.accepts(layer, call):
             if self._keeps_its_input(call):
                 call.x = call.x.clone()
-            return form.run(layer, call)
+            try:
+                return form.run(layer, call)
+            except NotVerified:
+                pass
         with form.stepping_aside(layer, call):
             return original(*args, **kwargs)
 

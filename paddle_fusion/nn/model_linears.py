@@ -22,7 +22,7 @@ _STOCK = [x for x in (Linear.forward, functional.linear) if x.__globals__["__nam
 
 
 def _is_paddles_linear() -> bool:
-    return [Linear.forward, functional.linear] == _STOCK
+    return [Linear.forward, functional.linear] == _STOCK and "__call__" not in vars(Linear)
 
 
 def is_complex(x: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Hand-written attention whose calls differ from a fused form's only in what probes do not vary."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -102,3 +103,52 @@ def test_a_layer_in_training_mode_compiles_with_no_gradient():
     assert pf.patch(model, verbose=False)
     with paddle.no_grad():
         assert_close(paddle.jit.to_static(model, full_graph=True)(rows()).numpy(), expected)
+
+
+class Remembering(nn.Layer):
+    """Its base grows with the longest position so far, and its settings are in an object of their own."""
+
+    def __init__(self, state):
+        super().__init__()
+        self.state = state
+
+    def forward(self, x, position_ids):
+        self.state.longest = max(self.state.longest, int(position_ids.max()))
+        frequencies = (10.0 * self.state.longest) ** -paddle.linspace(0, 1, self.state.pairs)
+        angles = (position_ids.astype("float32")[..., None] * frequencies).tile([1, 1, 2])
+        return angles.cos(), angles.sin()
+
+
+class PartlyTurning(Attention):
+    def __init__(self):
+        super().__init__()
+        self.rotary_emb = Remembering(SimpleNamespace(longest=1, pairs=HEAD_DIM // 2))
+
+    def forward(self, x, position_ids):
+        cos, sin = self.rotary_emb(x, position_ids)
+        projections, width = (self.q_proj, self.k_proj, self.v_proj), cos.shape[-1]
+        q, k, v = (f(x).reshape([0, 0, -1, HEAD_DIM]).transpose([0, 2, 1, 3]) for f in projections)
+        if width < HEAD_DIM:
+            q, k = (paddle.concat([turned(y[..., :width], cos, sin), y[..., width:]], -1) for y in (q, k))
+        else:
+            q, k = turned(q, cos, sin), turned(k, cos, sin)
+        weights = F.softmax(q @ k.transpose([0, 1, 3, 2]) * HEAD_DIM**-0.5)
+        return self.o_proj((weights @ v).transpose([0, 2, 1, 3]).flatten(2))
+
+
+@pytest.mark.parametrize("pairs", [HEAD_DIM // 2, HEAD_DIM // 4])
+def test_a_rotary_layer_keeps_its_state_and_may_narrow_its_tables(pairs):
+    stock = PartlyTurning()
+    layer = copy.deepcopy(stock)
+    assert "attention" in pf.patch(layer, verbose=False).replaced[""]
+    assert layer.rotary_emb.state.longest == 1
+    layer.rotary_emb.state.pairs = stock.rotary_emb.state.pairs = pairs
+    assert_close(layer(rows(), positions()).numpy(), stock(rows(), positions()).numpy())
+
+
+def test_a_replaced_call_of_linear_is_not_skipped(monkeypatch):
+    stock = Mlp()
+    layer = copy.deepcopy(stock)
+    assert pf.patch(layer, verbose=False)
+    monkeypatch.setattr(nn.Linear, "__call__", lambda self, x: 2 * self.forward(x), raising=False)
+    assert_close(layer(rows()).numpy(), stock(rows()).numpy())

@@ -17,7 +17,7 @@ from paddle.nn import Layer
 from paddle_fusion.core.layouts import relayout
 from paddle_fusion.core.tensors import TENSOR_TYPES, needs_gradient
 from paddle_fusion.integrations.forms import tables as rotary
-from paddle_fusion.integrations.forms.form import Call, Declined, Expected, Form, Signature
+from paddle_fusion.integrations.forms.form import Call, Declined, Expected, Form, NotVerified, Signature
 from paddle_fusion.integrations.forms.linears import are_accounted_for, present, shape_of
 from paddle_fusion.integrations.forms.masks import (
     ROW_INDICES,
@@ -301,7 +301,7 @@ class FusedAttention(Form):
             return False
         if _is_object(past := call.get("past_key_value")) and not self.rule.takes(past):
             return False
-        if self.packed and call.x.ndim == 3 and call.x.shape[0] != 1:
+        if 0 in (shape := call.x.shape) or (self.packed and len(shape) == 3 and shape[0] != 1):
             return False
         # What a query that sees no key gets depends on how the layer adds its two masks up.
         return not (self.causal and sees_nothing(call.get("attention_mask"), call.x.shape[-2]))
@@ -393,4 +393,8 @@ class FusedAttention(Form):
             return None, None
         with rotary.declining_misfits(call.is_probe):
             call.tables = self.rule.own_tables(layer, call, qkv)
+            if self.positions == "position_ids":
+                call.own_tables = call.tables[0].ndim, call.tables[0].shape[-1]
+                if not (call.is_probe or call.is_known) and call.own_tables != call.convention.own_tables:
+                    raise NotVerified
             return self.rule.read_tables(layer, self.rule.at_positions(call.tables, call), qkv)

@@ -33,6 +33,10 @@ class Declined(Exception):
     """A layer is left alone, for the reason given."""
 
 
+class NotVerified(Exception):
+    """A form has found, before changing anything, that this call is for the layer's own forward."""
+
+
 def setting(owner: object, name: str) -> object:
     """None if it has none. A config may be a dict, and may raise anything for a name that it lacks."""
     with suppress(Exception):
@@ -47,6 +51,7 @@ class Convention(NamedTuple):
     results: tuple[str | None, ...] = ()
     cache_extras: tuple[str, ...] | None = None  # the keys of the dict that it gives a cache's `update`
     pair_is_list: bool = False
+    own_tables: tuple[int, int] | None = None  # the rank and width of those that its rotary layer gives
     uses_weights: bool = False  # a block needs its attention's weights, though it does not return them
 
 
@@ -66,6 +71,7 @@ class Call(dict[str, Any]):
     is_probe = False
     are_plain = True  # its projections are plain Linears: `accepts` found no LoRA, and it is no probe
     causal = False  # the layer hides later keys by itself, whatever mask it is given
+    own_tables: tuple[int, int] | None = None  # as in `Convention`, once the form has them
     tables: Any = None  # the rotary tables, as the layer has them
     norm: Norm | None = None  # a block's, for the first linear to apply
     residual: Tensor | None = None  # a block's, for the last linear to add
@@ -124,6 +130,7 @@ class Signature:
             raise Declined("its forward does not name its input")
         self.defaults = {x.name: x.default for x in named if x.default is not x.empty}
         self.required = {x.name for x in named} - self.defaults.keys()
+        self.is_wrapped = hasattr(type(layer).forward, "__wrapped__")
         self.open = any(x.kind is x.VAR_KEYWORD for x in given)
         names = {x.name for x in named[1:]}.union(_OFTEN_IN_KWARGS * self.open)
         self.in_kwargs = names - {x.name for x in named}
@@ -142,6 +149,8 @@ class Signature:
         """
         given = dict(zip(self.positional, args, strict=False), **kwargs)
         if len(given) != len(args) + len(kwargs) or not self.required <= given.keys():
+            return None
+        if self.is_wrapped and not is_known and len(args) != 1:  # a decorator can tell how they are given
             return None
         for name in given.keys() - self.known:
             if given[name] is not self.defaults.get(name, None if self.open and is_known else given):

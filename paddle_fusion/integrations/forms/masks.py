@@ -95,15 +95,15 @@ def mask_of(additive: Tensor | None, queries: int, keys: int, causal: bool) -> A
 
 
 def sees_nothing(additive: Tensor | None, queries: int) -> bool:
-    """Whether the mask may hide from some query every key up to its own."""
+    """Whether the mask may hide from some query every key up to its own, or come near to that."""
     if additive is None or _pattern_of(additive, queries):
         return False
-    if additive[..., 0].astype("float32").min().item() > HIDDEN:  # all see the first key
+    if additive[..., 0].astype("float32").min().item() > HIDDEN / 2:  # all see the first key
         return False
     if queries > 1:  # the mask may be wider than the keys, so take the first keys to be the queries' own
         additive = additive[..., :queries]
     visible = masked_fill(additive.astype("float32"), _later(queries, additive), -math.inf)
-    return not visible.max(axis=-1).min().item() > HIDDEN
+    return not visible.max(axis=-1).min().item() > HIDDEN / 2
 
 
 def _later(queries: int, mask: Tensor) -> Tensor:

@@ -314,6 +314,19 @@ def require_rotary(rotary: nn.Layer, guards: Guards) -> None:
     ]
     if x is None or any(isinstance(y, ast.Name) and y.id == x and y not in harmless for y in nodes):
         raise Declined(f"its {ROTARY} reads more of its input than the dtype")
+    own = {name.id for name in nodes if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store)}
+    own.add(node.args.args[0].arg)
+    if any(isinstance(y, ast.Global | ast.Nonlocal) or _written_by(y) - own for y in nodes):
+        raise Declined(f"its {ROTARY} keeps something outside itself")
+
+
+def _written_by(node: ast.AST) -> set[str]:
+    """{"a"} for the target of `a.b[0] = ...`."""
+    if not (isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store)):
+        return set()
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return {node.id if isinstance(node, ast.Name) else ""}
 
 
 def _after_past(x: object) -> Traced:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -64,11 +65,20 @@ class LowRankLinear(nn.Layer):
 
 
 def detached_copy(rotary: nn.Layer) -> nn.Layer:
-    """Whatever its forward keeps, it keeps in the copy."""
+    """Whatever its forward keeps, it keeps in the copy. The libraries' keep things only in themselves."""
     other = shallow_copy(rotary)
     vars(other).pop("forward", None)
     vars(other).update(_forward_pre_hooks=OrderedDict(), _forward_post_hooks=OrderedDict())
-    other._buffers.update({name: x.clone() for name, x in other._buffers.items() if x is not None})
+    if package_of(type(rotary)) in LIBRARIES:
+        other._buffers.update({name: x.clone() for name, x in other._buffers.items() if x is not None})
+        return other
+    try:
+        other = copy.deepcopy(other)
+    except Exception as error:
+        raise Declined(f"its {ROTARY} cannot be copied: {error!r:.100}") from error
+    for part in other.sublayers():
+        part._forward_pre_hooks.clear()
+        part._forward_post_hooks.clear()
     return other
 
 

@@ -261,7 +261,7 @@ class _Trial:
                 call.convention, call.is_probe, call.are_plain = convention, True, False
                 found = self._run(form, call)
                 if found and len(found) == len(expected) and all(map(self._close, found, expected)):
-                    return Case(form, convention)
+                    return Case(form, convention._replace(own_tables=call.own_tables))
         raise _Differs(f"it differs from the fused form on {probe}")
 
     def _call(self, probe: Probe) -> tuple[Call, dict[str, object]]:
