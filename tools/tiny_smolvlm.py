@@ -45,8 +45,9 @@ CONFIG: dict[str, Any] = {
     },
 }
 _TEMPLATE = (
-    "User:{% for part in messages[0]['content'] %}{{ part['text'] if part['type'] == 'text' else '<image>' }}"
-    "{% endfor %}<end_of_utterance>Assistant:"
+    "{% for message in messages %}{{ message['role'] | capitalize }}:{% for part in message['content'] %}"
+    "{{ part['text'] if part['type'] == 'text' else '<image>' }}{% endfor %}<end_of_utterance>{% endfor %}"
+    "Assistant:"
 )
 
 

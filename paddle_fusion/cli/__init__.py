@@ -1,4 +1,4 @@
-"""`python -m paddle_fusion convert | generate | info | check | bench`."""
+"""`python -m paddle_fusion convert | generate | serve | info | check | bench`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import paddle_fusion as pf
-from paddle_fusion.cli import bench, check, convert, generate, info, process
+from paddle_fusion.cli import bench, check, convert, generate, info, process, serve
 from paddle_fusion.cli.generate.options import parse as parse_generate
 from paddle_fusion.testing.cases import BENCHMARKS, CASES, DTYPES, Case
 
@@ -42,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--json", action="store_true", help="print the report as JSON")
     _add_selection(commands["check"], [*_operators(CASES), check.GENERATION], DTYPES)
     _add_selection(commands["bench"], _operators(BENCHMARKS), ["float32"])
-    for name, module in (("convert", convert), ("generate", generate)):
+    for name, module in (("convert", convert), ("generate", generate), ("serve", serve)):
         subparsers.add_parser(name, help=module.__doc__)  # for the list: each has a parser of its own
     return parser
 
@@ -53,11 +53,18 @@ def _generate(options: argparse.Namespace) -> int:
     return answer_all(options)
 
 
+_WITH_A_MODEL = {
+    "convert": (convert.parse, convert.run),
+    "generate": (parse_generate, _generate),
+    "serve": (serve.parse, serve.run),
+}
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Prints results on stdout and progress on stderr. Returns 1 if something failed, or if no check ran."""
     argv = sys.argv[1:] if argv is None else argv
-    if argv and argv[0] in ("convert", "generate"):  # a subparser cannot take files and options in any order
-        parse, run = (convert.parse, convert.run) if argv[0] == "convert" else (parse_generate, _generate)
+    if argv and argv[0] in _WITH_A_MODEL:  # a subparser cannot take files and options in any order
+        parse, run = _WITH_A_MODEL[argv[0]]
         return process.run(partial(run, parse(list(argv[1:]))))
     options = _parser().parse_args(argv)
     command = _COMMANDS[options.command]

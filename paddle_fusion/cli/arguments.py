@@ -9,10 +9,18 @@ _DTYPES = ("float32", "bfloat16", "int8")
 
 
 class ModelParser(argparse.ArgumentParser):
-    def __init__(self, command: str, description: str | None, default_model: str) -> None:
+    def __init__(
+        self, command: str, description: str | None, default_model: str | None, batch_size: int = 8
+    ) -> None:
         super().__init__(prog=f"paddle-fusion {command}", description=description)
         add = self.add_argument_group("the model").add_argument
-        add("--model", default=default_model, metavar="NAME_OR_FOLDER", help="default: %(default)s")
+        add(
+            "--model",
+            default=default_model,
+            required=default_model is None,
+            metavar="NAME_OR_FOLDER",
+            help=default_model and "default: %(default)s",
+        )
         add(
             "--weights",
             type=str.lower,
@@ -29,11 +37,13 @@ class ModelParser(argparse.ArgumentParser):
         add(
             "--batch-size",
             type=int,
-            default=8,
+            default=batch_size,
             metavar="N",
-            help="pages decoded at once (default: %(default)s)",
+            help="answers decoded at once (default: %(default)s)",
         )
-        add(
+
+    def add_length_limit(self) -> None:
+        self.add_argument(
             "--max-new-tokens",
             type=int,
             metavar="N",
@@ -47,7 +57,7 @@ class ModelParser(argparse.ArgumentParser):
         """Files and options come in any order."""
         options = self.parse_intermixed_args(argv)
         for name in ("batch_size", "max_new_tokens"):
-            if (value := getattr(options, name)) is not None and value < 1:
+            if (value := getattr(options, name, None)) is not None and value < 1:
                 self.error(f"--{name.replace('_', '-')} is {value}; expected at least 1")
         rounded = None if options.compute == "float32" else options.compute
         options.weights = options.weights or rounded or "bfloat16"

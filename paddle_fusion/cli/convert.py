@@ -12,6 +12,7 @@ from paddle_fusion.documents.files import page_ranges
 
 def parse(argv: list[str]) -> argparse.Namespace:
     parser = ModelParser("convert", __doc__, DEFAULT_MODEL)
+    parser.add_length_limit()
     add = parser.add_argument
     add("paths", nargs="+", metavar="PATH", help="a file, a folder, or - for the standard input")
     add("--to", type=str.lower, choices=SUFFIXES, default="markdown", help="default: %(default)s")

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from paddle_fusion.core.threads import get_num_threads, set_num_threads
 
-_EXTRAS = {"docling_core": '"paddle_fusion[documents]"', "ray": '"paddle_fusion[ray]"'}
+_EXTRAS = {"docling_core": "documents", "ray": "ray", "fastapi": "serve", "uvicorn": "serve"}
 
 
 def run(command: Callable[[], int]) -> int:
@@ -31,7 +31,8 @@ def run(command: Callable[[], int]) -> int:
         return 141
     except ModuleNotFoundError as error:
         package = str(error.name).partition(".")[0]
-        message = f"{error}; run: pip install {_EXTRAS.get(package, package)}"
+        needed = f'"paddle_fusion[{_EXTRAS[package]}]"' if package in _EXTRAS else package
+        message = f"{error}; run: pip install {needed}"
     except (OSError, TypeError, ValueError) as error:
         message = " ".join(str(error).split())
     finally:

@@ -63,6 +63,8 @@ class _Job:
 
 class LocalReaders:
     def __init__(self, settings: Settings, batch_size: int) -> None:
+        if reason := models.family_of(settings.model).cannot_convert:
+            raise ValueError(reason)
         self._settings, self._batch_size = settings, batch_size
         self._jobs: list[_Job] = []
         self._finished = 0

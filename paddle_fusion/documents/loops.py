@@ -83,7 +83,8 @@ class LoopDetector:
         answer = self._tokenizer.decode(self._tokens, skip_special_tokens=False)
         run = self._tokenizer.decode(self._tokens[max(start, len(self._tokens) - _MAX_PERIOD) :], False)
         repeated, said = (text_layer.words(doctags.plain_text(text)) for text in (run, answer))
-        if answer.rfind("<otsl>") > answer.rfind("</otsl>") and re.search(CELL, run):
+        # PaddleOCR-VL writes a table's cells with no tag around them.
+        if answer.rfind("<otsl>") >= answer.rfind("</otsl>") and re.search(CELL, run):
             overused = sum(0 < 4 * self._page_words[word] < said[word] for word in repeated)
             return 2 * overused <= len(repeated) and _fits_its_box(answer.rpartition("<otsl>")[2])
         if boxes := doctags.boxes(run)[-12:]:

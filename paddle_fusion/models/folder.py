@@ -9,6 +9,7 @@ from pathlib import Path
 from paddle_fusion.core.config import Config
 
 _DOWNLOADED = ["*.json", "*.jinja", "*.safetensors"]
+_NESTED = "PaddleOCR-VL-0.9B"  # beside the layout model, in PaddleX's download of 1.0
 # A whole model has its weights, and a file from each of these groups.
 _NEEDED = (
     ("generation_config.json",),
@@ -22,7 +23,8 @@ _NEEDED = (
 def model_folder(name_or_folder: str | os.PathLike[str]) -> Path:
     name = os.fspath(name_or_folder)
     if os.path.isdir(folder := os.path.expanduser(name)):
-        return Path(folder)
+        inner = Path(folder, _NESTED)
+        return inner if inner.is_dir() and not Path(folder, "config.json").exists() else Path(folder)
 
     import huggingface_hub as hub
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,24 +14,34 @@ from paddle import Tensor
 from PIL import Image
 
 from paddle_fusion.engine import DecoderSpec, DecoderWeights, Request
-from paddle_fusion.models.chat import Chat
+from paddle_fusion.models.chat import Chat, Turn, check_prompt
 from paddle_fusion.models.generation_config import GenerationConfig
 from paddle_fusion.models.images import as_viewed
+from paddle_fusion.models.siglip import Pause
 
 _MAX_DRAFT_CHARACTERS = 100_000  # far more than an answer holds
 
 
-class ModelInputs(NamedTuple):
-    ids: list[int]
-    tiles: Sequence[np.ndarray] = ()  # one for each pass of the vision tower
-    position_ids: np.ndarray | None = None  # [axes, S] for M-RoPE
+class ImageOptions(NamedTuple):
+    """None is the checkpoint's own setting. A family refuses one that it cannot obey."""
+
+    split: bool | None = None
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+
+
+class ImageInputs(NamedTuple):
+    markup: str  # which takes the place of the chat template's image token
+    tiles: list[np.ndarray]  # one for each pass of the vision tower
+
+
+class Message(NamedTuple):
+    role: str  # "system", "user" or "assistant"
+    parts: Sequence[str | Image.Image]
 
 
 class VLM(ABC):
-    """`Engine(model.spec, model.weights)` answers what `request` makes, and `decode` gives the text.
-
-    A family's constructor takes the arguments of `models.load`, and sets the attributes below.
-    """
+    """`Engine(model.spec, model.weights)` answers what `request` makes, and `decode` gives the text."""
 
     model_types: ClassVar[Sequence[str]]
     spec: DecoderSpec
@@ -39,15 +50,32 @@ class VLM(ABC):
     generation_config: GenerationConfig
     image_token: int
     default_prompt: str
-    document_prompt: str  # which asks for a whole page in DocTags
+    nickname: str  # a word of the model's published name, by which a client may ask for it
+    document_prompt: ClassVar[str]  # which asks for a whole page in DocTags
+    strips_answers: ClassVar[bool] = True  # white space at the start only parts an answer from its cue
+    cannot_convert: ClassVar[str | None] = None  # if it reads no whole page: why, and what to do
 
     @abstractmethod
-    def preprocess(self, image: Image.Image, text: str, split: bool | None) -> ModelInputs:
-        """For an upright RGB image. A family that never splits images refuses a `split` of True."""
+    def __init__(
+        self,
+        name_or_folder: str | os.PathLike[str],
+        *,
+        weight_dtype: str | None = None,
+        compute_dtype: str | None = None,
+    ) -> None:
+        """Takes the arguments of `models.load`, and sets the attributes above."""
 
     @abstractmethod
-    def embed(self, tile: np.ndarray) -> Tensor:
-        """[the tile's image tokens, the decoder's width]"""
+    def preprocess(self, image: Image.Image, options: ImageOptions) -> ImageInputs:
+        """For an upright RGB image."""
+
+    @abstractmethod
+    def embed(self, tile: np.ndarray, pause: Pause) -> Tensor:
+        """[the tile's image tokens, the decoder's width]. It calls `pause` before each block."""
+
+    def positions(self, ids: list[int], tiles: Sequence[np.ndarray]) -> np.ndarray | None:
+        """[axes, S] for M-RoPE."""
+        return None
 
     def fitted(self, image: Image.Image) -> Image.Image:
         """A page at a size that takes the vision tower less work, and reads as well."""
@@ -59,29 +87,48 @@ class VLM(ABC):
         text: str,
         *,
         split: bool | None = None,
+        min_pixels: int | None = None,
+        max_pixels: int | None = None,
         on_tile: Callable[[int, int], object] | None = None,
         **options: Any,
     ) -> Request:
         """Encodes the image, tile by tile, and calls `on_tile(done, total)` before the first and after each.
 
-        `options` are those of `Request`. They and `split` default to the checkpoint's own settings.
+        `options` are those of `Request`. They and the image's default to the checkpoint's own settings.
         """
-        if image is None:
-            return self._request(ModelInputs(self.chat.encode(text)), options)
-        inputs = self.preprocess(as_viewed(image), text, split)
-        request = self._request(inputs, options)  # bad options are refused before the slow part
-        report = on_tile or (lambda done, total: None)
-        report(0, len(inputs.tiles))
+        check_prompt(text)
+        message = Message("user", [text] if image is None else [as_viewed(image), text])
+        request, tiles = self.prepare([message], ImageOptions(split, min_pixels, max_pixels), **options)
+        return self.with_embeddings(request, tiles, on_tile or (lambda done, total: None))
+
+    def prepare(
+        self, messages: Sequence[Message], image_options: ImageOptions, **options: Any
+    ) -> tuple[Request, list[np.ndarray]]:
+        """A conversation's request and tiles. All that can be refused is, before the slow part."""
+        parts = [part for message in messages for part in message.parts]
+        images = [self.preprocess(x, image_options) for x in parts if not isinstance(x, str)]
+        turns = [Turn(role, [x if isinstance(x, str) else None for x in own]) for role, own in messages]
+        ids = self.chat.encode_turns(turns, [image.markup for image in images])
+        tiles = [tile for image in images for tile in image.tiles]
+        return self._request(ids, {"position_ids": self.positions(ids, tiles)} | options), tiles
+
+    def with_embeddings(
+        self,
+        request: Request,
+        tiles: Sequence[np.ndarray],
+        on_tile: Callable[[int, int], object] = lambda done, total: None,
+        pause: Pause = lambda: None,
+    ) -> Request:
+        """Runs the vision tower. Equal tiles, such as blank ones, go through it once."""
+        if not tiles:
+            return request
+        on_tile(0, len(tiles))
         embeddings: list[Tensor] = []
-        for tile in inputs.tiles:
-            same = (
-                x
-                for x, earlier in zip(embeddings, inputs.tiles, strict=False)
-                if np.array_equal(tile, earlier)
-            )
-            known = next(same, None)  # blank tiles are alike
-            embeddings.append(self.embed(tile) if known is None else known)
-            report(len(embeddings), len(inputs.tiles))
+        for tile in tiles:
+            same = (x for x, earlier in zip(embeddings, tiles, strict=False) if np.array_equal(tile, earlier))
+            known = next(same, None)
+            embeddings.append(self.embed(tile, pause) if known is None else known)
+            on_tile(len(embeddings), len(tiles))
         return replace(request, embeddings=paddle.concat(embeddings), image_token=self.image_token)
 
     def draft(self, text: str) -> list[int]:
@@ -93,15 +140,14 @@ class VLM(ABC):
 
     def check(self, text: str, **options: Any) -> None:
         """Raises if `request` would refuse this prompt or these options, whatever the image."""
-        self._request(ModelInputs(self.chat.encode(text, image="")), options)
+        self._request(self.chat.encode(text, image=""), options)
 
     def decode(self, tokens: Sequence[int], keep_markup: bool = True) -> str:
         """The text of an answer, without the stop token that ends it."""
         has_stopped = len(tokens) > 0 and tokens[-1] in self.chat.stop_tokens
         return self.chat.decode(tokens[:-1] if has_stopped else tokens, keep_markup)
 
-    def _request(self, inputs: ModelInputs, options: dict[str, Any]) -> Request:
-        if (length := len(inputs.ids)) >= self.spec.max_length:
-            raise ValueError(f"the prompt has {length} tokens; expected fewer than {self.spec.max_length}")
-        options = {"stop_tokens": self.chat.stop_tokens, "position_ids": inputs.position_ids} | options
-        return self.generation_config.request(inputs.ids, options)
+    def _request(self, ids: list[int], options: dict[str, Any]) -> Request:
+        if len(ids) >= self.spec.max_length:
+            raise ValueError(f"the prompt has {len(ids)} tokens; expected fewer than {self.spec.max_length}")
+        return self.generation_config.request(ids, {"stop_tokens": self.chat.stop_tokens} | options)

@@ -237,7 +237,8 @@ def streamed(tokenizer, tokens):
     """The pieces that are printed as the tokens come."""
     pieces = []
     console = SimpleNamespace(write=pieces.append, pages_done=0, refresh=lambda: None, note=lambda text: None)
-    answers = Answers(tokenizer, "", console, as_json=False)
+    model = SimpleNamespace(chat=SimpleNamespace(tokenizer=tokenizer), strips_answers=True)
+    answers = Answers(model, "", console, as_json=False)
     answers.expect(Place("a", None), Request([1]), 1)
     for end in range(1, len(tokens) + 1):
         answers.add(0, Generation(tokens[:end], "length" if end == len(tokens) else None))
@@ -275,7 +276,7 @@ def test_a_long_run_of_replacement_characters_is_kept_in_linear_time(tokenizer, 
             return self.stream.step(*arguments)
 
     text = "a" + "\ufffd" * 1000 + tail
-    monkeypatch.setattr("paddle_fusion.cli.generate.answers.DecodeStream", Counting)
+    monkeypatch.setattr("paddle_fusion.models.text_stream.DecodeStream", Counting)
     monkeypatch.setattr("paddle_fusion.documents.loops.LoopDetector.add", lambda self, token: None)
     assert "".join(streamed(tokenizer, tokenizer.encode(text).ids)) == text
     assert 0 < len(steps) < 100  # each decodes all that is held back

@@ -3,11 +3,13 @@ import shutil
 import socket
 import subprocess
 import sysconfig
+from contextlib import contextmanager
 
 import pytest
 from PIL import Image, ImageDraw
 
-from tests.docs.pages import ROOT
+from tests.docs.pages import ROOT, SERVER
+from tests.server.conftest import command_running
 
 TITLE = "Annual report"
 PARAGRAPH = "The harbour handled more ships this year than ever before."
@@ -58,4 +60,17 @@ def offline():
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         proxy = f"http://127.0.0.1:{port.getsockname()[1]}"
-        yield {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "localhost"}
+        yield {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "localhost,127.0.0.1"}
+
+
+@contextmanager
+def served(code, paddlex_home):
+    """Starts the server that a sample or a command asks, if any. -> the code, with that server's port"""
+    if SERVER not in code:
+        yield code
+        return
+    model = [paddlex_home / "official_models/PaddleOCR-VL-1.6"]
+    if "paddleocr" not in code:
+        model = ["ibm-granite/granite-docling-258M", "--compute", "int8"]
+    with command_running("--model", *model, folder=paddlex_home.parent) as (_, url):
+        yield code.replace(SERVER, url)

@@ -1,12 +1,12 @@
 """Small stand-ins for the two models of the PaddleOCR-VL pipeline, in the layout of PaddleX's model cache."""
 
+from importlib.resources import files
+
 import paddle
 from paddle.static import InputSpec
 
-from tests.integrations import tiny
-from tools.benchmarks.ocr_page.folder import V1_6, write_folder
+from tools.paddleocr_vl_folder import TINY, V1_6, write
 
-SIZES = {"vocab_size": 1024, "max_position_embeddings": 131_072}
 LAYOUT_CONFIG = """
 Global: {model_name: PP-DocLayoutV3}
 Preprocess:
@@ -31,9 +31,7 @@ class TitleAndParagraph(paddle.nn.Layer):
 
 
 def write_reader(folder, release):
-    folder.mkdir(parents=True, exist_ok=True)
-    write_folder(folder, tiny.build(tiny.ocr_vl, **SIZES), tiny.OCR_VL | SIZES, release)
-    return folder
+    return write(folder, TINY, release)
 
 
 def write_cache(home):
@@ -45,3 +43,9 @@ def write_cache(home):
     paddle.jit.save(TitleAndParagraph(), str(layout / "inference"), input_spec=inputs)
     (layout / "inference.yml").write_text(LAYOUT_CONFIG)
     return home
+
+
+def variables(home):
+    """Under which PaddleX finds these models, and a font to draw with."""
+    font = files("reportlab") / "fonts/Vera.ttf"
+    return {"PADDLE_PDX_CACHE_HOME": str(write_cache(home)), "PADDLE_PDX_LOCAL_FONT_FILE_PATH": str(font)}

@@ -14,6 +14,7 @@ PYTHON, SHELL, NOT_CODE = ("python",), ("sh", "bash"), ("text",)
 # In prose, a program with no argument is only being named.
 INLINE_COMMAND = re.compile(r"(\w+=\S+ )*(python3?|pip|pytest|paddle-fusion|bash|git|cmake|cibuildwheel) \S")
 ONLY_A_NAME = "python -m paddle_fusion"
+SERVER = "http://127.0.0.1:8080/v1"
 
 
 def blocks(text, languages):
@@ -38,8 +39,8 @@ def needs(code):
     """The markers for what a sample or a command needs besides the package."""
     patterns = {
         "integration": r"\bpaddle(ocr|x|formers)\b",
-        "model": r"HuggingFaceTB/|ibm-granite/|^paddle-fusion (generate|convert)|tools\.(accuracy|smolvlm)",
-        "tools": r"\btools[./](?!simulated_device)|\btorch\b",
+        "model": r"HuggingFaceTB/|granite.docling|^paddle-fusion (generate|convert)|tools.(accuracy|smolvlm)",
+        "tools": r"\btools[./](?!simulated_device)|\btorch\b|from docling\.",
     }
     return [getattr(pytest.mark, name) for name, pattern in patterns.items() if re.search(pattern, code)]
 

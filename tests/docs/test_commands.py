@@ -6,13 +6,17 @@ A command runs as it is typed, unless its rule adds the options that make it qui
 import json
 import re
 import shutil
+from urllib.request import urlopen
 
 import pytest
 
 from paddle_fusion.native.framework import ONLY_CPU_EXISTS
-from tests.docs.conftest import PARAGRAPH, TITLE
+from tests.docs import ocr_models
+from tests.docs.conftest import PARAGRAPH, TITLE, served
 from tests.docs.figures import SECTIONS, number, outline, tables
 from tests.docs.pages import PAGES, README, ROOT, commands, needs, plain_script
+from tests.server.conftest import command_running
+from tools.paddleocr_vl_folder import V1_6, write
 from tools.simulated_device.build import variables
 
 PAGE_OF = {command: page for page in PAGES for command in commands(page.read_text("utf-8"))}
@@ -66,6 +70,22 @@ def converting(command, shell, folder):
     text = shell(command, PADDLE_FUSION_NUM_THREADS="").stdout
     text = (folder / "converted/sample.html").read_text("utf-8") if "--output" in command else text
     assert TITLE in text and PARAGRAPH in text and "86,300" in text and "<loc_" not in text
+
+
+def serving(command, shell, folder):
+    """On a free port. A folder of random weights stands in for PaddleOCR-VL."""
+    write(folder / "PaddlePaddle/PaddleOCR-VL-1.6", release=V1_6)
+    with command_running(*command.split()[2:], folder=folder) as (process, url):
+        with urlopen(f"{url}/models") as reply:
+            assert json.load(reply)["data"][0]["id"] in command.split()
+        process.terminate()
+        assert process.wait(30) == 0
+
+
+def reading_through_the_server(command, shell, folder):
+    variables = ocr_models.variables(home := folder.parent / "paddlex")
+    with served(command, home) as command:
+        assert "paragraph_title" in shell(command, **variables).stderr
 
 
 def with_a_simulated_npu(command, shell, folder):
@@ -124,6 +144,8 @@ def too_long_for_ci(command, shell, folder):
 RULES = {
     r"paddle-fusion generate.*": generating,
     r"paddle-fusion convert.*": converting,
+    r"paddle-fusion serve .*": serving,
+    r"paddleocr doc_parser .*": reading_through_the_server,
     r"PADDLE_FUSION_DEVICE=npu .*": with_a_simulated_npu,
     rf".*{PROGRAM} bench( --json)?": adding("--operator rms_norm"),
     rf"PADDLE_FUSION_CUDA=1 {PROGRAM} check": adding("--operator rms_norm"),  # with no card, a plain `check`

@@ -11,16 +11,19 @@ from pathlib import Path
 import pytest
 
 from tests.docs import ocr_models
-from tests.docs.pages import BLOCK, NOT_CODE, PAGES, PYTHON, SHELL, blocks, needs, plain_script
+from tests.docs.conftest import served
+from tests.docs.pages import BLOCK, NOT_CODE, PAGES, PYTHON, SERVER, SHELL, blocks, needs, plain_script
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 # Runs after a sample that reads "page.png".
-THE_PAGE_WAS_READ_NATIVELY = """
+THE_PAGE_WAS_READ = """
 (page,) = pages
 assert [(x.label, bool(x.content)) for x in page["parsing_res_list"]] == [
     ("paragraph_title", True), ("text", True)
 ]
+"""
+NATIVELY = """
 with pf.record_backends() as served:
     pipeline.predict("page.png", max_new_tokens=2)
 assert {("attention", "cpu"), ("decoder_step", "cpu")} <= set(served), served
@@ -45,10 +48,11 @@ def test_the_sample_runs(code, folder, shell, tmp_path, offline):
     if pytest.mark.model not in needs(code):
         variables |= offline
     if "PaddleOCRVL" in code:
-        variables["PADDLE_PDX_CACHE_HOME"] = str(ocr_models.write_cache(tmp_path / "paddlex"))
-        code += THE_PAGE_WAS_READ_NATIVELY
-    (folder / "sample.py").write_text(code, "utf-8")
-    shell("python sample.py", **variables)
+        variables |= ocr_models.variables(tmp_path / "paddlex")
+        code += THE_PAGE_WAS_READ + NATIVELY * (SERVER not in code)
+    with served(code, tmp_path / "paddlex") as code:
+        (folder / "sample.py").write_text(code, "utf-8")
+        shell("python sample.py", **variables)
 
 
 @pytest.mark.docs

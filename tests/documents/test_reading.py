@@ -107,7 +107,7 @@ def test_a_long_page_is_read_in_pieces(model):
 def test_equal_tiles_are_encoded_once(model, monkeypatch):
     image, embed, encoded = Image.new("RGB", (64, 64), "white"), model.embed, []
     image.paste(noise(8, 8))
-    monkeypatch.setattr(model, "embed", lambda tile: encoded.append(tile) or embed(tile))
+    monkeypatch.setattr(model, "embed", lambda tile, pause: encoded.append(tile) or embed(tile, pause))
     found = model.request(image, "Read").embeddings.numpy()
-    expected = [embed(tile).numpy() for tile in model.preprocess(image, "Read", None).tiles]
+    expected = [embed(tile, lambda: None).numpy() for tile in model.processor(image, "Read")[1]]
     assert (len(encoded), len(expected)) == (3, 5) and np.array_equal(found, np.concatenate(expected))

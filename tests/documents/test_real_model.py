@@ -29,7 +29,7 @@ def test_the_sample_and_a_scan_of_it_upside_down(tmp_path):
 
 def test_us_letter_takes_13_tiles():
     model, (page,) = models.load(DEFAULT_MODEL), documents.read(SAMPLE)
-    assert [len(model.preprocess(x, "", None).tiles) for x in (page.image, model.fitted(page.image))] == [
+    assert [len(model.processor(x, "")[1]) for x in (page.image, model.fitted(page.image))] == [
         17,
         13,
     ]

@@ -15,8 +15,8 @@ from paddle.base import core
 import paddle_fusion as pf
 from tests.docs.ocr_models import write_reader
 from tests.integrations import tiny
-from tools.benchmarks.ocr_page.folder import NAME, V1, V1_6
 from tools.benchmarks.ocr_page.reader import Layout
+from tools.paddleocr_vl_folder import NAME, V1, V1_6
 
 pytestmark = pytest.mark.integration
 

@@ -13,7 +13,7 @@ import paddle
 
 import paddle_fusion as pf
 from paddle_fusion.engine.step import Stepper
-from tools.benchmarks.ocr_page.folder import NAME, V1
+from tools.paddleocr_vl_folder import NAME, V1
 
 IMAGE, VISION_START = 5, 7
 TEXT = {

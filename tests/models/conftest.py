@@ -4,6 +4,12 @@ import shutil
 import pytest
 
 from tests.examples.conftest import reference, tiny_folder  # noqa: F401
+from tools import paddleocr_vl_folder
+
+
+@pytest.fixture(scope="session")
+def ocr_folder(tmp_path_factory):
+    return paddleocr_vl_folder.write(tmp_path_factory.mktemp("ocr"), release=paddleocr_vl_folder.V1_6)
 
 
 @pytest.fixture

@@ -23,3 +23,9 @@ def test_the_page_benchmark_counts_the_bytes_that_a_token_reads(run_python, cpu_
 @pytest.mark.slow
 def test_the_experts_benchmark_prints_its_documented_tables(run_python, cpu_only):
     assert_as_documented(run_python("-m", "tools.benchmarks.experts", "--quick").stdout, "experts")
+
+
+@pytest.mark.slow
+def test_the_server_and_the_library_do_the_same_work(run_python, cpu_only):
+    ((server, library),) = tables(run_python("-m", "tools.benchmarks.server", "--quick").stdout)
+    assert number(server["Tokens"]) == number(library["Tokens"]) > 20 * (144 + 75)

@@ -143,7 +143,7 @@ def test_the_answer_is_that_of_transformers(transformers, edited, file, settings
         (folder / "generation_config.json").unlink()
     model, image = load(folder), Image.open(SAMPLE_IMAGE)
     request = model.request(image, "What animal is this?", split=False)
-    pixels = torch.tensor(model.processor.tiler.pixels(model.preprocess(image, "", False).tiles[0]))
+    pixels = torch.tensor(model.processor.tiler.pixels(model.processor(image, "", False)[1][0]))
     theirs = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     expected = theirs.generate(input_ids=torch.tensor([request.ids]), pixel_values=pixels[None, None])
     (answer,) = Engine(model.spec, model.weights).generate([request])

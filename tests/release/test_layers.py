@@ -15,6 +15,7 @@ LAYERS = [
     {"testing"},
     {"__init__"},
     {"integrations"},
+    {"server"},
     {"documents"},
     {"models"},
     {"engine"},

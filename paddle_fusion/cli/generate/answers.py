@@ -7,12 +7,11 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
-
 from paddle_fusion.cli.console import Console
 from paddle_fusion.documents.loops import LoopDetector
 from paddle_fusion.engine import Generation, Request
+from paddle_fusion.models import VLM
+from paddle_fusion.models.text_stream import TextStream
 
 
 class Place(NamedTuple):
@@ -29,12 +28,10 @@ class _Answer:
     prompt_tokens: int
     tiles: int
     limit: int | None
-    stream: DecodeStream
+    stream: TextStream
     loops: LoopDetector
     has_looped: bool = False
     fed: int = 0  # how many tokens the stream has had
-    decoded: int = 0  # how many of those it has given as text
-    has_begun: bool = False
     unwritten: str = ""
     tokens: int = 0
     finish: str | None = None
@@ -42,40 +39,30 @@ class _Answer:
     first_token_s: float = 0.0
     total_s: float = 0.0
 
-    def read(self, tokenizer: Tokenizer, generation: Generation) -> None:
-        """Adds the new text, without white space at the start or the stop token."""
-        tokens, text = generation.tokens, ""
-        end = len(tokens) - (generation.finish == "stop")
-        # The stream holds back text that ends in U+FFFD, which may be half a character, and decodes it again
-        # at each step. Steps that grow with what it holds keep a long run of them linear.
-        while (stop := self.fed + 1 + (self.fed - self.decoded) // 8) <= end:
-            try:
-                piece = self.stream.step(tokenizer, tokens[self.fed : stop])
-            except Exception:  # with byte fallback, an invalid byte changes the text that came before it
-                self.stream = DecodeStream()
-                piece = self.stream.step(tokenizer, tokens[self.decoded : stop])
-            self.fed = stop
-            if piece is not None:
-                text, self.decoded = text + piece, stop
-        if generation.finish:
-            text += tokenizer.decode(tokens[self.decoded : end], skip_special_tokens=False)
-        self.unwritten += text if self.has_begun else text.lstrip()
-        self.has_begun = self.has_begun or bool(self.unwritten)
+    def read(self, generation: Generation) -> None:
+        """Adds the new text, without the stop token."""
+        new = generation.tokens[self.fed : len(generation.tokens) - (generation.finish == "stop")]
+        self.fed += len(new)
+        self.unwritten += "".join(map(self.stream.add, new)) + (
+            self.stream.end() if generation.finish else ""
+        )
 
 
 class Answers:
     """Keeps an answer only until it is printed. Times are counted from when this was made."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: str, console: Console, as_json: bool) -> None:
-        self._tokenizer, self._prompt, self._console, self._as_json = tokenizer, prompt, console, as_json
+    def __init__(self, model: VLM, prompt: str, console: Console, as_json: bool) -> None:
+        self._model, self._prompt, self._console, self._as_json = model, prompt, console, as_json
         self._waiting: dict[int, _Answer] = {}
         self._turn = 0
         self._start = time.perf_counter()
 
     def expect(self, page: Place, request: Request, tiles: int, page_text: str = "") -> None:
         """Announces the next request."""
-        loops = LoopDetector(self._tokenizer, page_text, self._prompt)
-        answer = _Answer(page, len(request.ids), tiles, request.max_new_tokens, DecodeStream(), loops)
+        tokenizer = self._model.chat.tokenizer
+        loops = LoopDetector(tokenizer, page_text, self._prompt)
+        stream = TextStream(tokenizer, self._model.strips_answers)
+        answer = _Answer(page, len(request.ids), tiles, request.max_new_tokens, stream, loops)
         self._waiting[self._turn + len(self._waiting)] = answer
 
     def add(self, index: int, generation: Generation) -> bool:
@@ -86,7 +73,7 @@ class Answers:
         answer.finish, answer.error = "loop" if answer.has_looped else generation.finish, generation.error
         if not answer.finish:
             answer.has_looped = answer.loops.add(generation.tokens[-1]) is not None
-        answer.read(self._tokenizer, generation)
+        answer.read(generation)
         if answer.finish:
             self._console.pages_done += 1
             self._console.refresh()

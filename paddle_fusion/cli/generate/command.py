@@ -28,7 +28,7 @@ def answer_all(options: argparse.Namespace) -> int:
             prompt = model.default_prompt if options.prompt is None else options.prompt
             sampling = {name: value for name in _SAMPLING if (value := getattr(options, name)) is not None}
             model.check(prompt, **sampling)  # once, rather than an error for each page
-            answers = Answers(model.chat.tokenizer, prompt, console, options.json)
+            answers = Answers(model, prompt, console, options.json)
 
             def requests() -> Iterator[Request]:
                 nonlocal upcoming

@@ -13,6 +13,7 @@ from paddle_fusion.models.chat import check_prompt
 
 def _parser() -> ModelParser:
     parser = ModelParser("generate", generate.__doc__, DEFAULT_MODEL)
+    parser.add_length_limit()
     add = parser.add_argument
     add("files", nargs="*", metavar="FILE", help="default: a photograph of a cat")
     add(

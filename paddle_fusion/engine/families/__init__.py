@@ -1,6 +1,15 @@
 """The only way from a config to a `DecoderSpec`: one file for each family of decoders."""
 
-from paddle_fusion.engine.families import ernie_moe, ernie_vl, gemma3, glm_ocr, llama, qwen, qwen3_moe
+from paddle_fusion.engine.families import (
+    ernie_moe,
+    ernie_vl,
+    gemma3,
+    glm_ocr,
+    llama,
+    paddleocr_vl,
+    qwen,
+    qwen3_moe,
+)
 
 FAMILIES = {
     model_type: family
@@ -11,6 +20,7 @@ FAMILIES = {
         glm_ocr.FAMILY,
         llama.LLAMA,
         llama.MISTRAL,
+        paddleocr_vl.FAMILY,
         qwen.QWEN2,
         qwen.QWEN3,
         qwen3_moe.FAMILY,

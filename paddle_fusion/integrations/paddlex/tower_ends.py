@@ -12,7 +12,6 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from paddle_fusion.core.portable import take
 from paddle_fusion.core.tensors import to_device_of
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.plan import Plan
@@ -20,6 +19,8 @@ from paddle_fusion.integrations.verify.guards import Guards
 from paddle_fusion.integrations.verify.known import Walk
 from paddle_fusion.integrations.verify.probes import noise
 from paddle_fusion.integrations.verify.twin import Twin
+from paddle_fusion.models.paddleocr_vl.vision import resized_table
+from paddle_fusion.models.siglip import in_squares
 
 
 class PositionTable:
@@ -98,31 +99,17 @@ def _interpolate(
     width: Any,
     is_after_patchify: bool = False,
 ) -> Tensor:
-    """Bilinear, from a square table to [1, height * width, channels]."""
     table = layer.position_embedding.weight
     if not (is_after_patchify and table.dtype == paddle.float32 and table.place.is_cpu_place()):
         return original(embeddings, height, width, is_after_patchify)
-    side = int(len(table) ** 0.5)
-    by_row, by_column = (to_device_of(table, _blend(int(size), side)) for size in (height, width))
-    rows = (by_row @ table.reshape([side, -1])).reshape([len(by_row), side, -1])
-    return (by_column @ rows).reshape([1, -1, table.shape[1]])
-
-
-def _blend(size: int, side: int) -> np.ndarray:
-    """[size, side]: how much of each old cell a new one takes, with their centres aligned."""
-    centres = np.clip((np.arange(size) + 0.5) * side / size - 0.5, 0, side - 1)
-    return np.maximum(1 - np.abs(centres[:, None] - np.arange(side)), 0).astype("float32")
+    return resized_table(table, int(height), int(width))
 
 
 def _project(layer: Layer, original: Any, /, image_features: Any, image_grid_thw: Any) -> Any:
     if not isinstance(image_features, list | tuple):
         return original(image_features, image_grid_thw)
-    (down, across), projected = layer.merge_kernel_size, []
-    for x, grid in zip(image_features, image_grid_thw, strict=False):
-        frames, height, width = map(int, grid)
-        squares = np.arange(len(x)).reshape(frames * height // down, down, width // across, across)
-        x = take(layer.pre_norm(x), to_device_of(x, squares.swapaxes(1, 2).ravel()))
-        projected.append(
-            layer.linear_2(layer.act(layer.linear_1(x.reshape([-1, down * across * x.shape[1]]))))
-        )
-    return projected
+    squares = (
+        in_squares(layer.pre_norm(x), int(grid[2]), *layer.merge_kernel_size)
+        for x, grid in zip(image_features, image_grid_thw, strict=False)
+    )
+    return [layer.linear_2(layer.act(layer.linear_1(x))) for x in squares]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from paddle_fusion.core.config import Config, completed
 from paddle_fusion.engine.families.reading import decoder_config
+from paddle_fusion.models import siglip
 from paddle_fusion.models.folder import model_config
 
 MODEL_TYPES = ("idefics3", "smolvlm")
@@ -19,10 +19,6 @@ _VISION_DEFAULTS = {
     "image_size": 224,
     "patch_size": 32,
     "layer_norm_eps": 1e-6,
-}
-_VISION_SUPPORTED: dict[str, tuple[Any, ...]] = {
-    "hidden_act": ("gelu_pytorch_tanh", "gelu_new"),  # two names of one function
-    "num_channels": (3,),
 }
 
 
@@ -37,12 +33,10 @@ def read_config(folder: Path) -> Config:
     )
     text["tie_word_embeddings"] = text["tie_word_embeddings"] or config["tie_word_embeddings"]
     config["text_config"] = text
-    vision = completed("vision_config", given.get("vision_config"), _VISION_DEFAULTS, _VISION_SUPPORTED)
+    vision = completed("vision_config", given.get("vision_config"), _VISION_DEFAULTS, siglip.SUPPORTED)
     config["vision_config"] = vision
 
-    heads, hidden, merge = vision["num_attention_heads"], vision["hidden_size"], config["scale_factor"]
-    if hidden % heads:
-        raise ValueError(f"vision_config.num_attention_heads is {heads}; expected a divisor of {hidden}")
+    merge = config["scale_factor"]
     side = vision["image_size"] // vision["patch_size"]
     if side < merge or side % merge:
         raise ValueError(

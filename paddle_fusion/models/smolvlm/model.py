@@ -12,11 +12,12 @@ from paddle_fusion.engine import DecoderSpec
 from paddle_fusion.models.checkpoint import Checkpoint
 from paddle_fusion.models.decoder import decoder_weights
 from paddle_fusion.models.folder import model_folder
+from paddle_fusion.models.siglip import Pause
 from paddle_fusion.models.smolvlm import DEFAULT_MODEL
 from paddle_fusion.models.smolvlm.config import MODEL_TYPES, read_config
 from paddle_fusion.models.smolvlm.processor import Processor
 from paddle_fusion.models.smolvlm.vision import VisionTower
-from paddle_fusion.models.vlm import VLM, ModelInputs
+from paddle_fusion.models.vlm import VLM, ImageInputs, ImageOptions
 from paddle_fusion.native import loader
 
 
@@ -42,15 +43,18 @@ class SmolVLM(VLM):
         self.image_token = self.processor.image_token
         writes_doctags = self.chat.tokenizer.token_to_id("<doctag>") is not None
         self.default_prompt = self.document_prompt if writes_doctags else "Describe this image."
+        self.nickname = "docling" if writes_doctags else "SmolVLM"
         loader.release_free_memory()  # what parsing the tokenizer left behind
         self.weights = decoder_weights(checkpoint, config["text_config"])
         self.tower = VisionTower(checkpoint, config)
 
-    def preprocess(self, image: Image.Image, text: str, split: bool | None) -> ModelInputs:
-        return ModelInputs(*self.processor(image, text, split))
+    def preprocess(self, image: Image.Image, options: ImageOptions) -> ImageInputs:
+        if (options.min_pixels, options.max_pixels) != (None, None):
+            raise ValueError("min_pixels or max_pixels is given; expected neither, as this model reads tiles")
+        return self.processor.image_inputs(image, options.split)
 
     def fitted(self, image: Image.Image) -> Image.Image:
         return self.processor.tiler.on_nearest_grid(image)
 
-    def embed(self, tile: np.ndarray) -> Tensor:
-        return self.tower(self.processor.tiler.pixels(tile))
+    def embed(self, tile: np.ndarray, pause: Pause) -> Tensor:
+        return self.tower(self.processor.tiler.pixels(tile), pause)

@@ -11,6 +11,7 @@ from paddle_fusion.core.config import Config
 from paddle_fusion.models.chat import Chat
 from paddle_fusion.models.generation_config import GenerationConfig
 from paddle_fusion.models.smolvlm.tiles import Tiler
+from paddle_fusion.models.vlm import ImageInputs
 
 _IMAGE, _BORDER, _WHOLE = "<image>", "<fake_token_around_image>", "<global-img>"
 _IMAGE_MARKUP = rf"{_IMAGE}|{_BORDER}|{_WHOLE}|<row_\d+_col_\d+>"
@@ -35,8 +36,12 @@ class Processor:
         self, image: Image.Image, text: str, split: bool | None = None
     ) -> tuple[list[int], list[np.ndarray]]:
         """The ids, and uint8 tiles for `tiler.pixels`. `split` defaults to the checkpoint's own setting."""
+        markup, tiles = self.image_inputs(image, split)
+        return self.chat.encode(text, markup), tiles
+
+    def image_inputs(self, image: Image.Image, split: bool | None) -> ImageInputs:
         grid = self.tiler.grid(image.size, self.tiler.splits if split is None else split)
-        return self.chat.encode(text, self._layout(*grid)), self.tiler.tiles(image, grid)
+        return ImageInputs(self._layout(*grid), self.tiler.tiles(image, grid))
 
     def _layout(self, columns: int, rows: int) -> str:
         slots = _IMAGE * self.tokens_per_tile

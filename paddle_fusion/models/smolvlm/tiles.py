@@ -9,17 +9,13 @@ import numpy as np
 from PIL import Image
 
 from paddle_fusion.core import checks
-from paddle_fusion.core.config import Config, completed
-from paddle_fusion.models.folder import read_json
+from paddle_fusion.core.config import Config
+from paddle_fusion.models.pixels import Normaliser, image_settings
 
 _DEFAULTS = {
-    "do_resize": True,
     "size": {"longest_edge": 1456},
     "do_image_splitting": True,
     "max_image_size": {"longest_edge": 364},
-    "do_rescale": True,
-    "rescale_factor": 1 / 255,
-    "do_normalize": True,
     "image_mean": [0.5] * 3,
     "image_std": [0.5] * 3,
 }
@@ -33,19 +29,13 @@ class Tiler:
     """The model was trained on these sizes and this chain of resizes, down to how each side is rounded."""
 
     def __init__(self, folder: Path, side: int) -> None:
-        given = read_json(folder / "processor_config.json").get("image_processor")
-        given = given or read_json(folder / "preprocessor_config.json")
-        if not given:
-            raise ValueError(f"{folder} has no preprocessor_config.json; expected the settings for images")
-        config = completed("preprocessor_config", given, _DEFAULTS, {"resample": _FILTERS})
+        config = image_settings(folder, _DEFAULTS, {"resample": _FILTERS})
         if (stated := _longest_edge(config, "max_image_size")) != side:
             raise ValueError(f"max_image_size is {stated}; expected {side}, the vision tower's image_size")
         self.side, self.splits = side, bool(config["do_image_splitting"])
         self._edge = _longest_edge(config, "size") if config["do_resize"] else None
         self._filter = Image.Resampling(config["resample"])
-        self._scale = np.float32(config["rescale_factor"] if config["do_rescale"] else 1)
-        moments = (config["image_mean"], config["image_std"]) if config["do_normalize"] else (0, 1)
-        self._mean, self._std = (np.array(x, "float32").reshape(-1, 1, 1) for x in moments)
+        self.pixels = Normaliser(config)
 
     def grid(self, size: Size, split: bool) -> Size:
         """The columns and rows of tiles that come before the whole image's own. (0, 0) if there are none."""
@@ -72,10 +62,6 @@ class Tiler:
         """`grid` rounds up: US Letter, at 3.1 tiles across, would take 4."""
         columns, rows = (max(1, round(length / self.side)) for length in self._scaled(image.size))
         return self._resized(image, (columns * self.side, rows * self.side)) if self.splits else image
-
-    def pixels(self, tile: np.ndarray) -> np.ndarray:
-        """A tile as the tower reads it: normalised float32 [3, side, side]."""
-        return (np.ascontiguousarray(tile.transpose(2, 0, 1)) * self._scale - self._mean) / self._std
 
     def _scaled(self, size: Size) -> Size:
         if self._edge is None:

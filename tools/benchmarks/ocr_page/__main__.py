@@ -73,7 +73,7 @@ def main() -> None:
     print_machine()
     print_units()
     with tempfile.TemporaryDirectory() as folder:
-        in_new_process(write_model, Path(folder), options.quick)
+        write_model(Path(folder), options.quick)
         if options.only != "profile":
             report_race(folder, options.rounds, new_tokens)
         if options.only != "race":

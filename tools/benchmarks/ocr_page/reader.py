@@ -22,7 +22,8 @@ class Layout:
 
     def __init__(self, crops: int) -> None:
         heights = np.linspace(130, 310, crops + 2)[1:-1] if crops < CROPS else np.linspace(130, 310, crops)
-        self.boxes, bottoms = [], [40, 40]
+        self.boxes: list[dict[str, Any]] = []
+        bottoms = [40, 40]
         for index, height in enumerate(np.random.default_rng(0).permutation(heights).astype(int).tolist()):
             left, top = 40 + 800 * (index % 2), bottoms[index % 2]
             bottoms[index % 2] += height + 20
