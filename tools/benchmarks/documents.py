@@ -1,6 +1,6 @@
 """`convert` beside docling's own VLM pipeline, with the same model, on the first page of each PDF.
 
-    python -m tools.benchmarks.documents [--pdf FILE ...] [--docling PYTHON] [--llama-server URL]
+    python -m tools.benchmarks.documents [--pdf FILE ...] [--docling PYTHON] [--llama-server URL] [--transformers]
 
 PYTHON is an interpreter that has `docling[vlm]`. URL is a running llama-server's, started with `--special`,
 granite-docling and the same number of threads. Each time is a whole process's, with its imports and loading,
@@ -45,6 +45,7 @@ def main() -> None:
     parser.add_argument("--pdf", type=Path, nargs="+", default=[SAMPLE], metavar="FILE")
     parser.add_argument("--docling", metavar="PYTHON")
     parser.add_argument("--llama-server", metavar="URL")
+    parser.add_argument("--transformers", action="store_true", help="docling's own engine: minutes a page")
     parser.add_argument("--threads", type=int, default=2, metavar="N")
     options = parser.parse_args()
     ours = ["-m", "paddle_fusion", "convert", "--compute", "int8", "--to", "text", "--pages", 1, "--output"]
@@ -52,7 +53,7 @@ def main() -> None:
     peer = [options.docling, Path(__file__).with_name("docling_pipeline.py")]
     if options.docling and options.llama_server:
         commands["docling on llama.cpp, Q8_0"] = [*peer, options.llama_server]
-    if options.docling:
+    if options.docling and options.transformers:
         commands["docling on Transformers"] = [*peer, "transformers"]
     print_machine()
     print_units()
