@@ -22,8 +22,8 @@ from paddle_fusion.server.errors import ApiError
 from paddle_fusion.server.protocol import ChatRequest
 
 # Of a vision pass, between two steps. A step costs about the same for one answer as for many, so more of
-# them would slow a burst of requests.
-_SECONDS_TO_A_STEP = 0.25
+# them would slow a burst of requests. Only the reader of a stream sees a pause.
+_SECONDS_TO_A_STEP, _SECONDS_WITH_NO_STREAM = 0.25, 2.0
 _STOPPING = "the server is shutting down"
 
 
@@ -98,7 +98,10 @@ class Worker:
 
     def _pause(self, job: Job) -> None:
         """In the vision pass of `job`."""
-        if time.monotonic() >= self._stepped_at + _SECONDS_TO_A_STEP:
+        streams = any(other.request.stream for other in self._running)
+        if time.monotonic() >= self._stepped_at + (
+            _SECONDS_TO_A_STEP if streams else _SECONDS_WITH_NO_STREAM
+        ):
             self._step()
         if job.is_abandoned or time.monotonic() >= self._deadline:
             raise ApiError(503, _STOPPING)

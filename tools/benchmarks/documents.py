@@ -1,6 +1,7 @@
 """`convert` beside docling's own VLM pipeline, with the same model, on the first page of each PDF.
 
-    python -m tools.benchmarks.documents [--pdf FILE ...] [--docling PYTHON] [--llama-server URL] [--transformers]
+    python -m tools.benchmarks.documents [--pdf FILE ...] [--docling PYTHON] [--llama-server URL]
+                                         [--transformers]
 
 PYTHON is an interpreter that has `docling[vlm]`. URL is a running llama-server's, started with `--special`,
 granite-docling and the same number of threads. Each time is a whole process's, with its imports and loading,
