@@ -32,9 +32,11 @@ from paddle_fusion.native.loader import apply_isa_variable as _apply_isa_variabl
 from paddle_fusion.nn.merge import merge_gate_up, merge_qkv
 from paddle_fusion.ops.activation import bias_act, geglu, swiglu
 from paddle_fusion.ops.attention import attention, attention_varlen
+from paddle_fusion.ops.convolution import causal_conv1d
 from paddle_fusion.ops.cross_entropy import linear_cross_entropy
+from paddle_fusion.ops.delta_rule import gated_delta_rule
 from paddle_fusion.ops.moe import moe_route
-from paddle_fusion.ops.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from paddle_fusion.ops.norm import add_layer_norm, add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 from paddle_fusion.ops.paged import paged_attention
 from paddle_fusion.ops.penalty import repetition_penalty, repetition_penalty_
 from paddle_fusion.ops.rope import rope, rope_qkv
@@ -55,6 +57,7 @@ __all__ = [
     "attention",
     "attention_varlen",
     "bias_act",
+    "causal_conv1d",
     "distributed",
     "documents",
     "engine",
@@ -65,6 +68,8 @@ __all__ = [
     "fusion_ops",
     "fusion_rms_norm",
     "fusion_rope",
+    "gated_delta_rule",
+    "gated_rms_norm",
     "geglu",
     "get_env_device",
     "get_num_threads",

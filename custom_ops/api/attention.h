@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "api/layout.h"
+#include "api/sequences.h"
 
 namespace pf {
 
@@ -150,19 +151,6 @@ struct AttentionGrad {
     run_attention_backward(context, grad, k_grad, forward.q.shape, forward.k.shape, out, out_grad);
   }
 };
-
-inline Array read_offsets(Context& context, const char* name, const Tensor& x, int64_t sequences,
-                          int64_t tokens) {
-  const Array offsets = context.read(name, x, {sequences + 1}, kIndices);
-  int64_t previous = 0;
-  for (int64_t i = 0; context.on_host() && i <= sequences; ++i) {
-    const int64_t offset = offsets.index_at(i);
-    require(previous <= offset && offset <= (i ? tokens : 0), name, " holds ", offset,
-            "; expected offsets that start at 0, never fall and stay within ", tokens, " tokens");
-    previous = offset;
-  }
-  return offsets;
-}
 
 // Sequences packed as [tokens, H, D]. -> out, statistics
 struct AttentionVarlen {

@@ -10,6 +10,7 @@ struct CrossEntropyArgs {
   Array hidden, weight, labels;  // [rows, hidden_size], [hidden_size, vocab_size], [rows]
   float *losses, *lse;           // [rows]
   int64_t rows, hidden_size, vocab_size, ignore_index;
+  bool transposed;  // the weight and its gradient are [vocab_size, hidden_size], as an embedding is
 };
 
 struct CrossEntropyGradArgs {
@@ -18,6 +19,7 @@ struct CrossEntropyGradArgs {
 };
 
 // -> the losses, and each row's log-sum-exp for backward
+template <bool kTransposed>
 struct LinearCrossEntropy {
   Tensor hidden, weight, labels;
   int64_t ignore_index;
@@ -27,10 +29,13 @@ struct LinearCrossEntropy {
     CrossEntropyArgs a{};
     a.rows = shape_of("hidden", hidden, 2, 2)[0];
     a.hidden_size = hidden.shape[1];
-    a.vocab_size = shape_of("weight", weight, 2, 2)[1];
+    a.vocab_size = shape_of("weight", weight, 2, 2)[!kTransposed];
+    a.transposed = kTransposed;
     a.ignore_index = ignore_index;
     a.hidden = context.read("hidden", hidden, hidden.shape);
-    a.weight = context.read("weight", weight, {a.hidden_size, a.vocab_size});
+    a.weight =
+        context.read("weight", weight,
+                     kTransposed ? Shape{a.vocab_size, a.hidden_size} : Shape{a.hidden_size, a.vocab_size});
     a.labels = context.read("labels", labels, {a.rows}, kIndices);
     for (int64_t row = 0; context.on_host() && row < a.rows; ++row) {
       if (a.labels.index_at(row) != ignore_index)
@@ -47,8 +52,9 @@ struct LinearCrossEntropy {
   }
 };
 
+template <bool kTransposed>
 struct LinearCrossEntropyGrad {
-  LinearCrossEntropy forward;
+  LinearCrossEntropy<kTransposed> forward;
   Tensor lse;
   Gradient losses_grad;
 

@@ -144,7 +144,7 @@ inline void run_matmul(Context& context, const Matrix& x, int64_t m, int64_t k, 
 }
 
 inline Matrix transposed(Matrix matrix) {
-  matrix.transposed = true;
+  matrix.transposed = !matrix.transposed;
   return matrix;
 }
 

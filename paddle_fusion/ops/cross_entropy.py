@@ -23,7 +23,7 @@ from paddle_fusion.core.tensors import (
     untraced,
 )
 from paddle_fusion.native.loader import kernels
-from paddle_fusion.ops.native import NativeOp, Run
+from paddle_fusion.ops.native import Inputs, NativeOp, Run, run_custom_op
 from paddle_fusion.ops.softmax import softmax_and_lse
 
 _CHUNK_LOGITS = 2**21  # 8 MiB of float32
@@ -67,9 +67,11 @@ class LinearCrossEntropy(Operator, name="linear_cross_entropy"):
 
     def native(self, run: Run) -> Tensor:
         hidden, weight = self.hidden, self.weight
-        inputs = hidden.reshape([-1, weight.shape[0]]), weight, self.labels.flatten()
+        rows, labels = hidden.reshape([-1, weight.shape[0]]), self.labels.flatten()
         options = int(self.ignore_index), not hidden.stop_gradient, not weight.stop_gradient
-        return self._reduce(run(_CROSS_ENTROPY, inputs, options)[0])
+        if run is not run_custom_op and not weight.is_contiguous() and weight.T.is_contiguous():
+            return self._reduce(run(_TRANSPOSED, (rows, weight.T, labels), options)[0])  # a tied embedding
+        return self._reduce(run(_CROSS_ENTROPY, (rows, weight, labels), options)[0])
 
     def fallback(self) -> Tensor:
         hidden, weight = self.hidden, self.weight
@@ -101,11 +103,12 @@ class LinearCrossEntropy(Operator, name="linear_cross_entropy"):
         return narrow(total, self.hidden)
 
 
-_CROSS_ENTROPY = NativeOp(
-    kernels.linear_cross_entropy,
-    kernels.linear_cross_entropy_grad,
-    lambda inputs, outputs: (*inputs, outputs[1]),
-)
+def _with_lse(inputs: Inputs, outputs: Sequence[Tensor]) -> Inputs:
+    return *inputs, outputs[1]
+
+
+_CROSS_ENTROPY = NativeOp(kernels.linear_cross_entropy, kernels.linear_cross_entropy_grad, _with_lse)
+_TRANSPOSED = NativeOp(kernels.transposed_cross_entropy, kernels.transposed_cross_entropy_grad, _with_lse)
 
 
 def _is_label(logits: Tensor, ids: Tensor, first: int) -> Tensor:

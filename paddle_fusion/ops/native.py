@@ -69,11 +69,15 @@ def eager_if(needs_it: Callable[[Any], bool]) -> Constraint:
 EAGER_ONLY = eager_if(lambda call: True)
 
 
+def needs_constants(x: Tensor) -> bool:
+    """A static graph cannot differentiate an op that lacks an optional input, so there it gets a constant."""
+    return not isinstance(x, Tensor) and paddle.is_grad_enabled()
+
+
 def or_constant(
     parameter: Tensor | None, absent: float, x: Tensor, width: int | None = None
 ) -> Tensor | None:
-    """A static graph cannot differentiate an op that lacks an optional input, so there it gets a constant."""
-    if parameter is not None or isinstance(x, Tensor) or not paddle.is_grad_enabled():
+    if parameter is not None or not needs_constants(x):
         return parameter
     return paddle.full([size_of(x, -1) if width is None else width], absent, "float32")
 

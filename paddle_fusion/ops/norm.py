@@ -1,4 +1,4 @@
-"""RMSNorm and LayerNorm over the last axis, alone or after a residual add."""
+"""RMSNorm and LayerNorm over the last axis: alone, after a residual add, or gated."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import paddle
+import paddle.nn.functional as F
 from paddle import Tensor
 
 from paddle_fusion.core import checks
@@ -58,6 +59,12 @@ def add_layer_norm(
 ) -> tuple[Tensor, Tensor]:
     """Returns (layer_norm(x + residual), x + residual). The sum is normalised before it is rounded."""
     return AddLayerNorm.run(x, residual, weight, bias, eps)
+
+
+@untraced
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
+    """rms_norm(x, weight) * silu(gate)."""
+    return GatedRMSNorm.run(x, gate, weight, eps)
 
 
 class RMSNorm(Operator, name="rms_norm"):
@@ -134,12 +141,35 @@ class AddLayerNorm(Operator, name="add_layer_norm"):
         return _add_and_normalise(self.x, self.residual, self.weight, self.bias, self.eps, True)
 
 
+class GatedRMSNorm(Operator, name="gated_rms_norm"):
+    x: Tensor
+    gate: Tensor
+    weight: Tensor | None
+    eps: float
+
+    def check(self) -> None:
+        _check_norm(self.x, self.weight, None, self.eps)
+        checks.like("gate", self.gate, "x", self.x)
+
+    def native(self, run: Run) -> Tensor:
+        inputs = self.x, self.gate, or_constant(self.weight, 1.0, self.x)
+        return run(_GATED_NORM, inputs, (float(self.eps),))[0]
+
+    def fallback(self) -> Tensor:
+        x = self.x
+        if is_empty(x):
+            return connected_zeros(x.shape, x, self.gate, self.weight)
+        gate = widen(self.gate, x)
+        return narrow(_normalise(widen(x), self.weight, None, self.eps, False) * gate * F.sigmoid(gate), x)
+
+
 def _exported(inputs: Inputs, options: Options) -> Sequence[Any]:
     *summands, weight, bias = inputs
     return *summands, or_constant(weight, 1.0, inputs[0]), or_constant(bias, 0.0, inputs[0]), *options
 
 
 _NORM = NativeOp(kernels.norm, kernels.norm_grad, exported=_exported)
+_GATED_NORM = NativeOp(kernels.gated_norm, kernels.gated_norm_grad)
 # Backward keeps the sum and not x. In a transformer the residual is the sum of the norm before.
 _ADD_NORM = NativeOp(
     kernels.add_norm, kernels.add_norm_grad, lambda inputs, outputs: (outputs[1], *inputs[1:]), _exported

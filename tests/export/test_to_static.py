@@ -20,6 +20,11 @@ NAMES = [
     *(
         "linear_cross_entropy-model",
         "linear_cross_entropy-none-ignored",
+        "gated_delta_rule-model",
+        "gated_delta_rule-many-chunks",
+        "causal_conv1d-model",
+        "causal_conv1d-from-zeros",
+        "gated_rms_norm-no-weight",
         "masked_softmax-model",
         "masked_softmax_-bool",
         "repetition_penalty-model",
@@ -34,6 +39,8 @@ def unknown_sizes(case, name, x):
         return [None] * x.ndim
     if name == "weight":
         return x.shape
+    if name == "state":
+        return [None, *x.shape[1:]]
     layout = "shd" if "varlen" in case.operator else case.options.get("layout", "bshd")
     heads = layout.index("h") if x.ndim == len(layout) else None
     return [size if axis in (heads, x.ndim - 1) else None for axis, size in enumerate(x.shape)]
@@ -114,6 +121,15 @@ def test_paddle_inference_and_its_optimisations_keep_the_result(backend, case, m
 @over(["add_rms_norm-float32-weight", "swiglu-model-merged", "rope_qkv-model", "attention-model-padded"])
 def test_16_bit_dtypes(backend, case, dtype):
     assert verify.verify(case, dtype, gradients=True).faults == ()
+
+
+@over(["gated_delta_rule-packed-from-zeros", "causal_conv1d-packed"])
+def test_only_the_kernels_scan_packed_sequences(backend, case):
+    if backend == "cpu":
+        assert verify.verify(case, "float32", gradients=True).faults == ()
+    else:
+        with pytest.raises(ValueError, match="only the CPU kernel takes cu_seqlens"):
+            verify.verify(case, "float32")
 
 
 def test_one_graph_serves_every_size_and_dropout_follows_the_seed(backend):

@@ -47,6 +47,11 @@ def loss(tokens, words):
     return lambda: pf.linear_cross_entropy(hidden, weight, labels).backward()
 
 
+def delta_rule(tokens):
+    x, gates = trainable(1, tokens, 1, 128), paddle.full([1, tokens, 1], 0.5)
+    return lambda: pf.gated_delta_rule(x, x, x, -gates, gates, normalize_qk=True)[0].backward(x)
+
+
 def repeat(calls):
     x, trained, table = paddle.randn([1, 2, 2, 8]), trainable(1, 2, 2, 8), paddle.randn([2, 8])
     steps = [

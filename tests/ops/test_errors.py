@@ -86,6 +86,19 @@ MALFORMED = {
         ("penalty", 0, ValueError, "0"),
         ("penalty", 1e-60, ValueError, "1e-60"),
     ],
+    "gated_delta_rule-model": [
+        ("k", shaped(2, 8, 4, 32), ValueError, "[2, 8, 4, 32]"),
+        ("v", shaped(2, 8, 3, 32), ValueError, "[2, 8, 3, 32]"),
+        ("g", shaped(2, 8, 2), ValueError, "[2, 8, 2]"),
+        ("state", shaped(2, 4, 32, 16), ValueError, "[2, 4, 32, 16]"),
+        ("state", shaped(2, 4, 32, 32, dtype="float16"), TypeError, "float16"),
+    ],
+    "causal_conv1d-model": [
+        ("weight", shaped(4, 256), ValueError, "[4, 256]"),
+        ("state", shaped(2, 4, 256), ValueError, "[2, 4, 256]"),
+        ("activation", "gelu", ValueError, "'gelu'"),
+    ],
+    "gated_rms_norm-model": [("gate", shaped(2, 8, 128), ValueError, "[2, 8, 128]")],
     "linear_cross_entropy-model": [
         ("weight", shaped(1000, 64), ValueError, "[1000, 64]"),
         ("labels", shaped(16, dtype="int64"), ValueError, "[16]"),
@@ -105,6 +118,10 @@ OUT_OF_RANGE = {
         ("cu_seqlens_k", holding(0, -5, 48), ValueError, "-5"),
         ("cu_seqlens_k", holding(0, 16, 2**32 + 48), ValueError, str(2**32 + 48)),
     ],
+    **{
+        f"{name}-packed": [("cu_seqlens", holding(0, 1, 5, n, 70, 75), ValueError, str(n)) for n in (4, 81)]
+        for name in ("gated_delta_rule", "causal_conv1d")
+    },
     "repetition_penalty-rank-1": [("input_ids", holding(0, n), ValueError, str(n)) for n in (9, 2**32)],
     "repetition_penalty_-rank-1": [("input_ids", holding(0, 9), ValueError, "9")],
     "linear_cross_entropy-one-word": [

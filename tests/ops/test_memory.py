@@ -18,6 +18,7 @@ def test_native_memory_is_linear_and_does_not_grow_with_calls(native, peaks):
     limits = {f"cpu:{job}:8192": 16 for job in ("infer", "train", "packed", "compiled")}  # scores: 256 MiB
     limits["cpu:loss:1024,65536"] = 32  # logits: 256 MiB
     limits["cpu:infer:4884,16,72"] = 64 + 21.5  # the output is 21.5 MiB; scores would be 1.4 GiB
+    limits["cpu:delta_rule:4096"] = 40  # a state for each token: 256 MiB
     limits["cpu:repeat:100000"] = 1
     assert {job: peak for job, peak in peaks(*limits).items() if peak > limits[job]} == {}
 

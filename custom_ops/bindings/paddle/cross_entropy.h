@@ -18,12 +18,12 @@ PD_BUILD_OP(paddle_fusion_linear_cross_entropy)
     .Inputs({"Hidden", "Weight", "Labels"})
     .Outputs({"Losses", "Lse"})
     .Attrs(Names(kLossAttrs))
-    .SetKernelFn(kernel<pf::LinearCrossEntropy>)
+    .SetKernelFn(kernel<pf::LinearCrossEntropy<false>>)
     .SetInferShapeFn(shapes_of_inputs<2, 2>)
     .SetInferDtypeFn(loss_dtypes);
 PD_BUILD_GRAD_OP(paddle_fusion_linear_cross_entropy)
     .Inputs({"Hidden", "Weight", "Labels", "Lse", Grad("Losses")})
     .Outputs({Grad("Hidden"), Grad("Weight")})
     .Attrs(Names(kLossAttrs))
-    .SetKernelFn(kernel<pf::LinearCrossEntropyGrad>);
+    .SetKernelFn(kernel<pf::LinearCrossEntropyGrad<false>>);
 PF_NO_SECOND_GRADIENT(paddle_fusion_linear_cross_entropy);

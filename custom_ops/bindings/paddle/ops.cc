@@ -5,6 +5,7 @@
 #include "bindings/paddle/cache.h"
 #include "bindings/paddle/cross_entropy.h"
 #include "bindings/paddle/linear.h"
+#include "bindings/paddle/linear_attention.h"
 #include "bindings/paddle/norm.h"
 #include "bindings/paddle/paged.h"
 #include "bindings/paddle/penalty.h"

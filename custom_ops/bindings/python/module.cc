@@ -3,7 +3,10 @@
 #include "api/activation.h"
 #include "api/attention.h"
 #include "api/cache.h"
+#include "api/convolution.h"
 #include "api/cross_entropy.h"
+#include "api/delta_rule.h"
+#include "api/gated_norm.h"
 #include "api/linear.h"
 #include "api/moe.h"
 #include "api/norm.h"
@@ -57,6 +60,12 @@ OperatorEntry operators[] = {
     op<AttentionGrad>("attention_grad"),
     op<AttentionVarlen>("attention_varlen"),
     op<AttentionVarlenGrad>("attention_varlen_grad"),
+    op<GatedDeltaRule>("gated_delta_rule"),
+    op<GatedDeltaRuleGrad>("gated_delta_rule_grad"),
+    op<CausalConv1d>("causal_conv1d"),
+    op<CausalConv1dGrad>("causal_conv1d_grad"),
+    op<GatedNorm>("gated_norm"),
+    op<GatedNormGrad>("gated_norm_grad"),
     op<RopeAppend>("rope_append"),
     op<CachedAttention>("cached_attention"),
     op<AppendAttention>("append_attention"),
@@ -77,8 +86,10 @@ OperatorEntry operators[] = {
     op<MatmulGrad>("matmul_grad"),
     op<FrozenMatmul>("frozen_matmul"),
     op<FrozenMatmulGrad>("frozen_matmul_grad"),
-    op<LinearCrossEntropy>("linear_cross_entropy"),
-    op<LinearCrossEntropyGrad>("linear_cross_entropy_grad"),
+    op<LinearCrossEntropy<false>>("linear_cross_entropy"),
+    op<LinearCrossEntropyGrad<false>>("linear_cross_entropy_grad"),
+    op<LinearCrossEntropy<true>>("transposed_cross_entropy"),
+    op<LinearCrossEntropyGrad<true>>("transposed_cross_entropy_grad"),
     op<Pack>("pack"),
     op<Unpack>("unpack"),
 };

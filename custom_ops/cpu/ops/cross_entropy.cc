@@ -38,6 +38,12 @@ int64_t vocab_chunk_size(const CrossEntropyArgs& a) {
   return std::min(round_up(ceil_div(kChunkFloats, a.rows + 1), kBlockN), round_up(a.vocab_size, kLanes));
 }
 
+// [hidden_size, the tokens from `first` on]
+Matrix weight_from(const CrossEntropyArgs& a, int64_t first) {
+  if (a.transposed) return transposed(Matrix{a.weight + first * a.hidden_size, a.hidden_size});
+  return {a.weight + first, a.vocab_size};
+}
+
 // Forms each chunk's logits in turn, and calls body(chunk).
 template <class Body>
 void for_each_vocab_chunk(const CrossEntropyArgs& a, Body body) {
@@ -45,8 +51,8 @@ void for_each_vocab_chunk(const CrossEntropyArgs& a, Body body) {
   const Scratch logits(a.rows * stride);
   for (int64_t first = 0; first < a.vocab_size; first += step) {
     const VocabChunk chunk{first, std::min(step, a.vocab_size - first), logits, stride};
-    const Matrix hidden{a.hidden, a.hidden_size}, weight{a.weight + first, a.vocab_size};
-    matmul(hidden, weight, a.rows, chunk.size, a.hidden_size, floats(logits), stride);
+    const Matrix hidden{a.hidden, a.hidden_size};
+    matmul(hidden, weight_from(a, first), a.rows, chunk.size, a.hidden_size, floats(logits), stride);
     body(chunk);
   }
 }
@@ -86,12 +92,15 @@ void backpropagate_chunk(const CrossEntropyGradArgs& grad, const VocabChunk& chu
                 [&](int64_t begin, int64_t end) { differentiate_rows(a, chunk, begin, end); });
   const Matrix logit_grads{floats(chunk.logits), chunk.stride};
   if (grad.hidden_grad) {
-    const Matrix weight{a.weight + chunk.first, a.vocab_size};
+    const Matrix weight = weight_from(a, chunk.first);
     matmul(logit_grads, transposed(weight), a.rows, a.hidden_size, chunk.size, hidden_sums, a.hidden_size,
            hidden_sums);
   }
-  if (grad.weight_grad) {
-    const Matrix hidden{a.hidden, a.hidden_size};
+  const Matrix hidden{a.hidden, a.hidden_size};
+  if (grad.weight_grad && a.transposed) {
+    matmul(transposed(logit_grads), hidden, chunk.size, a.hidden_size, a.rows,
+           grad.weight_grad + chunk.first * a.hidden_size, a.hidden_size);
+  } else if (grad.weight_grad) {
     matmul(transposed(hidden), logit_grads, a.hidden_size, chunk.size, a.rows, grad.weight_grad + chunk.first,
            a.vocab_size);
   }

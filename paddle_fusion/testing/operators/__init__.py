@@ -9,6 +9,7 @@ _MODULES = (
     "activation",
     "rope",
     "attention",
+    "linear_attention",
     "softmax",
     "penalty",
     "sample",
