@@ -40,10 +40,21 @@ class Override(InstanceMethod):
         if (frame := sys._getframe(1)).f_code in _LAYER_CALLS:
             caller = frame.f_locals["self"]
             if (
-                caller is not self.owner and vars(caller).get("forward") is self
-            ):  # it copied owner's `__dict__`
+                caller is not self.owner
+                and vars(caller).get("forward") is self
+                and _source(caller) is self.owner
+            ):
                 return type(caller).forward(caller, *args, **kwargs)
         return self.function(self.owner, Original(self), *args, **kwargs)
+
+
+def _source(x: object) -> object:
+    """Whose overrides `x` has: its own, or those of an object whose `__dict__` it copied.
+
+    A wrapper may also borrow one, as in `self.forward = self.model.forward`, which stays the model's.
+    """
+    reduce = vars(x).get("__reduce_ex__")
+    return vars(reduce).get("owner", x) if isinstance(reduce, Override) else x
 
 
 class Original:
@@ -88,8 +99,9 @@ def _set_state(other: Any, state: dict[str, object]) -> None:
     """A deep copy's overrides have been copied too, and are its own."""
     del vars(other)["__setstate__"]
     getattr(other, "__setstate__", vars(other).update)(state)
-    for name, method in list(vars(other).items()):
-        if isinstance(method, Override) and vars(method).get("owner", other) is not other:
+    source = _source(other)
+    for name, method in list(vars(other).items()) if source is not other else ():
+        if isinstance(method, Override) and vars(method).get("owner") is source:
             del vars(other)[name]
             if name != "forward":  # which was verified for the first layer alone
                 vars(other)[name] = Override(other, name, method.function)
@@ -108,8 +120,9 @@ def assign(owner: Any, name: str, value: Any) -> None:
 
 def remove_all(owner: Any) -> None:
     vars(owner).update(vars(owner).pop(_BEFORE, {}))
+    source = _source(owner)
     for name, method in list(vars(owner).items()):
-        if isinstance(method, Override):
+        if isinstance(method, Override) and (method.owner is owner or method.owner is source):
             del vars(owner)[name]
             if method.shadowed and method.owner is owner:
                 vars(owner)[name] = method.shadowed

@@ -1,4 +1,4 @@
-"""What is particular to PaddleFormers: its cache, its FlashMask row indices and its LM head.
+"""What is particular to PaddleFormers: its cache, its FlashMask row indices, its LM head and its loss.
 
 Importing this module adds `attention_forward` to PaddleFormers' registry, as "paddle_fusion".
 """
@@ -6,6 +6,7 @@ Importing this module adds `attention_forward` to PaddleFormers' registry, as "p
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial, update_wrapper
 from typing import Any
 
 from paddle import Tensor
@@ -16,6 +17,12 @@ from paddleformers.transformers.cache_utils import DynamicCache, DynamicLayer
 from paddle_fusion.core.layouts import relayout
 from paddle_fusion.integrations.forms.attention import DecoderAttention, FusedAttention
 from paddle_fusion.integrations.forms.form import Call, Declined
+from paddle_fusion.integrations.forms.linear_attention import (
+    Block,
+    FusedDeltaNet,
+    FusedGatedNorm,
+    GatedAttention,
+)
 from paddle_fusion.integrations.forms.linears import Head
 from paddle_fusion.integrations.forms.masks import (
     ROW_INDICES,
@@ -27,8 +34,9 @@ from paddle_fusion.integrations.forms.masks import (
 from paddle_fusion.integrations.generation.decoder import MAX_TOKENS
 from paddle_fusion.integrations.generation.path import Path
 from paddle_fusion.integrations.generation.rule import Generate
+from paddle_fusion.integrations.loss import Criterion, plan_loss
 from paddle_fusion.integrations.plan import Plan, Rule
-from paddle_fusion.integrations.recognition import AnyAttention
+from paddle_fusion.integrations.recognition import AnyAttention, AnyOf
 from paddle_fusion.integrations.verify.source import package_of
 from paddle_fusion.nn.packed import thaw
 
@@ -154,7 +162,14 @@ class _LoRAModel:
 
     def plan(self, model: Layer, plan: Plan) -> str:
         plan.replace(model, restore_original_model=_restore_original_model)
+        forward, inner = vars(model).get("forward"), model._sub_layers.get("model")
+        if forward is not None and getattr(forward, "__self__", None) is inner:  # bound before `patch`
+            plan.attributes.append((model, "forward", update_wrapper(partial(_forward_of, inner), forward)))
         return ""
+
+
+def _forward_of(model: Layer, /, *args: object, **kwargs: object) -> object:
+    return model.forward(*args, **kwargs)
 
 
 def _restore_original_model(model: Layer, original: Callable[[], Layer]) -> Layer:
@@ -162,9 +177,25 @@ def _restore_original_model(model: Layer, original: Callable[[], Layer]) -> Laye
     return original()
 
 
+class _Model:
+    def plan(self, model: Layer, plan: Plan) -> str:
+        plan_loss(model, plan)
+        return Generate(_traps, cache_limit=_cache_limit).plan(model, plan)
+
+
+_RULES: dict[str, Rule] = {
+    "LoRAModel": _LoRAModel(),
+    "CriterionLayer": Criterion(),
+    "Qwen3NextDecoderLayer": Block(),
+    "Qwen3NextAttention": GatedAttention(_Attention()),
+    "Qwen3NextGatedDeltaNet": AnyOf([FusedDeltaNet()]),
+    "Qwen3NextRMSNormGated": AnyOf([FusedGatedNorm()]),
+}
+
+
 def rule_for(x: Any, class_name: str) -> Rule | None:
-    if class_name == "LoRAModel":
-        return _LoRAModel()
+    if class_name in _RULES:
+        return _RULES[class_name]
     if class_name == "GenerationMixin" and "lm_head" in x._sub_layers:
-        return Generate(_traps, cache_limit=_cache_limit)
+        return _Model()
     return Head(transposed=True) if class_name == "LMHead" else None

@@ -14,16 +14,15 @@ from tests.distributed import worker
 pytestmark = pytest.mark.skipif(pf.get_env_device() != "cpu", reason="Gloo serves the CPU")
 
 
-@pytest.fixture(scope="module", params=[2, 3, 4])
-def outcomes(request, tmp_path_factory):
-    folder, ranks = tmp_path_factory.mktemp("job"), request.param
-    launch = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--log_dir", folder]
+def launch(worker, ranks, folder):
+    """What each rank of that module writes to FOLDER/RANK.json."""
+    command = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--log_dir", folder]
     variables = {
         "PADDLE_DISTRI_BACKEND": "gloo",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
     with subprocess.Popen(
-        [*launch, "--nproc_per_node", str(ranks), worker.__file__, folder],
+        [*command, "--nproc_per_node", str(ranks), worker.__file__, folder],
         env=os.environ | variables | {"PYTHONPATH": str(Path(__file__).parents[2])},
         cwd=folder,
         stdout=subprocess.DEVNULL,
@@ -36,6 +35,11 @@ def outcomes(request, tmp_path_factory):
     assert job.returncode == 0, "\n".join(x.read_text() for x in (*reports, *folder.glob("workerlog.*")))
     assert len(reports) == ranks
     return [json.loads(report.read_text()) for report in reports]
+
+
+@pytest.fixture(scope="module", params=[2, 3, 4])
+def outcomes(request, tmp_path_factory):
+    return launch(worker, request.param, tmp_path_factory.mktemp("job"))
 
 
 @pytest.mark.slow

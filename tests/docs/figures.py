@@ -7,6 +7,7 @@ from tools.benchmarks import record
 
 PAGE = record.PAGE.read_text("utf-8")
 SECTIONS = {section["name"]: section for section in record.SECTION.finditer(PAGE)}
+PEERS = ("PyTorch", "torch", "ONNX", "Transformers", "PaddleFormers")
 
 
 def tables(text):
@@ -41,7 +42,7 @@ def _quickest(row, *prefixes):
 def _quotients(row, first):
     """(quotient, numerator, denominator), by the columns that the row has. `first` heads its table."""
     if "Fastest peer ÷ ours" in row:
-        yield row["Fastest peer ÷ ours"], _quickest(row, "PyTorch", "torch", "ONNX"), row["Ours"]
+        yield row["Fastest peer ÷ ours"], _quickest(row, *PEERS), row["Ours"]
     if "Matmul GFLOP/s" in row:
         yield row["Share"], row["GFLOP/s"], row["Matmul GFLOP/s"]
     if "Fused / copy" in row:

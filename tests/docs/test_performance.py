@@ -10,7 +10,14 @@ from tools.benchmarks import record
 
 # The others hold no figure that follows from two more in its table.
 WITH_QUOTIENTS = ["ocr-page", "operators", "avx2", "rotary", "linears", "avx2-linears", "experts"]
-WITH_QUOTIENTS += ["patched-models", "training", "lora"]
+WITH_QUOTIENTS += [
+    "patched-models",
+    "training",
+    "lora",
+    "loss",
+    "linear-attention",
+    "linear-attention-formers",
+]
 
 
 def command_of(name):

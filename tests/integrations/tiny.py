@@ -337,14 +337,32 @@ def formers_phi3(**options):
     return formers("phi3", "Phi3ForCausalLM", "Phi3Config", **TEXT | options)
 
 
+def formers_qwen3_next(**options):
+    _without_fleet()
+    linear = {"num_key_heads": 2, "num_value_heads": 4, "key_head_dim": 16, "value_head_dim": 8}
+    sizes = TEXT | EXPERTS | {f"linear_{name}": size for name, size in linear.items()}
+    sizes |= {"head_dim": 24, "shared_expert_intermediate_size": 32, "mlp_only_layers": [1]}
+    sizes["layer_types"] = ["linear_attention", "full_attention"]
+    return formers("qwen3_next", "Qwen3NextForCausalLM", "Qwen3NextConfig", **sizes | options)
+
+
+def for_dpo(model, **options):
+    """As PaddleFormers' DPO workflow sets a model up."""
+    settings = import_module("paddleformers.cli.train.dpo.dpo_argument").DPOConfig(**options)
+    model.config.dpo_config = settings
+    model.criterion = type(model.criterion)(model.config)
+    return model
+
+
 def known_models():
     """Between them they hold every class that `patch` knows."""
     peft = import_module("paddleformers.peft")
-    for family in [*FAMILIES, *NEWER, formers_phi3]:
+    for family in [*FAMILIES, *NEWER, formers_phi3, formers_qwen3_next]:
         yield build(family)
     with TemporaryDirectory() as folder:
         reader = import_module("tests.docs.ocr_models").write_reader(Path(folder), V1)
         yield import_module("paddlex").create_model(NAME, model_dir=str(reader), device="cpu")
+    yield for_dpo(build(formers_llama))
     yield build(ocr_vl, use_flash_attention=True)
     yield build(formers_qwen3_moe, fd_fallback=True)
     yield peft.LoRAModel(build(formers_llama), peft.LoRAConfig(target_modules=[".*o_proj"], r=2))

@@ -21,6 +21,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 PAGE = ROOT / "docs/performance.md"
 SECTION = re.compile(r"^<!-- (?P<name>[\w-]+): (?P<command>.*) -->\n(?P<figures>(?s:.*?))^<!-- end -->", re.M)
+LOG_LINE = re.compile(r"^\x1b\[.*\n", re.M)  # PaddleFormers' own, in colour
 BOUND = r" \([≥≤] [\d.]+(?:, MISSED)?\)"
 TARGET = re.compile(rf"{BOUND}| \(target over [\w ]+: [\d.]+{BOUND}\)")
 
@@ -34,7 +35,7 @@ def measure(command: str, more: Sequence[str]) -> str:
 
 
 def with_figures(page: str, name: str, output: str) -> str:
-    figures = TARGET.sub("", output).strip()
+    figures = TARGET.sub("", LOG_LINE.sub("", output)).strip()
     figures = re.sub(r"^(\|.*\n)(?=[^|\n])", r"\1\n", figures, flags=re.M)  # a blank line ends a table
     (section,) = (x for x in SECTION.finditer(page) if x["name"] == name)
     return f"{page[: section.start('figures')]}{figures}\n\n{page[section.end('figures') :]}"

@@ -58,6 +58,10 @@ def weights_unused(layer: Layer) -> Iterator[None]:
         _weights_unused.reset(token)
 
 
+def gives_weights(layer: Layer, call: Call) -> bool:
+    return "tensor" in call.convention.results and _weights_unused.get() is not layer
+
+
 @dataclass(frozen=True)
 class DecoderAttention:
     """For self-attention with RoPE and a cache, which is an object or a (k, v) pair in `cache_layout`.
@@ -158,12 +162,16 @@ class VisionAttention:
 
 
 def fuse_attention(layer: Layer, plan: Plan, forms: list[FusedAttention]) -> str:
+    return plan.fuse(layer, with_head_norms(layer, plan, forms))
+
+
+def with_head_norms(layer: Layer, plan: Plan, forms: list[FusedAttention]) -> list[FusedAttention]:
     """The forms also get the layer's norms of q and k, if both are verified to be one RMSNorm of a head."""
     for names in _HEAD_NORMS:
         q, k = (plan.form_of(layer._sub_layers.get(name)) for name in names)
         if isinstance(q, FusedNorm) and q == k and not q.centred:
             forms = [replace(form, norm_names=names, norm=q) for form in forms]
-    return plan.fuse(layer, forms)
+    return forms
 
 
 def _is_object(past: object) -> bool:
@@ -307,8 +315,7 @@ class FusedAttention(Form):
         return not (self.causal and sees_nothing(call.get("attention_mask"), call.x.shape[-2]))
 
     def run(self, layer: Layer, call: Call) -> Any:
-        gives_weights = "tensor" in call.convention.results and _weights_unused.get() is not layer
-        output, pair, weights = self.compute(layer, call, gives_weights)
+        output, pair, weights = self.compute(layer, call, gives_weights(layer, call))
         return call.result(output, returned_cache(call, pair), weights)
 
     def compute(
@@ -352,7 +359,7 @@ class FusedAttention(Form):
             pair = rule.keep(layer, call, pair_of(layer, cache, layout))
         else:
             if cos is None or is_apart or trains_rotation or needs_gradient(qkv):
-                q, k, v = self._heads(layer, parts, cos, sin)
+                q, k, v = self.split_heads(layer, parts, cos, sin)
             else:
                 q, k, v = rope_qkv(qkv, cos, sin, num_kv_heads=self.kv_heads, **split)
             pair = rule.extend(layer, call, relayout(k, "bshd", layout), relayout(v, "bshd", layout))
@@ -374,7 +381,7 @@ class FusedAttention(Form):
         out, output = out if x.ndim == 3 else out[0], layer._sub_layers[self.output]
         return project([output], out, call.residual, are_plain=call.are_plain), pair, weights
 
-    def _heads(
+    def split_heads(
         self, layer: Layer, parts: list[Tensor], cos: Tensor | None, sin: Tensor | None
     ) -> list[Tensor]:
         """What `rope_qkv` gives, one step at a time, from one projection's output or from three."""

@@ -25,6 +25,7 @@ from paddle_fusion.ops.moe import Expert, Routing, mix_experts, route
 
 ROUTERS = ("gate", "router")
 _SHARED = ("shared_experts", "shared_expert")
+_SHARED_GATE = "shared_expert_gate"
 _STACKS = ("gate_up_proj", "down_proj")  # [experts, in, out]
 _TOP_K = ("top_k", "num_experts_per_tok", "k")
 
@@ -41,12 +42,13 @@ class FusedExperts(Form):
     activation: str
     expert: FusedMLP | None  # each one's form; None if their weights are stacked
     shared: FusedMLP | None
+    gates_shared: bool  # the shared expert counts by the sigmoid of a projection
 
     description = "routing, and tokens sorted by expert"
 
     @property
     def members(self) -> tuple[str, ...]:  # type: ignore[override]
-        return self.router, "experts", self.shared_name or "experts"
+        return self.router, "experts", self.shared_name or "experts", *[_SHARED_GATE] * self.gates_shared
 
     def probes(self, layer: nn.Layer, signature: Signature) -> Iterable[Probe]:
         width = weight_of(layer._sub_layers[self.router]).shape[0]
@@ -85,7 +87,11 @@ class FusedExperts(Form):
         router, experts = self._router(layer), layer._sub_layers["experts"]
         logits = linear(widen(x), router) if router else layer._sub_layers[self.router](x)
         weights, chosen = route(logits, None, self._routing)
-        if self.shared:
+        if self.shared and self.gates_shared:
+            share = nn.functional.sigmoid(widen(layer._sub_layers[_SHARED_GATE](x)))
+            shared = self.shared.apply(layer._sub_layers[self.shared_name], x)
+            residual = epilogue([narrow(share * widen(shared), x)], None, residual)
+        elif self.shared:
             residual = self.shared.apply(layer._sub_layers[self.shared_name], x, residual)
         trained = self._count(layer) if layer.training and paddle.is_grad_enabled() else 0
         operands = {index: self._operands(layer, index) for index in {*chosen.numpy().flat, *range(trained)}}
@@ -146,6 +152,7 @@ class AnyExperts:
             "",
             expert,
             _common_form(shared, plan) if shared else None,
+            bool(shared) and _SHARED_GATE in layer._sub_layers,
         )
         choices = product(dict.fromkeys(counts), ("softmax", "sigmoid"), (True, False), activations)
         forms = [replace(form, top_k=k, scoring=s, renormalize=r, activation=a) for k, s, r, a in choices]

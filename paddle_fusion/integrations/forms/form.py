@@ -91,6 +91,7 @@ class Form:
     description: str
     members: tuple[str, ...]  # the parameters, and the sublayers with parameters, that it accounts for
     arguments: tuple[str, ...] = ()  # those after the input that it accounts for
+    keywords: tuple[str, ...] = ()  # those of them that known code takes in its **kwargs
     live: tuple[str, ...] = ()  # attributes that it reads at every call
 
     def run(self, layer: Layer, call: Call) -> Any:
@@ -122,7 +123,7 @@ class Form:
 class Signature:
     """Turns the arguments of a layer's forward into a `Call`, and back."""
 
-    def __init__(self, layer: Layer, accounted: Iterable[str]) -> None:
+    def __init__(self, layer: Layer, accounted: Iterable[str], keywords: tuple[str, ...] = ()) -> None:
         _, *given = inspect.signature(type(layer).forward).parameters.values()
         named = [x for x in given if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
         self.positional = [x.name for x in named if x.kind is not x.KEYWORD_ONLY]
@@ -132,7 +133,7 @@ class Signature:
         self.required = {x.name for x in named} - self.defaults.keys()
         self.is_wrapped = hasattr(type(layer).forward, "__wrapped__")
         self.open = any(x.kind is x.VAR_KEYWORD for x in given)
-        names = {x.name for x in named[1:]}.union(_OFTEN_IN_KWARGS * self.open)
+        names = {x.name for x in named[1:]}.union((*_OFTEN_IN_KWARGS, *keywords) * self.open)
         self.in_kwargs = names - {x.name for x in named}
         self.apart = {"cos", "sin"} <= names  # in place of position_embeddings
         spelt = {x: next((n for n in (x, *_SPELLINGS.get(x, ())) if n in names), None) for x in accounted}

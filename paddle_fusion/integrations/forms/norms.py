@@ -65,7 +65,9 @@ class FusedNorm(Form):
         if call.is_known and x.dtype != paddle.float32 and needs_gradient(x, norm.weight):
             x = x.clone()
         y = normalised(x, norm)
-        return y if self.centred or y.dtype == norm.weight.dtype else y.astype(norm.weight.dtype)
+        return (
+            y if self.centred or self.offset or y.dtype == norm.weight.dtype else y.astype(norm.weight.dtype)
+        )
 
 
 def norm_forms(layer: Layer, eps: Any = None) -> list[Form]:

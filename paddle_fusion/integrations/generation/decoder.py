@@ -196,7 +196,8 @@ def _shape(block: FusedBlock, last_norm: FusedNorm) -> _Shape:
     kinds = {(x.centred, x.offset) for x in (*norms, last_norm)}
     if len({x.eps for x in norms}) > 1 or kinds != {(False, last_norm.offset)}:
         raise Declined("its norms are not RMSNorms of one kind")
-    if block.mlp.activation not in GATED or attention.groups not in (1, attention.kv_heads):
+    gates_shared = isinstance(block.mlp, FusedExperts) and block.mlp.gates_shared
+    if gates_shared or block.mlp.activation not in GATED or attention.groups not in (1, attention.kv_heads):
         raise Declined("its blocks are of a kind that the engine lacks")
     sizes = attention.heads, attention.kv_heads, attention.head_dim
     scale = attention.head_dim**-0.5 if attention.scale is None else attention.scale

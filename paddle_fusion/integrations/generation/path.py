@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from paddle import nn
 
@@ -12,36 +11,10 @@ from paddle_fusion.integrations.overrides import is_hooked
 from paddle_fusion.integrations.verify.guards import Guards
 from paddle_fusion.integrations.verify.known import Walk
 
-T = TypeVar("T")
-
 LOOPS = ("greedy_search", "sample", "beam_search", "group_beam_search")
 # These only settle a call's options, or are rewritten by each call.
 LIVE = ("generation_config", "get_logits_processor", "deprecated_warnings", "rope_deltas")
 _HELPERS = ("cache_utils", "logits_process", "stopping_criteria")  # the engine stands in for their classes
-
-
-class Known(Generic[T]):
-    """The outcome of a walk, kept while its guards hold. A copy walks anew."""
-
-    def __init__(self, walk: Callable[[nn.Layer, Guards], T]) -> None:
-        self._walk = walk
-        self._last: tuple[nn.Layer, Guards, T | Declined] | None = None
-
-    def __reduce__(self) -> tuple[type, tuple[object]]:
-        return Known, (self._walk,)
-
-    def of(self, model: nn.Layer) -> T:
-        """Raises `Declined` if the walk does."""
-        if (last := self._last) is None or last[0] is not model or not last[1].hold():
-            guards = Guards(model)
-            try:
-                last = model, guards, self._walk(model, guards)
-            except Declined as reason:
-                last = model, guards, Declined(str(reason))  # without the frames of this call
-            self._last = last
-        if isinstance(last[2], Declined):
-            raise Declined(str(last[2]))
-        return last[2]
 
 
 class Path(NamedTuple):

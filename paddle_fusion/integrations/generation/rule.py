@@ -22,11 +22,12 @@ from paddle_fusion.integrations.generation.decoder import (
     block_proofs,
     has_plain_head,
 )
-from paddle_fusion.integrations.generation.path import LOOPS, Known, Path, known_path
+from paddle_fusion.integrations.generation.path import LOOPS, Path, known_path
 from paddle_fusion.integrations.generation.prompts import Inputs, PromptReader, batch_by_batch
 from paddle_fusion.integrations.generation.search import Sampling, Search
 from paddle_fusion.integrations.overrides import installed, with_forward, with_replaced
 from paddle_fusion.integrations.plan import Plan, decline_if_parallel
+from paddle_fusion.integrations.verify.known import Known
 from paddle_fusion.integrations.verify.source import package_of
 
 _MAX_ROWS, _PAGE = 64, 64

@@ -20,12 +20,12 @@ from paddle_fusion.core.tensors import to_device_of
 from paddle_fusion.core.threads import get_num_threads
 from paddle_fusion.integrations.forms.block import FusedBlock
 from paddle_fusion.integrations.forms.form import Declined
-from paddle_fusion.integrations.generation.path import Known, Path
+from paddle_fusion.integrations.generation.path import Path
 from paddle_fusion.integrations.generation.prompts import Inputs, Prompt, is_padded_on_the_left, prompts_of
 from paddle_fusion.integrations.overrides import is_hooked, with_forward, with_replaced
 from paddle_fusion.integrations.serving import FusedForward, fused_forward
 from paddle_fusion.integrations.verify.guards import Guards
-from paddle_fusion.integrations.verify.known import Walk
+from paddle_fusion.integrations.verify.known import Known, Walk
 from paddle_fusion.nn.model_linears import PackedLinear
 
 _BLOCKS = "visual.vision_model.encoder.layers"

@@ -78,7 +78,7 @@ class Verified:
 
     def __init__(self, layer: Layer, proof: Proof, guards: Guards) -> None:
         self.proof, self.form, self.guards = proof, proof.form, guards
-        self.signature = Signature(layer, self.form.arguments)
+        self.signature = Signature(layer, self.form.arguments, self.form.keywords)
         self._skipped = [x for x in guards.skipped if x is not layer]
         # Where plain code's weights are, which were traced with the input's dtype.
         layers = () if proof.is_known else layer.sublayers(include_self=True)

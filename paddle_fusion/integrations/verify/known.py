@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from paddle import Tensor, nn
 
@@ -32,11 +32,13 @@ from paddle_fusion.integrations.verify.guards import (
 from paddle_fusion.integrations.verify.source import LIBRARIES, is_frameworks, package_of
 from paddle_fusion.nn.frozen import FrozenWeight
 
+T = TypeVar("T")
+
 RECORD = Path(__file__).with_name("known.json")
 
 # Paddle's layers and functions that a library's layer may hold. None has a threshold that probes could miss.
 _PADDLE_LAYERS = (nn.LayerNorm, nn.Dropout, nn.Identity, nn.Embedding, nn.Conv2D, nn.Conv3D, nn.LayerList)
-_PADDLE_LAYERS += (nn.Sequential, nn.Silu, nn.Swish, nn.GELU, nn.ReLU, nn.Linear)  # type: ignore[assignment]
+_PADDLE_LAYERS += (nn.Sequential, nn.Silu, nn.Swish, nn.GELU, nn.ReLU, nn.Linear, nn.Conv1D)  # type: ignore[assignment]
 _HELD_FUNCTIONS = ("silu", "swish", "swiglu", "gelu", "relu")
 # Reviewed code reaches a layer or a config only under these names.
 _OWNERS = ("self", "cls", "module", "model", "layer", "super")
@@ -228,6 +230,30 @@ class Walk:
             is_librarys = isinstance(value, partial) or package_of(value) in LIBRARIES
             if name == first and is_librarys and _is_misplaced(value, name):
                 raise Declined(f"{name} has been replaced by another function")
+
+
+class Known(Generic[T]):
+    """The outcome of a walk, kept while its guards hold. A copy walks anew."""
+
+    def __init__(self, walk: Callable[[nn.Layer, Guards], T]) -> None:
+        self._walk = walk
+        self._last: tuple[nn.Layer, Guards, T | Declined] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        return Known, (self._walk,)
+
+    def of(self, model: nn.Layer) -> T:
+        """Raises `Declined` if the walk does."""
+        if (last := self._last) is None or last[0] is not model or not last[1].hold():
+            guards = Guards(model)
+            try:
+                last = model, guards, self._walk(model, guards)
+            except Declined as reason:
+                last = model, guards, Declined(str(reason))  # without the frames of this call
+            self._last = last
+        if isinstance(last[2], Declined):
+            raise Declined(str(last[2]))
+        return last[2]
 
 
 def _is_misplaced(value: object, name: str) -> bool:

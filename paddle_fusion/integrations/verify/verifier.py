@@ -102,7 +102,7 @@ class Verifier:
         try:
             with Twin(layer) as twin:
                 subject = plain.Subject(
-                    layer, Signature(layer, forms[0].arguments), guards, self.verified.get
+                    layer, Signature(layer, forms[0].arguments, forms[0].keywords), guards, self.verified.get
                 )
                 _Trial(subject, twin, forms, outcome, self.errors).search()
             for name in forms[0].members:  # a form would use a bias that is added later
