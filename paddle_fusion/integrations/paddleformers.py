@@ -34,7 +34,7 @@ from paddle_fusion.integrations.forms.masks import (
 from paddle_fusion.integrations.generation.decoder import MAX_TOKENS
 from paddle_fusion.integrations.generation.path import Path
 from paddle_fusion.integrations.generation.rule import Generate
-from paddle_fusion.integrations.loss import Criterion, plan_loss
+from paddle_fusion.integrations.loss.rules import Criterion, plan_loss
 from paddle_fusion.integrations.plan import Plan, Rule
 from paddle_fusion.integrations.recognition import AnyAttention, AnyOf
 from paddle_fusion.integrations.verify.source import package_of

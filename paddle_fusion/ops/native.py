@@ -22,6 +22,11 @@ Inputs = tuple[Any, ...]
 Options = tuple[Any, ...]
 Run = Callable[..., Sequence[Tensor]]
 
+NO_SECOND_ORDER = (
+    "paddle_fusion's kernels have no second-order gradient; run the forward pass under "
+    'paddle_fusion.use_backend("paddle")'
+)
+
 
 def _without_compute(inputs: Inputs, options: Options) -> Sequence[Any]:
     """The custom ops compute in float32."""
@@ -88,10 +93,7 @@ def is_writable(x: Tensor) -> bool:
 
 
 class _Recorded(Function):
-    no_second_order = (
-        "paddle_fusion's kernels have no second-order gradient; run the forward pass under "
-        'paddle_fusion.use_backend("paddle")'
-    )
+    no_second_order = NO_SECOND_ORDER
 
     def __init__(self, op: NativeOp, options: Options) -> None:
         self.op, self.options = op, options

@@ -108,7 +108,12 @@ OF_AN_OUTPUT = [
     lambda x: dict(x)["logits"],
     lambda x: x.to_tuple()[1],
 ]
-OF_AN_OUTPUT += [lambda x: x.get("logits"), lambda x: [*x.values()][1], lambda x: vars(x)["logits"]]
+OF_AN_OUTPUT += [
+    lambda x: type(x)(**x).logits,
+    lambda x: x.get("logits"),
+    lambda x: [*x.values()][1],
+    lambda x: vars(x)["logits"],
+]
 
 
 @pytest.mark.parametrize(("return_dict", "readers"), [(False, OF_A_TUPLE), (True, OF_AN_OUTPUT)])
@@ -122,6 +127,35 @@ def test_logits_that_are_read_after_a_step_are_those_of_the_forward_pass(return_
     for read, result in zip(readers, results, strict=True):
         assert isinstance(result, type(expected))
         assert_close(read(result).numpy(), expected[1].numpy())
+
+
+@pytest.mark.parametrize("family", [tiny.formers_llama, tiny.formers_glm_ocr])
+def test_the_losss_gradient_passes_through_logits_that_are_read(family):
+    seen = []
+
+    def loss_of(model):
+        result = model(**batch(family), return_dict=True)
+        loss = result.loss / 2
+        seen.append(paddle.grad(loss + result.logits.square().mean(), [result.logits], retain_graph=True)[0])
+        result = model(**batch(family), return_dict=True)
+        loss = result.loss / 2
+        result.logits.register_hook(lambda gradient: gradient.clip(-1e-4, 1e-4))
+        return loss
+
+    assert_trains_alike(pair(family), loss_of)
+    assert_close(seen[1].numpy(), seen[0].numpy())
+
+
+@pytest.mark.parametrize("frozen", ["lm_head", "model"])
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_frozen_part(frozen, is_read):
+    def loss_of(model):
+        for parameter in getattr(model, frozen).parameters():
+            parameter.stop_gradient = True
+        result = model(**batch())
+        return result[0] + (result[1].mean() if is_read else 0)
+
+    assert_trains_alike(pair(tie_word_embeddings=False), loss_of)
 
 
 @pytest.mark.parametrize("return_dict", [False, True])

@@ -1,7 +1,7 @@
-"""A PaddleFormers model's loss without its logits.
+"""The rules for a PaddleFormers model's forward and its criterion.
 
-The library's own criterion still masks, gathers and normalises, but on the head's input in place of its
-output. Only its innermost step changes, from a cross entropy to `linear_cross_entropy`.
+The library's own criterion still masks, gathers and normalises, but on the logits' row numbers in place of
+the logits. Only its innermost step changes, from a cross entropy to the losses of those rows.
 """
 
 from __future__ import annotations
@@ -14,10 +14,12 @@ from functools import partial
 import paddle
 from paddle import Tensor, nn
 
+from paddle_fusion.core.dispatch import current_scope
 from paddle_fusion.core.tensors import KERNEL_DTYPES, dtype_name
 from paddle_fusion.integrations.forms.form import Declined, setting
 from paddle_fusion.integrations.generation.path import LIVE
-from paddle_fusion.integrations.lazy_logits import LazyLogits, handed_out, unread_logits
+from paddle_fusion.integrations.loss.logits import MAX_ROWS, LazyLogits
+from paddle_fusion.integrations.loss.results import handed_out, unread_logits
 from paddle_fusion.integrations.overrides import (
     installed,
     is_hooked,
@@ -28,7 +30,6 @@ from paddle_fusion.integrations.plan import Plan, decline_if_parallel
 from paddle_fusion.integrations.verify.guards import Guards, guard_paddle_forward
 from paddle_fusion.integrations.verify.known import Known, Walk
 from paddle_fusion.nn.model_linears import why_not_plain
-from paddle_fusion.ops.cross_entropy import linear_cross_entropy
 
 _PLAIN_CROSS_ENTROPY = {
     "reduction": "none",
@@ -85,7 +86,7 @@ class FusedCriterion:
             with suppress(Declined):
                 self.require(criterion)
                 return type(criterion).forward(
-                    _on_hidden_states(criterion, lazy), lazy.hidden, *args, **kwargs
+                    _on_row_numbers(criterion, lazy), lazy.row_numbers(), *args, **kwargs
                 )
         return original(logits.read() if isinstance(logits, LazyLogits) else logits, *args, **kwargs)
 
@@ -98,26 +99,22 @@ def _walk_criterion(criterion: nn.Layer, guards: Guards) -> None:
     walk.run(criterion, "forward")
 
 
-class _ConfigFor:
-    """A config under which hidden states pass for logits. The operator already recomputes in backward."""
+class _ConfigForRows:
+    """Under it row numbers pass for logits. The operator already recomputes in backward."""
 
-    recompute_granularity = None
+    vocab_size, recompute_granularity = 1, None
 
-    def __init__(self, config: object, hidden: Tensor) -> None:
-        self._config, self.vocab_size = config, hidden.shape[-1]
+    def __init__(self, config: object) -> None:
+        self._config = config
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._config, name)
 
 
-def _on_hidden_states(criterion: nn.Layer, lazy: LazyLogits) -> nn.Layer:
-    def losses(hidden: Tensor, labels: Tensor) -> Tensor:
-        weight, ids = lazy.weight.T if lazy.transposed else lazy.weight, labels.squeeze(-1)
-        ignored = criterion.loss_func.ignore_index
-        return linear_cross_entropy(hidden, weight, ids, ignore_index=ignored, reduction="none").unsqueeze(-1)
-
+def _on_row_numbers(criterion: nn.Layer, lazy: LazyLogits) -> nn.Layer:
+    losses = partial(lazy.losses, ignore_index=criterion.loss_func.ignore_index)
     other = with_replaced(criterion, {"loss_func": with_forward(criterion.loss_func, losses)})
-    vars(other).update(config=_ConfigFor(criterion.config, lazy.hidden), use_subbatch=False)
+    vars(other).update(config=_ConfigForRows(criterion.config), use_subbatch=False)
     return other
 
 
@@ -154,7 +151,8 @@ class LossForward:
     def __call__(
         self, model: nn.Layer, original: Callable[..., object], /, *args: object, **kwargs: object
     ) -> object:
-        if not (paddle.in_dynamic_mode() and self._serves(model, kwargs)):
+        # The `paddle` backend is forced for second-order gradients, which lazy logits lack.
+        if not paddle.in_dynamic_mode() or current_scope()[0] == "paddle" or not self._serves(model, kwargs):
             return original(*args, **kwargs)
         other = with_replaced(model, {"lm_head": with_forward(model.lm_head, partial(_head, model.lm_head))})
         result = type(model).forward(other, *args, **kwargs)
@@ -187,7 +185,7 @@ def _head(head: nn.Layer, hidden: Tensor, *args: object, **kwargs: object) -> La
     weight = head.weight
     is_plain = isinstance(weight, Tensor) and weight.is_dense() and weight.dtype == hidden.dtype
     # With few tokens the logits are smaller than the copy of the weight that would stand for them.
-    pays = _STOCK_COPIES * math.prod(hidden.shape[:-1]) > hidden.shape[-1]
+    pays = hidden.shape[-1] / _STOCK_COPIES < math.prod(hidden.shape[:-1]) <= MAX_ROWS
     if is_plain and pays and hidden.place.is_cpu_place() and dtype_name(hidden) in KERNEL_DTYPES:
         return LazyLogits(hidden, weight, transposed=not isinstance(head, nn.Linear))
     return head(hidden, *args, **kwargs)

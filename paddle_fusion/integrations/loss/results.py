@@ -1,4 +1,4 @@
-"""Logits that are computed only if someone reads them, and the results of a model that hold them."""
+"""A model's result, as a tuple or a `ModelOutput`, whose logits turn into a tensor when they are read."""
 
 from __future__ import annotations
 
@@ -6,42 +6,17 @@ from collections.abc import Iterator
 from functools import cache
 from typing import SupportsIndex
 
-import paddle
-from paddle import Tensor
+from paddle_fusion.integrations.loss.logits import LazyLogits
 
 _HELD = "_lazy_logits"
 
 
-class LazyLogits:
-    """hidden @ weight. It is no tensor, so code that meets one by another road fails and is never wrong."""
-
-    def __init__(self, hidden: Tensor, weight: Tensor, transposed: bool) -> None:
-        """If `transposed`, the weight is given as [vocabulary, hidden]."""
-        self.hidden, self.weight, self.transposed = hidden, weight, transposed
-        self.value: Tensor | None = None
-
-    def read(self) -> Tensor:
-        if self.value is None:
-            with paddle.set_grad_enabled(True):  # the operands know whether the forward pass had it
-                self.value = paddle.matmul(self.hidden, self.weight, transpose_y=self.transposed)
-            del self.hidden, self.weight
-        return self.value
-
-    def keep_operands(self) -> None:
-        """An optimizer may step before the logits are read."""
-        if self.value is None:
-            self.hidden, self.weight = self.hidden.clone(), self.weight.clone()
-
-
 def handed_out(result: object) -> object:
-    """A model's result, in which a `LazyLogits` turns into a tensor when it is read."""
     if isinstance(result, LazyLogits):
         return result.read()
-    if type(result) is tuple and (found := [x for x in result if isinstance(x, LazyLogits)]):
-        found[0].keep_operands()
+    if type(result) is tuple and any(isinstance(x, LazyLogits) for x in result):
         return _LazyTuple(result)
     if isinstance(result, dict) and isinstance(logits := result.get("logits"), LazyLogits):
-        logits.keep_operands()
         vars(result)[_HELD] = logits
         object.__setattr__(result, "__class__", _lazy_output_class(type(result)))
     return result
@@ -51,7 +26,7 @@ def unread_logits(result: object) -> LazyLogits | None:
     """Those that a result holds first or by name, if nobody has read them, and so perhaps changed them."""
     found = tuple.__getitem__(result, 0) if isinstance(result, _LazyTuple) else result
     found = object.__getattribute__(found, "__dict__").get(_HELD) if isinstance(found, _LazyOutput) else found
-    return found if isinstance(found, LazyLogits) and found.value is None else None
+    return found if isinstance(found, LazyLogits) and not found.is_read else None
 
 
 def _read(x: object) -> object:
@@ -72,6 +47,11 @@ class _LazyTuple(tuple[object, ...]):
     def __radd__(self, other: tuple[object, ...]) -> tuple[object, ...]:
         return (*other, *self)
 
+    def __mul__(self, count: SupportsIndex) -> tuple[object, ...]:
+        return (*self,) * count
+
+    __rmul__ = __mul__
+
     def __repr__(self) -> str:
         return repr((*self,))
 
@@ -81,6 +61,10 @@ class _LazyTuple(tuple[object, ...]):
 
 class _LazyOutput:
     """Mixed into a `ModelOutput`, which gets its own class back at any use but a read of its loss."""
+
+    def __new__(cls, *args: object, **kwargs: object) -> _LazyOutput:
+        """`type(result)(...)` makes an ordinary one."""
+        return cls.__bases__[1](*args, **kwargs)
 
     def __getattribute__(self, name: str) -> object:
         if name not in ("loss", "__class__"):

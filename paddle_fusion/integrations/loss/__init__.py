@@ -1,0 +1,1 @@
+"""Training a PaddleFormers model without its logits."""

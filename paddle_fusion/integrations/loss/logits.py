@@ -1,0 +1,121 @@
+"""Logits that are computed only if someone reads them, and a loss that does without them.
+
+Their tensor is in the graph from the start, with one element until it is read. Backward takes the upper road,
+or the lower once they have been read, so that a hook on them sees the loss's gradient:
+
+                            copies of both -> linear_cross_entropy
+    hidden, weight -> _Head                                        -> _Losses
+                            the logits ---------------------------
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import paddle
+import paddle.nn.functional as F
+from paddle import Tensor
+
+from paddle_fusion.core.autograd import Function, Gradients, record
+from paddle_fusion.core.precision import narrow, widen
+from paddle_fusion.ops.cross_entropy import linear_cross_entropy
+from paddle_fusion.ops.native import NO_SECOND_ORDER
+
+MAX_ROWS = 2**24  # float32 holds their numbers
+
+
+@dataclass
+class _Operands:
+    """Copies, since an optimizer may step before the logits are read."""
+
+    hidden: Tensor
+    weight: Tensor
+    transposed: bool  # the weight is [vocabulary, hidden]
+    is_read: bool = False
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return paddle.matmul(hidden, self.weight.astype(hidden.dtype), transpose_y=self.transposed)
+
+    def stand_in(self) -> Tensor:
+        return paddle.zeros([1] * self.hidden.ndim, self.hidden.dtype)
+
+
+class LazyLogits:
+    """hidden @ weight. It is no tensor, so code that meets one by another road fails and is never wrong."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, transposed: bool) -> None:
+        self._operands = _Operands(hidden.detach().clone(), weight.detach().clone(), transposed)
+        self._hidden, self._weight, self._logits = record(_Head(self._operands), hidden, weight)
+        self._weight = self._weight.detach() if weight.stop_gradient else self._weight
+
+    @property
+    def is_read(self) -> bool:
+        return self._operands.is_read
+
+    def read(self) -> Tensor:
+        if not self.is_read:
+            self._operands.logits(self._operands.hidden)._share_underline_tensor_to(self._logits)
+            self._operands.is_read = True
+        return self._logits
+
+    def row_numbers(self) -> Tensor:
+        """Shaped as logits over a vocabulary of 1."""
+        shape = self._hidden.shape[:-1]
+        return paddle.arange(math.prod(shape), dtype="float32").reshape([*shape, 1])
+
+    def losses(self, row_numbers: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
+        """The cross entropy of each of these rows. Both tensors, and the result, end in an axis of 1."""
+        rows, ids = row_numbers.astype("int64").squeeze(-1), labels.squeeze(-1)
+        hidden = F.embedding(rows, widen(self._hidden).flatten(0, -2))
+        weight = self._weight.T if self._operands.transposed else self._weight
+        losses = linear_cross_entropy(hidden, weight, ids, ignore_index=ignore_index, reduction="none")
+        function = _Losses(self._operands, rows.flatten(), ids.flatten().clone(), ignore_index)
+        return record(function, losses, self._logits)[0].unsqueeze(-1)
+
+
+@dataclass
+class _Head(Function):
+    operands: _Operands
+    no_second_order = NO_SECOND_ORDER
+
+    def forward(self, hidden: Tensor, weight: Tensor) -> Sequence[Tensor]:
+        self.trains_weight = not weight.stop_gradient
+        return self.operands.hidden, self.operands.weight, self.operands.stand_in()
+
+    def backward(self, hidden_grad: Tensor | None, weight_grad: Tensor | None, incoming: Tensor) -> Gradients:
+        hidden, weight, transposed = self.operands.hidden, self.operands.weight, self.operands.transposed
+        if not self.operands.is_read:
+            return hidden_grad, weight_grad
+        rows, logits_grad = widen(hidden).flatten(0, -2), widen(incoming).flatten(0, -2)
+        hidden_grad = paddle.matmul(logits_grad, widen(weight), transpose_y=not transposed)
+        if self.trains_weight:
+            pair = (logits_grad, rows) if transposed else (rows, logits_grad)
+            weight_grad = narrow(paddle.matmul(*pair, transpose_x=True), weight)
+        return narrow(hidden_grad.reshape(hidden.shape), hidden), weight_grad
+
+
+@dataclass
+class _Losses(Function):
+    operands: _Operands
+    rows: Tensor
+    labels: Tensor
+    ignore_index: int
+    no_second_order = NO_SECOND_ORDER
+
+    def forward(self, losses: Tensor, logits: Tensor) -> Sequence[Tensor]:
+        return [losses.detach()]
+
+    def backward(self, incoming: Tensor) -> Gradients:
+        if not self.operands.is_read:
+            return incoming, self.operands.stand_in()
+        # softmax - one_hot, of logits that are formed again: the reader may have written to its own.
+        hidden, counts = self.operands.hidden, self.labels != self.ignore_index
+        flat = widen(hidden).flatten(0, -2)
+        slopes = F.softmax(self.operands.logits(F.embedding(self.rows, flat)))
+        ids = (self.labels.astype("int64") * counts.astype("int64")).unsqueeze(1)
+        slopes.put_along_axis_(ids, -1.0, 1, "add")
+        slopes.multiply_((incoming.flatten() * counts.astype("float32")).unsqueeze(1))
+        gradient = paddle.zeros([len(flat), slopes.shape[1]], "float32").index_add_(self.rows, 0, slopes)
+        return paddle.zeros_like(incoming), narrow(gradient.reshape([*hidden.shape[:-1], -1]), hidden)
