@@ -169,7 +169,7 @@ def test_a_job_goes_on_unless_something_has_changed(
         changed = path if change == "input" else model / "chat_template.jinja"
         before = changed.stat()
         scans(path, 6, seed=1) if change == "input" else changed.write_text(
-            changed.read_text().replace("User", "Used")
+            changed.read_text().replace("Assistant", "Assistent")
         )
         os.utime(changed, ns=(before.st_atime_ns, before.st_mtime_ns))
     arguments += ["--weights", "int8"] * (change == "option")
