@@ -26,6 +26,7 @@ def pytest_configure():
 def pytest_collection_finish():
     """What has been imported stays, so no collection needs to walk it."""
     gc.freeze()
+    gc.set_threshold(20_000, 20, 50)  # the libraries' models, which tests import later, are many objects too
 
 
 @pytest.fixture

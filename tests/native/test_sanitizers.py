@@ -39,7 +39,9 @@ def start_sanitized(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(headers)
         build.build_kernels(copy.sources, copy.native, PF_CPU_TARGETS=";".join(TARGETS), **flags)
-    build.build_custom_ops(copy.sources, copy.native, copy.native, **flags)
+    build.build_custom_ops(
+        copy.sources, copy.native, copy.native, **flags | {"CMAKE_CXX_FLAGS_RELEASE": "-O0"}
+    )
 
     runtimes = [  # the sanitizer looks for C++'s exception functions as it starts
         compile_cxx(f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")

@@ -84,6 +84,7 @@ def losses(dtype):
         labels = paddle.randint(0, words, [rows])
         labels[0], labels[-1] = -100, words - 1
         differentiate([pf.linear_cross_entropy(hidden, weight, labels)])
+        differentiate([pf.linear_cross_entropy(hidden, random(dtype, words, depth, trains=True).T, labels)])
 
 
 def dropouts(dtype):
