@@ -46,7 +46,7 @@ def test_spoilt_arguments_raise_and_never_crash(run_python):
     report = json.loads(done.stdout)
     in_module = {name.removeprefix("paddle_fusion_") for name in custom_ops()} | {"pack", "unpack"}
     in_module |= {"paged_write", "sample", "decoder_step", "moe_route", "moe_experts"}
-    in_module |= {"normed_append_attention"}
+    in_module |= {"normed_append_attention", "transposed_cross_entropy"}
     assert set(report) == set(custom_ops()) | in_module
     assert {name: op["accepted"] for name, op in report.items() if op["accepted"]} == {}
     assert all(ROUNDS / 10 < op["refused"] < ROUNDS for op in report.values()), report
