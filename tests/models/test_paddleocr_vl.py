@@ -90,8 +90,7 @@ def test_it_computes_what_transformers_does(tmp_path, release):
 @pytest.mark.integration
 @each_release
 def test_it_computes_what_paddlex_does(tmp_path, release):
-    from paddlex import create_model
-
+    create_model = pytest.importorskip("paddlex").create_model
     folder = folders.write(tmp_path, release=release)
     model, predictor = pf.models.load(folder), create_model(release.name, model_dir=str(folder), device="cpu")
     for size, limits in [*((size, LIMITS) for size in SIZES), (SIZES[1], {})]:
