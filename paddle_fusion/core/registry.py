@@ -8,6 +8,7 @@ from functools import cache
 import paddle
 from paddle import Tensor
 from paddle.base import core
+from paddle.pir.core import vartype_to_datatype
 
 from paddle_fusion.core.device import device_of
 from paddle_fusion.core.tensors import dtype_name
@@ -29,7 +30,8 @@ def _xpu_runs(kernel: str, dtype: str) -> bool:
     """Each generation of XPU has a list of its own, which overrides the registry."""
     name = _XPU_NAMES.get(kernel, kernel)
     listed = core.get_xpu_device_op_support_types(name, core.get_xpu_device_version(0))
-    return getattr(paddle, dtype, None) in listed
+    # Paddle lists them in its older enumeration, whose members never equal those of the newer.
+    return getattr(paddle, dtype, None) in [vartype_to_datatype.get(x, x) for x in listed]
 
 
 @cache

@@ -15,6 +15,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, _C_ops
 from paddle.base import core
+from paddle.pir.core import datatype_to_vartype as _VAR_TYPES
 
 import paddle_fusion.core.device
 from paddle_fusion.core.tensors import dtype_name, needs_gradient
@@ -258,11 +259,11 @@ def install(device: Device) -> None:
     if device.kind == "xpu":
         ops = {new: old for old, new in _NAMES.items()}
 
-        def chip_dtypes(kernel: str, version: None) -> list[paddle.dtype]:
+        def chip_dtypes(kernel: str, version: None) -> list[core.VarDesc.VarType]:
             op = ops.get(forward := kernel.removesuffix("_grad"), forward)
             dtypes = set(device.kernels.get(op, ())) - set(device.chip_lacks.get(op, ()))
             dtypes |= {dtype for name, dtype in listed if _XPU_NAMES.get(name, name) == kernel}
-            return [getattr(paddle, dtype) for dtype in dtypes]
+            return [_VAR_TYPES[getattr(paddle, dtype)] for dtype in dtypes]  # as xpu_op_list.h declares
 
         core.get_xpu_device_version = lambda card: None
         core.get_xpu_device_op_support_types = chip_dtypes

@@ -48,7 +48,7 @@ void CheckFloat(const Tensor& x) {
 
 // ---- RoPE
 
-Tensor Turn(const Tensor& x, const Tensor& cos, const Tensor& sin, double direction) {
+Tensor Turn(const Tensor& x, const Tensor& cos, const Tensor& sin, bool backward) {
   CheckFloat(x);
   PD_CHECK(x.shape().size() == 4 && x.shape()[3] % 2 == 0, "query must be [B, S, H, even D]");
   PD_CHECK(cos.dtype() == x.dtype() && sin.dtype() == x.dtype(), "tables must have the query's dtype");
@@ -64,15 +64,18 @@ Tensor Turn(const Tensor& x, const Tensor& cos, const Tensor& sin, double direct
   const Values c = Read(cos), s = Read(sin);
   return Like(x, Rotate(Read(x), size, [&](int64_t head, int64_t channel) {
                 const int64_t entry = head / heads % length * size + channel;
-                return std::pair(c[entry], direction * s[entry]);
+                const int64_t partner = entry - channel + (channel + size / 2) % size;
+                return std::pair(c[entry], backward ? -s[partner] : s[entry]);
               }));
 }
 
-Tensors Rope(const Tensor& query, const Tensor& cos, const Tensor& sin) { return {Turn(query, cos, sin, 1)}; }
+Tensors Rope(const Tensor& query, const Tensor& cos, const Tensor& sin) {
+  return {Turn(query, cos, sin, false)};
+}
 
-// The reverse turn, which is the gradient only if both halves of `sin` are equal.
+// The true gradient, for any tables.
 Tensors RopeGrad(const Tensor& cos, const Tensor& sin, const Tensor& grad) {
-  return {Turn(grad, cos, sin, -1)};
+  return {Turn(grad, cos, sin, true)};
 }
 
 Tensors RopeGcu(const Tensor& query, const Tensor& key, const Tensor& table, const Tensor& positions,
@@ -107,6 +110,13 @@ Tensors SizedRopeGcu(const Tensor& query, const Tensor& key, const Tensor& table
 
 // ---- RMSNorm
 
+// Quirk: the MLU keeps the RMS itself for backward, and the others its inverse.
+Values InvertedOnMlu(const Tensor& x, Values statistics) {
+  if (x.place().GetDeviceType() == "mlu")
+    for (double& value : statistics) value = 1 / value;
+  return statistics;
+}
+
 Tensors Norm(const Tensor& x, const Tensor& gamma, float epsilon) {
   CheckFloat(x);
   CheckFloat(gamma);
@@ -116,11 +126,11 @@ Tensors Norm(const Tensor& x, const Tensor& gamma, float epsilon) {
   const Values values = Read(x), rstd = InverseRms(values, gamma.numel(), epsilon);
   // Quirk: the result has gamma's dtype.
   return {Make(RmsNorm(values, Read(gamma), rstd), x.shape(), gamma.dtype(), x.place()),
-          Make(rstd, rows, DataType::FLOAT32, x.place())};
+          Make(InvertedOnMlu(x, rstd), rows, DataType::FLOAT32, x.place())};
 }
 
 Tensors NormGrad(const Tensor& x, const Tensor& gamma, const Tensor& rstd, const Tensor& grad, float) {
-  const auto [dx, dgamma] = RmsNormGrad(Read(x), Read(gamma), Read(rstd), Read(grad));
+  const auto [dx, dgamma] = RmsNormGrad(Read(x), Read(gamma), InvertedOnMlu(x, Read(rstd)), Read(grad));
   // Quirk: gamma's gradient does not have gamma's dtype.
   const DataType dtype = x.place().GetDeviceType() == "npu" ? DataType::FLOAT32 : x.dtype();
   return {Like(x, dx), Make(dgamma, gamma.shape(), dtype, x.place())};

@@ -16,6 +16,7 @@ class Attention(NamedTuple):
     head_sizes: range = range(1, 2**20)
     masks: tuple[str, ...] = ("bool", "additive", "per head")
     any_scale: bool = False
+    decodes: bool = True  # it takes more keys than queries
 
 
 FLASH_SIZES = range(8, 257, 8)
@@ -30,7 +31,7 @@ ATTENTION = {
     "rocm": [Attention("incubate", ("float16",), FLASH_SIZES)],
     "xpu": [Attention("incubate", ALL)],
     "metax_gpu": [Attention("metax_gpu", ALL)],
-    "iluvatar_gpu": [Attention("iluvatar_gpu", ALL, range(1, 513))],
+    "iluvatar_gpu": [Attention("iluvatar_gpu", ALL, range(1, 513), decodes=False)],
 }
 VENDOR = {name: "incubate" if name in ("gpu", "v100", "rocm", "xpu") else name for name in ATTENTION}
 CUDA_KERNELS = ("gpu", "v100", "rocm", "metax_gpu", "iluvatar_gpu")
@@ -50,6 +51,10 @@ def _attends(kernel, case, arrays, dtype):
         return False
     if not (scale > 0 if kernel.any_scale else math.isclose(scale, size**-0.5)):
         return False
+    if not kernel.decodes and case.operator == "attention":
+        axis = options.get("layout", "bshd").index("s")
+        if arrays["k"].shape[axis] > arrays["q"].shape[axis]:
+            return False
     if (mask := arrays.get("mask")) is not None:
         if mask.dtype != bool and case.tensors["mask"].dtype not in (None, dtype):
             return False
@@ -100,9 +105,9 @@ def _cache_parts(case):
 
 def _masked_attention(case, tokens, heads, head_dim):
     options = {name: case.options[name] for name in ("scale", "softcap") if name in case.options}
-    q, held = (normal(1, tokens, count, head_dim, trainable=False) for count in heads)
+    q, held = (normal(1, tokens + i, count, head_dim, trainable=False) for i, count in enumerate(heads))
     q = q._replace(trainable=bool(case.trainable))
-    mask = keep(1, 1, tokens, tokens)
+    mask = keep(1, 1, tokens, tokens + 1)
     return attention("part", 1, tokens, tokens, heads, head_dim, q=q, k=held, v=held, mask=mask, **options)
 
 

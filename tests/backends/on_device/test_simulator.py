@@ -42,6 +42,25 @@ def test_norms_answer_in_the_weights_dtype(only, simulated):
     assert y.dtype == paddle.float16
 
 
+def test_the_mlus_norm_keeps_the_rms_and_the_npus_its_inverse(only, simulated):
+    only("npu", "mlu")
+    statistics = run(f"rms_norm_{simulated}", full(4, 1, 8), full(1, 8), 0.0)[1]
+    assert statistics.item() == {"mlu": 4, "npu": 0.25}[simulated]
+
+
+def test_ropes_backward_holds_for_any_tables(only):
+    only("npu", "mlu")
+    x, sines = full(1, 1, 1, 1, 64), np.arange(64)
+    x.stop_gradient = False
+    run("fused_rope", x, full(0, 1, 1, 1, 64), full(sines, 1, 1, 1, 64))[0].backward()
+    assert to_array(x.grad).ravel().tolist() == [*sines[32:], *-sines[:32]]
+
+
+def test_an_xpu_lists_its_dtypes_in_paddles_older_enumeration(only):
+    only("xpu")
+    assert core.VarDesc.VarType.FP32 in core.get_xpu_device_op_support_types("swiglu", None)
+
+
 def test_npu_rope_refuses_other_head_sizes(only):
     only("npu")
     with pytest.raises(Exception, match="multiple of 64"):
