@@ -53,6 +53,9 @@ def test_the_sample_runs(code, folder, shell, tmp_path, offline):
     with served(code, tmp_path / "paddlex") as code:
         (folder / "sample.py").write_text(code, "utf-8")
         shell("python sample.py", **variables)
+        if "resume_from_checkpoint" in code:
+            again = shell("python sample.py", **variables)
+            assert "Continuing training from global step" in again.stdout + again.stderr
 
 
 @pytest.mark.docs
