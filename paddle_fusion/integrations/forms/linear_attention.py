@@ -116,9 +116,8 @@ class FusedDeltaNet(Form):
         q, k, v = paddle.split(mixed, [key_heads * key_dim] * 2 + [heads * value_dim], 2)
         q, k = (y.reshape([0, 0, key_heads, key_dim]) for y in (q, k))
         g = -paddle.exp(widen(layer.A_log, a)) * F.softplus(a + widen(layer.dt_bias, a))
-        out = gated_delta_rule(q, k, v.reshape([0, 0, heads, value_dim]), g, F.sigmoid(b), normalize_qk=True)[
-            0
-        ]
+        v = v.reshape([0, 0, heads, value_dim])
+        out, _ = gated_delta_rule(q, k, v, g, F.sigmoid(b), normalize_qk=True)
         out = layer.norm(out.reshape([-1, value_dim]), z.reshape([-1, value_dim]))
         return layer.out_proj(out.reshape([*x.shape[:2], heads * value_dim]))
 

@@ -33,10 +33,7 @@ class _Operands:
     hidden: Tensor
     weight: Tensor
     transposed: bool  # the weight is [vocabulary, hidden]
-    is_read: bool = False
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return paddle.matmul(hidden, self.weight.astype(hidden.dtype), transpose_y=self.transposed)
+    logits: Tensor | None = None  # once they have been read; the reader has a copy, and may write to it
 
     def stand_in(self) -> Tensor:
         return paddle.zeros([1] * self.hidden.ndim, self.hidden.dtype)
@@ -52,12 +49,12 @@ class LazyLogits:
 
     @property
     def is_read(self) -> bool:
-        return self._operands.is_read
+        return self._operands.logits is not None
 
     def read(self) -> Tensor:
-        if not self.is_read:
-            self._operands.logits(self._operands.hidden)._share_underline_tensor_to(self._logits)
-            self._operands.is_read = True
+        if (operands := self._operands).logits is None:
+            operands.logits = paddle.matmul(operands.hidden, operands.weight, transpose_y=operands.transposed)
+            operands.logits.clone()._share_underline_tensor_to(self._logits)
         return self._logits
 
     def row_numbers(self) -> Tensor:
@@ -86,7 +83,7 @@ class _Head(Function):
 
     def backward(self, hidden_grad: Tensor | None, weight_grad: Tensor | None, incoming: Tensor) -> Gradients:
         hidden, weight, transposed = self.operands.hidden, self.operands.weight, self.operands.transposed
-        if not self.operands.is_read:
+        if self.operands.logits is None:
             return hidden_grad, weight_grad
         rows, logits_grad = widen(hidden).flatten(0, -2), widen(incoming).flatten(0, -2)
         hidden_grad = paddle.matmul(logits_grad, widen(weight), transpose_y=not transposed)
@@ -108,14 +105,12 @@ class _Losses(Function):
         return [losses.detach()]
 
     def backward(self, incoming: Tensor) -> Gradients:
-        if not self.operands.is_read:
+        if (logits := self.operands.logits) is None:
             return incoming, self.operands.stand_in()
-        # softmax - one_hot, of logits that are formed again: the reader may have written to its own.
-        hidden, counts = self.operands.hidden, self.labels != self.ignore_index
-        flat = widen(hidden).flatten(0, -2)
-        slopes = F.softmax(self.operands.logits(F.embedding(self.rows, flat)))
+        flat, counts = widen(logits).flatten(0, -2), self.labels != self.ignore_index
+        slopes = F.softmax(F.embedding(self.rows, flat))  # and then minus one at each label
         ids = (self.labels.astype("int64") * counts.astype("int64")).unsqueeze(1)
         slopes.put_along_axis_(ids, -1.0, 1, "add")
         slopes.multiply_((incoming.flatten() * counts.astype("float32")).unsqueeze(1))
-        gradient = paddle.zeros([len(flat), slopes.shape[1]], "float32").index_add_(self.rows, 0, slopes)
-        return paddle.zeros_like(incoming), narrow(gradient.reshape([*hidden.shape[:-1], -1]), hidden)
+        gradient = paddle.zeros_like(flat).index_add_(self.rows, 0, slopes)
+        return paddle.zeros_like(incoming), narrow(gradient.reshape(logits.shape), logits)
