@@ -7,7 +7,7 @@ from tools.benchmarks import record
 
 PAGE = record.PAGE.read_text("utf-8")
 SECTIONS = {section["name"]: section for section in record.SECTION.finditer(PAGE)}
-PEERS = ("PyTorch", "torch", "ONNX", "Transformers", "PaddleFormers")
+PEERS = ("PyTorch", "torch", "ONNX")
 
 
 def tables(text):
@@ -43,25 +43,14 @@ def _quotients(row, first):
     """(quotient, numerator, denominator), by the columns that the row has. `first` heads its table."""
     if "Fastest peer ÷ ours" in row:
         yield row["Fastest peer ÷ ours"], _quickest(row, *PEERS), row["Ours"]
-    if "Matmul GFLOP/s" in row:
-        yield row["Share"], row["GFLOP/s"], row["Matmul GFLOP/s"]
-    if "Fused / copy" in row:
-        yield row["Fused / copy"], row["Fused, ms"], row["Copy, ms"]
-        yield row["Plain / fused"], row["Plain Paddle, ms"], row["Fused, ms"]
-    if "float32 / int8" in row:
-        yield row["Quickest float32 peer / ours"], _quickest(row, "PyTorch, float32"), row["float32"]
-        yield from ((row[f"float32 / {x}"], row["float32"], row[x]) for x in ("bfloat16", "int8"))
     if "With q/k norm, ms" in row:
         yield row["Ratio"], row["With q/k norm, ms"], row["Plain, ms"]
     if "Patched" in row:
-        yield row["Ratio"], row["Stock"], row["Patched"]
-    if "Peer ÷ ours" in row:
-        peer, ratio = row["Peer ÷ ours"].split(": ")
-        yield ratio, row[peer], row["Ours"]
+        yield row["Ratio"], row["Unpatched"], row["Patched"]
     if "A page, s" in row:
-        yield row["Times stock's speed"], first["A page, s"], row["A page, s"]
-    if row.get("Stock ÷ patched"):
-        yield row["Stock ÷ patched"], first["A step, s"], row["A step, s"]
+        yield row["Speed-up"], first["A page, s"], row["A page, s"]
+    if "A step, s" in row and row["Speed-up"]:
+        yield row["Speed-up"], first["A step, s"], row["A step, s"]
 
 
 def checked_quotients(text):
@@ -77,9 +66,13 @@ def outline(text):
     return [(list(table[0]), [next(iter(row.values())) for row in table]) for table in tables(text)]
 
 
-def assert_as_documented(output, *names):
-    """A benchmark printed the columns and rows that these sections show, with sound figures."""
-    documented = "".join(SECTIONS[name]["figures"] for name in names)
-    assert outline(output) == outline(documented)
+def assert_sound(output):
+    """A benchmark's figures are finite and positive, and its ratios follow from them."""
     assert not re.search(r"\b(nan|inf)\b|\| -\d", output)
-    assert checked_quotients(output) == checked_quotients(documented) > 0
+    assert checked_quotients(output) > 0
+
+
+def assert_as_documented(output, name):
+    """Its first table also has the columns and rows that this section shows."""
+    assert outline(output)[:1] == outline(SECTIONS[name]["figures"])
+    assert_sound(output)

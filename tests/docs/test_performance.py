@@ -9,15 +9,7 @@ from tests.docs.figures import PAGE, SECTIONS, assert_quotient, checked_quotient
 from tools.benchmarks import record
 
 # The others hold no figure that follows from two more in its table.
-WITH_QUOTIENTS = ["ocr-page", "operators", "avx2", "rotary", "linears", "avx2-linears", "experts"]
-WITH_QUOTIENTS += [
-    "patched-models",
-    "training",
-    "lora",
-    "loss",
-    "linear-attention",
-    "linear-attention-formers",
-]
+WITH_QUOTIENTS = ["ocr-page", "operators", "patched-models", "lora", "loss"]
 
 
 def command_of(name):
@@ -39,11 +31,14 @@ def test_each_ratio_follows_from_the_times_beside_it(name):
 def test_a_ratio_that_is_off_by_more_than_rounding_is_found():
     assert_quotient("2.01", "32.4 ms", "16.1 ms")
     with pytest.raises(AssertionError):
-        checked_quotients("| Stock | Patched | Ratio |\n|---|---|---|\n| 32.4 ms | 16.1 ms | 2.04 |")
+        checked_quotients("| Unpatched | Patched | Ratio |\n|---|---|---|\n| 32.4 ms | 16.1 ms | 2.04 |")
 
 
-def test_recording_replaces_one_section_and_drops_the_targets():
-    page = "A\n<!-- a: x -->\nold\n<!-- end -->\nB\n<!-- b: y -->\nkept\n<!-- end -->\n"
+def test_recording_keeps_the_first_table_without_targets_and_names_the_cpu():
+    page = "A\n<!-- a: x --y -->\nold\n<!-- end -->\nB\n<!-- b: y -->\nkept\n<!-- end -->\n"
     row = "| 1.50 (≥ 2, MISSED) | 0.9 (≤ 1.2) | 1.1 (target over PyTorch: 1.3 (≥ 1.2)) | 2 (≥ 1), f(x) |"
-    found = record.with_figures(page, "a", f"{row}\nNote\n")
-    assert found == page.replace("old\n", "| 1.50 | 0.9 | 1.1 | 2, f(x) |\n\nNote\n\n")
+    output = f"A CPU, kernels avx2, paddle_fusion 1\n\n{row}\nNote\n| more |\n"
+    figures = "\n| 1.50 | 0.9 | 1.1 | 2, f(x) |\n\n*A CPU, avx2 kernels. Benchmark: `x --y`*\n\n"
+    assert record.with_figures(page, "a", output) == page.replace("old\n", figures)
+    with pytest.raises(SystemExit, match="no table"):
+        record.with_figures(page, "a", "A CPU, kernels avx2, paddle_fusion 1\n")

@@ -6,14 +6,7 @@ from tests.docs.figures import assert_as_documented
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize(
-    ("module", "sections"),
-    [
-        ("patched_models", ["patched-models"]),
-        ("ocr_page", ["ocr-page", "ocr-profile"]),
-        ("lora", ["lora"]),
-        ("loss", ["loss"]),
-    ],
-)
-def test_a_benchmark_prints_its_documented_tables(run_python, cpu_only, module, sections):
-    assert_as_documented(run_python("-m", f"tools.benchmarks.{module}", "--quick").stdout, *sections)
+@pytest.mark.parametrize("module", ["patched_models", "ocr_page", "lora", "loss"])
+def test_a_benchmark_prints_its_documented_table(run_python, cpu_only, module):
+    output = run_python("-m", f"tools.benchmarks.{module}", "--quick").stdout
+    assert_as_documented(output, module.replace("_", "-"))

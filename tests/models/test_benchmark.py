@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.docs.figures import assert_as_documented, number, tables
+from tests.docs.figures import assert_sound, number, tables
 
 
 @pytest.mark.model
@@ -21,8 +21,8 @@ def test_the_page_benchmark_counts_the_bytes_that_a_token_reads(run_python, cpu_
 
 
 @pytest.mark.slow
-def test_the_experts_benchmark_prints_its_documented_tables(run_python, cpu_only):
-    assert_as_documented(run_python("-m", "tools.benchmarks.experts", "--quick").stdout, "experts")
+def test_the_experts_benchmark_prints_sound_figures(run_python, cpu_only):
+    assert_sound(run_python("-m", "tools.benchmarks.experts", "--quick").stdout)
 
 
 @pytest.mark.slow

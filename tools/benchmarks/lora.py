@@ -89,16 +89,16 @@ def main() -> None:
     flops = product_flops(stock, step_of(stock, page), page[0] * page[1])
     square = paddle.randn([1024, 1024])
     product = pf.nn.FusedLinear(square)
-    contenders = {name: step_of(model, page) for name, model in ({"Stock": stock} | patched).items()}
+    contenders = {name: step_of(model, page) for name, model in ({"Unpatched": stock} | patched).items()}
     seconds = interleaved(contenders | {"product": lambda: product(square)}, rounds)
     at_full_rate = flops / (2 * 1024**3) * seconds["product"]
 
     print_machine()
-    rows = [["Stock", f"{seconds['Stock']:.2f}", "", ""]]
+    rows = [["Unpatched", f"{seconds['Unpatched']:.2f}", "", ""]]
     for name in patched:
-        speed, share = seconds["Stock"] / seconds[name], at_full_rate / seconds[name]
+        speed, share = seconds["Unpatched"] / seconds[name], at_full_rate / seconds[name]
         rows.append([name, f"{seconds[name]:.2f}", at_least(speed, 1.5), f"{share:.0%}"])
-    print_table(["Two threads", "A step, s", "Stock ÷ patched", "Products at our full rate ÷ the step"], rows)
+    print_table(["Two threads", "A step, s", "Speed-up", "Products at our full rate ÷ the step"], rows)
 
 
 if __name__ == "__main__":

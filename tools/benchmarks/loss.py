@@ -41,7 +41,7 @@ def main() -> None:
     stock, ours = interleaved({"stock": step(quick, False), "ours": step(quick, True)}, 3).values()
     print_machine()
     print_table(
-        ["Forward and backward", "Patched", "Stock", "Ratio"],
+        ["Forward and backward", "Patched", "Unpatched", "Ratio"],
         [
             ["Peak, MiB", f"{our_mib:.0f}", f"{stock_mib:.0f}", at_least(stock_mib / max(our_mib, 1), 4)],
             ["Seconds", f"{ours:.2f}", f"{stock:.2f}", at_least(stock / ours, 1)],

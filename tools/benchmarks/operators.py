@@ -1,6 +1,6 @@
 """The operators in float32 beside plain Paddle, PyTorch and ONNX Runtime, on one thread and on all.
 
-python -m tools.benchmarks.operators [--quick] [--threads N ...] [--only TEXT] [--chart FILE]
+python -m tools.benchmarks.operators [--quick] [--threads N ...] [--only TEXT]
 
 MALLOC_MMAP_THRESHOLD_=33000000 MALLOC_TRIM_THRESHOLD_=1000000000 spares the peers and `clone` their page
 faults, which is the harder comparison for us.
@@ -17,7 +17,6 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import paddle
@@ -27,7 +26,6 @@ import paddle_fusion as pf
 from paddle_fusion.native import loader
 from paddle_fusion.testing.timing import interleaved
 from tools.benchmarks import workloads
-from tools.benchmarks.chart import draw_speedups
 from tools.benchmarks.tables import at_least, at_most, milliseconds, print_machine, print_table
 from tools.benchmarks.workloads import COMPILED, EAGER, ONNX, OURS, PEERS, PLAIN_PADDLE, Workload
 
@@ -57,6 +55,7 @@ def rows_of(tokens: int) -> list[Row]:
         prefill(workloads.attention(tokens, tokens, 12, 12, 128)),
         Row(workloads.attention(tokens, tokens, 12, 2, 128, causal=True), 1.3),
         Row(workloads.attention(1, 2 * tokens, 12, 2, 128), 3),
+        Row(workloads.attention(1, 3000 * tokens // 1024, 16, 2, 128), 2.5, rivals=(EAGER,)),
         Row(workloads.rms_norm(1), 3, rivals=(PLAIN_PADDLE,)),
     ]
 
@@ -141,10 +140,10 @@ def narrow_cells(row: Row, seconds: Seconds) -> list[str]:
     return [row.work.name, milliseconds(ours), *leads]
 
 
-def race(rows: list[Row], threads: int, rounds: int) -> list[Seconds]:
+def race(rows: list[Row], threads: int, rounds: int) -> None:
     pf.set_num_threads(threads)
     torch.set_num_threads(threads)
-    results = []
+    results: list[Seconds] = []
 
     def measured() -> Iterator[list[str]]:
         for row in rows:
@@ -167,7 +166,6 @@ def race(rows: list[Row], threads: int, rounds: int) -> list[Seconds]:
             f"{NARROW_PEER} ÷ ours",
         ]
         print_table(header, narrow)
-    return results
 
 
 def main() -> None:
@@ -175,7 +173,6 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="tiny sizes, only to show that it runs")
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, len(os.sched_getaffinity(0))}))
     parser.add_argument("--only", default="", help="only the rows whose name holds this text")
-    parser.add_argument("--chart", type=Path, help="draws the last thread count's speed-ups into this file")
     options = parser.parse_args()
     paddle.set_device("cpu")
     print_machine()
@@ -185,13 +182,7 @@ def main() -> None:
     ]
     with pf.use_backend("cpu"), paddle.no_grad(), torch.no_grad():
         for threads in options.threads:
-            results = race(rows, threads, 1 if options.quick else 7)
-    if options.chart:
-        speedups = {
-            row.work.name: {name: seconds[name] / seconds[OURS] for name in PEERS if name in seconds}
-            for row, seconds in zip(rows, results, strict=True)
-        }
-        draw_speedups(speedups, f"float32, {threads} threads, {loader.isa()}", options.chart)
+            race(rows, threads, 1 if options.quick else 7)
 
 
 if __name__ == "__main__":

@@ -158,7 +158,7 @@ def prefill_seconds(model: Layer, family: Family, page: tuple[int, int]) -> np.n
 
 
 def race_prefill(family: Family, job: Job) -> tuple[np.ndarray, np.ndarray]:
-    """Stock's and the patched model's best `prefill_seconds`. A page is too slow to serve as a warm-up."""
+    """The unpatched the patched model's best `prefill_seconds`. A page is too slow to serve as a warm-up."""
     model, stock, patched = build(family, job), [], []
     for page in (WARM_UP, *[job.page] * job.rounds):
         stock.append(prefill_seconds(model, family, page))
@@ -219,7 +219,7 @@ def report_page(job: Job) -> None:
 
     print(f"\nA page of {job.page[0]} x {job.page[1]} patches.")
     print("Layers are vision + text. Scaled rows multiply each layer's measured time by its real count.\n")
-    print("| Case | Stock | Patched | Ratio |", "|---" * 4 + "|", *rows, sep="\n")
+    print("| Case | Unpatched | Patched | Ratio |", "|---" * 4 + "|", *rows, sep="\n")
 
 
 def main() -> None:

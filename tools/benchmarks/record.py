@@ -1,4 +1,4 @@
-"""Runs a benchmark and writes its tables into docs/performance.md, without their targets.
+"""Runs a benchmark and writes its first table into docs/performance.md, with the command and the CPU.
 
     python -m tools.benchmarks.record SECTION [ARGUMENT ...]
 
@@ -22,6 +22,8 @@ ROOT = Path(__file__).resolve().parents[2]
 PAGE = ROOT / "docs/performance.md"
 SECTION = re.compile(r"^<!-- (?P<name>[\w-]+): (?P<command>.*) -->\n(?P<figures>(?s:.*?))^<!-- end -->", re.M)
 LOG_LINE = re.compile(r"^\x1b\[.*\n", re.M)  # PaddleFormers' own, in colour
+MACHINE = re.compile(r"^(?P<cpu>.*), kernels (?P<kernels>\w+), paddle_fusion ", re.M)
+TABLE = re.compile(r"(^\|.*\n)+", re.M)
 BOUND = r" \([≥≤] [\d.]+(?:, MISSED)?\)"
 TARGET = re.compile(rf"{BOUND}| \(target over [\w ]+: [\d.]+{BOUND}\)")
 
@@ -35,10 +37,12 @@ def measure(command: str, more: Sequence[str]) -> str:
 
 
 def with_figures(page: str, name: str, output: str) -> str:
-    figures = TARGET.sub("", LOG_LINE.sub("", output)).strip()
-    figures = re.sub(r"^(\|.*\n)(?=[^|\n])", r"\1\n", figures, flags=re.M)  # a blank line ends a table
     (section,) = (x for x in SECTION.finditer(page) if x["name"] == name)
-    return f"{page[: section.start('figures')]}{figures}\n\n{page[section.end('figures') :]}"
+    machine, table = MACHINE.search(output), TABLE.search(TARGET.sub("", LOG_LINE.sub("", output)))
+    if not (machine and table):
+        raise SystemExit(f"`{section['command']}` printed no CPU or no table")
+    caption = f"*{machine['cpu']}, {machine['kernels']} kernels. Benchmark: `{section['command']}`*"
+    return f"{page[: section.start('figures')]}\n{table[0]}\n{caption}\n\n{page[section.end('figures') :]}"
 
 
 def main() -> None:

@@ -11,6 +11,8 @@ import paddle
 import paddle_fusion as pf
 from paddle_fusion.native import loader
 
+CORES = {("25", "1"): "Zen 3", ("26", "2"): "Zen 5", ("6", "207"): "Emerald Rapids"}  # by family and model
+
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Markdown, a row at a time as each is measured."""
@@ -24,7 +26,10 @@ def print_machine() -> None:
     pattern = r"cpu family\s*: (\d+)\nmodel\s*: (\d+)\nmodel name\s*: (.*)"
     processors = re.findall(pattern, Path("/proc/cpuinfo").read_text())
     print(
-        *(f"{name} (family {family}, model {model})" for family, model, name in processors[:1]),
+        *(
+            f"{name} ({CORES.get((family, model), f'family {family}, model {model}')})"
+            for family, model, name in processors[:1]
+        ),
         f"kernels {loader.isa()}",
         f"paddle_fusion {pf.__version__}",
         f"Paddle {paddle.__version__}",

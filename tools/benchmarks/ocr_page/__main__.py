@@ -21,7 +21,7 @@ from tools.benchmarks.processes import in_new_process
 from tools.benchmarks.tables import at_least, at_most, print_machine, print_table, print_units
 
 THREADS, STOCK_CROPS = 2, 3
-STOCK = f"Stock, {STOCK_CROPS} crops scaled to {reader.CROPS}"
+STOCK = f"Unpatched, {STOCK_CROPS} crops scaled to {reader.CROPS}"
 OURS = {"bfloat16 weights": {"weight_dtype": "bfloat16"}, "int8 arithmetic": {"compute_dtype": "int8"}}
 INT8, INT8_SPEEDUP = "int8 arithmetic", 6  # the target, for a CPU with VNNI
 PEAK_GIB, READY_SHARE, OUTSIDE_KERNELS = 2.5, 0.5, 5
@@ -50,7 +50,7 @@ def report_race(folder: str, rounds: int, new_tokens: int) -> None:
                 at_most(peak[name], PEAK_GIB),
             ]
         rows.append([name, f"{page[name]:.1f}", *cells])
-    print_table(["Contender", "A page, s", "Times stock's speed", "Ready, s", "Peak, GiB"], rows)
+    print_table(["Contender", "A page, s", "Speed-up", "Ready, s", "Peak, GiB"], rows)
 
 
 def report_profile(folder: str, new_tokens: int) -> None:
