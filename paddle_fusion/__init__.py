@@ -1,4 +1,4 @@
-"""Fused operators for PaddlePaddle vision-language models, with one meaning on every device."""
+"""Fused operators for PaddlePaddle vision-language models, with the same semantics on every device."""
 
 from importlib.util import find_spec as _find_spec
 

@@ -2,7 +2,8 @@
 
     python -m tools.family_reference
 
-Needs PyTorch and Transformers. Weights are random values that bfloat16 holds, and the logits are float64's.
+Needs PyTorch and Transformers. The random weights are exactly representable in bfloat16, and the logits are
+computed in float64.
 """
 
 from __future__ import annotations

@@ -1,9 +1,11 @@
-"""Records the libraries' code that `patch` knows: `python -m tools.known_code`.
+"""Regenerates known.json, the fingerprints of the library code that `patch` trusts.
 
-It patches each model of tests/integrations/tiny.py, and writes the fingerprint of every function that the
-walk reaches. To record code is to vouch for it, so first read what the diff names. A layer's forward must
-treat every length, batch and value alike, change no state, and branch only on settings and on the kind of
-its arguments.
+    python -m tools.known_code
+
+It patches each model of tests/integrations/tiny.py, and records every function that the layers' code can
+reach. Recorded code is fused without tracing, so first review each function that the diff adds. A layer's
+forward must not special-case any length, batch size or value, must change no state, and may branch only on
+settings and on the types of its arguments.
 """
 
 from __future__ import annotations

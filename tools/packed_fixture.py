@@ -1,7 +1,9 @@
-"""Stores a model of packed layers, as a checkpoint and as a program: `python -m tools.packed_fixture FOLDER`.
+"""Saves a model with packed weights as a checkpoint and as an exported program, for compatibility tests.
 
-tests/export/packed holds what format version 1 wrote, a folder for each `weight_dtype`. Later releases must
-open them, so do not overwrite them.
+    python -m tools.packed_fixture FOLDER
+
+tests/export/packed holds the files written by format version 1, in a folder for each `weight_dtype`. Later
+releases must load them, so do not overwrite them.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Holds `RotaryEmbedding.from_config` against every decoder family in the installed Transformers.
+"""Checks `RotaryEmbedding.from_config` against every decoder family in the installed Transformers.
 
     python -m tools.rotary_families [--write]
 

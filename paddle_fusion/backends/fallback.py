@@ -1,4 +1,4 @@
-"""The `paddle` backend: each operator's own pure-Paddle form, on any device."""
+"""The `paddle` backend: each operator's pure-Paddle fallback, which runs on any device."""
 
 from paddle_fusion.core.amp import without_amp
 from paddle_fusion.core.kernel import Backend, Kernel

@@ -1,4 +1,4 @@
-"""Enflame. None of its ops has a gradient."""
+"""The backend for Enflame GCUs. None of its ops has a gradient."""
 
 from __future__ import annotations
 

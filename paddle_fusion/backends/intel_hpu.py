@@ -1,4 +1,4 @@
-"""Intel Gaudi: Paddle's fused ops under the plugin's own rules. None has a gradient."""
+"""The Intel Gaudi backend: Paddle's fused ops, within the plugin's constraints. None has a gradient."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Cambricon. It has no SwiGLU kernel."""
+"""The backend for Cambricon MLUs. It has no SwiGLU kernel."""
 
 from __future__ import annotations
 

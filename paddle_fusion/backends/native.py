@@ -1,4 +1,4 @@
-"""What `cpu` and `cuda` share: an operator's own `native` method as a kernel."""
+"""Wraps an operator's `native` method as a backend kernel, for the `cpu` and `cuda` backends."""
 
 from __future__ import annotations
 

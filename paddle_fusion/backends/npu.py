@@ -1,4 +1,4 @@
-"""Huawei Ascend."""
+"""The backend for Huawei Ascend NPUs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the commands that run a model have in common on their command lines."""
+"""Command-line options shared by `convert`, `generate` and `serve`."""
 
 from __future__ import annotations
 

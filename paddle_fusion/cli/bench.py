@@ -1,4 +1,4 @@
-"""the fused operators timed beside plain Paddle on this device"""
+"""Times the fused operators against plain Paddle on this device."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""every operator, its gradients and a small model on this device, against a float64 reference"""
+"""Tests every operator, its gradients and a small model on this device against a float64 reference."""
 
 from __future__ import annotations
 

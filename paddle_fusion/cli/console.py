@@ -1,4 +1,4 @@
-"""Answers on stdout, and progress and notes on stderr, so that neither breaks into a line of the other."""
+"""Writes output to stdout and progress and warnings to stderr, without interleaving their lines."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""versions, devices, threads, and the backend that serves each operator"""
+"""Prints versions, devices, the thread count, and the backend that runs each operator."""
 
 from __future__ import annotations
 

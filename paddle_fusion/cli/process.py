@@ -1,4 +1,4 @@
-"""What a command that generates sets up in its process, and how it ends when it cannot go on."""
+"""Process setup for the commands that run a model, and the exit statuses for their errors."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Serves a vision-language model over OpenAI's chat protocol, for PaddleOCR, docling and other clients."""
+"""Runs an OpenAI-compatible server for a vision-language model, for PaddleOCR, docling and others."""
 
 from __future__ import annotations
 

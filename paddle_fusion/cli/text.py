@@ -1,4 +1,4 @@
-"""Plain-text output that survives being pasted."""
+"""Plain-text tables and progress messages for `info`, `check` and `bench`."""
 
 from __future__ import annotations
 

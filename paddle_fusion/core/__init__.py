@@ -1,1 +1,1 @@
-"""What every operator stands on: dispatch, devices, threads, checks and facts about tensors."""
+"""Infrastructure shared by all operators: dispatch, devices, threads, checks and tensor utilities."""

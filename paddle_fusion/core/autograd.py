@@ -1,14 +1,15 @@
-"""Records a function that has its own backward in Paddle's graph.
+"""Custom autograd functions, like `torch.autograd.Function`, that support `retain_graph`.
 
 A PyLayer would be the usual way, but Paddle frees its context in the first `backward()`, even with
-`retain_graph`, and crashes on reaching it again. So the graph holds only Paddle's own ops, on one-element
-CPU tensors, and gradient hooks exchange their gradients for the real ones:
+`retain_graph`, and crashes in the second. Instead, the autograd graph holds only Paddle's own ops, on
+one-element placeholder tensors on the CPU, and gradient hooks swap the placeholders' gradients for the real
+ones:
 
     inputs -> views -> their sum -> held -> results -> views -> outputs
 
-A result's hook collects its incoming gradient. The hook of an input's view hands on that input's gradient;
-the first of them runs `backward`. What the op of `held` saves owns the function, so the function is freed
-or retained with Paddle's own saved tensors.
+The hook on each result collects that result's incoming gradient. The hook on each input's view returns that
+input's gradient, and the first of those hooks to fire calls `backward`. A tensor saved by the op that
+produces `held` owns the `Function`, so the `Function` is freed or retained with Paddle's own saved tensors.
 """
 
 from __future__ import annotations

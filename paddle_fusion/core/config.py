@@ -1,4 +1,4 @@
-"""Fills in and checks one part of a model's config."""
+"""Fills in the defaults of one section of a model's config, and rejects unsupported values."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Operators, and which backend serves a call of one, and why."""
+"""The `Operator` base class, and dispatch: choosing a backend for each call and explaining the choice."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Indexing, and checks on index values that are worded as the native binding words them."""
+"""Bounds checks on ids, offsets and block tables, with the same error messages as the native binding."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How a backend states what it runs, and under which constraints."""
+"""The types with which a backend declares its kernels and the constraints on each."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Axis orders, named by letters: b batch, s sequence, h heads, d head size."""
+"""Tensor layouts, named by their axes in order: b batch, s sequence, h heads, d head size."""
 
 from __future__ import annotations
 

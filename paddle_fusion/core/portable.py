@@ -1,4 +1,4 @@
-"""Ordinary operators that some plugins lack, each written in kernels that those plugins have."""
+"""Basic tensor ops that some device plugins lack, implemented with ops that those plugins do have."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Arithmetic in float32 or better, rounded once. Paddle's CPU build has almost no 16-bit kernels."""
+"""Casts for computing in float32 or better and rounding the result once.
+
+Paddle's CPU build has almost no 16-bit kernels.
+"""
 
 from __future__ import annotations
 

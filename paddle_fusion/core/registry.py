@@ -1,4 +1,7 @@
-"""Which kernels Paddle has for a device. Without one it runs the CPU's, and copies the tensors both ways."""
+"""Looks up which kernels Paddle has registered for a device.
+
+If a kernel is missing, Paddle runs the CPU's kernel instead, and copies the tensors to the host and back.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Facts about tensors, and new ones beside them, alike in eager mode and in a static graph."""
+"""Helpers that query tensors and create new ones on the same device, in eager mode and static graphs."""
 
 from __future__ import annotations
 

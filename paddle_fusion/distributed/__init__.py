@@ -1,4 +1,4 @@
-"""Context parallelism: one sequence over several ranks."""
+"""Context parallelism: splitting one long sequence across several ranks."""
 
 from paddle_fusion.distributed.context_parallel import (
     context_parallel_attention,

@@ -1,4 +1,4 @@
-"""Context parallelism: one sequence over several ranks, in the order of `zigzag`."""
+"""Context parallelism: sharding a sequence across ranks in zigzag order, and ring attention over it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Context parallelism's order: of a sequence's 2n chunks, rank r of n holds r and 2n - 1 - r.
+"""Zigzag sharding: a sequence is cut into 2n chunks, and rank r of n holds chunks r and 2n - 1 - r.
 
 Each rank then has an early and a late chunk, so causal attention costs all ranks the same.
 """

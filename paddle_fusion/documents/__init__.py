@@ -1,4 +1,4 @@
-"""Documents in, Markdown out: `read` gives a file's pages, and `convert` reads them with a model."""
+"""Document conversion: `read` loads a file's pages, and `convert` turns them into Markdown with a model."""
 
 from paddle_fusion.documents.conversion import Result, convert
 from paddle_fusion.documents.files import read

@@ -1,4 +1,4 @@
-"""Reads pages on a Ray cluster. Workers get pixels, so they need the model but none of the files."""
+"""Converts pages on a Ray cluster. Workers receive page images, so they need the model but no files."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A whole job: from paths to each page's output, in order, with memory that does not grow."""
+"""Runs a conversion job: yields each page's output in order, without holding all pages in memory."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Mends a model's DocTags, so that docling-core's parser loses nothing of them.
+"""Repairs the DocTags markup that a model generates, so that docling-core's parser drops no content.
 
 An element is `<tag><loc_left><loc_top><loc_right><loc_bottom>text</tag>`, on a page of 500 by 500.
 """

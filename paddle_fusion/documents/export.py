@@ -1,4 +1,4 @@
-"""Writes readings in each format, through docling-core. A page's text stays text."""
+"""Writes converted pages in each output format with docling-core, escaping text that looks like markup."""
 
 from __future__ import annotations
 

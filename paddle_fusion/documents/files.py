@@ -1,4 +1,4 @@
-"""Opens PDFs and images, and reads a page at a time. A file is known by its content, not its name."""
+"""Opens PDFs and images, and loads one page at a time. The format is detected from the file's content."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The pages of an image file. Only a TIFF has several."""
+"""Loads the pages of an image file. Only a TIFF has several."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where an image has marks: to find blank pages, and the gaps between lines."""
+"""Finds the printed areas of a page image, to detect blank pages and the gaps between text lines."""
 
 from __future__ import annotations
 

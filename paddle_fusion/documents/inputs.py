@@ -1,4 +1,4 @@
-"""Finds a job's documents, counts their pages, and gives each an output file of its own."""
+"""Finds a job's input files, counts their pages, and assigns each a unique output path."""
 
 from __future__ import annotations
 

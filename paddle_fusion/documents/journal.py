@@ -1,4 +1,4 @@
-"""The readings of an unfinished job, one small file for each page, so that the job can go on after a kill."""
+"""Saves each converted page in a small file, so that a killed job can resume."""
 
 from __future__ import annotations
 

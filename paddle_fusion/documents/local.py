@@ -1,4 +1,4 @@
-"""Reads pages on this machine, several at a time on one engine."""
+"""Converts pages on this machine, batching several pages on one engine."""
 
 from __future__ import annotations
 

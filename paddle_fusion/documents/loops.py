@@ -1,7 +1,8 @@
-"""Notices an answer that has fallen into a loop, as its tokens come.
+"""Detects repetition loops in generated output, token by token.
 
-A loop repeats itself, but for boxes and for numbers that step evenly, as in "1/80", "1/81". Real pages do so
-too, so a repetition is let through while the page can hold it.
+The comparison ignores bounding boxes, and numbers that change by a constant step, as in "1/80", "1/81". Real
+pages also repeat themselves, so a repetition is allowed while it is consistent with the page's layout or text
+layer.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Which way up a scan may be, from the shape of its ink. The model's reading has the last word."""
+"""Estimates a scan's likely rotations from its text lines. The model's output decides among them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A page of a document, and what a model made of it."""
+"""Data classes for an input page (`Page`) and the model's result for it (`Reading`)."""
 
 from __future__ import annotations
 

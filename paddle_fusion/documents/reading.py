@@ -1,7 +1,7 @@
-"""How one page is read: turned upright, cut if it is long, checked, and tried again if that can help.
+"""Converts one page: rotates it upright, splits it if it is long, checks the result, and retries.
 
-The steps are generators, which yield a `Question` and are sent its `Answer`. So many pages share one engine,
-and a page's reading depends on that page alone.
+The steps are generators, which yield a `Question` (an engine request) and are sent its `Answer`. Many pages
+can therefore share one engine, while each page's result depends on that page alone.
 """
 
 from __future__ import annotations

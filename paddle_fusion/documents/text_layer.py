@@ -1,4 +1,4 @@
-"""Compares what a model has read with a PDF's own text."""
+"""Compares the model's output with a PDF's text layer (its embedded text)."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Guesses at an answer's next tokens, copied from the request's draft or from the answer so far.
+"""Proposes draft tokens for speculative decoding, by n-gram lookup in `Request.draft` and in the output.
 
-A cursor follows the answer through each of the two. Every token of the answer scores what both would have
-guessed, so the chance of a guess is learnt as the answer goes, at no cost in wrong guesses.
+A cursor tracks the current match in each of the two sources. Every generated token is compared with what both
+cursors would have proposed, so the acceptance rate is learnt online, without verifying any wrong drafts.
 """
 
 from __future__ import annotations

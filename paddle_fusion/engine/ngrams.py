@@ -1,4 +1,4 @@
-"""The runs of tokens that a sequence holds, so that none comes twice."""
+"""Tracks the n-grams in a sequence, to implement `no_repeat_ngram_size`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A request's prompt, checked against the model and without its padding."""
+"""Validates a request's prompt against the model, and removes its padding."""
 
 from __future__ import annotations
 

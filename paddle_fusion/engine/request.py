@@ -1,4 +1,4 @@
-"""What is asked of an engine, and its answer."""
+"""The engine's input (`Request`) and output (`Generation`)."""
 
 from __future__ import annotations
 

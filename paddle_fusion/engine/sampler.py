@@ -1,7 +1,7 @@
-"""From a step's logits to tokens, on the host.
+"""Samples tokens from a step's logits on the host, and verifies draft tokens.
 
-Each row is penalised and drawn from as if the guesses before it were part of the answer. A guess stands only
-if it is the very token that was drawn, so the answer is the one that steps of one token would give.
+Each position is penalised and sampled as if the draft tokens before it had been accepted. A draft token is
+accepted only if it equals the sampled token, so the output is the same as without speculative decoding.
 """
 
 from __future__ import annotations

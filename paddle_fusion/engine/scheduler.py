@@ -1,4 +1,4 @@
-"""Which sequences take part in the next step, and with which tokens."""
+"""The scheduler: chooses the sequences and tokens of the next forward pass."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A request while an engine works on it, through prefill and decode."""
+"""The state of one request inside the engine, through prefill and decode."""
 
 from __future__ import annotations
 

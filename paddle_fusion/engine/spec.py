@@ -1,4 +1,4 @@
-"""What a decoder computes, as data."""
+"""`DecoderSpec`: a decoder's architecture and hyperparameters, without its weights."""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
-"""Packs some sequences' next tokens into one `DecoderStep`, and hands its logits to the sampler.
+"""Runs one forward pass: batches the scheduled tokens into a `DecoderStep`, and samples from its logits.
 
-Indices and sampling stay on the host, so a step reads from an accelerator once: its logits.
+Indices and sampling stay on the host, so the logits are the only thing that a step copies back from an
+accelerator.
 """
 
 from __future__ import annotations

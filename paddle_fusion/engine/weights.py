@@ -1,4 +1,4 @@
-"""A decoder's weights, and how they join a spec and a cache to make the operator's `BoundDecoder`."""
+"""A decoder's weights, and `bind`, which combines them with a spec and a KV cache into a `BoundDecoder`."""
 
 from __future__ import annotations
 

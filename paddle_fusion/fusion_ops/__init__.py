@@ -1,4 +1,4 @@
-"""A drop-in for the `fusion_ops` module of PaddleX and PaddleNLP, on every device."""
+"""A drop-in replacement for the `fusion_ops` module of PaddleX and PaddleNLP, for every device."""
 
 from paddle_fusion.core.device import get_env_device
 from paddle_fusion.fusion_ops.attention import flash_attention, fusion_flash_attention

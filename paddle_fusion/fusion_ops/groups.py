@@ -1,4 +1,4 @@
-"""Which ranks share a sequence, when a model gives only their number."""
+"""Finds the process group for context parallelism when a model's config gives only the degree."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The rules that describe a layer which `patch` does not recognise by itself, and its report."""
+"""Model patching. Exports the rules that describe unrecognised layers to `patch`, and its report."""
 
 from paddle_fusion.integrations.forms.attention import DecoderAttention, VisionAttention
 from paddle_fusion.integrations.forms.block import DecoderBlock

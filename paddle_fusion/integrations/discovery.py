@@ -1,4 +1,4 @@
-"""Finds the models in what a user holds, and the rule for each of their layers."""
+"""Finds the layers inside a model, predictor or pipeline, and the patching rule for each."""
 
 from __future__ import annotations
 

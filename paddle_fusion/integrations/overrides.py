@@ -1,4 +1,4 @@
-"""Methods and values replaced on one instance. All that undoing them takes is kept in the instance itself."""
+"""Overrides methods and attributes on one instance, which itself stores what is needed to undo that."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What is particular to PaddleFormers: its cache, its FlashMask row indices, its LM head and its loss.
+"""PaddleFormers support: its KV cache, FlashMask row indices, LM head and loss.
 
 Importing this module adds `attention_forward` to PaddleFormers' registry, as "paddle_fusion".
 """

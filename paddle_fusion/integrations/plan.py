@@ -1,4 +1,4 @@
-"""Every change is planned before any is made, so that a model is patched wholly or not at all."""
+"""Collects all changes before applying any, so that patching is atomic."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The rule that a layer resembles, whoever wrote it. Resemblance only chooses the forms to verify."""
+"""Picks a layer's patching rule from its structure. The rule only selects which fused forms to verify."""
 
 from __future__ import annotations
 

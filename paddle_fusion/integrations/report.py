@@ -1,4 +1,4 @@
-"""What `patch` did."""
+"""The report that `patch` returns: which layers were fused, and why the others were not."""
 
 from __future__ import annotations
 

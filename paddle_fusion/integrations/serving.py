@@ -1,4 +1,4 @@
-"""The forward of a patched layer: a verified form where it applies, and the layer's own everywhere else."""
+"""A patched layer's forward: runs the verified fused implementation if it applies, or else the original."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Model families, read from Hugging Face checkpoints into what the engine runs."""
+"""Loads Hugging Face checkpoints of the supported model families for the engine."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer and chat template: a conversation as tokens, and the answer as text."""
+"""Encodes a conversation with a checkpoint's chat template and tokenizer, and decodes the output."""
 
 from __future__ import annotations
 

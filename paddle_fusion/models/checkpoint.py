@@ -1,4 +1,4 @@
-"""Reads safetensors weights. Each tensor is mapped on its own, and its pages go when it does."""
+"""Reads safetensors weights. Each tensor is memory-mapped separately, and unmapped when it is freed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""An image as a viewer shows it: upright, opaque, and RGB with 8 bits a channel."""
+"""Converts an image to what a viewer would display: upright, opaque, 8-bit RGB."""
 
 from __future__ import annotations
 

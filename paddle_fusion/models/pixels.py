@@ -1,4 +1,4 @@
-"""The settings that every image processor has: where they are stored, and how values are normalised."""
+"""Loads a checkpoint's image-processor settings, and normalises pixel values."""
 
 from __future__ import annotations
 

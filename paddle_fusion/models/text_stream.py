@@ -1,4 +1,4 @@
-"""An answer's text, piece by piece as its tokens come."""
+"""Incremental detokenisation, for streaming output."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's tokenizer, with the tokens that the files beside tokenizer.json add and name."""
+"""Loads a checkpoint's tokenizer.json, plus the added and special tokens from its other tokenizer files."""
 
 from __future__ import annotations
 

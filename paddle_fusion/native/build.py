@@ -1,4 +1,4 @@
-"""Runs CMake, and records what it built. `setup.py` imports it before there is anything to load."""
+"""Runs CMake, and records what it built. `setup.py` imports this module before any library exists."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
 """Registers the custom ops, which static graphs, exported programs and CUDA need. Eager CPU calls do not.
 
-Ops built for another Paddle would load, then kill the process on their first call. So they are built again,
-once, where there is a compiler. That happens on import, since nothing tells us when a program is loaded.
-The CUDA kernels are built into the same cache, but only when the `cuda` backend is first asked to serve.
+Ops built for another Paddle would load, then crash the process on their first call. So they are rebuilt,
+once, if there is a compiler. That happens on import, because Paddle has no hook for when a saved program is
+loaded. The CUDA kernels are built into the same cache, but only when the `cuda` backend is first needed.
 """
 
 from __future__ import annotations

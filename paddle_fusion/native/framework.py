@@ -1,4 +1,7 @@
-"""All that the native module knows of Paddle. custom_ops/bindings/python/tensors.h reads these names."""
+"""The Paddle objects and helpers that the extension module uses.
+
+custom_ops/bindings/python/tensors.h looks them up by name.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Loads the module of CPU kernels, and gives it threads and an instruction set."""
+"""Loads the CPU kernels' extension module, and configures its threading and instruction set."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where the native libraries and their sources lie."""
+"""The paths of the native libraries and their sources."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""All that differs between Linux, macOS and Windows. The kernels' counterpart is cpu/runtime/system.cc."""
+"""OS-specific code for Linux, macOS and Windows. The C++ counterpart is cpu/runtime/system.cc."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Layers with state, on the fused operators."""
+"""Layers and KV caches built on the fused operators."""
 
 from paddle_fusion.nn.cache import KVCache
 from paddle_fusion.nn.linear import FusedLinear

@@ -1,4 +1,4 @@
-"""One decoder layer's keys and values, for generation."""
+"""`KVCache`: one decoder layer's KV cache."""
 
 from __future__ import annotations
 

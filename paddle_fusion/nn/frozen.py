@@ -1,4 +1,4 @@
-"""A packed weight as a plain value. It is no tensor, so Paddle can neither misread it nor write to it."""
+"""`FrozenWeight`: a packed weight. It is not a tensor, so Paddle can neither misread nor overwrite it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Merges the projections that read one input, in models whose forward still calls them one by one."""
+"""Fuses projections that share an input, such as Q, K and V, without changing the model's forward."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Runs a model's own `nn.Linear` layers on the fused kernel, leaving its tree and checkpoints as they are."""
+"""Runs a model's own `nn.Linear` layers on the fused kernel, keeping its structure and checkpoint keys."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A mixture of gated MLPs."""
+"""`FusedMoE`: a mixture-of-experts layer whose experts are gated MLPs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""RMSNorm as a layer, and the norm layers that a linear can take into its own call."""
+"""The `RMSNorm` layer, and the logic for fusing a norm layer into the linear layer that follows it."""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
-"""How a layer holds a `FrozenWeight`: as an attribute, with None in its place among the parameters.
+"""Stores a `FrozenWeight` on a layer: as an attribute, with None in its slot among the parameters.
 
-So `parameters()` never lists it, checkpoints keep their order, and assigning a Parameter replaces it.
+As a result, `parameters()` never lists it, checkpoints keep their key order, and assigning a Parameter
+replaces it.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The keys and values of many sequences of different lengths, in one bounded pool of pages."""
+"""`PagedKVCache`: a fixed-size pool of KV-cache blocks, shared by sequences of different lengths."""
 
 from __future__ import annotations
 

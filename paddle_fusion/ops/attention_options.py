@@ -1,4 +1,4 @@
-"""What dense and cached attention share: the options that shape the scores, and the checks on heads."""
+"""The score options and head-shape checks shared by dense attention and KV-cache attention."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`compute_dtype`: the type to which a product may round its operands. None is float32."""
+"""The `compute_dtype` option: the dtype to which a matmul may round its operands. None is float32."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The short causal convolution, channel by channel, that comes before linear attention."""
+"""`causal_conv1d`: the short depthwise causal convolution that precedes linear attention."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A language model's head and its loss, without the logits."""
+"""`linear_cross_entropy`: a fused LM head and cross entropy that does not store the logits."""
 
 from __future__ import annotations
 

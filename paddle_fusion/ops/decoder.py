@@ -1,4 +1,4 @@
-"""One step of a decoder over a paged cache: from token ids to logits."""
+"""A decoder's whole forward pass over a paged KV cache, as one operator: token ids in, logits out."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""FlashMask's row indices, which name for each key the runs of queries that must not see it."""
+"""Expands FlashMask row indices, which give for each key the ranges of queries that must not attend to it."""
 
 from __future__ import annotations
 

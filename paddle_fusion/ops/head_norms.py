@@ -1,4 +1,4 @@
-"""RMSNorm of each query and key head, which operators on a merged projection apply before they rotate."""
+"""QK norm: RMSNorm of each query and key head, which the merged-QKV operators apply before RoPE."""
 
 from __future__ import annotations
 

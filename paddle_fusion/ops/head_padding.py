@@ -1,4 +1,4 @@
-"""Values with another head size than the queries'. Zero channels change no score and no sum."""
+"""Zero-pads heads when v's head size differs from q's and k's. The padding does not change the result."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The products behind `nn.FusedLinear`, `merge_qkv` and the linears of a patched model."""
+"""The matmul operators behind `nn.FusedLinear`, `merge_qkv` and a patched model's linear layers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A projection whose last axis holds the query, key and value heads."""
+"""The layout of a merged QKV projection, whose last axis holds the query, key and value heads."""
 
 from __future__ import annotations
 

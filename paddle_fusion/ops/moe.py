@@ -1,4 +1,4 @@
-"""Mixtures of experts: choosing each token's experts, and summing what they give."""
+"""Mixture-of-experts operators: routing each token to experts, and summing the experts' outputs."""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
-"""The three ways in which an operator's `native(run)` reaches our kernels. Dispatch picks one per signature.
+"""The three ways to call our kernels: eagerly, eagerly with autograd, or through a Paddle custom op.
 
-Each is `run(op, inputs, options, wanted=1)` -> the op's outputs, at least the first `wanted`. `inputs` are
-its tensors and `options` the rest, in the order of its struct in custom_ops/api and in their exact types.
+Dispatch picks one for each call signature, and passes it to the operator's `native(run)`. Each is `run(op,
+inputs, options, wanted=1)`, and returns at least the first `wanted` of the op's outputs. `inputs` are the
+op's tensors and `options` its other arguments, in the order and exact types of its struct in custom_ops/api.
 """
 
 from __future__ import annotations

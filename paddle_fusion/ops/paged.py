@@ -1,4 +1,4 @@
-"""The operators of a paged cache, whose keys and values are [pages, Hk, page_size, D]."""
+"""The operators of a paged KV cache, whose keys and values are [pages, Hk, page_size, D]."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Rotary tables as the operators take them: their checks, and each token's rows."""
+"""Validates the cos and sin tables for RoPE, and gathers each token's rows from them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Choosing each row's next token from its logits."""
+"""Token sampling, with temperature, top-k, top-p and min-p."""
 
 from __future__ import annotations
 

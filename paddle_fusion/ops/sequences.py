@@ -1,4 +1,4 @@
-"""What the operators share that carry a state along each sequence: a batch of them, or packed ones."""
+"""Helpers for operators with a recurrent state per sequence, on dense batches or packed sequences."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Softmax over the last axis, with its scale and mask folded in."""
+"""Softmax over the last axis, fused with its scale and mask."""
 
 from __future__ import annotations
 

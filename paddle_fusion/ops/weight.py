@@ -1,9 +1,10 @@
-"""A linear layer's weight, in the format in which the kernels read it.
+"""Packing a linear layer's weight into the memory layout that the kernels read.
 
-The native library chooses and writes the format (custom_ops/api/matrix.h). Only panels are also spelt out
-here, for other devices and for static graphs: [K, N] becomes [ceil(N / 16), K, 16], zero-padded, and int8
-comes with a float32 scale per column. Words are panels with K interleaved for a matrix unit, and only eager
-calls on the CPU read them. Checkpoints never hold a packed weight.
+The native library chooses and writes the format (custom_ops/api/matrix.h). Only the standard "panels" format
+is also implemented here, for other devices and for static graphs: [K, N] becomes [ceil(N / 16), K, 16],
+zero-padded, and int8 comes with a float32 scale per column. The "words" format is panels with K
+VNNI-interleaved for the int8 and bfloat16 dot-product instructions, and only eager CPU calls read it.
+Checkpoints never hold a packed weight.
 """
 
 from __future__ import annotations

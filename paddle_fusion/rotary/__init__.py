@@ -1,4 +1,4 @@
-"""Every rotary variant, as tables for the one `rope` operator."""
+"""Builds the cos and sin tables of every RoPE variant, for the single `rope` operator."""
 
 from paddle_fusion.rotary.embedding import RotaryEmbedding
 from paddle_fusion.rotary.lmdeploy import (

@@ -1,4 +1,4 @@
-"""From a table of angles to the tables that `rope` takes."""
+"""Converts a table of angles to the cos and sin tables that `rope` takes."""
 
 from __future__ import annotations
 

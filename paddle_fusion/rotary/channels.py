@@ -1,4 +1,4 @@
-"""Which frequency and which position axis turn each channel."""
+"""Maps each channel to its RoPE frequency and, for M-RoPE, to its position axis."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""LMDeploy's way of asking for a rotary embedding."""
+"""An LMDeploy-compatible `build_rotary_embedding`."""
 
 from __future__ import annotations
 

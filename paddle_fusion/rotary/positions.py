@@ -1,4 +1,4 @@
-"""Each token's position, from TransformerEngine's offsets, packing and context parallelism."""
+"""Computes token positions from TransformerEngine's start offsets, `cu_seqlens` and context-parallel rank."""
 
 from __future__ import annotations
 

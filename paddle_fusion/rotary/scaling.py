@@ -1,4 +1,4 @@
-"""Each scaling rule's frequencies (radians per position, one per channel pair), in float64."""
+"""The frequencies of each RoPE scaling type (radians per position, one per channel pair), in float64."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The `scaling` dictionary, in all the spellings that checkpoints use."""
+"""Parses the `rope_scaling` dictionary, in all the spellings that checkpoints use."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Cosines and sines of positions: in float64 on the host where it can read them, else in Paddle."""
+"""Computes cos and sin tables: in float64 on the host if the positions are there, or else with Paddle ops."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where each image patch lies, for 2-D RoPE."""
+"""The row and column of each image patch, for 2-D RoPE."""
 
 from __future__ import annotations
 

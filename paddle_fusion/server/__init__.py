@@ -1,1 +1,1 @@
-"""OpenAI's chat protocol over one engine: what `paddle-fusion serve` runs. It needs the extra `serve`."""
+"""The OpenAI-compatible server that `paddle-fusion serve` runs. It needs the `serve` extra."""

@@ -1,4 +1,4 @@
-"""Bounds the requests that the server holds, and the bytes of their bodies."""
+"""Admission control: limits the number of pending requests and the total size of their bodies."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From a generation's tokens to a completion's text, which ends at a stop string."""
+"""Detokenises a generation incrementally into a completion's text, and ends it at a stop string."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The HTTP routes. They only pass requests to the worker, and its pieces back."""
+"""The HTTP routes. They only pass requests to the worker thread, and relay its output to the client."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A request's messages, checked against the limits while their images are still compressed."""
+"""Validates a request's messages against the size limits, before any image is decoded."""
 
 from __future__ import annotations
 

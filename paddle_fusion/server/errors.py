@@ -1,4 +1,4 @@
-"""Errors, in OpenAI's form."""
+"""OpenAI-style error responses."""
 
 from __future__ import annotations
 

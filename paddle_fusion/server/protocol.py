@@ -1,4 +1,4 @@
-"""The fields of a request for a chat completion. Each is obeyed, or refused by name."""
+"""The schema of a chat-completion request. An unsupported field gets an error that names it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A completion as OpenAI gives it: whole, or as server-sent events."""
+"""Formats a completion as an OpenAI response: one JSON object, or a stream of server-sent events."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The one thread that runs the model: vision passes for new requests, and engine steps for the others."""
+"""The single thread that runs the model: the vision encoder for new requests, and the engine's steps."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Paddle and this package, for use inside functions. They are None where this folder is loaded alone."""
+"""Optional imports of Paddle and this package. Both are None when this folder is imported on its own."""
 
 from __future__ import annotations
 

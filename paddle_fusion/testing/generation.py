@@ -1,4 +1,4 @@
-"""Batched generation with a small random decoder, held against its logits in float64."""
+"""Checks batched generation with a small random decoder against float64 reference logits."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Recipes for the tensors of a case."""
+"""Generators for the input tensors of test cases."""
 
 import math
 from typing import Any

@@ -1,8 +1,8 @@
-"""Rounding, and the other NumPy that the formulas share.
+"""Rounding and other NumPy helpers shared by the reference formulas.
 
-A formula takes the operator's arguments by name after `r`, which it applies to every intermediate
-result, and returns (outputs, backward). With no rounding it is the float64 reference; with rounding
-it is the naive same-dtype formula, whose error sets the bound. `backward` takes one gradient per
+A formula takes a rounding function `r`, followed by the operator's arguments by name. It applies `r` to every
+intermediate result, and returns (outputs, backward). With no rounding it is the float64 reference; with
+rounding it is the naive same-dtype formula, whose error sets the tolerance. `backward` takes one gradient per
 output and returns the inputs' gradients by name.
 """
 

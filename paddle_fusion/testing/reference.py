@@ -1,4 +1,4 @@
-"""A case's right answers in float64, and the error allowed against them."""
+"""Computes a test case's expected results in float64, and the error tolerance for each."""
 
 import math
 from functools import partial

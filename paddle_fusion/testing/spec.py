@@ -1,4 +1,4 @@
-"""How a case and an operator are described."""
+"""The data types that describe a test case and an operator under test."""
 
 import zlib
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Timing that treats every contender alike."""
+"""Times several implementations in alternation, so that drift in the machine's speed affects all equally."""
 
 from __future__ import annotations
 

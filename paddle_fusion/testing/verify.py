@@ -1,4 +1,4 @@
-"""Runs one case on Paddle's current device and holds it against the reference."""
+"""Runs one test case on Paddle's current device, and compares the results with the reference."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""What narrow arithmetic costs in accuracy, on real weights: `python -m tools.accuracy`."""
+"""Measures the accuracy lost to bfloat16 and int8 on real weights: `python -m tools.accuracy`."""

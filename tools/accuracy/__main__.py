@@ -1,4 +1,4 @@
-"""What narrow arithmetic costs in accuracy, on real weights.
+"""Measures the accuracy lost to bfloat16 and int8 arithmetic, on real weights.
 
     python -m tools.accuracy [--pdfs FOLDER] [--only pages perplexity] [--compute float32 bfloat16 int8]
 

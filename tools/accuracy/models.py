@@ -1,4 +1,4 @@
-"""Runs the real models in each mode of arithmetic."""
+"""Runs the real models in each compute dtype."""
 
 from __future__ import annotations
 

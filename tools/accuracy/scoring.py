@@ -1,4 +1,4 @@
-"""How far readings are from their PDFs' text layers."""
+"""Scores converted pages against their PDFs' text layers, by word F1."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The peer of tools.benchmarks.documents: `docling_pipeline.py transformers|URL FOLDER PDF...`."""
+"""Runs docling's VLM pipeline, the baseline of tools.benchmarks.documents.
+
+docling_pipeline.py transformers|URL FOLDER PDF...
+"""
 
 from __future__ import annotations
 

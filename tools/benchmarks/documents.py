@@ -1,11 +1,11 @@
-"""`convert` beside docling's own VLM pipeline, with the same model, on the first page of each PDF.
+"""Benchmarks `convert` against docling's VLM pipeline, with the same model, on each PDF's first page.
 
     python -m tools.benchmarks.documents [--pdf FILE ...] [--docling PYTHON] [--llama-server URL]
                                          [--transformers]
 
-PYTHON is an interpreter that has `docling[vlm]`. URL is a running llama-server's, started with `--special`,
-granite-docling and the same number of threads. Each time is a whole process's, with its imports and loading,
-though not the server's. A peer that is not given is left out.
+PYTHON is an interpreter that has `docling[vlm]`. URL is that of a running llama-server, started with
+`--special`, granite-docling and the same number of threads. Each time covers a whole process, including
+imports and model loading, but not the server's start-up. A baseline whose option is not given is skipped.
 """
 
 from __future__ import annotations

@@ -1,10 +1,10 @@
-"""One layer of experts at the real widths of two models, beside Transformers on PyTorch; and q/k norm.
+"""Benchmarks one MoE layer, at two real models' widths, against Transformers on PyTorch; and QK norm.
 
     python -m tools.benchmarks.experts [--threads N] [--quick]
 
-Weights are random. Single tokens come in turn from a pool, so that their experts are read from memory and not
-from a cache. Transformers runs in bfloat16 and in float32, in each of its implementations that works on a
-CPU, and its quickest counts. Needs about 12 GiB of memory.
+Weights are random. Single-token runs cycle through a pool of tokens, so that their experts are read from
+memory and not from the CPU cache. Transformers runs in bfloat16 and in float32, in each of its
+implementations that works on a CPU, and the fastest is reported. Needs about 12 GiB of memory.
 """
 
 from __future__ import annotations

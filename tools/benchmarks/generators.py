@@ -1,4 +1,4 @@
-"""The contenders of the generation benchmark, each alone in a process so that its memory is its own."""
+"""The implementations that the generation benchmark compares, each in its own process to measure memory."""
 
 from __future__ import annotations
 

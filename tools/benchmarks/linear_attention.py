@@ -1,8 +1,8 @@
-"""`gated_delta_rule` in float32 at Qwen3.5's sizes, beside the libraries' own code.
+"""Benchmarks `gated_delta_rule` in float32 at Qwen3.5's sizes, against the libraries' implementations.
 
     python -m tools.benchmarks.linear_attention [--quick] [--paddleformers]
 
-The peer is Transformers, eager and under `torch.compile`, or else PaddleFormers, which needs NumPy 1.
+The baseline is Transformers, eager and under `torch.compile`, or else PaddleFormers, which needs NumPy 1.
 """
 
 from __future__ import annotations

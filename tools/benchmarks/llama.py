@@ -1,4 +1,4 @@
-"""A Llama of SmolLM2-135M's shape, whose loss is written twice: in plain Paddle and on our operators."""
+"""A Llama of SmolLM2-135M's shape, with its loss implemented both in plain Paddle and on our operators."""
 
 from __future__ import annotations
 

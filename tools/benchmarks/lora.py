@@ -1,4 +1,4 @@
-"""A LoRA step of PaddleFormers' PaddleOCR-VL, stock and patched. It needs PaddleFormers.
+"""Times a LoRA training step of PaddleFormers' PaddleOCR-VL, unpatched and patched. Needs PaddleFormers.
 
     python -m tools.benchmarks.lora [--quick]
 

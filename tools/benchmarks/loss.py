@@ -1,4 +1,4 @@
-"""A training step of a small PaddleFormers Llama on 1,500 tokens with a vocabulary of 100,000.
+"""Benchmarks a training step of a small PaddleFormers Llama: 1,500 tokens, a vocabulary of 100,000.
 
 python -m tools.benchmarks.loss [--quick]
 """

@@ -1,4 +1,4 @@
-"""Peak memory, as Linux counts it. Measure in a new process: an old one reuses what it freed."""
+"""Measures peak memory on Linux. Use a new process, because an old one reuses memory that it has freed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The operators in float32 beside plain Paddle, PyTorch and ONNX Runtime, on one thread and on all.
+"""Benchmarks float32 operators against plain Paddle, PyTorch and ONNX Runtime, on one thread and on all.
 
 python -m tools.benchmarks.operators [--quick] [--threads N ...] [--only TEXT]
 

@@ -1,9 +1,9 @@
-"""PaddleX's document models, patched against stock, on equal threads.
+"""Benchmarks PaddleX's document models, patched against unpatched, with the same thread count.
 
 Widths are the real ones and weights are random. Needs the `paddlex` extra, Linux and about 12 GiB of memory.
 
-They read a whole uncut page. Prefill runs one layer of each kind, and each layer's time is also scaled to the
-real depth. Decoding runs every text layer, on a random cache of a page's length.
+The input is a whole page, not cut into crops. Prefill runs one layer of each kind, and each layer's time is
+also extrapolated to the real depth. Decoding runs every text layer, on a random KV cache of a page's length.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Work in a fresh process, which has its own memory and imports only what the work needs."""
+"""Runs a function in a fresh process, which has its own memory and imports only what the function needs."""
 
 from __future__ import annotations
 

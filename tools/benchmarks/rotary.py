@@ -1,9 +1,9 @@
-"""Packed, QKV and multimodal RoPE against a copy of their tensors and against plain Paddle.
+"""Benchmarks packed, QKV and multimodal RoPE against a plain tensor copy and against plain Paddle.
 
 python -m tools.benchmarks.rotary [--quick] [--threads N]
 
-Each call is timed whole: positions, table lookup and rotation. Plain Paddle gets its cosines and sines
-ready-made and has no Python loop over sequences.
+Each time covers the whole call: positions, table lookup and rotation. Plain Paddle gets precomputed cosines
+and sines, and has no Python loop over sequences.
 """
 
 from __future__ import annotations

@@ -1,6 +1,8 @@
-"""How the operators scale: with threads, from one token to 32,768, and in memory. Needs no peer library.
+"""Measures how the operators scale with threads and with length (1 to 32,768 tokens), and their memory use.
 
 python -m tools.benchmarks.scaling [--quick]
+
+It needs no other framework, such as PyTorch.
 """
 
 from __future__ import annotations

@@ -1,11 +1,12 @@
-"""A page's 20 crops through `paddle-fusion serve`, beside the library alone and llama.cpp's server.
+"""Benchmarks `paddle-fusion serve` on a page's 20 crops, against in-process use and llama.cpp's server.
 
     python -m tools.benchmarks.server [--model FOLDER] [--llama 'llama-server -m ... --mmproj ...'] [--quick]
 
-The model is PaddleOCR-VL at full size with random weights. It is written to FOLDER, if that is new, for
+The model is PaddleOCR-VL at full size with random weights. If FOLDER is new, the model is written there for
 llama.cpp's converter. The crops, of 144 to 300 image tokens, are sent at once by the `openai` package, as
-PaddleOCR sends them. Each gets 75 sampled tokens: a greedy answer of random weights loops, which speculation
-would guess. The contenders take turns, each in a new process that has had one warm-up request.
+PaddleOCR sends them. Each gets 75 sampled tokens, because greedy output from random weights loops, which
+would favour speculative decoding. The variants run in alternation, each in a new process after one warm-up
+request.
 """
 
 from __future__ import annotations

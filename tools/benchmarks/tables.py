@@ -1,4 +1,4 @@
-"""How the benchmarks print."""
+"""Formats and prints the benchmarks' result tables."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Forward plus backward beside PyTorch, and one fine-tuning step beside plain Paddle, in float32.
+"""Benchmarks forward plus backward against PyTorch, and a fine-tuning step against plain Paddle, in float32.
 
 python -m tools.benchmarks.training [--quick] [--threads N]
 """

@@ -1,4 +1,4 @@
-"""Each piece of work as we, plain Paddle, PyTorch and ONNX Runtime do it, on the same numbers."""
+"""The benchmark workloads, on the same inputs in our operators, plain Paddle, PyTorch and ONNX Runtime."""
 
 from __future__ import annotations
 

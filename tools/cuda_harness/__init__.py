@@ -1,4 +1,4 @@
-"""Runs the CUDA kernels through their C interface, without Paddle: on a GPU, or built for host threads."""
+"""Runs the CUDA kernels through their C interface, without Paddle: on a GPU, or compiled for the CPU."""
 
 import sys
 from importlib import import_module

@@ -1,5 +1,7 @@
-"""Tensors between guard bands. Bands and fresh outputs read as NaN, so that a stray read or a missing write
-spoils a result, and a stray write shows in a band.
+"""Allocates tensors between guard bands, to catch out-of-bounds accesses.
+
+Guard bands and new outputs read as NaN, so an out-of-bounds read or a missing write corrupts the result, and
+an out-of-bounds write shows in a band.
 """
 
 from __future__ import annotations

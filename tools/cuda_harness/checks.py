@@ -1,4 +1,4 @@
-"""What the kernels must get right, on a GPU and on host threads alike. A check returns its faults."""
+"""Correctness checks for the CUDA kernels, on a GPU or compiled for the CPU. Each returns its failures."""
 
 from __future__ import annotations
 

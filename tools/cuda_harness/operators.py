@@ -1,7 +1,7 @@
-"""Each operator as launches of the kernels, assembled as the Paddle binding assembles them.
+"""Implements each operator as a sequence of kernel launches, in the same way as the Paddle binding.
 
-An operator takes the reference's arguments and, like it, returns (outputs, backward). Where the kernels have
-no gradient, backward is None.
+An operator takes the same arguments as its float64 reference, and likewise returns (outputs, backward). Where
+the kernels have no gradient, backward is None.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Times the kernels with CUDA events, beside a copy, PyTorch's eager mode and `torch.compile`."""
+"""Times the kernels with CUDA events, against a device copy, PyTorch's eager mode and `torch.compile`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The jobs that are timed, each with its plain PyTorch formula in float32 arithmetic."""
+"""The workloads that are timed, each with a plain PyTorch equivalent that computes in float32."""
 
 from __future__ import annotations
 

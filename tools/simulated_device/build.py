@@ -1,4 +1,4 @@
-"""Compiles the plugin once for the installed Paddle, and lays it out as each vendor's folder."""
+"""Compiles the simulated-device plugin once for the installed Paddle, with a folder for each vendor."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Counts what would cross to the host on the real device: kernels that its plugin lacks, and reads."""
+"""Counts the device-to-host transfers that real hardware would make: CPU fallbacks and value reads."""
 
 from __future__ import annotations
 

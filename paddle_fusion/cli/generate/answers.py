@@ -1,4 +1,4 @@
-"""Prints answers in the order of their pages, whatever the order in which their tokens come."""
+"""Prints answers in input order, although the engine generates them concurrently."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From the files to the answers: each page is read and encoded only when the engine has room for it."""
+"""The main loop of `generate`. Each page is loaded and encoded only when the batch has room for it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The command's arguments. All that can be checked without the model is checked here."""
+"""Parses the arguments of `generate`, and validates all that can be checked before the model loads."""
 
 from __future__ import annotations
 

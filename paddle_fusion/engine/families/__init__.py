@@ -1,4 +1,4 @@
-"""The only way from a config to a `DecoderSpec`: one file for each family of decoders."""
+"""Converts a model's config to a `DecoderSpec`, with one module for each decoder family."""
 
 from paddle_fusion.engine.families import (
     ernie_moe,

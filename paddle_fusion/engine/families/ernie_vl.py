@@ -1,4 +1,4 @@
-"""ERNIE 4.5 VL's language model, which has experts for text and others for images."""
+"""ERNIE 4.5 VL's language model, which has separate experts for text tokens and image tokens."""
 
 from __future__ import annotations
 

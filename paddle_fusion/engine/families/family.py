@@ -1,4 +1,4 @@
-"""A decoder family as data: how its config gives a `DecoderSpec`, and what its weights are called."""
+"""`Family` describes a decoder family: how its config maps to a `DecoderSpec`, and its weight names."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reads a decoder's config by its family."""
+"""Looks up a config's decoder family, and derives the fields of its `DecoderSpec`."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""What a layer may compute, in fused operators, and the rules that describe a layer to `patch`."""
+"""Fused implementations of layers (`Form`s), and the rules that describe a layer to `patch`."""

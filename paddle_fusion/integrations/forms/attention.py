@@ -1,4 +1,4 @@
-"""The form of self-attention, and the rules that describe a layer to it."""
+"""The fused implementation of self-attention, and the rules that describe attention layers to `patch`."""
 
 from __future__ import annotations
 

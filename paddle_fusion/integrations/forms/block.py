@@ -1,4 +1,4 @@
-"""The form of a pre-norm block, in a decoder or a vision tower."""
+"""The fused implementation of a pre-norm transformer block, in a decoder or a vision tower."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The form of a mixture of experts."""
+"""The fused implementation of a mixture-of-experts layer."""
 
 from __future__ import annotations
 

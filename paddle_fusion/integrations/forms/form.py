@@ -1,4 +1,4 @@
-"""A fused form of a layer's forward, and the one call that it is given."""
+"""`Form`, the base class of a layer's fused implementation, and `Call`, the arguments of one call."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""The forms of PaddleFormers' Qwen3-Next: its gated delta net, gated norm and gated attention.
+"""Fused implementations for PaddleFormers' Qwen3-Next: gated delta net, gated norm and gated attention.
 
-They replace known code only. A call with a cache is left to the layer's own forward.
+They replace known code only (see `verify.known`). A call with a cache runs the layer's original forward.
 """
 
 from __future__ import annotations

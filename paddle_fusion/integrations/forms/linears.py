@@ -1,4 +1,4 @@
-"""Rules for linears: plain ones, those with LoRA, and LM heads that are no Linear."""
+"""Patching rules for linear layers: plain ones, LoRA layers, and LM heads that are not an `nn.Linear`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The forms of MLPs and activations."""
+"""Fused implementations of MLPs and activations."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The forms of norms."""
+"""Fused implementations of normalisation layers."""
 
 from __future__ import annotations
 

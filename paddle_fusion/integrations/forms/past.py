@@ -1,7 +1,7 @@
-"""A `KVCache` behind the (keys, values) pair that models pass from step to step.
+"""Backs the `past_key_value` (keys, values) pair that models pass between steps with a `KVCache`.
 
-A pair has memory of its own, exactly as the result of a concatenation does. Only in `growing_in_place`,
-where no code but a library's own loop sees the pairs, is each a view of one buffer with room to grow.
+Normally each pair has its own memory, like the result of a concatenation. Inside `growing_in_place`, only the
+library's decoding loop sees the pairs, so each is a view of one preallocated buffer instead.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""On an accelerator, a layer that calls a fused kernel keeps it where ours would run in pure Paddle."""
+"""Leaves an accelerator's layer unpatched if it already uses a fused kernel and ours would be unfused."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Turns the rotary tables of a model's own making into those that `rope` takes.
+"""Converts a model's own rotary cos and sin tables to the layout that `rope` takes.
 
-The angles stay the model's, so its scaling and its rounding carry over. Each function is given the
-attention layer and the argument from which that layer gets its tables.
+The angles are still the model's, so its RoPE scaling and rounding are preserved. Each function receives the
+attention layer, and the argument of `forward` from which that layer gets its tables.
 """
 
 from __future__ import annotations

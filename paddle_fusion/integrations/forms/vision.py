@@ -1,4 +1,4 @@
-"""The forms of layers that only vision towers have."""
+"""Fused implementations of the layers that are specific to vision towers."""
 
 from __future__ import annotations
 

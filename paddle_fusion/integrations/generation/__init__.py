@@ -1,1 +1,1 @@
-"""`generate` of PaddleX's and PaddleFormers' models, on the engine."""
+"""Runs the `generate` method of PaddleX and PaddleFormers models on our engine."""

@@ -1,7 +1,7 @@
-"""A known model's decoder as a `DecoderSpec` and weights, which stay the model's own.
+"""Builds a `DecoderSpec` and `DecoderWeights` from a known library model, sharing the model's weights.
 
-What is said here of the libraries comes from reading the classes that verify/known.json records. A setting is
-taken from where their code takes it, which is often the layer and not its config.
+The assumptions made here about the libraries come from reading the classes that verify/known.json records.
+Each setting is read from where their code reads it, which is often the layer and not its config.
 """
 
 from __future__ import annotations

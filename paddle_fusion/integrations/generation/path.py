@@ -1,4 +1,4 @@
-"""Whether all the code that `generate` runs, outside the blocks and the vision tower, is known."""
+"""Checks that all code run by `generate`, outside the blocks and the vision tower, is known code."""
 
 from __future__ import annotations
 

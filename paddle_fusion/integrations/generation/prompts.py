@@ -1,4 +1,4 @@
-"""What a model hands to its stack of decoder blocks, for a prompt."""
+"""Captures a prompt's input embeddings and positions by running the model up to its decoder blocks."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The rule for `generate`, and what runs a search: the engine where it can, and else the library's loop."""
+"""Patches `generate` to run on the engine where possible, and otherwise on the library's decoding loop."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One call of a library's decoding loop, once `generate` has settled its options."""
+"""`Search`: the arguments of one call to a library's decoding loop, converted to engine requests."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Training a PaddleFormers model without its logits."""
+"""Computes a PaddleFormers model's training loss without materialising the logits."""

@@ -1,7 +1,8 @@
-"""Logits that are computed only if someone reads them, and a loss that does without them.
+"""Lazy logits, which are computed only if they are accessed, and a loss that does not need them.
 
-Their tensor is in the graph from the start, with one element until it is read. Backward takes the upper road,
-or the lower once they have been read, so that a hook on them sees the loss's gradient:
+The logits' tensor is in the autograd graph from the start, as a one-element placeholder until it is accessed.
+Gradients take the upper path below. Once the logits have been accessed they take the lower path, so that a
+hook on the logits sees the loss's gradient:
 
                             copies of both -> linear_cross_entropy
     hidden, weight -> _Head                                        -> _Losses

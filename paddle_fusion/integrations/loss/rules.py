@@ -1,7 +1,7 @@
-"""The rules for a PaddleFormers model's forward and its criterion.
+"""Patching rules for a PaddleFormers model's forward and its loss criterion.
 
-The library's own criterion still masks, gathers and normalises, but on the logits' row numbers in place of
-the logits. Only its innermost step changes, from a cross entropy to the losses of those rows.
+The library's own criterion still masks, gathers and normalises, but it receives row indices in place of the
+logits. Only its innermost cross entropy is replaced, by `linear_cross_entropy` on those rows.
 """
 
 from __future__ import annotations

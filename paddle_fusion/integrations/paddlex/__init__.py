@@ -1,4 +1,4 @@
-"""What is particular to PaddleX: its pipelines and predictors, its LM heads, and its vision towers."""
+"""PaddleX support: its pipelines, predictors, LM heads and vision towers."""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
-"""PaddleOCR-VL's prompts. Its forward takes one row, and its tower lets all of a call's images mix.
+"""Batches PaddleOCR-VL's prompts, each of which holds one crop (a layout block cut from a page).
 
-Small crops are laid end to end as one row, and go through a tower in which each attends only to itself.
+The model's forward takes only one sequence, and its vision tower lets all the images of a call attend to each
+other. So small crops are packed into one sequence, and the tower is run with each crop attending only to
+itself.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Builds PaddleOCR-VL from its checkpoint one tensor at a time, and never holds a linear in float32."""
+"""Loads PaddleOCR-VL's checkpoint one tensor at a time, never keeping a linear layer in float32."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The rules for PaddleX's pipeline and predictor, which send a page's crops through the engine together."""
+"""Patching rules for PaddleX's pipeline and predictor, which batch a page's crops on the engine."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""PaddleOCR-VL's position-embedding resize and projector, where Paddle's transposed copies are slow."""
+"""PaddleOCR-VL's position-embedding resize and projector, without Paddle's slow transposed copies."""
 
 from __future__ import annotations
 

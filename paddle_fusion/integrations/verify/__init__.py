@@ -1,1 +1,1 @@
-"""Accounts for the code that a fused form skips, guards what that code reads, and confirms the form."""
+"""Verifies that a fused implementation matches a layer's forward, and guards against later changes."""

@@ -1,4 +1,4 @@
-"""What verification has established about a layer."""
+"""The result of verifying a layer: which fused implementation handles which kind of call."""
 
 from __future__ import annotations
 

@@ -1,8 +1,9 @@
-"""What a tensor is made of, leaving out constant factors and the order of its elements.
+"""Symbolic expressions for tensors, ignoring constant factors and the order of elements.
 
-A formula is a sum of products of named factors: `2 q·table` is q times a table, twice. If a forward and a
-form have one formula, they can differ only in constants and in layout, and a probe shows either. A further
-term, however small, or a further function, however near to the identity, makes another formula.
+A formula is a sum of products of named factors: `2 q·table` means that the term q times table is added twice.
+If a forward and a fused implementation have the same formula, they can differ only in constants and layout,
+and running test inputs reveals either. Any extra term, however small, or extra function, however close to the
+identity, gives a different formula.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""A record of all that accounted code reads, which is checked again before each fused call."""
+"""Guards, as in `torch.compile`: every value that verified code read, rechecked before each fused call."""
 
 from __future__ import annotations
 

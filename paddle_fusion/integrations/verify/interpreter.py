@@ -1,7 +1,8 @@
-"""Runs a function from its source, on symbols, and refuses any statement that the allow-list lacks.
+"""Symbolically executes a function's source, and rejects any statement that is not on the allow-list.
 
-Branches that plain settings rule out are never entered, and each setting is read through the guards.
-Nothing outside the function's own variables can be changed: there is no store, and no call but those listed.
+Branches that constant settings rule out are never entered, and every setting that is read is recorded as a
+guard. The code cannot have side effects: it may assign only to local variables, and make only allow-listed
+calls.
 """
 
 from __future__ import annotations

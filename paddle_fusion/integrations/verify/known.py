@@ -1,8 +1,8 @@
 """Known code: library classes that we have reviewed and test, recognised by fingerprints of their source.
 
-A walk starts at a layer's methods and follows every name that they use, on any branch. It ends well only if
-each function that it reaches is recorded in known.json or belongs to the framework. `tools/known_code.py`
-writes that file.
+The check starts at a layer's methods and follows every name that they use, on any branch. It passes only if
+each function that it reaches is recorded in known.json or is part of Paddle, NumPy or Python.
+`tools/known_code.py` writes known.json.
 """
 
 from __future__ import annotations

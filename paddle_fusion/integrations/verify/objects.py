@@ -1,4 +1,4 @@
-"""What plain code may do with objects: read their attributes, and call functions and sublayers."""
+"""Tracing rules for objects: reading their attributes, and calling functions and sublayers."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""The allow-list of tensor operations in plain code, and the formula that each gives.
+"""The allow-list of tensor operations for tracing, and the symbolic formula that each produces.
 
-None of them treats one token, batch size or length unlike another. An operation has the same name as a
-method of Tensor and as a function of `paddle` or `paddle.nn.functional`.
+None of them special-cases a token position, batch size or length. Each entry covers both the Tensor method
+and the function of that name in `paddle` or `paddle.nn.functional`.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Plain code: a forward that, traced from its source, stays in the allow-list and has a form's formula."""
+"""Verifies plain code: a forward whose trace uses only allowed operations and matches a fused formula."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Inputs that tell forms apart, and that stand for each kind of call when plain code is traced."""
+"""Probes: test inputs that distinguish candidate fused implementations, and sample calls for tracing."""
 
 from __future__ import annotations
 

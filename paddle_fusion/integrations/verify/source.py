@@ -1,4 +1,4 @@
-"""The source of a function, its fingerprint, and who wrote it."""
+"""Finds a function's source, its fingerprint, and the package that defines it."""
 
 from __future__ import annotations
 

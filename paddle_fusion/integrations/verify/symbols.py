@@ -1,7 +1,8 @@
-"""The values that plain code is traced on: tensors and lengths that stand for those of any call.
+"""The symbolic tensors and lengths on which a forward is traced.
 
-Each holds two concrete runs, with different batches and lengths. An axis that is the same in both is
-static, such as a head size. Any other gives a `Length`, which cannot be compared or used as an index.
+Each holds the values of two concrete runs, with different batch sizes and sequence lengths. An axis with the
+same size in both is static, such as a head size. The size of any other axis is a symbolic `Length`, which
+cannot be compared or used as an index.
 """
 
 from __future__ import annotations

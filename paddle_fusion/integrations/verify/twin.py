@@ -1,4 +1,4 @@
-"""A copy of a layer to probe, so that the user's own hooks, mode and weights are never involved."""
+"""Copies a layer for test runs, so that verification never uses the user's hooks, mode or weights."""
 
 from __future__ import annotations
 

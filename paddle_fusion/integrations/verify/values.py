@@ -1,4 +1,4 @@
-"""What plain code may do with settings, containers, lengths and tensors."""
+"""Tracing rules for operations on settings, containers, symbolic lengths and tensors."""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
-"""Decides which forms may replace a layer's forward.
+"""Decides which fused implementations may replace a layer's forward.
 
-First the code is accounted for, as known or as plain. What is not is never run, and never replaced. Probes
-then choose among the forms that are left, which differ only in constants and layout, and confirm one.
+First the forward must qualify as known code (`known`) or plain code (`plain`). Any other forward is neither
+run nor replaced. Test inputs then choose among the remaining candidates, which differ only in constants and
+layout, and confirm one.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The parts of PaddleOCR-VL, loaded together."""
+"""PaddleOCR-VL as a `VLM`: loads its processor, vision tower and decoder."""
 
 from __future__ import annotations
 

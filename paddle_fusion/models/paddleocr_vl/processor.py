@@ -1,4 +1,4 @@
-"""Scales an image to whole squares of patches, and gives each square its place."""
+"""Resizes an image to a whole grid of merged patches, and computes each image token's position."""
 
 from __future__ import annotations
 

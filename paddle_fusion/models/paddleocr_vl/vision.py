@@ -1,4 +1,4 @@
-"""The tower and the projector: from an image of any size to its tokens for the decoder."""
+"""PaddleOCR-VL's vision tower and projector, which turn an image of any size into token embeddings."""
 
 from __future__ import annotations
 

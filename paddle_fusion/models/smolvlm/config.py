@@ -1,4 +1,4 @@
-"""config.json, with Transformers' defaults filled in. What the model cannot obey is refused by name."""
+"""Reads SmolVLM's config.json with Transformers' defaults. An unsupported setting raises an error."""
 
 from __future__ import annotations
 

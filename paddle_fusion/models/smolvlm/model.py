@@ -1,4 +1,4 @@
-"""The parts of a SmolVLM, loaded together."""
+"""SmolVLM as a `VLM`: loads its processor, vision tower and decoder."""
 
 from __future__ import annotations
 

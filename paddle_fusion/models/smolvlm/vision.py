@@ -1,4 +1,4 @@
-"""The SigLIP tower and its connector: from a tile's pixels to its tokens for the decoder, in float32."""
+"""SmolVLM's SigLIP tower and connector, which turn a tile's pixels into token embeddings in float32."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Attention's dropout mask: a hash of the seed and the position, so any block can be drawn again."""
+"""Attention's dropout mask: a hash of the seed and the position, so any block's mask can be recomputed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Gated activations, and a bias with its activation."""
+"""Test cases and references for gated activations and `bias_act`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Attention over padded and over packed sequences."""
+"""Test cases and references for attention over padded and packed sequences."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The operators behind `nn.KVCache`.
+"""Test cases and references for the operators behind `nn.KVCache`.
 
 The cache first holds `past_k` and `past_v`. Its keys and values after the call are the last two outputs.
 """

@@ -1,4 +1,4 @@
-"""A language model's head with its cross entropy."""
+"""Test cases and the reference for `linear_cross_entropy`."""
 
 from __future__ import annotations
 

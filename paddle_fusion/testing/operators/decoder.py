@@ -1,4 +1,7 @@
-"""The engine's step. A prompt is prefilled in chunks, and the output is the logits after each token."""
+"""Test cases and the reference for the engine's forward pass.
+
+A prompt is prefilled in chunks, and the output is the logits after each token.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The operators behind `nn.FusedLinear`. A case names its parts `weight_0`, `bias_0`, `weight_1`, ..."""
+"""Test cases and references for the operators behind `nn.FusedLinear`.
+
+A case names its tensors `weight_0`, `bias_0`, `weight_1`, ...
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The parts of a linear-attention layer, token by token: convolution, gated delta rule and gated norm."""
+"""Test cases and token-by-token references for `causal_conv1d`, `gated_delta_rule` and `gated_rms_norm`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Routing, and `nn.FusedMoE`. A case names its experts' weights `gate_up_0`, `down_0`, `gate_up_1`, ..."""
+"""Test cases and references for `moe_route` and `nn.FusedMoE`.
+
+A case names its experts' weights `gate_up_0`, `down_0`, `gate_up_1`, ...
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""RMSNorm and LayerNorm, alone and after a residual add."""
+"""Test cases and references for RMSNorm and LayerNorm, alone and after a residual add."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`paged_attention`, and the writes of `nn.PagedKVCache`."""
+"""Test cases and references for `paged_attention` and for writes to `nn.PagedKVCache`."""
 
 from __future__ import annotations
 

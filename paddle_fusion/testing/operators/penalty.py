@@ -1,4 +1,4 @@
-"""The repetition penalty."""
+"""Test cases and the reference for the repetition penalty."""
 
 from __future__ import annotations
 

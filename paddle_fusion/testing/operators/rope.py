@@ -1,4 +1,4 @@
-"""Rotary embeddings. A case gives `key_tables` as the two tensors `key_cos` and `key_sin`."""
+"""Test cases and references for RoPE. A case gives `key_tables` as the tensors `key_cos` and `key_sin`."""
 
 from __future__ import annotations
 

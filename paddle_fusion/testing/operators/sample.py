@@ -1,4 +1,4 @@
-"""Sampling."""
+"""Test cases and the reference for `sample`."""
 
 from __future__ import annotations
 

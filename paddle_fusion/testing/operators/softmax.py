@@ -1,4 +1,4 @@
-"""Scale, mask and softmax."""
+"""Test cases and the reference for `masked_softmax`."""
 
 from __future__ import annotations
 

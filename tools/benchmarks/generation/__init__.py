@@ -1,4 +1,4 @@
-"""SmolVLM-256M beside Transformers on PyTorch.
+"""Benchmarks SmolVLM-256M against Transformers on PyTorch.
 
     python -m tools.benchmarks.generation [--quick]
 

@@ -1,4 +1,8 @@
-"""A spawned process imports a plain script again, but not this file, so PyTorch has no Paddle beside it."""
+"""The benchmark's entry point.
+
+Spawned processes re-import a plain script but not a package's `__main__`, so the PyTorch process never
+imports Paddle.
+"""
 
 from tools.benchmarks.generation import main
 

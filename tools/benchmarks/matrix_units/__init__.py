@@ -1,1 +1,1 @@
-"""bfloat16 and int8 arithmetic beside float32 and the peers: `python -m tools.benchmarks.matrix_units`."""
+"""Benchmarks of bfloat16 and int8 arithmetic: `python -m tools.benchmarks.matrix_units`."""

@@ -1,9 +1,9 @@
-"""bfloat16 and int8 arithmetic beside our float32, PyTorch, OpenVINO and ONNX Runtime.
+"""Benchmarks bfloat16 and int8 arithmetic against our float32, PyTorch, OpenVINO and ONNX Runtime.
 
     python -m tools.benchmarks.matrix_units [--only linears rows attention tower] [--threads 1 2]
 
-It needs Linux, PyTorch and the extras `examples` and `bench`. For OpenVINO, install `openvino` and
-`nncf`; both run without `openvino-telemetry`. A peer that is not installed is named and left out.
+It needs Linux, PyTorch and the extras `examples` and `bench`. For OpenVINO, install `openvino` and `nncf`;
+both run without `openvino-telemetry`. A library that is not installed is reported and skipped.
 """
 
 from __future__ import annotations

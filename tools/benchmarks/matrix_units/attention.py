@@ -1,4 +1,4 @@
-"""Attention in prefill."""
+"""Benchmarks prefill attention."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The table of one operator: our three modes and PyTorch's, on each case and thread count."""
+"""Builds one operator's table: our three compute dtypes and PyTorch, for each case and thread count."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Linears at the shapes of PaddleOCR-VL's vision tower and SigLIP's."""
+"""Benchmarks linear layers at the shapes of PaddleOCR-VL's and SigLIP's vision towers."""
 
 from __future__ import annotations
 

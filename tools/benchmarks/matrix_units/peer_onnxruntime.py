@@ -1,4 +1,4 @@
-"""ONNX Runtime's contenders, written with its fused operators so that no fusion can be missed."""
+"""The ONNX Runtime baselines, written with its fused operators so that no fusion can be missed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""OpenVINO's contenders. Converted models are kept in the user's cache."""
+"""The OpenVINO baselines. Converted models are kept in the user's cache."""
 
 from __future__ import annotations
 

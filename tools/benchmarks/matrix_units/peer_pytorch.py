@@ -1,4 +1,4 @@
-"""PyTorch's contenders. Which of its ways is quickest depends on the CPU, so all take part."""
+"""The PyTorch baselines. The fastest variant depends on the CPU, so all of them are timed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Runs each peer in a process of its own, because Paddle's oneDNN and OpenMP clash with theirs."""
+"""Runs each baseline library in its own process, because Paddle's oneDNN and OpenMP clash with theirs."""
 
 from __future__ import annotations
 

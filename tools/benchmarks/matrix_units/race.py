@@ -1,4 +1,4 @@
-"""Interleaved timing across processes. Each contender holds its own clock, so messages cost it nothing."""
+"""Interleaved timing across processes. Each process times itself, so messaging is not counted."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Linears on 1 to 64 rows, against the larger of reading the weights and doing the arithmetic."""
+"""Benchmarks linear layers on 1 to 64 rows against the roofline: the memory or the compute bound."""
 
 from __future__ import annotations
 

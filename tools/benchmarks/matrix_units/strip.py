@@ -1,4 +1,4 @@
-"""Two columns of print, from Newton's Opticks. The tower's error is measured on their first tile."""
+"""A test image of two text columns from Newton's Opticks. The tower's error is measured on its first tile."""
 
 from __future__ import annotations
 

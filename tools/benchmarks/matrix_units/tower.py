@@ -1,4 +1,4 @@
-"""granite-docling's vision tower on one tile of a page, from its pixels to the decoder's tokens."""
+"""Benchmarks granite-docling's vision tower on one tile of a page, from pixels to token embeddings."""
 
 from __future__ import annotations
 

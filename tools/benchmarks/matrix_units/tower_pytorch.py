@@ -1,4 +1,4 @@
-"""The work of SmolVLM's VisionTower as a PyTorch module, for PyTorch and OpenVINO."""
+"""SmolVLM's VisionTower reimplemented as a PyTorch module, for the PyTorch and OpenVINO baselines."""
 
 from __future__ import annotations
 

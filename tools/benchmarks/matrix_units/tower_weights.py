@@ -1,4 +1,4 @@
-"""The vision tower as the peers receive it, without Paddle."""
+"""The vision tower's weights in a form that the baselines can load without Paddle."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""A whole PaddleOCR-VL page. Run `python -m tools.benchmarks.ocr_page --help`."""
+"""Benchmarks PaddleOCR-VL on a whole page. Run `python -m tools.benchmarks.ocr_page --help`."""

@@ -1,10 +1,10 @@
-"""A whole page through `paddleocr.PaddleOCRVL`, stock and with `pf.load`.
+"""Benchmarks a whole page through `paddleocr.PaddleOCRVL`, unpatched and with `pf.load`.
 
     python -m tools.benchmarks.ocr_page [--rounds N] [--only race|profile] [--quick]
 
 The model has its real depth and widths, and random weights. The page has 20 crops of 144 to 300 image tokens,
-and each gets 75 new tokens. The layout model is not run: it is given the boxes. The contenders take turns,
-each in a new process. Needs PaddleOCR, Linux and about 12 GiB of memory.
+and each gets 75 new tokens. Layout detection is not run: the boxes are fixed. The variants run in
+alternation, each in a new process. Needs PaddleOCR, Linux and about 12 GiB of memory.
 """
 
 from __future__ import annotations

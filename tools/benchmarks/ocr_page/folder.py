@@ -1,4 +1,4 @@
-"""The model that reads the page."""
+"""Writes the random-weight PaddleOCR-VL checkpoint that the benchmark loads."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where a page's time goes."""
+"""Profiles where the time for one page is spent."""
 
 from __future__ import annotations
 

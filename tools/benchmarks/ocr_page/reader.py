@@ -1,4 +1,4 @@
-"""Loads the pipeline and reads the page."""
+"""Loads the PaddleOCR pipeline, and runs it on the benchmark's page."""
 
 from __future__ import annotations
 

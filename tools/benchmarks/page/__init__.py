@@ -1,4 +1,4 @@
-"""Reading a page, beside llama.cpp: `python -m tools.benchmarks.page`."""
+"""Benchmarks page conversion against llama.cpp: `python -m tools.benchmarks.page`."""
 
 MODEL = "ibm-granite/granite-docling-258M"
 PROMPT = "Convert this page to docling."

@@ -1,13 +1,14 @@
-"""granite-docling's real weights beside llama.cpp.
+"""Benchmarks granite-docling, with its real weights, against llama.cpp.
 
     python -m tools.benchmarks.page [--llama BIN --gguf MODEL --projector MMPROJ]
 
-PADDLE_FUSION_CPU_ISA=avx2 caps our kernels; give it a llama.cpp that is built for AVX2 alone.
-It needs Linux and the extras `examples` and `bench`. A peer that is not given is left out.
+PADDLE_FUSION_CPU_ISA=avx2 limits our kernels to AVX2; compare that with a llama.cpp built for AVX2 alone. The
+benchmark needs Linux and the extras `examples` and `bench`. llama.cpp is skipped if it is not given.
 
-Build llama.cpp with -DGGML_NATIVE=ON, and not with GCC 12 on a CPU with AMX: that drops the stores to its
-tile configuration. Its convert_hf_to_gguf.py makes MODEL (--outtype q8_0) and MMPROJ (--mmproj; try each
-type, and give the quickest). It runs with and without flash attention, and the better figure counts.
+Build llama.cpp with -DGGML_NATIVE=ON. On a CPU with AMX, do not use GCC 12, which drops the stores to the AMX
+tile configuration. llama.cpp's convert_hf_to_gguf.py makes MODEL (--outtype q8_0) and MMPROJ (--mmproj; try
+each type, and pass the fastest). llama.cpp is run with and without flash attention, and the better figure is
+reported.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""One page as a whole command, from the start of its process to the end."""
+"""Times the command that converts one page, from process start to exit."""
 
 from __future__ import annotations
 

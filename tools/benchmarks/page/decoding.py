@@ -1,4 +1,7 @@
-"""Decoding without guesses: one request against the read limit, and batches against llama-batched-bench."""
+"""Times decoding without speculation.
+
+One request is compared with the memory-bandwidth limit, and batches with llama-batched-bench.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The pages that are read: the first of each PDF given, or else one of Newton's Opticks."""
+"""The benchmark's input pages: the first of each PDF given, or else a page of Newton's Opticks."""
 
 from __future__ import annotations
 

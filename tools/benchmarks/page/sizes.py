@@ -1,4 +1,4 @@
-"""The bytes that the model holds, and that a token reads."""
+"""The model's size in bytes, and the bytes read from memory for each decoded token."""
 
 from __future__ import annotations
 

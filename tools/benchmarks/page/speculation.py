@@ -1,4 +1,4 @@
-"""One request's decoding, with and without guesses. The engines take turns, a few tokens at a time."""
+"""Times one request with and without speculative decoding, alternating engines every few tokens."""
 
 from __future__ import annotations
 
