@@ -25,7 +25,7 @@ class ModelParser(argparse.ArgumentParser):
             "--weights",
             type=str.lower,
             choices=_DTYPES,
-            help="int8 is lossy (default: as --compute, or bfloat16)",
+            help="int8 is lossy (default: as --compute, or the checkpoint's dtype)",
         )
         add(
             "--compute",
@@ -60,7 +60,7 @@ class ModelParser(argparse.ArgumentParser):
             if (value := getattr(options, name, None)) is not None and value < 1:
                 self.error(f"--{name.replace('_', '-')} is {value}; expected at least 1")
         rounded = None if options.compute == "float32" else options.compute
-        options.weights = options.weights or rounded or "bfloat16"
+        options.weights = options.weights or rounded
         if rounded not in (None, options.weights):
             self.error(
                 f"--compute is {rounded} and --weights is {options.weights}; expected the same for both"

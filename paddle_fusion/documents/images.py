@@ -35,7 +35,12 @@ class ImageFile:
         if orientation_of(image) > 4:  # a quarter turn
             across, down = down, across
         viewed = _with_square_pixels(as_viewed(_in_srgb(image)), float(across), float(down))
-        return Page(number, viewed.copy() if viewed is image else viewed)  # which needs the file no more
+        page = Page(number, viewed.copy() if viewed is image else viewed)  # which needs the file no more
+        # A TIFF's frames are pages, an MPO's are previews of one photograph, and a PSD's are its layers.
+        if image.format not in ("TIFF", "MPO", "PSD") and getattr(image, "is_animated", False):
+            page.flaw = "only its first frame is read"
+            page.warnings.append(page.flaw)
+        return page
 
 
 def _register_heif() -> None:

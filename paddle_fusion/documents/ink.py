@@ -12,14 +12,14 @@ _PIECE = 2048  # pixels: what a model shrinks a page to
 _CELL = 16  # pixels; the paper's colour is the median of 5 x 5 cells
 # Levels of contrast. Print that shows through a sheet stays under the first, and dust under the last.
 _SHOW_THROUGH, _FAINT, _DARK = 28, 40, 90
+_STROKES = 4  # that a row of pixels crosses in a short word
 _SPECK = 9  # pixels, in a square of 15 a side; the smallest letter has more
 
 
 def contrast(image: Image.Image) -> np.ndarray:
     """How far each pixel is from the paper round it, in the channel that differs most. [height, width]"""
-    paper = (
-        image.reduce(_CELL).filter(ImageFilter.MedianFilter(5)).resize(image.size, Image.Resampling.BILINEAR)
-    )
+    cells = image.resize((-(-image.width // _CELL), -(-image.height // _CELL)), Image.Resampling.BOX)
+    paper = cells.filter(ImageFilter.MedianFilter(5)).resize(image.size, Image.Resampling.BILINEAR)
     red, green, blue = ImageChops.difference(image, paper).split()
     return np.asarray(ImageChops.lighter(ImageChops.lighter(red, green), blue))
 
@@ -43,8 +43,20 @@ def is_blank(image: Image.Image) -> bool:
     if (paper := max(counts) / sum(counts)) > 0.9:  # it has no grain, so even a faint mark is meant
         return paper > 0.999 and _has_only_specks(image)
     top, left = image.height // 40, image.width // 40
-    levels = contrast(image.filter(ImageFilter.BoxBlur(1)))[top:-top, left:-left]
-    return (levels > _DARK).mean() < 1e-5 and (levels > _SHOW_THROUGH).mean() < 1e-4
+    levels = contrast(image.filter(ImageFilter.BoxBlur(1)))
+    margins = levels[:top], levels[-top:], levels[:, :left].T, levels[:, -left:].T
+    inner = levels[top:-top, left:-left]
+    is_empty = (inner > _DARK).mean() < 1e-5 and (inner > _SHOW_THROUGH).mean() < 1e-4
+    return is_empty and not any(map(_has_print, margins))
+
+
+def _has_print(margin: np.ndarray) -> bool:
+    """Along a row of a margin, print alternates with paper. The shadow of the sheet's edge does not."""
+    for row in margin:
+        is_dark = row[(row > 2 * _SHOW_THROUGH) | (row < _SHOW_THROUGH)] > _FAINT
+        if np.count_nonzero(is_dark[1:] > is_dark[:-1]) >= _STROKES:
+            return True
+    return False
 
 
 def _has_only_specks(image: Image.Image) -> bool:

@@ -47,6 +47,22 @@ def _missing_numbers(layer: str, doctags: str) -> list[str]:
     return list(dict.fromkeys(missing))
 
 
+def lacks_text(layer: str, doctags: str) -> bool:
+    return bool(missing_share(layer, doctags) or _missing_numbers(layer, doctags))
+
+
+def omission(layer: str, doctags: str) -> str | None:
+    """What the reading is known to have lost.
+
+    Missing words prove nothing if a picture may hold them, or if the layer does not match the page.
+    """
+    if _missing_numbers(layer, doctags):
+        return "a table has lost numbers"
+    text = plain_text(doctags)
+    may_be_whole = re.search("<picture>|<chart>", doctags) or (words(text) and overlap(layer, text)[0] <= 0.5)
+    return "much of its text is missing" if missing_share(layer, doctags) and not may_be_whole else None
+
+
 def differences(layer: str, doctags: str) -> list[str]:
     warnings = []
     if share := missing_share(layer, doctags):

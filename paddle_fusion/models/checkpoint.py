@@ -18,6 +18,7 @@ from paddle_fusion.nn.packed import dtypes_named
 
 # NumPy has no bfloat16, and Paddle reads uint16 as its bits.
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "uint16"}
+_LOSSLESS = {"F16": "float16", "BF16": "bfloat16"}  # the weight_dtype that rounds nothing, if not float32
 
 
 class _Entry(NamedTuple):
@@ -33,8 +34,7 @@ class Checkpoint:
     def __init__(
         self, folder: Path, weight_dtype: str | None = None, compute_dtype: str | None = None
     ) -> None:
-        weight_dtype, self.compute_dtype = dtypes_named(weight_dtype, compute_dtype)
-        self.weight_dtype = weight_dtype or "bfloat16"
+        self._weight_dtype, self.compute_dtype = dtypes_named(weight_dtype, compute_dtype)
         self._entries: dict[str, _Entry] = {}
         for path in weight_files(folder):
             self._entries |= _entries_of(path)
@@ -44,6 +44,16 @@ class Checkpoint:
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._entries[name].shape if name in self else ()
+
+    def weight_dtype(self, *layers: str) -> str:
+        """For these layers' weights: the dtype that was asked for, or else the one they are stored in."""
+        prefixes = tuple(f"{layer}." for layer in layers)
+        stored = {
+            _LOSSLESS.get(entry.dtype, "float32")
+            for name, entry in self._entries.items()
+            if name.startswith(prefixes) and len(entry.shape) > 1
+        }
+        return self._weight_dtype or (stored.pop() if len(stored) == 1 else "float32")
 
     def stored(self, name: str, *shape: int) -> Tensor:
         """A tensor in the checkpoint's own dtype. On the CPU it is read only where it is used."""
@@ -70,7 +80,7 @@ class Checkpoint:
         return FusedLinear(
             weights,
             [self.float32(f"{name}.bias", width) if bias else None for name, width in widths.items()],
-            weight_dtype=self.weight_dtype,
+            weight_dtype=self.weight_dtype(*widths),
             activation=activation,
             compute_dtype=self.compute_dtype,
         )

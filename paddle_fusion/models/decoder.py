@@ -29,7 +29,7 @@ def load_decoder(
 ) -> tuple[DecoderSpec, DecoderWeights]:
     """What `Engine` takes. Of a VLM it reads the language model, and the caller embeds the images.
 
-    The dtypes are `FusedLinear`'s, and with neither the weights are bfloat16.
+    The dtypes are `FusedLinear`'s, and with neither the weights keep the checkpoint's dtype.
     """
     folder = model_folder(name_or_folder)
     config = model_config(folder)
@@ -119,7 +119,7 @@ class _LayerReader:
             down,
             bias=bias,
             activation=self.family.activation,
-            weight_dtype=checkpoint.weight_dtype,
+            weight_dtype=checkpoint.weight_dtype(f"{name}.experts"),
             compute_dtype=checkpoint.compute_dtype,
             **experts.routing,
         )

@@ -67,7 +67,7 @@ def test_with_no_file_it_asks_about_the_cat_unsplit(generate, tiny_folder, refer
     status, out, err = generate("--max-new-tokens", len(tokens))
     assert (status, out) == (0, load(tiny_folder).decode(tokens) + "\n")
     assert "<global-img>" in out
-    assert re.search(r"is ready after [\d.]+ s, with bfloat16 weights", err)
+    assert re.search(r"is ready after [\d.]+ s, with unrounded weights", err)
     assert "1/1 pages, 1/1 tiles" in err and "\r" not in err
     assert "the answer was cut at 24 token(s), the limit of --max-new-tokens" in err
 
@@ -107,8 +107,8 @@ def test_an_answer_runs_to_its_stop_token_or_the_end_of_the_context(
     _, (record,), err = generate("--model", model_stopping_at(tiny_folder, tmp_path, tokens[7]), "--json")
     assert (record["tokens"], record["finish"], record["text"].rstrip("\ufffd")[-1]) == (8, "stop", "n")
     assert "warning" not in err
-    _, (record,), err = generate("--prompt", "a" * 480, "--json")
-    assert record["prompt_tokens"] + record["tokens"] == 512 and "the model's context" in err
+    status, (record,), err = generate("--prompt", "a" * 480, "--json")
+    assert status == 1 and record["prompt_tokens"] + record["tokens"] == 512 and "the model's context" in err
 
 
 @pytest.mark.parametrize("sampling", [(), ("--temperature", 1.5, "--top-p", 0.9, "--seed", 3)])
@@ -127,7 +127,7 @@ def test_answers_come_in_input_order_whatever_the_batch(generate, tiny_folder, t
 
 def test_a_loop_is_stopped(generate, tmp_path):
     status, (record,), err = generate("--model", reciting(tmp_path, list("abc"), then=0), "--json")
-    assert (status, record["finish"]) == (0, "loop") and 100 < record["tokens"] < 200
+    assert (status, record["finish"]) == (1, "loop") and 100 < record["tokens"] < 200
     assert record["text"] == ("abc" * 99)[: record["tokens"]] and "stopped in a loop" in err
 
 
@@ -236,7 +236,9 @@ def test_it_uses_the_threads_of_the_kernels(generate, set_threads):
 def streamed(tokenizer, tokens):
     """The pieces that are printed as the tokens come."""
     pieces = []
-    console = SimpleNamespace(write=pieces.append, pages_done=0, refresh=lambda: None, note=lambda text: None)
+    console = SimpleNamespace(
+        write=pieces.append, pages_done=0, refresh=lambda: None, error=lambda text: None
+    )
     model = SimpleNamespace(chat=SimpleNamespace(tokenizer=tokenizer), strips_answers=True)
     answers = Answers(model, "", console, as_json=False)
     answers.expect(Place("a", None), Request([1]), 1)

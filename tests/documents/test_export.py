@@ -16,7 +16,7 @@ from docling_core.types.doc import DoclingDocument
 from paddle_fusion.documents.doctags import mended
 from paddle_fusion.documents.export import Exporter
 from paddle_fusion.documents.page import Reading
-from paddle_fusion.documents.text_layer import differences
+from paddle_fusion.documents.text_layer import differences, omission
 
 BOX, OTHER = "<loc_10><loc_20><loc_30><loc_40>", "<loc_10><loc_50><loc_30><loc_60>"
 HOSTILE = [
@@ -259,6 +259,13 @@ def test_a_lost_column_is_named():
     layer = "Loss Time\nA 0.96 0.93 2.73\nB 0.97 0.92 5.39\nAn axis: 10 20 30"
     table = f"<otsl>{BOX}<fcel>A<fcel>0.96<fcel>0.93<nl><fcel>B<fcel>0.97<fcel>0.92<nl></otsl>"
     assert differences(layer, table)[-1] == "a table lacks numbers that its text layer has: 2.73, 5.39"
+    assert omission(layer, table) == "a table has lost numbers"
+
+
+def test_missing_words_are_an_omission_unless_a_picture_or_a_junk_layer_explains_them():
+    layer, answer = "we ran trials" + " more" * 19, f"<text>{BOX}We ran trials</text>"
+    assert omission(layer, answer) == omission(layer, "") == "much of its text is missing"
+    assert omission(layer, f"{answer}<picture>{BOX}</picture>") is omission("xq " * 30, answer) is None
 
 
 def test_a_page_may_spell_the_tags_of_cells_and_boxes():

@@ -284,3 +284,24 @@ def test_a_document_past_a_limit_is_refused(path, monkeypatch, limit, message):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text_pdf(path, "abc").read_bytes())))
     with pytest.raises(ValueError, match=message):
         read("-")
+
+
+@pytest.mark.parametrize("turn", [0, 90, 180, 270])
+@pytest.mark.parametrize("text", ["", "Page 12"])
+def test_a_scans_margin_may_hold_print_or_only_a_shadow(turn, text):
+    sheet = Image.new("L", (1000, 1400), 228)
+    ImageDraw.Draw(sheet).polygon([(0, 0), (12, 0), (4, 1400), (0, 1400)], 30)
+    ImageDraw.Draw(sheet).line([(0, 1385), (1000, 1392)], 120, 3)
+    ImageDraw.Draw(sheet).text((400, 4), text, 20, font_size=22)
+    scan = (np.asarray(sheet) + np.random.default_rng(0).normal(0, 7, (1400, 1000))).clip(0, 255)
+    assert is_blank(Image.fromarray(scan.astype("uint8")).convert("RGB").rotate(turn, expand=True)) == (
+        not text
+    )
+
+
+@pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP", "MPO"])
+def test_an_animations_unread_frames_make_it_incomplete(path, format):
+    first, *others = (Image.new("RGB", (8, 8), colour) for colour in ("red", "green", "blue"))
+    first.save(path, format, save_all=True, append_images=others)
+    (page,) = documents.read(path)
+    assert page.flaw == (None if format == "MPO" else "only its first frame is read")

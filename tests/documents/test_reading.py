@@ -72,7 +72,7 @@ def test_a_strip_of_one_pixel_is_not_turned(size):
 def test_much_missing_text_is_looked_for_in_halves(model, halves, kept):
     script = [("some", "stop"), (halves * 9, "stop"), (halves * 10, "stop")]
     reading, words, (first, *_) = read(model, script, "some" + " word" * 19)
-    assert words.split()[0] == kept and bool(reading.warnings) == (kept == "some") and not reading.error
+    assert words.split()[0] == kept and bool(reading.warnings) == bool(reading.error) == (kept == "some")
     assert model.decode(first.draft).startswith("some word")
 
 

@@ -142,3 +142,20 @@ def test_experts_stacked_as_transformers_4_has_them(tmp_path):
 def test_what_is_not_supported_is_named(tmp_path, change):
     with pytest.raises((TypeError, ValueError), match=next(iter(change))):
         load_decoder(edited("qwen3", tmp_path, lambda config: config | change))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_by_default_no_weight_is_rounded(tmp_path, name, dtype):
+    """Every other matrix is one that bfloat16 cannot hold."""
+    folder = edited(name, tmp_path, lambda config: config)
+    weights = safetensors.load_file(folder / "model.safetensors")
+    for key in sorted(weights)[::2]:
+        weights[key] = (weights[key].astype("float32") * 1.003).astype(dtype)
+    safetensors.save_file(weights, folder / "model.safetensors")
+    request, _ = request_and_logits(name)
+    found, exact, rounded = (
+        Engine(*load_decoder(folder, weight_dtype=x), cache_tokens=512).logits(request)
+        for x in (None, "float32", "bfloat16")
+    )
+    assert np.abs(found - exact).max() < 0.01 * np.abs(rounded - exact).max()

@@ -95,13 +95,13 @@ class Answers:
         if answer.finish == "error":
             self._console.error(f"{answer.page}: {answer.error}")
         elif answer.finish == "loop":
-            self._console.note(
-                f"warning: {answer.page}: the answer was stopped in a loop, at {answer.tokens} tokens"
-            )
+            self._console.error(f"{answer.page}: the answer was stopped in a loop, at {answer.tokens} tokens")
         elif answer.finish == "length":
-            limit = "--max-new-tokens" if answer.tokens == answer.limit else "the model's context"
-            cut = f"the answer was cut at {answer.tokens} token(s), the limit of {limit}"
-            self._console.note(f"warning: {answer.page}: {cut}")
+            cut = f"{answer.page}: the answer was cut at {answer.tokens} token(s), the limit of"
+            if answer.tokens == answer.limit:
+                self._console.note(f"warning: {cut} --max-new-tokens")
+            else:
+                self._console.error(f"{cut} the model's context")
 
 
 def _record(answer: _Answer) -> dict[str, object]:

@@ -21,7 +21,7 @@ _SHRUNK_TO, _TOO_LONG = 2048, 4  # pixels of the longer side, and its ratio to t
 
 
 def answer_all(options: argparse.Namespace) -> int:
-    """Returns 1 if some file or page got no answer."""
+    """Returns 1 if some file or page got no answer, or an incomplete one."""
     with closing(Console(len(options.files))) as console, closing(_readable(options.files, console)) as pages:
         if upcoming := next(pages, None):  # or else there is nothing to load the model for
             model, engine = _load(options, console)
@@ -61,7 +61,7 @@ def _load(options: argparse.Namespace, console: Console) -> tuple[VLM, Engine]:
     engine = Engine(model.spec, model.weights, batch_size=options.batch_size)
     console.note(
         f"{options.model} is ready after {time.perf_counter() - start:.2f} s, "
-        f"with {options.weights} weights, on {get_num_threads()} thread(s)"
+        f"with {options.weights or 'unrounded'} weights, on {get_num_threads()} thread(s)"
     )
     return model, engine
 
