@@ -19,6 +19,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +101,7 @@ def their_cos(rotary: Any, layer_type: str | None) -> np.ndarray:
 
 
 def our_cos(config: dict[str, Any], layer_type: str | None) -> np.ndarray:
-    rotary = RotaryEmbedding.from_config(config, layer_type=layer_type)
+    rotary = RotaryEmbedding.from_config(config, layer_type=layer_type, interleaved=False)
     ids = POSITIONS[:, None] if position_axes(rotary) == 3 else POSITIONS[:1]
     return rotary(paddle.zeros([1]), paddle.to_tensor(ids))[0].numpy()[0, :, : rotary.dim // 2]
 
@@ -130,6 +131,23 @@ def outcomes() -> Iterator[tuple[str, str, str]]:
 
 def is_used(config: Any, layer_type: str | None) -> bool:
     return layer_type is None or layer_type in getattr(config, "layer_types", [layer_type])
+
+
+def pairs_adjacent_channels(config: transformers.PreTrainedConfig, rotary_class: type) -> bool:
+    """Rotates a query that has only channel 0, and looks whether channel 1 gets a share."""
+    module = import_module(rotary_class.__module__)
+    if "torch.polar(" in inspect.getsource(rotary_class):  # complex numbers, each of two adjacent channels
+        return True
+    attention = [x for name, x in vars(module).items() if name.endswith(("Attention", "MLA"))]
+    if any("apply_rotary_pos_emb_interleave(" in inspect.getsource(x) for x in attention):
+        return getattr(config, "rope_interleave", True)
+    q = torch.eye(8)[:1].reshape(1, 1, 1, 8)
+    # Some tables have one entry for each pair, and some functions take the keys too.
+    for width, count in product((8, 4), (2, 1)):
+        cos, sin = torch.zeros(1, 1, width), torch.ones(1, 1, width)
+        with suppress(RuntimeError, TypeError, IndexError):
+            return bool(module.apply_rotary_pos_emb(*[q] * count, cos, sin)[0][..., 1].any())
+    raise ValueError(f"cannot tell the pairing of {config.model_type}")
 
 
 def defaults_of(name: str, config_class: Any, rotary_class: Any) -> dict[str, Any]:
@@ -174,6 +192,7 @@ def defaults_of(name: str, config_class: Any, rotary_class: Any) -> dict[str, An
     whole_heads = "partial_rotary_factor" not in inspect.getsource(rotary_class)
     layers = {kind or "": layer(kind) for kind in layer_types(config)}
     found = {"sizes": sizes, "layers": layers != {"": {}} and layers, "whole_heads": whole_heads}
+    found["interleaved"] = pairs_adjacent_channels(config, rotary_class)
     return {key: value for key, value in found.items() if value}
 
 

@@ -47,12 +47,27 @@ def field(config: Any, *names: str, default: Any = None) -> Any:
     return default
 
 
+def _language_model(config: object) -> tuple[object, object, str]:
+    """(the config that holds the language model's, the language model's own, its model_type)"""
+    config = field(config, "thinker_config", default=config)
+    text = field(config, "text_config", "llm_config", "language_config", default=config)
+    return config, text, str(checks.lowered(field(text, "model_type", default=field(config, "model_type"))))
+
+
+def refuse_adjacent_pairs(config: object) -> None:
+    """Such a model would get wrong angles from the default pairing, and no error."""
+    _, text, model_type = _language_model(config)
+    if field(text, "rope_interleave", default=_family(text, model_type).get("interleaved")):
+        raise ValueError(
+            f"{model_type} rotates pairs of adjacent channels: pass interleaved=True to from_config and to "
+            "rope, or interleaved=False if you reorder the channels yourself"
+        )
+
+
 def read_config(config: Any, layer_type: str | None) -> dict[str, Any]:
     if config is None or isinstance(config, str | bytes | os.PathLike):
         raise TypeError(f"config is {config!r}; expected a loaded config, as a dict or an object")
-    config = field(config, "thinker_config", default=config)
-    text = field(config, "text_config", "llm_config", "language_config", default=config)
-    model_type = str(checks.lowered(field(text, "model_type", default=field(config, "model_type"))))
+    config, text, model_type = _language_model(config)
     _refuse_unread(text, model_type)
     layers = _family(text, model_type).get("layers", {"": {}})
     if (

@@ -13,7 +13,7 @@ from paddle import Tensor
 from paddle_fusion.core import checks, portable
 from paddle_fusion.core.tensors import FLOAT_DTYPES, INDEX_DTYPES, TENSOR_TYPES, count_up, values_are_cheap
 from paddle_fusion.rotary.channels import axis_of_pair
-from paddle_fusion.rotary.config import read_config
+from paddle_fusion.rotary.config import read_config, refuse_adjacent_pairs
 from paddle_fusion.rotary.scaling import RULES, Spectrum
 from paddle_fusion.rotary.settings import Settings
 from paddle_fusion.rotary.tables import Pair, Tables
@@ -76,14 +76,19 @@ class RotaryEmbedding(paddle.nn.Layer):
         config: Any,
         *,
         layer_type: str | None = None,
-        interleaved: bool = False,
+        interleaved: bool | None = None,
         pinned_length: int | None = None,
     ) -> RotaryEmbedding:
         """Reads a Hugging Face or Paddle config, dict or object; of a VLM, its language model's part.
 
-        `layer_type` picks one set of parameters where the config has several.
+        `layer_type` picks one set of parameters where the config has several. `interleaved` must be given
+        for a family that pairs adjacent channels, since `rope` needs the same value.
         """
-        return cls(**read_config(config, layer_type), interleaved=interleaved, pinned_length=pinned_length)
+        arguments = read_config(config, layer_type)
+        if interleaved is None:
+            refuse_adjacent_pairs(config)
+            interleaved = False
+        return cls(**arguments, interleaved=interleaved, pinned_length=pinned_length)
 
     @classmethod
     def for_vision(cls, head_dim: int, base: float = 10000.0) -> RotaryEmbedding:

@@ -139,9 +139,9 @@ def test_a_family_implies_what_its_config_omits():
         assert cos.flatten()[0].item() == pytest.approx(first, rel=1e-4)
     with pytest.raises(ValueError, match="layer_type"):
         frequencies(olmo)
-    assert frequencies({"model_type": "GLM", "head_dim": 8}) == pytest.approx([1, 0.01])
+    assert frequencies({"model_type": "GLM", "head_dim": 8}, interleaved=True) == pytest.approx([1, 0.01])
     chatglm = {"model_type": "chatglm", "kv_channels": 8, "rope_ratio": 50}
-    assert frequencies(chatglm) == pytest.approx([1, 5e5**-0.5])
+    assert frequencies(chatglm, interleaved=True) == pytest.approx([1, 5e5**-0.5])
     omni = {"thinker_config": {"text_config": {"head_dim": 8, "rope_theta": 1e6}}}
     assert frequencies(omni) == pytest.approx(1e6 ** -(np.arange(4) / 4))
 
@@ -157,6 +157,22 @@ def test_a_family_implies_what_its_config_omits():
 def test_a_field_that_is_not_obeyed_is_refused_by_name(fields, name):
     with pytest.raises(ValueError, match=name):
         frequencies(SMALL | fields)
+
+
+@pytest.mark.parametrize(
+    "family", ["glm4", "glm4v", "chatglm", "cohere", "ernie4_5", "llama4", "deepseek_v3"]
+)
+def test_a_family_that_pairs_adjacent_channels_needs_interleaved(family):
+    config = SMALL | {"model_type": family}
+    with pytest.raises(ValueError, match=f"{family} rotates pairs of adjacent channels"):
+        frequencies(config)
+    for interleaved in (True, False):
+        assert RotaryEmbedding.from_config(config, interleaved=interleaved).interleaved is interleaved
+
+
+def test_a_config_may_turn_its_familys_adjacent_pairs_off():
+    config = SMALL | {"model_type": "deepseek_v3", "rope_interleave": False}
+    assert not RotaryEmbedding.from_config(config).interleaved
 
 
 @pytest.mark.slow
