@@ -20,6 +20,7 @@ from paddle_fusion.ops.weight import PackedWeight, as_panels, pack, row_major, u
 
 Parts = tuple[PackedWeight, ...]  # of one matrix: the whole, or gate and up
 
+_KEEP_VALUES = ("detach_", "requires_grad_")  # unlike the other methods that end in an underscore
 _ADVICE = "read a copy with unpack(), write with set_value(), or call paddle_fusion.unpatch(model) first"
 
 
@@ -202,6 +203,27 @@ class _StateEntry(EagerParamBase):
         def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[tuple[str, np.ndarray]]]:
             """Paddle 3.0's `save` writes a tensor so, but knows it only by its exact class."""
             return tuple, ((self.name, self.numpy()),)
+
+
+def _writing_through(name: str) -> Callable[..., object]:
+    """The in-place method of that name, which on an entry also changes the layer's weight."""
+
+    def method(entry: _StateEntry, *args: object, **kwargs: object) -> object:
+        if weight := "origin" in vars(entry) and entry.origin():
+            weight.unpack()._share_underline_tensor_to(entry)  # the weight may have changed since
+        result = getattr(EagerParamBase, name)(entry, *args, **kwargs)
+        if weight:
+            weight.set_value(entry)
+        return result
+
+    return method
+
+
+for _name in (
+    "__setitem__",
+    *(x for x in dir(Tensor) if x.endswith("_") and not x.startswith("_") and x not in _KEEP_VALUES),
+):
+    setattr(_StateEntry, _name, _writing_through(_name))
 
 
 def _checksum(weight: Tensor) -> bytes:

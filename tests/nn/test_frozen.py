@@ -26,6 +26,9 @@ SETTERS = {
     "its own values": lambda layer: layer.weight.set_value(layer.weight.unpack() * 2),
     "set_state_dict": lambda layer: paddle.nn.Sequential(layer).set_state_dict({"0.weight": twos()}),
     "a state_dict entry": lambda layer: layer.state_dict()["weight"].set_value(twos()),
+    "copy_ to an entry": lambda layer: layer.state_dict()["weight"].copy_(twos(), True),
+    "scale_ on an entry": lambda layer: paddle.no_grad()(layer.state_dict()["weight"].scale_)(2.0),
+    "items of an entry": lambda layer: paddle.no_grad()(layer.state_dict()["weight"].__setitem__)(..., 2.0),
     "a new parameter": lambda layer: setattr(layer, "weight", linear_of(2.0).weight),
 }
 OTHER_USES = {
