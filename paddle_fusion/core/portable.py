@@ -6,6 +6,7 @@ import math
 
 import paddle
 from paddle import Tensor
+from paddle.nn.functional import embedding  # bound now: noisy-embedding recipes replace it
 
 from paddle_fusion.core.registry import lacks_kernel
 from paddle_fusion.core.tensors import dtype_name, needs_gradient
@@ -52,7 +53,7 @@ def take(x: Tensor, indices: Tensor) -> Tensor:
     """x[indices], checked. Of Paddle's gathers, only `embedding` takes every dtype on a CPU."""
     if _needs_another_way("embedding", x) and not (lacks_kernel("gather_nd", x) or needs_gradient(x)):
         return paddle.gather_nd(x, indices.unsqueeze(-1))
-    rows = paddle.nn.functional.embedding(indices, flatten(x, 1))
+    rows = embedding(indices, flatten(x, 1))
     return rows.reshape([*[0] * len(indices.shape), *x.shape[1:]])
 
 

@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import paddle
 from paddle import Tensor, nn
+from paddle.nn.functional import embedding
 
 from paddle_fusion.integrations.forms import tables
 from paddle_fusion.integrations.forms.attention import PROJECTIONS, DecoderAttention, fuse_attention
@@ -65,7 +65,7 @@ class _OwnRows(DecoderAttention):
     def at_positions(self, tables: tables.Tables, call: Call) -> list[Tensor]:
         rows = [x.flatten(0, -2) for x in tables]
         ids = call["position_ids"] % len(rows[0])  # -1, for padding, is the last row
-        return [paddle.nn.functional.embedding(ids, x) for x in rows]
+        return [embedding(ids, x) for x in rows]
 
 
 @dataclass(frozen=True)

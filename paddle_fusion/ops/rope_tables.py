@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import paddle
 from paddle import Tensor
+from paddle.nn.functional import embedding  # bound now: noisy-embedding recipes replace it
 
 from paddle_fusion.core import checks
 from paddle_fusion.core.indices import check_ids
@@ -71,5 +72,5 @@ def token_rows(table: Tensor, position_ids: Tensor | None, length: int | Tensor,
         found = paddle.gather(widen(table).reshape([-1, table.shape[2]]), flat.flatten())
         found = found.reshape([size_of(flat, 0), length, table.shape[2]])
     else:  # the one lookup that takes 16-bit tables on a CPU
-        found = widen(paddle.nn.functional.embedding(flat, table.flatten(0, 1)))
+        found = widen(embedding(flat, table.flatten(0, 1)))
     return found if safe is ids else nan_where((safe != ids).unsqueeze(-1), found)

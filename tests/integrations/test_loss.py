@@ -4,11 +4,13 @@ import copy
 import inspect
 import pickle
 import sys
+from functools import partial, wraps
 from importlib import import_module
 
 import numpy as np
 import paddle
 import pytest
+from paddle.distributed.fleet.utils import recompute
 
 import paddle_fusion as pf
 from tests.distributed.test_ranks import launch
@@ -50,10 +52,11 @@ def assert_trains_alike(models, loss_of, is_fused=True):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family(family):
+@pytest.mark.parametrize("options", [{"return_dict": True}, {}], ids=str)
+def test_every_family(family, options):
     def loss_of(model):
-        result = model(**batch(family), return_dict=True)
-        return result.loss + result.logits.square().mean()
+        result = model(**batch(family), **options)
+        return result[0] + result[1].square().mean()
 
     assert_trains_alike(pair(family), loss_of, is_fused=family is not tiny.formers_gemma3)
 
@@ -93,6 +96,74 @@ def test_a_change_after_patching_counts(change):
     for model in models:
         change(model)
     assert_trains_alike(models, lambda model: model(**batch())[0], is_fused=False)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: x[:2],
+        list,
+        lambda x: x.copy(),
+        lambda x: [0, x.pop(1)],
+        lambda x: [*reversed(x)][::-1],
+        copy.copy,
+    ],
+)
+def test_logits_in_a_list(read):
+    stock, ours = (model(**batch(tiny.formers_ocr_vl)) for model in pair(tiny.formers_ocr_vl))
+    assert isinstance(ours, list)
+    assert_close(read(ours)[1].numpy(), stock[1].numpy())
+
+
+@pytest.mark.parametrize("before", [False, True])
+@pytest.mark.parametrize("name", ["forward", "__call__"])
+def test_a_replaced_cross_entropy_layer_counts(monkeypatch, before, name):
+    models, own = not before and pair(), getattr(paddle.nn.CrossEntropyLoss, name)
+    monkeypatch.setattr(paddle.nn.CrossEntropyLoss, name, wraps(own)(lambda *args: 2 * own(*args)))
+    assert_trains_alike(models or pair(), lambda model: model(**batch())[0], is_fused=False)
+
+
+def test_a_replaced_embedding_function_does_not_reach_the_loss(monkeypatch):
+    models, own = pair(), paddle.nn.functional.embedding
+    monkeypatch.setattr(paddle.nn.functional, "embedding", lambda *args, **kwargs: 2 * own(*args, **kwargs))
+    assert_trains_alike(models, lambda model: model(**batch())[0])
+
+
+def test_a_hook_that_is_added_during_the_call_counts():
+    models = pair()
+    for model in models:
+        add = partial(model.lm_head.register_forward_post_hook, lambda _, inputs, logits: logits * 2)
+        model.model.register_forward_pre_hook(lambda *_, add=add: add() and None)
+    assert_trains_alike(models, lambda model: model(**batch())[0], is_fused=False)
+
+
+def test_recompute_around_the_whole_model():
+    def loss_of(model):
+        inputs = batch()
+        embedded = model.model.embed_tokens(inputs["input_ids"])
+        return recompute(lambda x: model(None, inputs_embeds=x, labels=inputs["labels"]), embedded)[0]
+
+    assert_trains_alike(pair(), loss_of, is_fused=False)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_label_far_below_the_best_logit_has_paddles_clipped_loss(tied):
+    models = pair(tie_word_embeddings=tied)
+    for model in models:
+        model.model.norm.weight.set_value(model.model.norm.weight * 20)
+    assert_trains_alike(models, lambda model: model(**batch())[0])
+
+
+@pytest.mark.parametrize("depth", [1, 6, 12, 24])
+def test_logits_that_are_first_read_during_backward(depth):
+    def loss_of(model):
+        result, other = model(**batch()), model.model.norm.weight * 1
+        other.register_hook(lambda _: result[1].shape and None)
+        for _ in range(depth):
+            other = other * 1
+        return result[0] + other.mean()
+
+    assert_trains_alike(pair(), loss_of)
 
 
 OF_BOTH = [

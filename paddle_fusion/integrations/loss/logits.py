@@ -23,8 +23,10 @@ from paddle_fusion.core.autograd import Function, Gradients, record
 from paddle_fusion.core.precision import narrow, widen
 from paddle_fusion.ops.cross_entropy import linear_cross_entropy
 from paddle_fusion.ops.native import NO_SECOND_ORDER
+from paddle_fusion.ops.softmax import masked_softmax
 
 MAX_ROWS = 2**24  # float32 holds their numbers
+_CLIP = 64  # Paddle's cross entropy on a CPU counts no logit as further than this below the largest
 
 
 @dataclass
@@ -66,7 +68,7 @@ class LazyLogits:
     def losses(self, row_numbers: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
         """The cross entropy of each of these rows. Both tensors, and the result, end in an axis of 1."""
         rows, ids = row_numbers.astype("int64").squeeze(-1), labels.squeeze(-1)
-        hidden = F.embedding(rows, widen(self._hidden).flatten(0, -2))
+        hidden = widen(self._hidden).flatten(0, -2).index_select(rows.flatten()).reshape([*rows.shape, -1])
         weight = self._weight.T if self._operands.transposed else self._weight
         losses = linear_cross_entropy(hidden, weight, ids, ignore_index=ignore_index, reduction="none")
         function = _Losses(self._operands, rows.flatten(), ids.flatten().clone(), ignore_index)
@@ -84,14 +86,19 @@ class _Head(Function):
 
     def backward(self, hidden_grad: Tensor | None, weight_grad: Tensor | None, incoming: Tensor) -> Gradients:
         hidden, weight, transposed = self.operands.hidden, self.operands.weight, self.operands.transposed
-        if self.operands.logits is None:
+        if self.operands.logits is None or incoming.shape != self.operands.logits.shape:  # the stand-in's
             return hidden_grad, weight_grad
         rows, logits_grad = widen(hidden).flatten(0, -2), widen(incoming).flatten(0, -2)
-        hidden_grad = paddle.matmul(logits_grad, widen(weight), transpose_y=not transposed)
+        rows_grad = paddle.matmul(logits_grad, widen(weight), transpose_y=not transposed)
+        hidden_grad = _added(hidden_grad, narrow(rows_grad.reshape(hidden.shape), hidden))
         if self.trains_weight:
             pair = (logits_grad, rows) if transposed else (rows, logits_grad)
-            weight_grad = narrow(paddle.matmul(*pair, transpose_x=True), weight)
-        return narrow(hidden_grad.reshape(hidden.shape), hidden), weight_grad
+            weight_grad = _added(weight_grad, narrow(paddle.matmul(*pair, transpose_x=True), weight))
+        return hidden_grad, weight_grad
+
+
+def _added(earlier: Tensor | None, gradient: Tensor) -> Tensor:
+    return gradient if earlier is None else gradient.add_(earlier)
 
 
 @dataclass
@@ -103,13 +110,20 @@ class _Losses(Function):
     no_second_order = NO_SECOND_ORDER
 
     def forward(self, losses: Tensor, logits: Tensor) -> Sequence[Tensor]:
-        return [losses.detach()]
+        values, operands = losses.flatten().clone(), self.operands
+        clipped = (values > _CLIP).nonzero().flatten()
+        for start in range(0, len(clipped), 256):  # rare, so these get their logits and Paddle's own value
+            some = clipped[start : start + 256]
+            hidden = widen(operands.hidden).flatten(0, -2)[self.rows[some]]
+            logits = paddle.matmul(hidden, widen(operands.weight), transpose_y=operands.transposed)
+            values[some] = F.cross_entropy(logits, self.labels[some], reduction="none").flatten()
+        return [values.reshape(losses.shape)]
 
     def backward(self, incoming: Tensor) -> Gradients:
         if (logits := self.operands.logits) is None:
             return incoming, self.operands.stand_in()
         flat, counts = widen(logits).flatten(0, -2), self.labels != self.ignore_index
-        slopes = F.softmax(F.embedding(self.rows, flat))  # and then minus one at each label
+        slopes = masked_softmax(flat.index_select(self.rows))  # and then minus one at each label
         ids = (self.labels.astype("int64") * counts.astype("int64")).unsqueeze(1)
         slopes.put_along_axis_(ids, -1.0, 1, "add")
         slopes.multiply_((incoming.flatten() * counts.astype("float32")).unsqueeze(1))

@@ -1,10 +1,10 @@
-"""A model's result, as a tuple or a `ModelOutput`, whose logits turn into a tensor when they are read."""
+"""A model's result (a tuple, list or `ModelOutput`) whose logits are computed when they are read."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache
-from typing import SupportsIndex
+from typing import ClassVar, SupportsIndex
 
 from paddle_fusion.integrations.loss.logits import LazyLogits
 
@@ -14,8 +14,8 @@ _HELD = "_lazy_logits"
 def handed_out(result: object) -> object:
     if isinstance(result, LazyLogits):
         return result.read()
-    if type(result) is tuple and any(isinstance(x, LazyLogits) for x in result):
-        return _LazyTuple(result)
+    if isinstance(result, tuple | list) and any(isinstance(x, LazyLogits) for x in result):
+        return _LazyTuple(result) if isinstance(result, tuple) else _LazyList(result)
     if isinstance(result, dict) and isinstance(logits := result.get("logits"), LazyLogits):
         vars(result)[_HELD] = logits
         object.__setattr__(result, "__class__", _lazy_output_class(type(result)))
@@ -33,30 +33,51 @@ def _read(x: object) -> object:
     return x.read() if isinstance(x, LazyLogits) else x
 
 
-class _LazyTuple(tuple[object, ...]):
-    def __getitem__(self, index: SupportsIndex | slice) -> object:  # type: ignore[override]
-        found = super().__getitem__(index)
-        return tuple(map(_read, found)) if isinstance(index, slice) else _read(found)  # type: ignore[call-overload]
+class _LazySequence:
+    """Mixed into `tuple` or `list`, which is its `plain`."""
+
+    plain: ClassVar[type]
+
+    def __getitem__(self, index: SupportsIndex | slice) -> object:
+        found = self.plain.__getitem__(self, index)  # type: ignore[index]
+        return self.plain(map(_read, found)) if isinstance(index, slice) else _read(found)
 
     def __iter__(self) -> Iterator[object]:
-        return map(_read, super().__iter__())
+        return map(_read, self.plain.__iter__(self))  # type: ignore[attr-defined]
 
-    def __add__(self, other: tuple[object, ...]) -> tuple[object, ...]:  # type: ignore[override]
-        return (*self, *other)
+    def __reversed__(self) -> Iterator[object]:
+        return reversed([*self])
 
-    def __radd__(self, other: tuple[object, ...]) -> tuple[object, ...]:
-        return (*other, *self)
+    def __add__(self, other: object) -> object:
+        return self.plain(self) + other
 
-    def __mul__(self, count: SupportsIndex) -> tuple[object, ...]:
-        return (*self,) * count
+    def __radd__(self, other: object) -> object:
+        return other + self.plain(self)
+
+    def __mul__(self, count: SupportsIndex) -> object:
+        return self.plain(self) * count
 
     __rmul__ = __mul__
 
     def __repr__(self) -> str:
-        return repr((*self,))
+        return repr(self.plain(self))
 
     def __reduce__(self) -> tuple[type, tuple[list[object]]]:
-        return tuple, ([*self],)
+        return self.plain, ([*self],)
+
+
+class _LazyTuple(_LazySequence, tuple[object, ...]):  # type: ignore[misc]
+    plain = tuple
+
+
+class _LazyList(_LazySequence, list[object]):  # type: ignore[misc]
+    plain = list
+
+    def copy(self) -> list[object]:
+        return [*self]
+
+    def pop(self, index: SupportsIndex = -1) -> object:
+        return _read(super().pop(index))
 
 
 class _LazyOutput:

@@ -127,7 +127,7 @@ def plan_loss(model: nn.Layer, plan: Plan) -> None:
             forward.require(model)
             plan.replace(model, forward=forward)
         except Declined as reason:
-            plan.notes.append(f"Training holds all the logits: {reason}.")
+            plan.notes.append(f"Training stores the full logits: {reason}.")
 
 
 class LossForward:
@@ -146,7 +146,7 @@ class LossForward:
         if setting(setting(head, "config"), "use_fused_head_and_loss_fn"):
             raise Declined("use_fused_head_and_loss_fn leaves them to the library")
         if setting(model.config, "final_logit_softcapping") is not None:
-            raise Declined("they are capped")
+            raise Declined("they are soft-capped")
 
     def __call__(
         self, model: nn.Layer, original: Callable[..., object], /, *args: object, **kwargs: object
@@ -154,7 +154,13 @@ class LossForward:
         # The `paddle` backend is forced for second-order gradients, which lazy logits lack.
         if not paddle.in_dynamic_mode() or current_scope()[0] == "paddle" or not self._serves(model, kwargs):
             return original(*args, **kwargs)
-        other = with_replaced(model, {"lm_head": with_forward(model.lm_head, partial(_head, model.lm_head))})
+
+        def head(*inputs: Tensor, **options: object) -> LazyLogits | Tensor:
+            # A hook on the decoder may have changed the head or the criterion since the call began.
+            run = partial(_head, model.lm_head) if self._serves(model, kwargs) else model.lm_head
+            return run(*inputs, **options)
+
+        other = with_replaced(model, {"lm_head": with_forward(model.lm_head, head)})
         result = type(model).forward(other, *args, **kwargs)
         if (deltas := getattr(other, "rope_deltas", None)) is not getattr(model, "rope_deltas", None):
             model.rope_deltas = deltas  # all that known code stores
@@ -163,6 +169,8 @@ class LossForward:
     def _serves(self, model: nn.Layer, kwargs: dict[str, object]) -> bool:
         criterion = model._sub_layers.get("criterion")
         if criterion is None or not installed(criterion, "forward", FusedCriterion) or is_hooked(criterion):
+            return False
+        if model.training and not paddle.is_grad_enabled():  # as in a PyLayer, which must see real tensors
             return False
         # DPO's trainer calls a criterion later, on the reference's result too.
         if setting(model.config, "dpo_config") is not None:

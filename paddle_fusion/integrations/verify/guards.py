@@ -251,7 +251,9 @@ def _likeness(value: object) -> object:
 
 
 def guard_paddle_forward(guards: Guards, cls: type) -> bool:
-    """Guards the functions that one of Paddle's own layers calls. False if one is not Paddle's."""
+    """Guards one of Paddle's own layers, and the functions that it calls. False if one is not Paddle's."""
+    if not all(is_frameworks(guards.in_class(cls, name)) for name in ("forward", "__call__")):
+        return False
     forward = inspect.unwrap(cls.forward)  # type: ignore[attr-defined]
     scopes = forward.__globals__, vars(paddle.nn.functional)
     called = [guards.item(x, name) for x in scopes for name in forward.__code__.co_names if name in x]
