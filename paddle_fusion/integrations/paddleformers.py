@@ -143,7 +143,7 @@ _DROP_THE_CACHE = ("Ernie4_5ForCausalLM", "Qwen2_5_VL", "Qwen3VL", "PaddleOCRVL"
 
 def _traps(model: Layer) -> list[str]:
     name = type(model).__name__
-    note = f"{name}.generate drops its KV cache, so every new token reads the whole prompt again."
+    note = f"{name}.generate drops its KV cache, so every new token repeats the whole prefill."
     if name == "Ernie4_5ForCausalLM":
         return [f"{note} Pass it past_key_values=DynamicCache()."]
     return [note] * name.startswith(_DROP_THE_CACHE)

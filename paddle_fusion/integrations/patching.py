@@ -66,7 +66,7 @@ def patch(
         )
     for error in dict.fromkeys(plan.verifier.errors):
         warnings.warn(
-            f"{error}. Please report this; the layer runs its own forward.", RuntimeWarning, stacklevel=2
+            f"{error}. Please report this; the layer runs its original forward.", RuntimeWarning, stacklevel=2
         )
     plan.carry_out()
     report.notes = list(dict.fromkeys(plan.notes))
@@ -161,7 +161,11 @@ def _plan_model(
             if layer not in understood and not type(layer).__module__.startswith("paddle.nn."):
                 report.left[path] = f"{kind} is not recognised"
             elif not layer._sub_layers or layer not in understood:
-                why = "has no fused form" if parent in understood else "is in a layer that is not recognised"
+                why = (
+                    "has no fused implementation"
+                    if parent in understood
+                    else "is in a layer that is not recognised"
+                )
                 report.left[path] = f"{kind} {why}"
     for entries in (report.replaced, report.left):
         entries.update({path: entries.pop(path) for path, _, _ in layers if path in entries})

@@ -45,7 +45,7 @@ class Plan:
     def fuse(self, layer: Layer, forms: Sequence[Form]) -> str:
         """The layer's forward will run those of `forms` that are verified for it."""
         if not forms:
-            raise Declined("its sublayers do not fit any fused form")
+            raise Declined("its sublayers do not fit any fused implementation")
         if len(forms[0].members) > 2 or layer._sub_layers:
             decline_if_parallel(layer)
         if not all(x._is_initialized() for x in layer.parameters()):

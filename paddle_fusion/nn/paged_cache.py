@@ -89,7 +89,7 @@ class PagedKVCache:
         missing = {row: self.pages_for(length) - self.pages_held(row) for row, length in lengths.items()}
         if (needed := sum(count for count in missing.values() if count > 0)) > len(self._free):
             raise ValueError(
-                f"the rows need {needed} more page(s); expected at most the {len(self._free)} free"
+                f"the sequences need {needed} more page(s); expected at most the {len(self._free)} free"
             )
         for row, count in missing.items():
             for _ in range(count):

@@ -34,7 +34,9 @@ def arithmetic_for(compute_dtype: str, device: str) -> tuple[str, str]:
         return ("the device's usual arithmetic",) * 2
     units = loader.matrix_units()
     own, bfloat16 = units[compute_dtype], units["bfloat16"]
-    linears = f"{compute_dtype} on {own}" if own else "float32, since no unit here is quicker"
+    linears = (
+        f"{compute_dtype} on {own}" if own else "float32, since this CPU has no faster instructions for it"
+    )
     if bfloat16:
         return linears, f"bfloat16 on {bfloat16}"
     scores = "int16" if own == "avx2" else "int8"

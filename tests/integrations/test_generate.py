@@ -199,7 +199,7 @@ def test_a_hook_fires_for_every_token_and_the_report_says_so(path):
         lambda *_: calls.append(1)
     )
     assert run(model, inputs)[2] == 0 and len(calls) == 6
-    assert f"layer path: {path or 'the model'} has a hook" in str(pf.patch(model))
+    assert f"decoding loop: {path or 'the model'} has a hook" in str(pf.patch(model))
     hook.remove()
 
 
@@ -232,7 +232,7 @@ def test_lora_takes_the_librarys_loop():
     peft = import_module("paddleformers.peft")
     wrapped = peft.LoRAModel(build(tiny.formers_llama), peft.LoRAConfig(target_modules=[".*o_proj"], r=2))
     wrapped.eval()
-    assert "generate takes the layer path: model.layers.0.self_attn.o_proj has a LoRA" in str(
+    assert "generate uses the library's decoding loop: model.layers.0.self_attn.o_proj has a LoRA" in str(
         pf.patch(wrapped)
     )
     assert run(wrapped, prompts(tiny.formers_llama))[2] == 0

@@ -134,7 +134,7 @@ def test_a_model_that_deviates_keeps_its_answer(deviate, after_patching, monkeyp
     assert expected[1].item() != plain[1].item()
     assert not after_patching or run(patched(model), inputs, **OPTIONS)[2]
     deviate(model, monkeypatch)
-    assert after_patching or "generate takes the layer path: " in str(pf.patch(model))
+    assert after_patching or "generate uses the library's decoding loop: " in str(pf.patch(model))
     found = run(model, inputs, **OPTIONS)
     assert_same(found, expected)
     assert found[2] == 0
@@ -199,7 +199,7 @@ def test_windows(family):
 def test_blocks_that_share_an_entry_of_the_cache():
     model = build(tiny.formers_llama)
     model.model.layers[1].self_attn.layer_idx = 0
-    assert "layer path: its blocks do not each have their own entry" in str(pf.patch(model))
+    assert "decoding loop: its blocks do not each have their own entry" in str(pf.patch(model))
 
 
 def test_our_penalty_keeps_the_engine():

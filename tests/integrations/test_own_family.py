@@ -157,7 +157,7 @@ def test_the_report_is_printed_unless_asked_not_to(block, capsys):
 def test_a_layer_that_a_rule_declines_is_listed_and_still_right(block):
     block.mlp.act_fn = nn.Tanh()
     expected = outputs(block)
-    assert "differs from the fused form" in pf.patch(block, rules=RULES).left["mlp"]
+    assert "differs from the fused implementation" in pf.patch(block, rules=RULES).left["mlp"]
     assert_close(outputs(block), expected, 1e-5)
 
 

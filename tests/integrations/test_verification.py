@@ -62,7 +62,7 @@ def test_a_deviation_changes_no_answer(seed, deviation, shift):
 @pytest.mark.parametrize(
     ("deviation", "path", "reason"),
     [
-        ("tiny eps", "input_layernorm", "differs from the fused form"),
+        ("tiny eps", "input_layernorm", "differs from the fused implementation"),
         ("norm detach", "input_layernorm", "variance.detach()"),
         ("mlp far clamp", "mlp", "Tensor.clip (blocks.py:"),
         ("tiny term", "mlp", "up_proj(x)·up_proj(x)·up_proj(x)"),
@@ -86,7 +86,7 @@ def test_a_deviation_changes_no_answer(seed, deviation, shift):
         ("layer scale", "", "its gamma is not part"),
         ("far skip", "", "x.shape[1] > FAR"),
         ("block logs", "", "LOG.append(y)"),
-        ("tiny residual", "", "differs from the fused form"),
+        ("tiny residual", "", "differs from the fused implementation"),
     ],
 )
 def test_what_no_probe_could_show_is_left_and_the_report_says_where(deviation, path, reason):

@@ -39,7 +39,7 @@ def test_an_append_that_fails_leaves_the_cache_as_it_was(backend):
     with cache.append({0: 3}):
         pass
     for counts, k, layer, message in (
-        ({0: 2, 1: 5}, x, 0, "the rows need 3 more page.*the 2 free"),
+        ({0: 2, 1: 5}, x, 0, "the sequences need 3 more page.*the 2 free"),
         ({0: 2, 1: 3}, x, 0, r"k has shape \[6, 1, 8\]; expected \[5, 1, 8\], one row for each new token"),
         ({0: 2, 1: 4}, x, 1, "layer is 1; expected one below 1"),
         ({0: 2, 1: 4}, randn(6, 1, 8, trainable=True), 0, "needs a gradient"),

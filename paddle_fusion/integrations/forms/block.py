@@ -127,8 +127,8 @@ class DecoderBlock:
         mlps = [(name, x) for name, x in parts.items() if isinstance(x, FusedMLP | FusedExperts)]
         if len(norms) not in (2, 4) or (len(attentions), len(mlps), len(parts)) != (1, 1, len(norms) + 2):
             raise Declined(
-                f"its parts are {', '.join(parts)}; the fused form has two or four norms, attention "
-                "and an MLP"
+                f"its parts are {', '.join(parts)}; the fused implementation has two or four norms, "
+                "attention and an MLP"
             )
         probes, ways = zip(*plan.proofs[layer._sub_layers[attentions[0]]].probes, strict=True)
         forms = [

@@ -167,5 +167,5 @@ def _common_form(mlps: list[nn.Layer], plan: Plan) -> FusedMLP:
     forms = set(map(plan.form_of, mlps))
     form = forms.pop() if len(forms) == 1 else None
     if not isinstance(form, FusedMLP) or form.activation not in GATED:
-        raise Declined("its experts are not gated MLPs of one fused form")
+        raise Declined("its experts are not gated MLPs of one fused implementation")
     return form

@@ -31,7 +31,7 @@ def declining_misfits(is_probe: bool) -> Iterator[None]:
     except Exception as error:
         if not is_probe:
             raise
-        raise Declined("its tables are of another kind") from error
+        raise Declined("its rotary tables have a layout that is not supported") from error
 
 
 def head_dim_of(layer: Layer) -> int:

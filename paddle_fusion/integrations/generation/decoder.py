@@ -174,7 +174,7 @@ def _require_plain_settings(path: Path) -> None:
         and config.use_flash_attention,
     }
     for name in filter(lacking.get, lacking):
-        raise Declined(f"the engine lacks {name}")
+        raise Declined(f"the engine does not support {name}")
 
 
 def _shapes(stack: nn.Layer, proof: Proof, last_norm: FusedNorm) -> set[_Shape]:
@@ -198,7 +198,7 @@ def _shape(block: FusedBlock, last_norm: FusedNorm) -> _Shape:
         raise Declined("its norms are not RMSNorms of one kind")
     gates_shared = isinstance(block.mlp, FusedExperts) and block.mlp.gates_shared
     if gates_shared or block.mlp.activation not in GATED or attention.groups not in (1, attention.kv_heads):
-        raise Declined("its blocks are of a kind that the engine lacks")
+        raise Declined("its blocks are of a kind that the engine does not support")
     sizes = attention.heads, attention.kv_heads, attention.head_dim
     scale = attention.head_dim**-0.5 if attention.scale is None else attention.scale
     return _Shape(
@@ -246,7 +246,7 @@ def _require_tables(rotaries: list[Any], ours: RotaryEmbedding, length: int) -> 
     """Each gives cos and sin of position * inv_freq, times attention_scaling. PaddleX's Qwen2 keeps them."""
     kinds = {getattr(x, "rope_type", "") for x in rotaries}
     if ours.depends_on_length or any("dynamic" in kind or kind == "longrope" for kind in kinds):
-        raise Declined("its rotary frequencies depend on the longest row of a batch")
+        raise Declined("its rotary frequencies depend on the longest sequence of a batch")
     frequencies, magnitude = ours._spectrum.frequencies, ours._spectrum.magnitude
     kept = [x for x in rotaries if type(x).__name__ == "Qwen2RotaryEmbedding" and hasattr(x, "cos_cached")]
     computing = [x for x in rotaries if x not in kept or length > x.max_seq_len_cached]

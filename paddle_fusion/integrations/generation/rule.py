@@ -32,8 +32,8 @@ from paddle_fusion.integrations.verify.source import package_of
 
 _MAX_ROWS, _PAGE = 64, 64
 _LIBRARYS_LOOP = (
-    "generate leaves the engine for the library's loop with beams, logits processors or stopping criteria of "
-    "your own, a past, padding that is not on the left, hooks on the decoder, or LoRA."
+    "generate uses our engine, except for calls with beam search, your own logits processors or stopping "
+    "criteria, past_key_values, padding that is not on the left, hooks on the decoder, or LoRA."
 )
 
 # A predictor's `process` passes no sampling option on to `generate`, so they go round it.
@@ -70,7 +70,7 @@ class Generate:
             path = runner.path.of(model)
             ModelDecoder.read(path, 1, plan.fused().get)
         except Declined as reason:
-            plan.notes += [f"generate takes the layer path: {reason}.", *self.traps(model)]
+            plan.notes += [f"generate uses the library's decoding loop: {reason}.", *self.traps(model)]
             return "generate runs the library's loop"
         plan.notes.append(_LIBRARYS_LOOP)
         if (limit := self.cache_limit(path)) < MAX_TOKENS:

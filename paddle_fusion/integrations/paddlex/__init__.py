@@ -22,7 +22,7 @@ def _traps(model: Layer) -> list[str]:
     if "PaddleOCRVL" in type(model).__name__ or getattr(model.generation_config, "use_cache", False):
         return []
     return [
-        f"{type(model).__name__}'s KV cache is off, so every new token reads the whole prompt again; "
+        f"{type(model).__name__}'s KV cache is off, so every new token repeats the whole prefill; "
         "set generation_config.use_cache = True on that model."
     ]
 

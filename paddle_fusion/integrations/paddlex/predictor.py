@@ -54,12 +54,12 @@ class Predictor:
     def plan(self, predictor: Any, plan: Plan) -> str:
         plan.replace(predictor, process=self.process, apply=self.apply)
         if reason := _why_not_known(predictor):
-            return f"the backend and thread count reach the model; crops are not read together, as {reason}"
+            return f"the backend and thread count reach the model; crops are not batched, as {reason}"
         sampler = predictor.batch_sampler
         if _is_ocr(predictor):  # whose constructor allows no other size than 1
             size = sampler.batch_size if sampler.batch_size > 1 else _CROPS
             plan.attributes.append((sampler, "_batch_size", size))
-        return "crops are read together; temperature, top_p and repetition_penalty reach the model"
+        return "crops are batched; temperature, top_p and repetition_penalty reach the model"
 
     @staticmethod
     def process(predictor: Any, original: Any, /, data: list[Item], *args: Any, **kwargs: Any) -> Any:

@@ -31,7 +31,7 @@ class PositionTable:
         _replace(
             layer, plan, "interpolate_pos_encoding", _interpolate, layer.position_embedding.weight, arguments
         )
-        return "position table resized by two products"
+        return "position embedding resized by two matmuls"
 
 
 class Projector:
@@ -41,7 +41,7 @@ class Projector:
             return [(features, to_device_of(like, np.array([[1, 4, 6], [2, 2, 2]])))]
 
         _replace(layer, plan, "forward", _project, layer.pre_norm.weight, arguments)
-        return "squares of patches gathered in one pass"
+        return "patches merged in one gather"
 
 
 class _Guarded:
@@ -86,7 +86,7 @@ def _replace(
                 found.shape != expected.shape
                 or np.abs(found - expected).max() > 3e-5 * np.abs(expected).max()
             ):
-                raise Declined(f"its {name} differs from the fused form")
+                raise Declined(f"its {name} differs from the fused implementation")
     plan.replace(layer, **{name: _Guarded(name, function, guards)})
 
 

@@ -187,7 +187,7 @@ class Interpreter:
             case ast.Pass():
                 pass
             case _:
-                raise NotPlain(f"it has a statement that is not followed, {type(node).__name__}")
+                raise NotPlain(f"it has a statement that cannot be traced, {type(node).__name__}")
 
     def _assign(self, target: ast.expr, value: object, frame: _Frame) -> None:
         match target:
@@ -244,7 +244,7 @@ class Interpreter:
         objects = self.objects
         self._steps += 1
         if self._steps > _MOST_STEPS:
-            raise NotPlain("it is longer than any fused form")
+            raise NotPlain("it is longer than any fused implementation")
         match node:
             case ast.Constant(value):
                 return value
@@ -301,7 +301,7 @@ class Interpreter:
                 return Super(*(self._values(args, frame) or own))
             case ast.Call(function, args, keywords):
                 return self.call(self._value(function, frame), *self._arguments(args, keywords, frame))
-        raise NotPlain(f"it has an expression that is not followed, {type(node).__name__}")
+        raise NotPlain(f"it has an expression that cannot be traced, {type(node).__name__}")
 
     def _values(self, nodes: list[ast.expr], frame: _Frame) -> list[Any]:
         values = []
@@ -337,7 +337,7 @@ class Interpreter:
             case ast.In() | ast.NotIn():
                 return self.objects.contains(right, left) == isinstance(op, ast.In)
         if type(op) not in _BINARY:
-            raise NotPlain(f"it has an operator that is not followed, {type(op).__name__}")
+            raise NotPlain(f"it has an operator that cannot be traced, {type(op).__name__}")
         return self.objects.binary(getattr(operator, _BINARY[type(op)]).__name__, left, right)
 
     def _comprehension(

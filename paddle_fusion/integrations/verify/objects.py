@@ -230,7 +230,7 @@ class Objects(Values):
         if isinstance(value, FunctionType | MethodDescriptorType | WrapperDescriptorType):
             return Bound(value, owner)
         if value is MISSING or hasattr(type(value), "__get__"):
-            raise NotPlain(f"it uses a {type(owner).__name__} in a way that is not followed")
+            raise NotPlain(f"it uses a {type(owner).__name__} in a way that cannot be traced")
         return self._found(value)
 
     def require_neutral(self, manager: object, args: list[Any], kwargs: dict[str, Any]) -> None:
@@ -369,10 +369,10 @@ def _followed(function: Callable[..., T], *args: object, **kwargs: object) -> T:
     try:
         return function(*args, **kwargs)
     except TypeError:  # the tracer's functions take only the usual arguments
-        raise NotPlain("it makes a call in a way that is not followed") from None
+        raise NotPlain("it makes a call in a way that cannot be traced") from None
 
 
 def _listed(numbers: range) -> list[int]:
     if len(numbers) > MOST_OPERATIONS:
-        raise NotPlain("it is longer than any fused form")
+        raise NotPlain("it is longer than any fused implementation")
     return list(numbers)

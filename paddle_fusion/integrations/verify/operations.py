@@ -50,7 +50,7 @@ def _result(runs: tuple[Tensor, Tensor], formula: Formula | None, dtype: paddle.
     if runs[0].ndim != runs[1].ndim:
         raise NotPlain("its result's rank depends on a length")
     if formula is not None and len(formula.terms) > _MOST_TERMS:
-        raise NotPlain("it adds up more terms than any fused form")
+        raise NotPlain("it adds up more terms than any fused implementation")
     return Traced(runs, formula, paddle.bool if runs[0].dtype == paddle.bool else dtype)
 
 
@@ -199,7 +199,7 @@ def _power(x: object, y: object) -> Formula:
     base = _computed(x)
     powers = {1: base, 2: base * base, 3: base * base * base, 0.5: applied("sqrt", base), -0.5: f.rsqrt(base)}
     if not _is_number(y) or y not in powers:
-        raise NotPlain("it raises to a power that no fused form has")
+        raise NotPlain("it raises to a power that no fused implementation has")
     return powers[y]  # type: ignore[index]
 
 

@@ -129,7 +129,8 @@ class _Trace(Objects):
         ]
         if not matched:
             raise NotPlain(
-                f"it computes {output.formula!s:.300}, or returns more, which differs from the fused form"
+                f"it computes {output.formula!s:.300}, or returns more, "
+                "which differs from the fused implementation"
             )
         called = [name for name in self.called if is_projection(self.layer._sub_layers[name])]
         for name, due in zip(called, [x for x in matched[0].members if x in called], strict=False):
@@ -155,7 +156,7 @@ class _Trace(Objects):
         values = [x for pair in pairs for x in pair if x is not None and not isinstance(x, Cache)]
         tensors = [x for x in values if isinstance(x, Traced)]
         if not isinstance(entries[0], Traced) or len(tensors) < len(values):
-            raise NotPlain("it returns something that no fused form does")
+            raise NotPlain("it returns something that no fused implementation does")
         return tensors
 
     def is_apart(self, layer: nn.Layer) -> bool:

@@ -85,7 +85,7 @@ class Values:
         if isinstance(x, Argument):
             self.conditions[x.name] = x.value
             if x.value is Tensor or x.value is int:
-                raise NotPlain(f"it uses {x.name}, which no fused form reads")
+                raise NotPlain(f"it uses {x.name}, which no fused implementation reads")
             return x.value
         return x
 
@@ -100,7 +100,7 @@ class Values:
         if not isinstance(value, Tensor | np.ndarray):
             return value
         if not (name and isinstance(value, paddle.base.framework.EagerParamBase) and value.ndim == 1):
-            raise NotPlain(f"it reads a tensor{name and f', {name},'} that no fused form has")
+            raise NotPlain(f"it reads a tensor{name and f', {name},'} that no fused implementation has")
         return traced(list(value.shape), f.Formula.named(name), self.dtype)
 
     def plain(self, x: Any) -> Any:
@@ -251,7 +251,7 @@ class Values:
         try:
             result = OPERATIONS[name](*given, **named)
         except (TypeError, AttributeError):  # the table's functions take only the usual arguments
-            raise NotPlain(f"it calls {name} in a way that is not followed") from None
+            raise NotPlain(f"it calls {name} in a way that cannot be traced") from None
         if name in _CASTS:
             self.reads_dtype, result.origin = True, given[0].origin
         else:

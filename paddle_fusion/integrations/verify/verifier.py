@@ -75,7 +75,7 @@ class Verifier:
         shapes = {name: weight.shape for name, weight in weights_in(layer).items()}
         for name in shapes:
             if not any(f"{name}.".startswith(f"{member}.") for member in forms[0].members):
-                raise Declined(f"its {name.removesuffix('.weight')} is not part of any fused form")
+                raise Declined(f"its {name.removesuffix('.weight')} is not part of any fused implementation")
         parts = [id(x.proof) for x in map(self.verified.get, layer.sublayers()) if x]
         key = type(layer), forms, parts, shapes
         alike = ((x.guards.moved_to(layer), x.outcome) for x in self._earlier if x.key == key)
@@ -174,7 +174,7 @@ class _Trial:
         proof.cases = {kind: cases for kind, cases in proof.cases.items() if kind not in self._unserved}
         if not proof.cases:
             reasons = [reason for _, reason in self._exceptions]
-            raise self._declined([*reasons, self._refusal or "it differs from the fused form"][0])
+            raise self._declined([*reasons, self._refusal or "it differs from the fused implementation"][0])
         tables = {
             getattr(probe, "tables", None) for probe, _ in proof.probes
         }  # the others were wrong guesses
@@ -263,7 +263,7 @@ class _Trial:
                 found = self._run(form, call)
                 if found and len(found) == len(expected) and all(map(self._close, found, expected)):
                     return Case(form, convention._replace(own_tables=call.own_tables))
-        raise _Differs(f"it differs from the fused form on {probe}")
+        raise _Differs(f"it differs from the fused implementation on {probe}")
 
     def _call(self, probe: Probe) -> tuple[Call, dict[str, object]]:
         arguments = probe.arguments(self.forms[0], self.twin.like, self.twin.layer_idx)
