@@ -21,7 +21,7 @@ from paddle_fusion.testing.verify import Verdict, verify
 GENERATION = "generation"
 
 
-def _result(run: Callable[[], Verdict], **names: Any) -> dict[str, Any]:
+def _result(run: Callable[[], Verdict], **names: object) -> dict[str, Any]:
     try:
         verdict = run()
         status = "passed" if verdict.ok else "failed"

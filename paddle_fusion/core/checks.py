@@ -68,7 +68,7 @@ def like(name: str, x: Any, first_name: str, first: Tensor) -> None:
     shape(name, x, first.shape, f"the shape of {first_name}")
 
 
-def per_channel(name: str, x: Any, width: int) -> None:
+def per_channel(name: str, x: object, width: int) -> None:
     """`x` is None, or has one entry for each of `width` channels."""
     if x is not None:
         tensor(name, x)
@@ -87,7 +87,7 @@ def mask(x: Any, target: Sequence[int]) -> None:
 
 
 @untraced
-def number(name: str, x: Any, minimum: float = -math.inf, *, exclusive: bool = False) -> None:
+def number(name: str, x: object, minimum: float = -math.inf, *, exclusive: bool = False) -> None:
     """`x` is a real number, finite in float32, and at least (or above) `minimum`."""
     if isinstance(x, bool) or not isinstance(x, Real):
         raise TypeError(f"{name} is {x!r}; expected a number")
@@ -98,34 +98,34 @@ def number(name: str, x: Any, minimum: float = -math.inf, *, exclusive: bool = F
 
 
 @untraced
-def integer(name: str, x: Any, minimum: int = 0) -> None:
+def integer(name: str, x: object, minimum: int = 0) -> None:
     if isinstance(x, bool) or not isinstance(x, Integral):
         raise TypeError(f"{name} is {x!r}; expected an integer")
     if int(x) < minimum:
         raise ValueError(f"{name} is {x}; expected at least {minimum}")
 
 
-def sizes(**named: Any) -> None:
+def sizes(**named: object) -> None:
     """Each is an integer of at least 1."""
     for name, x in named.items():
         integer(name, x, 1)
 
 
-def flag(name: str, x: Any) -> None:
+def flag(name: str, x: object) -> None:
     if not isinstance(x, Integral | np.bool_) or x not in (0, 1):
         raise TypeError(f"{name} is {x!r}; expected True or False")
 
 
-def choice(name: str, x: Any, options: Collection[str | None]) -> None:
+def choice(name: str, x: object, options: Collection[str | None]) -> None:
     if not (x is None or isinstance(x, str)) or x not in options:
         raise ValueError(f"{name} is {x!r}; expected one of {', '.join(map(repr, options))}")
 
 
-def lowered(x: Any) -> Any:
+def lowered(x: object) -> Any:
     """A string option in its clean spelling; anything else is left for `choice` to refuse."""
     return x.lower() if isinstance(x, str) else x
 
 
-def dtype_spelt(x: Any) -> Any:
+def dtype_spelt(x: object) -> Any:
     """`lowered`, for an option that may also be a Paddle dtype."""
     return str(x).rpartition(".")[2].lower() if isinstance(x, paddle.dtype) else lowered(x)

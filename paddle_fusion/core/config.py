@@ -10,7 +10,9 @@ from paddle_fusion.core import checks
 Config = dict[str, Any]
 
 
-def completed(name: str, given: Any, defaults: Config, supported: Mapping[str, Sequence[Any]]) -> Config:
+def completed(
+    name: str, given: object, defaults: Config, supported: Mapping[str, Sequence[object]]
+) -> Config:
     """`given` over `defaults`. A field in `supported` takes one of the values there, by default the first."""
     if not isinstance(given, Mapping | None):
         raise ValueError(f"{name} is {given!r}; expected a JSON object")

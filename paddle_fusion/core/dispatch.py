@@ -73,7 +73,7 @@ def candidates(device: str) -> list[Backend]:
     return [backend for backend in BACKENDS.values() if backend.automatic and backend.serves_device(device)]
 
 
-def _signature(x: Any) -> Any:
+def _signature(x: object) -> Any:
     """Everything that validation and constraints may read. Types count, since 1 == 1.0 == True."""
     if isinstance(x, Tensor):
         return x.dtype, x.stop_gradient, x.is_dense(), framework.ONLY_CPU_EXISTS or x._place_str, *x.shape
@@ -153,7 +153,7 @@ class Operator:
     def has_empty_tensor(self) -> bool:
         return any(is_empty(x) for _, x in self.tensors())
 
-    def _decide_once(self, forced: str | None, arguments: tuple[Any, ...]) -> Decision:
+    def _decide_once(self, forced: str | None, arguments: tuple[object, ...]) -> Decision:
         if not (isinstance(arguments[0], Tensor) and in_dynamic_mode()):
             return self._decide(forced)
         key = _native_signature(forced, arguments) or (
@@ -202,7 +202,7 @@ class Operator:
                 raise ValueError(f"{name} is on {place}; expected {places[0][1]}, as {places[0][0]} is")
 
 
-def _tensors_in(x: Any) -> list[Tensor]:
+def _tensors_in(x: object) -> list[Tensor]:
     if isinstance(x, tuple):
         return [tensor for item in x for tensor in _tensors_in(item)]
     return [x] if x is not None and isinstance(x, TENSOR_TYPES) else []
@@ -256,7 +256,7 @@ class _Decided(BaseException):
     """Unwinds from the first decision, before any kernel runs."""
 
 
-def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+def explain(function: Callable[..., Any], *args: object, **kwargs: object) -> Explanation:
     """Says which backend would serve `function(*args, **kwargs)`, without running the kernel.
 
     For a function or layer that calls several operators, it explains the first.

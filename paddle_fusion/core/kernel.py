@@ -30,11 +30,11 @@ class Kernel:
     run: Callable[..., Any]
     constraints: tuple[Constraint, ...] = ()
 
-    def bind(self, call: Any) -> tuple[Callable[[Any], Any], DirectCall | None]:
+    def bind(self, call: object) -> tuple[Callable[[Any], Any], DirectCall | None]:
         """What serves every call of this one's signature, and its form without Python if it has one."""
         return self.run, None
 
-    def unsupported_reason(self, call: Any) -> str | None:
+    def unsupported_reason(self, call: object) -> str | None:
         for constraint in self.constraints:
             if reason := constraint(call):
                 return reason

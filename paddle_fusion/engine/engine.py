@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import paddle
@@ -44,7 +44,7 @@ class Engine:
         cache_tokens: int = 32768,
         page_size: int = 64,
         chunk_size: int = 512,
-        dtype: Any = "float32",
+        dtype: object = "float32",
         speculate: bool | Literal["always"] = True,
     ) -> None:
         checks.sizes(page_size=page_size, chunk_size=chunk_size)
@@ -57,7 +57,7 @@ class Engine:
         self._wake(weights, batch_size, cache_tokens, dtype)
         self._stepper = self._read_weights()
 
-    def _wake(self, weights: DecoderWeights, batch_size: int, cache_tokens: int, dtype: Any) -> None:
+    def _wake(self, weights: DecoderWeights, batch_size: int, cache_tokens: int, dtype: object) -> None:
         checks.sizes(batch_size=batch_size)
         checks.integer("cache_tokens", cache_tokens, 2)
         dtype = checks.dtype_spelt(dtype)

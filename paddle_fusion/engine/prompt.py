@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from paddle import Tensor
@@ -77,7 +77,7 @@ def _embedded(
     return embedded, take(stacked, to_device_of(embeddings, np.flatnonzero(kept[embedded])))
 
 
-def _integers(name: str, x: Any, *shapes: list[int], kinds: str = "iu") -> np.ndarray:
+def _integers(name: str, x: object, *shapes: list[int], kinds: str = "iu") -> np.ndarray:
     values = np.asarray(x.numpy() if isinstance(x, Tensor) else x)
     if values.size and values.dtype.kind not in kinds:
         raise TypeError(f"{name} holds {values.dtype}; expected integers")

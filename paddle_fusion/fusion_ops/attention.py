@@ -54,7 +54,7 @@ def flash_attention(
 @paddle.jit.not_to_static
 def fusion_flash_attention(
     query_states: Tensor,
-    config: Any,
+    config: object,
     key_states: Tensor,
     value_states: Tensor,
     attention_mask: Tensor | None,

@@ -20,11 +20,11 @@ def join(path: str, name: object) -> str:
     return f"{path}.{name}" if path else str(name)
 
 
-def is_holder(x: Any) -> bool:
+def is_holder(x: object) -> bool:
     return hasattr(x, "__dict__") and any(package_of(cls) in _HOLDER_PACKAGES for cls in type(x).__mro__)
 
 
-def contents(root: Any) -> dict[str, Any]:
+def contents(root: object) -> dict[str, Any]:
     """By path, the outermost layers in `root`, and the pipelines and predictors on the way to them."""
     if not isinstance(root, Layer) and not is_holder(root):
         raise TypeError(
@@ -47,7 +47,7 @@ def contents(root: Any) -> dict[str, Any]:
     return found
 
 
-def _members(x: Any) -> list[tuple[Any, Any]]:
+def _members(x: object) -> list[tuple[Any, Any]]:
     if isinstance(x, list | tuple):
         return list(enumerate(x))
     members = x if isinstance(x, dict) else vars(x)
@@ -63,11 +63,11 @@ def walk(path: str, layer: Layer, parent: Layer | None, seen: set[Layer]) -> Ite
             yield from walk(join(path, name), child, layer, seen)
 
 
-def is_from_library(x: Any) -> bool:
+def is_from_library(x: object) -> bool:
     return package_of(type(x)) in LIBRARIES
 
 
-def rule_for(x: Any, given: Mapping[type, Rule]) -> Rule | None:
+def rule_for(x: object, given: Mapping[type, Rule]) -> Rule | None:
     """The caller's rule; or that of the library which `x` comes from; or the one that it resembles."""
     attention = AnyAttention()
     for cls in type(x).__mro__:

@@ -25,7 +25,7 @@ _LAYER_CALLS = [
 class Override(InstanceMethod):
     """Takes the place of `owner`'s method `name`, and calls `function(owner, original method, ...)`."""
 
-    def __init__(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
+    def __init__(self, owner: object, name: str, function: Callable[..., Any]) -> None:
         self.owner = owner
         self.function = function
         self.name, self.shadowed = name, vars(owner).get(name)
@@ -36,7 +36,7 @@ class Override(InstanceMethod):
         owner = self.owner
         return self.shadowed or inspect.getattr_static(type(owner), self.name).__get__(owner, type(owner))
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         if (frame := sys._getframe(1)).f_code in _LAYER_CALLS:
             caller = frame.f_locals["self"]
             if (
@@ -63,7 +63,7 @@ class Original:
     def __init__(self, override: Override) -> None:
         self._override, self.__name__ = override, override.name
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         method = self._override.__wrapped__
         if not paddle.in_dynamic_mode():  # `to_static` rewrites the model's own code, and not ours
             method = paddle.jit.dy2static.Call(method)
@@ -78,7 +78,7 @@ def is_hooked(layer: Layer) -> bool:
     return bool(is_foreign or attributes["_forward_pre_hooks"] or attributes["_forward_post_hooks"])
 
 
-def install(owner: Any, name: str, function: Callable[..., Any]) -> None:
+def install(owner: object, name: str, function: Callable[..., Any]) -> None:
     vars(owner)[name] = Override(owner, name, function)
     vars(owner).setdefault("__reduce_ex__", Override(owner, "__reduce_ex__", _reduce))
 
@@ -95,7 +95,7 @@ def _created(create: Callable[..., T], arguments: tuple[object, ...]) -> T:
     return other
 
 
-def _set_state(other: Any, state: dict[str, object]) -> None:
+def _set_state(other: object, state: dict[str, object]) -> None:
     """A deep copy's overrides have been copied too, and are its own."""
     del vars(other)["__setstate__"]
     getattr(other, "__setstate__", vars(other).update)(state)
@@ -107,18 +107,18 @@ def _set_state(other: Any, state: dict[str, object]) -> None:
                 vars(other)[name] = Override(other, name, method.function)
 
 
-def installed(owner: Any, name: str, kind: type[T]) -> T | None:
+def installed(owner: object, name: str, kind: type[T]) -> T | None:
     """The function that overrides `owner`'s method, if it is of this kind."""
     function = getattr(vars(owner).get(name), "function", None)
     return function if isinstance(function, kind) else None
 
 
-def assign(owner: Any, name: str, value: Any) -> None:
+def assign(owner: object, name: str, value: object) -> None:
     vars(owner)[_BEFORE] = {name: vars(owner)[name], **vars(owner).get(_BEFORE, {})}
     vars(owner)[name] = value
 
 
-def remove_all(owner: Any) -> None:
+def remove_all(owner: object) -> None:
     vars(owner).update(vars(owner).pop(_BEFORE, {}))
     source = _source(owner)
     for name, method in list(vars(owner).items()):
@@ -136,7 +136,7 @@ def shallow_copy(x: T, cls: type | None = None) -> T:
     return other
 
 
-def with_replaced(root: T, replacements: Mapping[str, Any]) -> T:
+def with_replaced(root: T, replacements: Mapping[str, object]) -> T:
     """A shallow copy of `root` with other sublayers at these paths, and copies of the layers above them."""
     other: Any = shallow_copy(root)
     inner: dict[str, dict[str, Any]] = defaultdict(dict)

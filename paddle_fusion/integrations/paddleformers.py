@@ -54,7 +54,7 @@ def attention_forward(
     sink: Tensor | None = None,
     scaling: float | None = None,
     is_causal: bool | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> tuple[Tensor, None]:
     """[B, H, S, D] -> ([B, S, H * D], None). A mask wins over row indices, and either over `is_causal`."""
     if sink is not None:

@@ -34,7 +34,7 @@ _CONTAINERS = (nn.LayerList, nn.LayerDict, nn.Sequential)
 
 
 def patch(
-    model: Any,
+    model: object,
     weight_dtype: str | None = None,
     compute_dtype: str | None = None,
     *,
@@ -75,7 +75,7 @@ def patch(
     return report
 
 
-def unpatch(model: Any) -> None:
+def unpatch(model: object) -> None:
     """Undoes `patch`, wholly or not at all. Weights that were narrowed keep their rounded values."""
     undo(_owners(contents(model)))
 
@@ -83,11 +83,11 @@ def unpatch(model: Any) -> None:
 def load(
     create: Callable[..., T],
     /,
-    *args: Any,
+    *args: object,
     weight_dtype: str | None = None,
     compute_dtype: str | None = None,
     verbose: bool = True,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> T:
     """Returns `create(*args, **kwargs)`, a PaddleX or PaddleOCR pipeline or predictor, patched.
 
@@ -111,7 +111,7 @@ def _owners(found: dict[str, Any]) -> list[Any]:
     return [y for x in found.values() for y in (x.sublayers(True) if isinstance(x, nn.Layer) else [x])]
 
 
-def _checked(rules: Any) -> Mapping[type, Rule]:
+def _checked(rules: object) -> Mapping[type, Rule]:
     rules = {} if rules is None else rules
     if not isinstance(rules, Mapping) or not all(
         isinstance(cls, type) and hasattr(rule, "plan") and not isinstance(rule, type)
@@ -180,7 +180,7 @@ def _names_weights(layer: nn.Layer | None) -> bool:
     return any("weight" in x.__code__.co_names for x in methods if isinstance(x, FunctionType))
 
 
-def _plan(path: str, x: Any, rule: Rule, plan: Plan, report: Report) -> None:
+def _plan(path: str, x: object, rule: Rule, plan: Plan, report: Report) -> None:
     try:
         if outcome := rule.plan(x, plan):
             report.replaced[path] = outcome

@@ -26,12 +26,12 @@ _PARALLEL_SETTINGS = ("tensor_parallel_degree", "tensor_model_parallel_size")
 
 
 class Rule(Protocol):
-    def plan(self, layer: Any, plan: Plan) -> str:
+    def plan(self, layer: object, plan: Plan) -> str:
         """Adds the changes for `layer` to `plan` and says what it will run on, or raises `Declined`."""
 
 
 class Plan:
-    def __init__(self, weight_dtype: str | None, compute_dtype: str | None, owners: Sequence[Any]) -> None:
+    def __init__(self, weight_dtype: str | None, compute_dtype: str | None, owners: Sequence[object]) -> None:
         self.weight_dtype, self.compute_dtype, self.owners = weight_dtype, compute_dtype, owners
         self._holders = holders_of(x for x in owners if isinstance(x, Layer))
         self.notes: list[str] = []
@@ -66,7 +66,7 @@ class Plan:
     def form_of(self, layer: Layer | None) -> Form | None:
         return self.proofs[layer].form if layer in self.proofs else None
 
-    def replace(self, owner: Any, **functions: Callable[..., Any]) -> None:
+    def replace(self, owner: object, **functions: Callable[..., Any]) -> None:
         """Each named method will call its `function(owner, original method, ...)`."""
         merged = any(is_merged(x) for x in vars(owner).get("_sub_layers", {}).values())
         for name in functions.keys() & vars(owner).keys():
@@ -125,7 +125,7 @@ def move_layer(layer: Layer, name: str = "weight", weight: FrozenWeight | None =
         freeze(layer, name, weight)
 
 
-def undo(owners: Sequence[Any]) -> None:
+def undo(owners: Sequence[object]) -> None:
     with _all_or_nothing(owners):
         for owner in owners:
             overrides.remove_all(owner)
@@ -137,7 +137,7 @@ def undo(owners: Sequence[Any]) -> None:
 
 
 @contextmanager
-def _all_or_nothing(owners: Sequence[Any]) -> Iterator[None]:
+def _all_or_nothing(owners: Sequence[object]) -> Iterator[None]:
     parameters = [x for owner in owners for x in vars(owner).get("_parameters", {}).values() if x is not None]
     classes = [(x, type(x)) for x in owners]
     dicts: list[Any] = [

@@ -33,7 +33,9 @@ class FusedForward:
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_verified": None, "_is_new_copy": True}
 
-    def __call__(self, layer: Layer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(
+        self, layer: Layer, original: Callable[..., Any], /, *args: object, **kwargs: object
+    ) -> object:
         form, call = self.form_for(layer, args, kwargs)
         if form is None or call is None:
             return original(*args, **kwargs)
@@ -57,7 +59,7 @@ class FusedForward:
         )
 
     def form_for(
-        self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, layer: Layer, args: tuple[object, ...], kwargs: dict[str, Any]
     ) -> tuple[Form, Call] | tuple[None, None]:
         """The form that is verified for such a call. It may still not accept this one."""
         verified = self.verified(layer)

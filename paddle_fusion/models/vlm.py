@@ -90,7 +90,7 @@ class VLM(ABC):
         min_pixels: int | None = None,
         max_pixels: int | None = None,
         on_tile: Callable[[int, int], object] | None = None,
-        **options: Any,
+        **options: object,
     ) -> Request:
         """Encodes the image, tile by tile, and calls `on_tile(done, total)` before the first and after each.
 
@@ -102,7 +102,7 @@ class VLM(ABC):
         return self.with_embeddings(request, tiles, on_tile or (lambda done, total: None))
 
     def prepare(
-        self, messages: Sequence[Message], image_options: ImageOptions, **options: Any
+        self, messages: Sequence[Message], image_options: ImageOptions, **options: object
     ) -> tuple[Request, list[np.ndarray]]:
         """A conversation's request and tiles. All that can be refused is, before the slow part."""
         parts = [part for message in messages for part in message.parts]
@@ -138,7 +138,7 @@ class VLM(ABC):
         rows = len(self.weights.embedding)
         return [token for token in ids if token < rows]
 
-    def check(self, text: str, **options: Any) -> None:
+    def check(self, text: str, **options: object) -> None:
         """Raises if `request` would refuse this prompt or these options, whatever the image."""
         self._request(self.chat.encode(text, image=""), options)
 

@@ -55,7 +55,7 @@ def cmake(
     destination: Path,
     on_compile: Callable[[], None] = lambda: None,
     scratch: Path | None = None,
-    **variables: Any,
+    **variables: object,
 ) -> None:
     """Configures, builds and installs a project, in a temporary folder under `scratch`.
 

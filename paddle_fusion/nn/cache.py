@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import paddle
 from paddle import Tensor
@@ -33,10 +32,10 @@ class KVCache:
         batch_size: int,
         num_kv_heads: int,
         head_dim: int,
-        dtype: Any = "float32",
+        dtype: object = "float32",
         *,
         capacity: int = 256,
-        place: Any = None,
+        place: object = None,
         window: int | None = None,
         value_dim: int | None = None,
     ) -> None:
@@ -224,7 +223,7 @@ class KVCache:
             position_ids = paddle.arange(start, end).to(cos.place)
         return end, position_ids
 
-    def _buffer(self, capacity: int, place: Any) -> Tensor:
+    def _buffer(self, capacity: int, place: object) -> Tensor:
         zeros = paddle.zeros([self.batch_size, self.num_kv_heads, capacity, self.head_dim], self.dtype)
         return zeros if place is None else zeros.to(place)
 

@@ -81,7 +81,7 @@ def _scoped(forward: Callable[..., Any]) -> Callable[..., Any]:
     """A layer's unbound forward, with outputs shared for the length of each call and no longer."""
 
     @functools.wraps(forward)
-    def scoped(self: paddle.nn.Layer, *args: Any, **kwargs: Any) -> Any:
+    def scoped(self: paddle.nn.Layer, *args: object, **kwargs: object) -> Any:
         pending: dict[_Group, Any] = {}
         token = _pending.set(pending)
         try:

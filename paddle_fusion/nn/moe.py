@@ -40,7 +40,7 @@ class FusedMoE(paddle.nn.Layer):
         activation: str = "swiglu",
         weight_dtype: str | None = None,
         compute_dtype: str | None = None,
-        **routing: Any,
+        **routing: object,
     ) -> None:
         super().__init__()
         self.weight_dtype, self.compute_dtype = dtypes_named(weight_dtype, compute_dtype)

@@ -46,11 +46,11 @@ class PagedKVCache:
         num_layers: int,
         num_kv_heads: int,
         head_dim: int,
-        dtype: Any = "float32",
+        dtype: object = "float32",
         *,
         num_pages: int,
         page_size: int = 64,
-        place: Any = None,
+        place: object = None,
     ) -> None:
         checks.not_exporting(self)
         checks.sizes(num_layers=num_layers, num_kv_heads=num_kv_heads, head_dim=head_dim)
@@ -129,7 +129,7 @@ class PagedKVCache:
         PagedWrite.run(k, v, self.k_pages[layer], self.v_pages[layer], batch.slots)
 
     def attend(
-        self, layer: int, batch: PagedBatch, q: Tensor, k: Tensor, v: Tensor, **options: Any
+        self, layer: int, batch: PagedBatch, q: Tensor, k: Tensor, v: Tensor, **options: object
     ) -> Tensor:
         """`write`, then `paged_attention` with these options. -> [tokens, H, D]"""
         self.write(layer, batch, k, v)

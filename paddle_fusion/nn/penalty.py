@@ -35,7 +35,7 @@ class RepetitionPenalty:
                 "as PaddleX's and PaddleFormers' are"
             )
 
-        def get_logits_processor(*args: Any, **kwargs: Any) -> Any:
+        def get_logits_processor(*args: object, **kwargs: object) -> Any:
             processors = build(*args, **{**kwargs, "repetition_penalty": None})
             processors.append(self)
             return processors

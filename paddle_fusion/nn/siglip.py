@@ -105,7 +105,7 @@ def split_heads(qkv: Tensor, heads: int) -> tuple[Tensor, Tensor, Tensor]:
     return views[:, :, 0], views[:, :, 1], views[:, :, 2]  # the CPU's kernel reads them in place
 
 
-def _read_config(config: Any, dropout: float) -> tuple[int, int, float]:
+def _read_config(config: object, dropout: float) -> tuple[int, int, float]:
     hidden_size, num_heads = field(config, "hidden_size"), field(config, "num_attention_heads")
     if hidden_size is None or num_heads is None:
         raise TypeError(

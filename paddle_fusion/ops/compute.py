@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from enum import IntEnum
-from typing import Any
 
 from paddle_fusion.core import checks
 from paddle_fusion.native import loader
@@ -20,7 +19,7 @@ class Compute(IntEnum):
 COMPUTE = {None: Compute.FLOAT32, "bfloat16": Compute.BFLOAT16, "int8": Compute.INT8}
 
 
-def compute_dtype_named(compute_dtype: Any) -> str | None:
+def compute_dtype_named(compute_dtype: object) -> str | None:
     """The clean spelling of a `compute_dtype` argument: a name in any case, a Paddle dtype, or None."""
     if compute_dtype is None or (name := checks.dtype_spelt(compute_dtype)) == "float32":
         return None

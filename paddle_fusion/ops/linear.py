@@ -189,7 +189,7 @@ class NormedLinear(LinearOp, name="normed_linear"):
     def native(self, run: Run) -> Tensor:
         return self.run_before(run, None, None)
 
-    def run_before(self, run: Run, *second: Any) -> Tensor:
+    def run_before(self, run: Run, *second: object) -> Tensor:
         """The native call, given the weights and biases of a second layer."""
         inputs = self.x, self.weights, self.biases, self.residual, self.norm_weight, self.norm_bias, *second
         options = self.activation or "identity", float(self.eps), self.centred, float(self.weight_offset)

@@ -49,7 +49,7 @@ class Filters(NamedTuple):
         return self._replace(top_k=min(self.top_k, 2**40))
 
 
-def check_seed(seed: Any) -> None:
+def check_seed(seed: object) -> None:
     if seed is not None:
         checks.integer("seed", seed)
 

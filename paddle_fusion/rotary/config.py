@@ -38,7 +38,7 @@ _READ = {*_BASES, *_SHARES, *(name for names in _BASE_OF_LAYER.values() for name
 _READ |= {"rope_scaling", "rope_scaling_type", "rope_scaling_factor", "rotary_dim", "qk_rope_head_dim"}
 
 
-def field(config: Any, *names: str, default: Any = None) -> Any:
+def field(config: object, *names: str, default: object = None) -> Any:
     """The first of these fields that a dict or an object holds and that is not null."""
     for name in names:
         value = config.get(name) if isinstance(config, Mapping) else getattr(config, name, None)
@@ -64,7 +64,7 @@ def refuse_adjacent_pairs(config: object) -> None:
         )
 
 
-def read_config(config: Any, layer_type: str | None) -> dict[str, Any]:
+def read_config(config: object, layer_type: str | None) -> dict[str, Any]:
     if config is None or isinstance(config, str | bytes | os.PathLike):
         raise TypeError(f"config is {config!r}; expected a loaded config, as a dict or an object")
     config, text, model_type = _language_model(config)
@@ -144,16 +144,16 @@ def _read(
     return {"dim": dim, "base": base * ratio, "scaling": scaling, "max_position_embeddings": length}
 
 
-def _is_vision_tower(config: Any) -> bool:
+def _is_vision_tower(config: object) -> bool:
     return bool(field(config, "spatial_merge_size") and not field(config, "vocab_size"))
 
 
-def _family(config: Any, model_type: str) -> Mapping[str, Any]:
+def _family(config: object, model_type: str) -> Mapping[str, Any]:
     """A tower may have its decoder's `model_type`, but not its defaults."""
     return {} if _is_vision_tower(config) else implied_by(model_type)
 
 
-def _refuse_unread(config: Any, model_type: str) -> None:
+def _refuse_unread(config: object, model_type: str) -> None:
     for name in _family(config, model_type).get("refuses", ()):
         if name == "head_dim" and field(config, "qk_rope_head_dim"):  # which is then read in its place
             continue
@@ -166,7 +166,7 @@ def _refuse_unread(config: Any, model_type: str) -> None:
             raise ValueError(f"{name} is {value!r}, which bears on rotation and is not supported")
 
 
-def _is_by_layer_type(config: Any) -> bool:
+def _is_by_layer_type(config: object) -> bool:
     given = without_nulls("rope_parameters", field(config, "rope_parameters", "rope_scaling"))
     return any(isinstance(value, Mapping) for value in given.values())
 
@@ -179,7 +179,7 @@ def _rotated_channels(config: Any, layer_type: str | None, family: Mapping[str, 
     return int(_head_size(config, layer_type, sizes) * share)
 
 
-def _scaling(config: Any, layer_type: str | None) -> dict[str, Any]:
+def _scaling(config: object, layer_type: str | None) -> dict[str, Any]:
     new, old = (
         _of_layer_type(without_nulls(name, field(config, name)), layer_type)
         for name in ("rope_parameters", "rope_scaling")
@@ -202,7 +202,7 @@ def _of_layer_type(fields: dict[str, Any], layer_type: str | None) -> dict[str, 
     return without_nulls("rope_parameters", fields[str(layer_type)])
 
 
-def _add_order_of_axes(config: Any, model_type: str, scaling: dict[str, Any]) -> None:
+def _add_order_of_axes(config: object, model_type: str, scaling: dict[str, Any]) -> None:
     is_vision_tower = _is_vision_tower(config)
     if model_type.startswith(_OTHER_TOWERS) or (
         model_type.startswith(_OTHER_SECTIONS) and not is_vision_tower
@@ -217,7 +217,7 @@ def _add_order_of_axes(config: Any, model_type: str, scaling: dict[str, Any]) ->
         scaling["mrope_time_last"] = True
 
 
-def _head_dim_of_layer_type(config: Any, layer_type: str | None) -> int | None:
+def _head_dim_of_layer_type(config: object, layer_type: str | None) -> int | None:
     """Gemma 4's heads are wider in its full-attention layers."""
     layers, layer_types = field(config, "per_layer_config"), field(config, "layer_types", default=())
     if layers is None or layer_type not in layer_types:
@@ -228,7 +228,7 @@ def _head_dim_of_layer_type(config: Any, layer_type: str | None) -> int | None:
     return field(layers[index], "head_dim")
 
 
-def _head_size(config: Any, layer_type: str | None, implied: Mapping[str, int]) -> int:
+def _head_size(config: object, layer_type: str | None, implied: Mapping[str, int]) -> int:
     size = _head_dim_of_layer_type(config, layer_type) or field(config, "head_dim", "kv_channels")
     if layer_type == "full_attention" and not field(config, "global_head_dim", "per_layer_config"):
         size = implied.get("global_head_dim", size)

@@ -36,7 +36,7 @@ class RotaryEmbedding(paddle.nn.Layer):
         dim: int,
         base: float = 10000.0,
         *,
-        scaling: Mapping[str, Any] | None = None,
+        scaling: Mapping[str, object] | None = None,
         max_position_embeddings: int | None = 2048,
         interleaved: bool = False,
         pinned_length: int | None = None,
@@ -73,7 +73,7 @@ class RotaryEmbedding(paddle.nn.Layer):
     @classmethod
     def from_config(
         cls,
-        config: Any,
+        config: object,
         *,
         layer_type: str | None = None,
         interleaved: bool | None = None,

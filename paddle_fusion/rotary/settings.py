@@ -21,7 +21,7 @@ _KNOWN_FIELDS = {
 _REQUIRED: Any = object()
 
 
-def without_nulls(name: str, fields: Any) -> dict[str, Any]:
+def without_nulls(name: str, fields: object) -> dict[str, Any]:
     if fields is not None and not isinstance(fields, Mapping):
         raise TypeError(
             f"{name} is {fields!r}; expected a dict such as {{'rope_type': 'linear', 'factor': 2}}"
@@ -29,14 +29,14 @@ def without_nulls(name: str, fields: Any) -> dict[str, Any]:
     return {key: value for key, value in (fields or {}).items() if value is not None}
 
 
-def unknown_fields(scaling: Mapping[str, Any]) -> list[str]:
+def unknown_fields(scaling: Mapping[str, object]) -> list[str]:
     return sorted(map(str, scaling.keys() - _KNOWN_FIELDS))
 
 
 class Settings:
     """Reads and checks the fields of `scaling`. A null counts as absent."""
 
-    def __init__(self, scaling: Any, max_position_embeddings: int | None, types: Collection[str]) -> None:
+    def __init__(self, scaling: object, max_position_embeddings: int | None, types: Collection[str]) -> None:
         self.fields = without_nulls("scaling", scaling)
         self.rope_type = self._read_type(types)
         self._max_position_embeddings = max_position_embeddings
@@ -60,12 +60,12 @@ class Settings:
         name = names.pop() if names else "default"
         return "longrope" if name == "yarn" and "long_factor" in self.fields else name  # early Phi-3
 
-    def _required(self, name: str, value: Any) -> Any:
+    def _required(self, name: str, value: object) -> Any:
         if value is None:
             raise ValueError(f"{name} is missing; rope type {self.rope_type!r} needs it")
         return value
 
-    def positive(self, name: str, default: Any = _REQUIRED) -> Any:
+    def positive(self, name: str, default: object = _REQUIRED) -> Any:
         """A number above 0, or `default` if there is none."""
         if name not in self.fields and default is not _REQUIRED:
             return default

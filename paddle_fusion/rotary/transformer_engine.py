@@ -62,7 +62,7 @@ class RotaryPositionEmbedding(paddle.nn.Layer):
 
     @paddle.jit.not_to_static
     @without_amp
-    def _angles(self, length: Any, offset: Any) -> Tensor:
+    def _angles(self, length: object, offset: object) -> Tensor:
         length, offset = (_count(name, x) for name, x in (("max_seq_len", length), ("offset", offset)))
         positions = (paddle.arange(length, dtype="int64") + offset).astype("float32")
         factor, trained = self.seq_len_interpolation_factor, self.pretrained_max_position_embeddings
@@ -157,7 +157,7 @@ def _looked_up(cos: Tensor, sin: Tensor, ids: Tensor | None) -> tuple[Tensor, Te
     return (cos, sin) if ids is None else (embedding(ids, cos), embedding(ids, sin))
 
 
-def _check_split(widths: Any, total: int) -> tuple[int, int]:
+def _check_split(widths: object, total: int) -> tuple[int, int]:
     """Returns the query heads in each group, and the head size."""
     found = f"qkv_split_arg_list is {widths!r}; expected"
     if not isinstance(widths, list | tuple) or len(widths) != 3:

@@ -42,7 +42,7 @@ class Case(NamedTuple):
         return {name: np.asarray(spec.draw(random)) for name, spec in self.tensors.items()}
 
 
-def case(operator: str, label: str, **arguments: Any) -> Case:
+def case(operator: str, label: str, **arguments: object) -> Case:
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Input)}
     return Case(operator, label, tensors, {name: x for name, x in arguments.items() if name not in tensors})
 

@@ -104,7 +104,7 @@ class DecoderAttention:
         """Their rows for the tokens of this call."""
         return tables
 
-    def read_tables(self, layer: Layer, source: Any, qkv: Tensor) -> rotary.Tables:
+    def read_tables(self, layer: Layer, source: object, qkv: Tensor) -> rotary.Tables:
         return self.tables(layer, source)
 
     def sight(self, layer: Layer, call: Call, qkv: Tensor, keys: int, packable: bool) -> AttentionMask:

@@ -143,7 +143,7 @@ class Signature:
     def takes(self, name: str) -> bool:
         return name in self.names or (self.apart and name == "position_embeddings")
 
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_known: bool = True) -> Call | None:
+    def bind(self, args: tuple[object, ...], kwargs: dict[str, Any], is_known: bool = True) -> Call | None:
         """None if the call is wrong, or sets an argument that is not accounted for.
 
         Known code takes a keyword that is None for one that is absent.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import paddle
@@ -70,7 +69,7 @@ class FusedNorm(Form):
         )
 
 
-def norm_forms(layer: Layer, eps: Any = None) -> list[Form]:
+def norm_forms(layer: Layer, eps: object = None) -> list[Form]:
     """None unless the layer has one vector of weights, and at most a bias besides."""
     weights = [name for name, x in layer._parameters.items() if x is not None and name != "bias"]
     if len(weights) != 1 or layer._parameters[weights[0]].ndim != 1 or layer._sub_layers:

@@ -91,7 +91,7 @@ class Runner:
     def __reduce__(self) -> tuple[type, tuple[Generate]]:
         return Runner, (self.rule,)
 
-    def __call__(self, model: Layer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, model: Layer, original: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
         if paddle.is_grad_enabled():  # so it is called directly, not by `generate`
             inputs = [x for x in kwargs.values() if isinstance(x, paddle.Tensor)]
             if needs_gradient(*model.parameters(), *inputs):  # then so do its scores
@@ -137,7 +137,7 @@ class Runner:
         submitted: deque[Search] = deque()
         errors: list[Exception] = []
 
-        def until_an_error(items: Iterator[Any]) -> Iterator[Any]:
+        def until_an_error(items: Iterator[object]) -> Iterator[Any]:
             try:
                 yield from items
             except Exception as error:
@@ -210,7 +210,7 @@ def _finish(engine: Engine, search: Search, answers: list[Generation]) -> None:
         streamer.end()
 
 
-def _in_a_known_loop(path: Path, search: Search) -> Any:
+def _in_a_known_loop(path: Path, search: Search) -> object:
     """It reads only the last position's logits, and hands each past straight back."""
     model, head = search.model, path.outer["lm_head"]
     if path.is_watched():
@@ -239,7 +239,7 @@ def _pasts_are_unseen(path: Path, search: Search) -> bool:
     return not calls_back and {type(x) for x in (past, *search.processors)} <= path.helpers
 
 
-def _generate(model: Layer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _generate(model: Layer, original: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
     """PaddleX's `generate(inputs, ...)` may drop a keyword, and pass on only the entries of `inputs`."""
     inputs, penalty = args[0] if args else kwargs.get("inputs"), kwargs.get("repetition_penalty")
     if isinstance(inputs, Mapping) and penalty is not None and package_of(type(model).generate) == "paddlex":

@@ -93,7 +93,7 @@ class Search:
         options["logits_processors"] = type(self.options["logits_processors"])(processors)
         return replace(self, loop=loop, options=options)
 
-    def in_the_librarys_loop(self, model: Layer) -> Any:
+    def in_the_librarys_loop(self, model: Layer) -> object:
         return getattr(type(model), self.loop)(model, **self.options, **self.inputs)
 
     def request_options(self, max_length: int, known: frozenset[type]) -> dict[str, Any]:

@@ -145,7 +145,7 @@ def _prompts_of_pack(packing: Layer, path: Path, rows: list[Inputs]) -> Iterator
         yield Prompt(embeddings[own], (positions[:, own] - first) * kept, kept)  # type: ignore[index]
 
 
-def _run_packed(block: Layer, fused: FusedForward, /, *args: Any, **kwargs: Any) -> Any:
+def _run_packed(block: Layer, fused: FusedForward, /, *args: object, **kwargs: object) -> object:
     form, call = fused.form_for(block, args, kwargs)
     if (
         not isinstance(form, FusedBlock)

@@ -36,7 +36,7 @@ def packed_on_loading(weight_dtype: str | None, compute_dtype: str | None) -> It
     """Within the block, and in this thread, PaddleX's predictors load PaddleOCR-VL this way."""
     cls, thread = PaddleOCRVLForConditionalGeneration, threading.current_thread()
 
-    def from_pretrained(folder: Any, *args: Any, **options: Any) -> nn.Layer:
+    def from_pretrained(folder: Any, *args: object, **options: object) -> nn.Layer:
         as_predictors_do = not args and options == {"dtype": "float32", "convert_from_hf": True}
         if (
             as_predictors_do

@@ -36,12 +36,14 @@ _OPTIONS += ("min_pixels", "max_pixels", "use_cache")  # type: ignore[assignment
 class Pipeline:
     """It runs its predictor in a worker thread, after a layout model that resets Paddle's thread count."""
 
-    def plan(self, pipeline: Any, plan: Plan) -> str:
+    def plan(self, pipeline: object, plan: Plan) -> str:
         plan.replace(pipeline, predict=self.predict)
         return "the backend and thread count reach the model"
 
     @staticmethod
-    def predict(pipeline: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    def predict(
+        pipeline: object, original: Callable[..., Any], /, *args: object, **kwargs: Any
+    ) -> Iterator[Any]:
         if _takes_caller(getattr(pipeline, "vl_rec_model", None)):
             caller = current_scope(), get_num_threads()
             kwargs["vlm_extra_args"] = {_CALLER: caller, **(kwargs.get("vlm_extra_args") or {})}
@@ -62,14 +64,18 @@ class Predictor:
         return "crops are batched; temperature, top_p and repetition_penalty reach the model"
 
     @staticmethod
-    def process(predictor: Any, original: Any, /, data: list[Item], *args: Any, **kwargs: Any) -> Any:
+    def process(
+        predictor: Any, original: Callable[..., object], /, data: list[Item], *args: Any, **kwargs: Any
+    ) -> object:
         if _why_not_known(predictor):
             return original(data, *args, **kwargs)
         options = dict(zip(_OPTIONS, args, strict=False), **kwargs)
         return predictor._format_result_dict(list(_texts(predictor, data, len(data), options)), list(data))
 
     @staticmethod
-    def apply(predictor: Any, original: Any, /, input: Any, **options: Any) -> Iterator[Any]:
+    def apply(
+        predictor: Any, original: Callable[..., Iterator[object]], /, input: object, **options: Any
+    ) -> Iterator[Any]:
         """A finished crop makes room for the next, and its result does not wait for the rest of a batch."""
         sampler = predictor.batch_sampler
         if _why_not_known(predictor):
@@ -123,7 +129,7 @@ def _takes_caller(predictor: Any) -> bool:
     )
 
 
-def _each_step_as(caller: Any, results: Iterator[T]) -> Iterator[T]:
+def _each_step_as(caller: object, results: Iterator[T]) -> Iterator[T]:
     while True:
         with _as_caller(caller):
             step = list(islice(results, 1))

@@ -53,7 +53,9 @@ class _Guarded:
     def __reduce__(self) -> tuple[type, tuple[str, Callable[..., Any]]]:
         return _Guarded, (self.name, self.function)
 
-    def __call__(self, layer: Layer, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(
+        self, layer: Layer, original: Callable[..., Any], /, *args: object, **kwargs: object
+    ) -> object:
         if self.guards is None:  # in a copy of the model
             with suppress(Declined):
                 self.guards = _known(layer, self.name)
@@ -92,7 +94,7 @@ def _replace(
 
 def _interpolate(
     layer: Layer,
-    original: Any,
+    original: Callable[..., object],
     /,
     embeddings: Tensor,
     height: Any,
@@ -105,7 +107,9 @@ def _interpolate(
     return resized_table(table, int(height), int(width))
 
 
-def _project(layer: Layer, original: Any, /, image_features: Any, image_grid_thw: Any) -> Any:
+def _project(
+    layer: Layer, original: Callable[..., object], /, image_features: Any, image_grid_thw: Any
+) -> object:
     if not isinstance(image_features, list | tuple):
         return original(image_features, image_grid_thw)
     squares = (

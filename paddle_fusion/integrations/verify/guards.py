@@ -38,7 +38,7 @@ _STORES = ("_parameters", "_sub_layers", "_buffers")  # in the order of Layer.__
 Reader = Callable[[Any, Any], Any]
 
 
-def own_weight(owner: object, name: str) -> Any:
+def own_weight(owner: object, name: str) -> object:
     return (
         owner._parameters.get(name)
         if isinstance(owner, Layer) and name not in vars(owner)
@@ -128,7 +128,7 @@ class Guards:
         held = container if isinstance(container, tuple) else self._read(_members, container, None)
         return [self.fixed(held, index) for index in range(len(held))]
 
-    def in_namespace(self, owner: type | ModuleType, name: str) -> Any:
+    def in_namespace(self, owner: type | ModuleType, name: str) -> object:
         return self.in_class(owner, name) if isinstance(owner, type) else self.item(vars(owner), name)
 
     def in_class(self, cls: type, name: str) -> Any:

@@ -330,7 +330,7 @@ class Interpreter:
                 return value
         raise Raised(NameError)
 
-    def _binary(self, op: ast.AST, left: object, right: object) -> Any:
+    def _binary(self, op: ast.AST, left: object, right: object) -> object:
         match op:
             case ast.Is() | ast.IsNot():
                 return self.objects.are_identical(left, right) == isinstance(op, ast.Is)

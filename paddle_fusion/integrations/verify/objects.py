@@ -104,7 +104,7 @@ class Objects(Values):
     def call_apart(self, layer: nn.Layer, args: list[Any], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
-    def update_cache(self, cache: Cache, *args: Any, **kwargs: Any) -> Any:
+    def update_cache(self, cache: Cache, *args: object, **kwargs: object) -> object:
         raise NotImplementedError
 
     def gather(self, table: Traced, ids: Argument) -> Traced:
@@ -170,7 +170,7 @@ class Objects(Values):
         keywords.pop(name, None) if pops else None
         return value
 
-    def _of_tensor(self, x: Traced, name: str) -> Any:
+    def _of_tensor(self, x: Traced, name: str) -> object:
         self.reads_dtype |= name == "dtype"
         facts = {
             "shape": x.shape_as_read,
@@ -188,7 +188,7 @@ class Objects(Values):
             raise NotPlain(f"it uses Tensor.{name}")
         return Listed(lambda *args, **kwargs: self.operate(name, [x, *args], kwargs))
 
-    def _of_instance(self, owner: Any, name: str) -> Any:
+    def _of_instance(self, owner: Any, name: str) -> object:
         """As Python finds an attribute."""
         if isinstance(owner, PLAIN):
             raise (
@@ -221,10 +221,10 @@ class Objects(Values):
             raise Raised(AttributeError)
         return self.interpret(Bound(fallback, owner), [name], {})
 
-    def _of_class(self, owner: object, name: str) -> Any:
+    def _of_class(self, owner: object, name: str) -> object:
         return self._bound(self.guards.in_class(self.guards.type_of(owner), name), owner)
 
-    def _bound(self, value: Any, owner: object) -> Any:
+    def _bound(self, value: object, owner: object) -> object:
         if isinstance(value, staticmethod):
             return value.__func__
         if isinstance(value, FunctionType | MethodDescriptorType | WrapperDescriptorType):

@@ -52,7 +52,7 @@ class Rows:
         sizes = np.resize(np.array(self.sizes, "float32"), [*self.shape, 1])
         return {"x": to_device_of(like, (noise(1, *self.shape, self.width) + 0.25) * sizes)}
 
-    def variations(self, form: Any) -> list[Probe]:
+    def variations(self, form: object) -> list[Probe]:
         """What `form` must match too, once it has matched this."""
         return [replace(self, shape=(1, length)) for length in (1, 7) if len(self.shape) == 2]
 

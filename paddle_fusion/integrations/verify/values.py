@@ -79,7 +79,7 @@ class Values:
         """Whether the traced code has made it."""
         return not self.guards.has_found(container)
 
-    def _used(self, x: Any) -> Any:
+    def _used(self, x: object) -> Any:
         if isinstance(x, LayerIndex):
             return self._found(self.guards.in_instance(x.owner, "layer_idx"))
         if isinstance(x, Argument):
@@ -89,7 +89,7 @@ class Values:
             return x.value
         return x
 
-    def _found(self, value: Any, name: str = "") -> Any:
+    def _found(self, value: object, name: str = "") -> object:
         """A value from outside the function."""
         if isinstance(value, MethodType):
             return Bound(*(self.guards.fixed(value, part) for part in ("__func__", "__self__")))
@@ -153,7 +153,7 @@ class Values:
             raise NotPlain("it stores a value")
         evaluated(operator.setitem, container, self.plain(key), value)
 
-    def _lookup(self, entries: dict[Any, Any], key: object, default: object = MISSING) -> Any:
+    def _lookup(self, entries: dict[Any, Any], key: object, default: object = MISSING) -> object:
         key = self.plain(key)
         if isinstance(entries, Keywords) and default not in (None, False, MISSING):
             raise NotPlain(f"it gives {key} a default of its own")
@@ -166,7 +166,7 @@ class Values:
             raise NotPlain("it makes up an entry") if hasattr(entries, "__missing__") else Raised(KeyError)
         return default if value is MISSING else value
 
-    def contains(self, container: Any, key: object) -> bool:
+    def contains(self, container: object, key: object) -> bool:
         if not isinstance(container, dict):
             return evaluated(operator.contains, self.plain(container), self.plain(key))
         if defined_in(self.guards.type_of(container), "__contains__") is not dict.__contains__:
@@ -191,7 +191,7 @@ class Values:
             return True
         return bool(self.members(x))
 
-    def are_identical(self, left: Any, right: Any) -> bool:
+    def are_identical(self, left: object, right: object) -> bool:
         for x, other in ((left, right), (right, left)):
             if isinstance(x, Argument) and other is None:
                 self.conditions[x.name] = x.value
@@ -203,10 +203,10 @@ class Values:
             raise NotPlain("it asks whether two objects are one")
         return left is right
 
-    def are_equal(self, left: Any, right: Any) -> bool:
+    def are_equal(self, left: object, right: object) -> bool:
         """For a check that only raises. Lengths must be equal by their making."""
 
-        def sizes(x: Any) -> object:
+        def sizes(x: object) -> object:
             if isinstance(x, list | tuple):
                 return [sizes(member) for member in self.members(x)]
             return (x.at(0), x.at(1)) if isinstance(x, Length) else self.plain(x)
@@ -216,7 +216,7 @@ class Values:
             raise NotPlain("it compares a length")
         return sizes(left) == sizes(right)
 
-    def binary(self, name: str, left: Any, right: Any) -> Any:
+    def binary(self, name: str, left: Any, right: Any) -> object:
         if isinstance(left, Traced) or isinstance(right, Traced):
             return self.operate(_TENSOR_OPERATORS.get(name, name), [left, right], {})
         if isinstance(left, Length) or isinstance(right, Length):

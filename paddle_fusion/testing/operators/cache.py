@@ -66,7 +66,7 @@ def _prepare_appending(
     past_k: Tensor | None = None,
     past_v: Tensor | None = None,
     capacity: int | None = None,
-    **options: Any,
+    **options: object,
 ) -> Prepared:
     head_dim = qkv.shape[2] // (num_heads + 2 * num_kv_heads)
     start = 0 if past_k is None else past_k.shape[1]
@@ -115,7 +115,7 @@ def _appending(
     past: int,
     heads: tuple[int, int],
     head_dim: int,
-    **rest: Any,
+    **rest: object,
 ) -> Case:
     """`tokens` new tokens after `past` cached ones, with (query, key) heads."""
     qkv = normal(batch, tokens, (heads[0] + 2 * heads[1]) * head_dim, trainable=False)
@@ -124,7 +124,7 @@ def _appending(
 
 
 def _attending(
-    label: str, batch: int, tokens: int, length: int, heads: tuple[int, int], head_dim: int, **rest: Any
+    label: str, batch: int, tokens: int, length: int, heads: tuple[int, int], head_dim: int, **rest: object
 ) -> Case:
     """The last `tokens` of `length` cached tokens, with (query, key) heads."""
     q = normal(batch, tokens, heads[0], head_dim, trainable=False)

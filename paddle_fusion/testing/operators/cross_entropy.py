@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -31,13 +30,13 @@ def _formula(
     return (r(losses if reduction == "none" else losses.sum() / divisor),), backward
 
 
-def loss(label: str, rows: tuple[int, ...], width: int, vocab_size: int, **rest: Any) -> Case:
+def loss(label: str, rows: tuple[int, ...], width: int, vocab_size: int, **rest: object) -> Case:
     head = normal(width, vocab_size, spread=width**-0.5)
     tensors = {"hidden": normal(*rows, width), "weight": head, "labels": ids(*rows, below=vocab_size)}
     return case("linear_cross_entropy", label, **tensors | rest)
 
 
-def _many_chunks(label: str, spread: float = 1.0, **options: Any) -> Case:
+def _many_chunks(label: str, spread: float = 1.0, **options: object) -> Case:
     """Two whole chunks of the vocabulary and part of a third, where a chunk holds about 2**21 logits.
 
     Every id is some row's label, so the chunks' edges are, wherever they lie. The other rows are ignored.

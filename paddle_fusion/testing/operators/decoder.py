@@ -144,7 +144,7 @@ def decoder_case(
     layers: int = 2,
     qkv_gain: float = 1.0,
     out_gain: float = 1.0,
-    **options: Any,
+    **options: object,
 ) -> Case:
     def weight(*shape: int, gain: float = 1.0) -> Input:
         return normal(*shape, spread=gain * shape[-2] ** -0.5, trainable=False)

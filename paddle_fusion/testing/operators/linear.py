@@ -197,7 +197,7 @@ def linear_case(
     *,
     biases: tuple[int, ...] = (),
     add_residual: bool = False,
-    **rest: Any,
+    **rest: object,
 ) -> Case:
     """An x of this shape through parts of these widths. `biases` lists the parts that have one."""
     in_features, shared = shape[-1], weight_dtype is None

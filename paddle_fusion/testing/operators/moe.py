@@ -121,7 +121,7 @@ def _plain_route(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     return weights / weights.sum(-1, keepdim=True), chosen
 
 
-def _plain_moe(x: Tensor, router: Tensor, top_k: int, **rest: Any) -> Tensor:
+def _plain_moe(x: Tensor, router: Tensor, top_k: int, **rest: object) -> Tensor:
     (weights, chosen), y = _plain_route(x @ router, top_k), paddle.zeros_like(x)
     for index, (gate_up, down) in enumerate(_experts_in(rest)):
         tokens, ranks = (chosen == index).nonzero().unbind(1)
@@ -146,7 +146,7 @@ def _route_cases() -> Iterator[Case]:
     yield route("no-rows", logits=normal(0, 8), top_k=2)
 
 
-def mixture(label: str, shape: tuple[int, ...], experts: int, width: int, top_k: int, **rest: Any) -> Case:
+def mixture(label: str, shape: tuple[int, ...], experts: int, width: int, top_k: int, **rest: object) -> Case:
     def weight(*sizes: int) -> Input:
         return normal(*sizes, spread=sizes[0] ** -0.5, trainable="weight_dtype" not in rest)._replace(
             parameter=True

@@ -70,7 +70,7 @@ def attending(
     pages_dtype: str | None = None,
     index_dtype: str = "int32",
     trainable: bool = False,
-    **options: Any,
+    **options: object,
 ) -> Case:
     """Rows in shuffled pages. Past their lengths the pages hold NaN, and the table ids that do not exist."""
     used = [-(-length // page_size) for length in lengths]
@@ -143,7 +143,7 @@ def _plain_write(k: Tensor, v: Tensor, counts: tuple[int, ...], page_size: int) 
     return tuple(paddle.concat(x.split(list(counts))) for x in (k, v))
 
 
-def _writing(label: str, counts: tuple[int, ...], kv_heads: int, head_dim: int, **options: Any) -> Case:
+def _writing(label: str, counts: tuple[int, ...], kv_heads: int, head_dim: int, **options: object) -> Case:
     heads = normal(sum(counts), kv_heads, head_dim, trainable=False)
     return case("paged_write", label, k=heads, v=heads, counts=counts, **options)
 

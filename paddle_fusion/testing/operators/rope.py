@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -116,7 +115,7 @@ def rope_qkv_formula(
     return (q, k, heads[:, :, of_v]), backward
 
 
-def _prepare_rope_qkv(**arguments: Any) -> Prepared:
+def _prepare_rope_qkv(**arguments: object) -> Prepared:
     if "key_cos" in arguments:
         arguments["key_tables"] = (arguments.pop("key_cos"), arguments.pop("key_sin"))
     return Prepared(partial(pf.rope_qkv, **arguments))
@@ -146,11 +145,11 @@ def plain_rope_qkv(
 
 
 def _cases() -> Iterator[Case]:
-    def rope(label: str, b: int, s: int, d: int, layout: str = "bshd", **rest: Any) -> Case:
+    def rope(label: str, b: int, s: int, d: int, layout: str = "bshd", **rest: object) -> Case:
         q, k = (normal(*({"b": b, "s": s, "h": h, "d": d}[axis] for axis in layout)) for h in (4, 2))
         return case("rope", label, **{"q": q, "k": k, "layout": layout} | rest)
 
-    def merged(label: str, a: int, b: int, d: int, **rest: Any) -> Case:
+    def merged(label: str, a: int, b: int, d: int, **rest: object) -> Case:
         return case("rope_qkv", label, qkv=normal(a, b, 8 * d), num_heads=4, num_kv_heads=2, **rest)
 
     yield rope("model", 2, 16, 64, **model_tables(16, 64, rank=4))

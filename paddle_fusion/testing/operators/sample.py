@@ -61,7 +61,7 @@ def _logits(rows: int, vocab_size: int) -> Input:
 
 
 def _cases() -> Iterator[Case]:
-    def sample(label: str, logits: Input, rows: int, **options: Any) -> Case:
+    def sample(label: str, logits: Input, rows: int, **options: object) -> Case:
         return case("sample", label, logits=logits, seed=7, step=list(range(rows)), **options)
 
     ties = Input(lambda random: random.integers(0, 4, (24, 37)).astype("float32"))
