@@ -6,6 +6,7 @@ import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
+from unittest.mock import Mock
 
 import numpy as np
 import paddle
@@ -292,3 +293,32 @@ def test_a_pickled_model_runs_on_an_engine_of_its_own():
     found = run(pickle.loads(pickle.dumps(model)), inputs)
     assert_same(found, expected)
     assert found[2] == expected[2] > 0
+
+
+@pytest.mark.parametrize(("side", "options"), [("right", {}), ("left", {"output_hidden_states": True})])
+def test_a_call_that_the_engine_declines_runs_the_tower_once(side, options):
+    model, calls = patched(build(tiny.formers_glm_ocr)), []
+    model.model.visual.register_forward_post_hook(lambda *_: calls.append(1))
+    assert run(model, prompts(tiny.formers_glm_ocr, BATCH, side), **options)[2] == 0
+    assert len(calls) == 1
+
+
+def test_an_embedding_in_another_dtype_keeps_the_librarys_arithmetic():
+    model = build(tiny.qwen2)
+    model.qwen2.embed_tokens.to(dtype="bfloat16")
+    inputs = prompts(tiny.qwen2, BATCH)
+    stock, ours = run(model, inputs), run(patched(model), inputs)
+    assert (ours[0].tolist(), ours[2]) == (stock[0].tolist(), 0)
+
+
+def test_an_embed_scale_that_the_library_ignores_is_ignored():
+    model = build(tiny.formers_llama)
+    model.model.embed_tokens.embed_scale = paddle.to_tensor(3.0)
+    assert_same_when_patched(model, prompts(tiny.formers_llama, BATCH))
+
+
+def test_only_rank_0_streams_new_tokens():
+    model, streamer = patched(build(tiny.formers_llama)), Mock()
+    model.config.tensor_parallel_rank = 1
+    assert run(model, prompts(tiny.formers_llama, BATCH), streamer=streamer)[2]
+    assert (streamer.put.call_count, streamer.end.call_count) == (1, 1)  # the prompt

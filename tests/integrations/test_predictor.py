@@ -393,3 +393,40 @@ def test_field_77_load_is_the_first_to_import_the_model_code(create, folder, run
     options = {"pipeline_version": "v1", "vl_rec_model_dir": folder, "use_layout_detection": False}
     imports = "import paddle, paddle_fusion as pf" + "; from paddleocr import PaddleOCRVL" * ("OCR" in create)
     run_python("-c", f"{imports}; options = {options}; pf.load({create}, compute_dtype='int8')")
+
+
+def as_when_stock(folder, job):
+    stock, ours = (job(prepare(predictor(folder)[0])) for prepare in (lambda x: x, tiny.patched))
+    assert ours == stock
+    return ours
+
+
+def test_a_replaced_get_logits_processor_is_called_once_for_each_crop(folder):
+    def job(held):
+        build, tokens = held.infer.get_logits_processor, iter(range(400, 500))
+
+        def forcing_the_next_token(*args, **kwargs):
+            processors, token = build(*args, **kwargs), paddle.to_tensor([next(tokens)])
+            processors.append(lambda _, x: x + 100 * paddle.nn.functional.one_hot(token, x.shape[1]))
+            return processors
+
+        held.infer.get_logits_processor = forcing_the_next_token
+        return texts(held, CROPS[:3], max_new_tokens=1), next(tokens)
+
+    assert as_when_stock(folder, job)[1] == 403
+
+
+def test_crops_that_are_appended_between_results_are_read(folder):
+    def job(held):
+        queue, found = CROPS[:2], []
+        for result in held.predict(queue, **OPTIONS | {"max_new_tokens": 2}):
+            found.append(result["result"])
+            queue += CROPS[len(queue) : 4][:1]
+        return found
+
+    assert len(as_when_stock(folder, job)) == 4
+
+
+def test_an_input_that_has_a_result_is_still_read(folder):
+    found = as_when_stock(folder, lambda held: texts(held, [CROPS[0] | {"result": "old"}], max_new_tokens=2))
+    assert found[-1] != "old"

@@ -69,6 +69,8 @@ class ModelDecoder:
         proofs, norm = block_proofs(path, fused), _proof(f"{path.name}.norm", stack.norm, fused).form
         if not isinstance(norm, FusedNorm):
             raise Declined(f"{path.name} does not end in a norm")
+        if norm.operands(stack.norm).weight.dtype != table.dtype:  # the engine computes in the table's
+            raise Declined("its embedding and its norms differ in dtype")
         distinct = {id(proof): proof for proof in proofs}.values()
         shapes = {shape for proof in distinct for shape in _shapes(stack, proof, norm)}
         if len(shapes) != 1:
@@ -81,7 +83,11 @@ class ModelDecoder:
             raise Declined("its blocks do not each have their own entry in the library's cache")
         shape = shapes.pop()._asdict()
         rope = _rope(stack, proofs, length) | {"interleaved": shape.pop("interleaved")}
-        padding_id, scale = stack.embed_tokens._padding_idx, getattr(stack.embed_tokens, "embed_scale", None)
+        is_scaled = type(stack.embed_tokens).__name__ == "Gemma3TextScaledWordEmbedding"
+        padding_id, scale = (
+            stack.embed_tokens._padding_idx,
+            stack.embed_tokens.embed_scale if is_scaled else None,
+        )
         is_gemma = type(model).__name__ == "Gemma3ForCausalLM"
         try:
             spec = DecoderSpec(

@@ -39,6 +39,8 @@ PromptReader = Callable[[Path, Iterable[Inputs]], Iterator[Prompt]]
 
 def batch_by_batch(path: Path, batches: Iterable[Inputs]) -> Iterator[Prompt]:
     for inputs in batches:
+        if (mask := inputs.get("attention_mask")) is not None and mask.ndim == 2:
+            _kept(mask, mask.shape)  # a later refusal would make the tower run twice
         yield from prompts_of(path.outer[""], path, inputs)
 
 
@@ -74,15 +76,20 @@ def _require_usual_deltas(prompts: Sequence[Prompt], deltas: Tensor | None) -> N
         raise Declined("its rope_deltas do not go on from each row's last position")
 
 
+def _kept(mask: Tensor | None, shape: Sequence[int]) -> np.ndarray:
+    kept = np.ones(shape, bool) if mask is None else mask.astype("float32").numpy() != 0
+    if kept.shape != tuple(shape) or not is_padded_on_the_left(kept):
+        raise Declined("its mask is not padding on the left")
+    return kept
+
+
 def _prompts_in(arguments: Inputs) -> list[Prompt]:
     for name in arguments.keys() - _READ - _WITHOUT_EFFECT:
         if arguments[name] is not None and arguments[name] is not False:
             raise Declined(f"its decoder is given {name}")
     embeddings, positions, mask = map(arguments.get, ("inputs_embeds", "position_ids", "attention_mask"))
     batch, length = (arguments["input_ids"] if embeddings is None else embeddings).shape[:2]
-    kept = np.ones([batch, length], bool) if mask is None else mask.astype("float32").numpy() != 0
-    if kept.shape != (batch, length) or not is_padded_on_the_left(kept):
-        raise Declined("its mask is not padding on the left")
+    kept = _kept(mask, [batch, length])
     axes = np.arange(length) if positions is None else positions.numpy()
     # Of four axes, the first only counts the text.
     axes = axes[-3:] if axes.ndim == 3 else np.broadcast_to(axes, (1, batch, length))

@@ -198,12 +198,12 @@ def runner_of(model: Layer) -> Runner | None:
 
 def _finish(engine: Engine, search: Search, answers: list[Generation]) -> None:
     streamer: Any = search.options.get("streamer")
-    streamed = 0
+    streams, streamed = streamer is not None and search.model.config.tensor_parallel_rank == 0, 0
     while not all(x.finish for x in answers):
         engine.step()
         lengths = [len(x.tokens) for x in answers]
         known = min((n for n, x in zip(lengths, answers, strict=True) if not x.finish), default=max(lengths))
-        for index in range(streamed, known) if streamer is not None else ():
+        for index in range(streamed, known) if streams else ():
             streamer.put(search.column(answers, index))
         streamed = known
     if streamer is not None:

@@ -24,6 +24,7 @@ Processor = Callable[[Tensor, Tensor], Tensor]
 
 _LOOP_OPTIONS = ("stopping_criteria", "fast_ptq_sampling", "synced_gpus")
 _LOOP_INPUTS = ("past_key_values", "cache", "cache_position", "inputs_embeds", "labels", "logits_to_keep")
+_LOOP_FLAGS = ("output_attentions", "output_hidden_states")
 _PENALTIES = ("RepetitionPenalty", "RepetitionPenaltyLogitsProcessor")  # ours, and the libraries'
 
 
@@ -102,6 +103,7 @@ class Search:
         if self.loop not in ("greedy_search", "sample") or options.get("min_tokens_to_keep", 1) > 1:
             raise Declined("it keeps several candidates")
         lacking = [name for name in _LOOP_OPTIONS if options.get(name)]
+        lacking += [name for name in _LOOP_FLAGS if self.inputs.get(name)]
         if lacking := lacking + [name for name in _LOOP_INPUTS if self.inputs.get(name) is not None]:
             raise Declined(f"it is given {', '.join(lacking)}")
         if any(

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import paddle
 from paddle.base import core
+from paddle.nn import Layer
 from paddlex.inference.models.doc_vlm import predictor as stock
 from paddlex.utils.device import TemporaryDeviceChanger
 
@@ -23,6 +24,7 @@ from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.verify.guards import Guards
 from paddle_fusion.integrations.verify.known import Walk
 from paddle_fusion.integrations.verify.source import package_of
+from paddle_fusion.nn.penalty import RepetitionPenalty
 
 T = TypeVar("T")
 Item = dict[str, Any]  # an image and a query
@@ -78,17 +80,21 @@ class Predictor:
     ) -> Iterator[Any]:
         """A finished crop makes room for the next, and its result does not wait for the rest of a batch."""
         sampler = predictor.batch_sampler
-        if _why_not_known(predictor):
+        # PaddleX treats an input's own "result" as one more result.
+        if _why_not_known(predictor) or any("result" in item for batch in sampler(input) for item in batch):
             one_by_one = _is_ocr(predictor) and sampler.batch_size > 1  # as before that size was raised
             caller = options.pop(_CALLER, None)
             for part in (item for batch in sampler(input) for item in batch) if one_by_one else [input]:
                 yield from _each_step_as(caller, original(part, **options))
             return
-        items = [item for batch in sampler(input) for item in batch]
-        with closing(_texts(predictor, items, sampler.batch_size, options)) as texts:
-            for item, text in zip(items, texts, strict=True):
-                columns = predictor._format_result_dict([text], [item])
-                yield predictor.result_class({"result": text} | {key: x[0] for key, x in columns.items()})
+        done = 0
+        # The caller may append to its list between results, as a retry queue does.
+        while items := [item for batch in sampler(input) for item in batch][done:]:
+            with closing(_texts(predictor, items, sampler.batch_size, dict(options))) as texts:
+                for item, text in zip(items, texts, strict=True):
+                    columns = predictor._format_result_dict([text], [item])
+                    yield predictor.result_class({"result": text} | {key: x[0] for key, x in columns.items()})
+            done += len(items)
 
 
 def _is_ocr(predictor: Any) -> bool:
@@ -158,6 +164,12 @@ def _texts(
             yield text
 
 
+def _may_ask_twice(model: Layer) -> bool:
+    """A crop that the engine declines starts again, and a user's `get_logits_processor` may have state."""
+    own = vars(model).get("get_logits_processor")
+    return own is None or getattr(own, "__module__", None) == RepetitionPenalty.__module__
+
+
 def _read(
     predictor: Any, items: list[Item], batch_size: int, sampling: Sampling, options: dict[str, Any]
 ) -> Generator[str, None, None]:
@@ -178,12 +190,12 @@ def _read(
     runner: Any = runner_of(model)
     if not runner:  # PaddleX then warns that it ignores them
         options = options | sampling._asdict()
-    elif min(len(items), batch_size) > 1 and not warns:
+    elif min(len(items), batch_size) > 1 and not warns and _may_ask_twice(model):
         with closing(runner.run_together(model, map(search, items), batch_size)) as results:
             for result in results:
                 yield from predictor.processor.postprocess(result, **given("skip_special_tokens"))
                 done += 1
     for item in items[done:]:
         with predicting(sampling):
-            texts = type(predictor).process(predictor, [item], **options)["result"]
-        yield from texts
+            text = type(predictor).process(predictor, [item], **options)["result"][-1]
+        yield text
