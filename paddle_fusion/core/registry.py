@@ -17,7 +17,6 @@ from paddle_fusion.core.device import device_of
 from paddle_fusion.core.tensors import dtype_name
 
 _KERNEL_BACKENDS = {"gpu": ("GPU", "GPUDNN"), "rocm": ("GPU", "GPUDNN"), "xpu": ("XPU",)}
-_XPU_NAMES = {"embedding": "lookup_table_v2", "matmul": "matmul_v2"}
 
 
 @cache
@@ -29,9 +28,15 @@ def _kernel_registry() -> Mapping[str, list[list[str]]]:
     }
 
 
+@cache
+def _older_names() -> Mapping[str, str]:
+    """Kernel name -> its op's name in an XPU's list, such as lookup_table_v2 for embedding."""
+    return {kernel: op for op in core.get_all_op_names() if (kernel := core._get_phi_kernel_name(op)) != op}
+
+
 def _xpu_runs(kernel: str, dtype: str) -> bool:
     """Each generation of XPU has a list of its own, which overrides the registry."""
-    name = _XPU_NAMES.get(kernel, kernel)
+    name = _older_names().get(kernel, kernel)
     listed = core.get_xpu_device_op_support_types(name, core.get_xpu_device_version(0))
     # Paddle lists them in its older enumeration, whose members never equal those of the newer.
     return getattr(paddle, dtype, None) in [vartype_to_datatype.get(x, x) for x in listed]

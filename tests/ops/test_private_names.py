@@ -200,6 +200,8 @@ def test_what_the_private_functions_return():
         assert core._has_grad() is False
     assert core._has_grad() is True
     assert "(CPU, Undefined(AnyLayout), float32)" in core._get_registered_phi_kernels("function")["matmul"]
+    assert "lookup_table_v2" in core.get_all_op_names()
+    assert core._get_phi_kernel_name("lookup_table_v2") == "embedding"
     assert paddle.pir.core.vartype_to_datatype[core.VarDesc.VarType.BF16] == paddle.bfloat16
     assert paddle.framework._get_paddle_place(None) is None
     assert isinstance(paddle.framework._get_paddle_place("cpu"), paddle.CPUPlace)

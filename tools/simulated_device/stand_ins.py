@@ -1,14 +1,17 @@
 """Stand-ins for the built-in kernels that Paddle's CPU wheel lacks, each as strict as its contract.
 
 They replace functions of `paddle._C_ops`. The installed Paddle's Python wrappers and its own parser
-of the op's arguments still see every call.
+of the op's arguments still see every call. tests/backends/test_stand_ins.py holds each signature to Paddle's
+headers. An output that is not simulated is a tensor with no memory, as an absent one is in Paddle.
 """
 
 from __future__ import annotations
 
+import enum
 import math
 import re
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -28,15 +31,22 @@ _REAL_SWIGLU = _C_ops.swiglu
 _CLOSED_ATTENTION = ("iluvatar_gpu", "metax_gpu")
 _CUDA_KINDS = ("gpu", "rocm", *_CLOSED_ATTENTION)
 _FUSED = re.compile("swiglu|rms_norm|rotary|flash_attn|attention")  # `Device.kernels` says which it has
-_XPU_NAMES = {"embedding": "lookup_table_v2", "matmul": "matmul_v2"}  # the chip's list has older names
 _GRID_LIMIT = 65535  # of a launch's y and z, which hold the batch
 _SHARED_FLOATS = 2**14  # a card with 64 KiB of shared memory
 _CUTLASS_KEYS = 64  # in a tile
 
 
+class XPUVersion(enum.Enum):
+    XPU1, XPU2, XPU3 = range(3)
+
+
 def enforce(holds: object, rule: str) -> None:
     if not holds:
         raise RuntimeError(f"the simulated kernel refuses: {rule}")
+
+
+def _absent(*inputs: Tensor | None) -> None:
+    enforce(all(x is None for x in inputs), "an optional input is not simulated")
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float) -> Tensor:
@@ -57,7 +67,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, 
 
 
 class StandIns:
-    """One method for each op, with the arguments that `_C_ops` takes."""
+    """One method for each op, with its parameters and outputs."""
 
     def __init__(self, device: Device) -> None:
         self.kind = device.kind
@@ -71,51 +81,59 @@ class StandIns:
     def rms_norm(
         self,
         x: Tensor,
-        bias: None,
-        residual: None,
-        weight: Tensor,
-        shift: None,
-        eps: float,
-        axis: int,
-        *_: Any,
-    ) -> tuple[Tensor, None, None]:
-        enforce(bias is None and residual is None and shift is None, "only the plain form is simulated")
+        bias: Tensor | None,
+        residual: Tensor | None,
+        norm_weight: Tensor,
+        norm_bias: Tensor | None,
+        epsilon: float,
+        begin_norm_axis: int,
+        quant_scale: float,
+        quant_round_type: int,
+        quant_max_bound: float,
+        quant_min_bound: float,
+    ) -> tuple[Tensor, Tensor]:
+        _absent(bias, residual, norm_bias)
+        enforce(quant_scale <= 0, "quantising is not simulated")
+        weight, eps, axis = norm_weight, epsilon, begin_norm_axis
         enforce(weight.dtype == x.dtype, "the weight must have x's dtype")
         enforce(weight.shape == [math.prod(x.shape[axis:])], "the weight must match the normalised axes")
         enforce(axis > 0 or self.kind != "xpu", "begin_norm_axis must be above 0")
         if self.kind in _CUDA_KINDS and weight.shape[0] > _SHARED_FLOATS:
-            return paddle.zeros_like(x), None, None  # as before July 2025; later versions raise
+            return paddle.zeros_like(x), Tensor()  # as before July 2025; later versions raise
         enforce(needs_gradient(x) == needs_gradient(weight), "backward writes both gradients, wanted or not")
         rows = x.astype("float32").reshape([-1, weight.shape[0]])
         output = rows * paddle.rsqrt((rows * rows).mean(-1, keepdim=True) + eps) * weight.astype("float32")
-        return output.reshape(x.shape).astype(x.dtype), None, None
+        return output.reshape(x.shape).astype(x.dtype), Tensor()
 
     def fused_rotary_position_embedding(
         self,
         q: Tensor,
         k: Tensor | None,
         v: Tensor | None,
-        sin: Tensor,
-        cos: Tensor,
+        sin: Tensor | None,
+        cos: Tensor | None,
         position_ids: Tensor | None,
-        neox: bool,
+        use_neox_rotary_style: bool,
         time_major: bool,
-        base: float,
-    ) -> tuple[Tensor | None, ...]:
+        rotary_emb_base: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        assert sin is not None and cos is not None, "the kernel's own tables are not simulated"
         enforce(position_ids is None, "position ids are read out of bounds, or in the wrong type")
         enforce(not needs_gradient(q, k, v), "the gradient is right only for equal halves of sin")
         enforce(not time_major and q.ndim == 4 and q.shape[3] % 2 == 0, "bad layout")
         self._check_grid(q.shape[0])
         if self.kind == "intel_hpu":
             enforce(k is None and v is None, "k and v are not supported")
-            enforce(neox, "the meaning of False depends on the plugin's version")
+            enforce(use_neox_rotary_style, "the meaning of False depends on the plugin's version")
             interleaved, table_shape = False, [1, 1, *q.shape[2:]]
         else:
-            interleaved, table_shape = neox, [1, q.shape[1], 1, q.shape[3]]
+            interleaved, table_shape = use_neox_rotary_style, [1, q.shape[1], 1, q.shape[3]]
         for table in (cos, sin):
             enforce((table.shape, table.dtype) == (table_shape, q.dtype), "bad table")
 
-        def rotate(x: Tensor) -> Tensor:
+        def rotate(x: Tensor | None) -> Tensor:
+            if x is None:
+                return Tensor()
             enforce((x.dtype, x.shape[:2]) == (q.dtype, q.shape[:2]), "k is walked as q is")
             enforce(q.shape[2] % x.shape[2] == 0, "k's heads must divide q's")
             shape, axis = ([0, 0, 0, -1, 2], 4) if interleaved else ([0, 0, 0, 2, -1], 3)
@@ -125,7 +143,7 @@ class StandIns:
                 x.dtype
             )
 
-        return tuple(None if x is None else rotate(x) for x in (q, k, v))
+        return rotate(q), rotate(k), rotate(v)
 
     def _check_grid(self, batch: int) -> None:
         enforce(self.kind not in _CUDA_KINDS or batch <= _GRID_LIMIT, "the batch is too large to launch")
@@ -146,8 +164,21 @@ class StandIns:
             too_wide = size > 192 and capability in ((8, 6), (8, 9))
             enforce(not (too_wide and needs_gradient(q, k, v)), "no backward for this head size")
 
-    def flash_attn(self, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-        _, mask, dropout, causal, return_softmax, is_test, _ = rest
+    def flash_attn(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        fixed_seed_offset: Tensor | None,
+        attn_mask: Tensor | None,
+        dropout: float,
+        causal: bool,
+        return_softmax: bool,
+        is_test: bool,
+        rng_name: str,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        _absent(fixed_seed_offset)
+        mask = attn_mask
         self._check_flash(q, k, v, dropout, return_softmax, is_test)
         self._check_grid(q.shape[0])
         if self.kind in ("mlu", "xpu", *_CLOSED_ATTENTION):
@@ -161,12 +192,28 @@ class StandIns:
             shapes = [[batch, h, length, keys] for h in (1, heads)]
             enforce(not causal and mask.shape in shapes, "the mask must be [B, 1 or H, S, K]")
             enforce(self.kind not in _CLOSED_ATTENTION or mask.shape[1] == heads, "broadcasting is unknown")
-        return _attend(q, k, v, mask, causal, q.shape[3] ** -0.5), None, None, None
+        return _attend(q, k, v, mask, causal, q.shape[3] ** -0.5), Tensor(), Tensor(), Tensor()
 
     def flash_attn_unpadded(
-        self, q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, *rest: Any
-    ) -> tuple[Tensor, None]:
-        _, _, longest_q, longest_k, scale, dropout, causal, return_softmax, is_test, _ = rest
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cu_seqlens_q: Tensor,
+        cu_seqlens_k: Tensor,
+        fixed_seed_offset: Tensor | None,
+        attn_mask: Tensor | None,
+        max_seqlen_q: int,
+        max_seqlen_k: int,
+        scale: float,
+        dropout: float,
+        causal: bool,
+        return_softmax: bool,
+        is_test: bool,
+        rng_name: str,
+    ) -> tuple[Tensor, Tensor]:
+        _absent(fixed_seed_offset, attn_mask)
+        cu_q, cu_k, longest_q, longest_k = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
         self._check_flash(q, k, v, dropout, return_softmax, is_test)
         self._check_grid(cu_q.shape[0] - 1)
         sequences = []
@@ -180,15 +227,30 @@ class StandIns:
         enforce(self.kind != "xpu" or cu_q.tolist() == cu_k.tolist(), "causal and scale would be ignored")
         scale = q.shape[2] ** -0.5 if self.kind in _CLOSED_ATTENTION else scale
         outputs = [_attend(a, b, c, None, causal, scale) for a, b, c in zip(*sequences, strict=True)]
-        return paddle.concat(outputs, 1).squeeze(0).astype(q.dtype), None
+        return paddle.concat(outputs, 1).squeeze(0).astype(q.dtype), Tensor()
 
     def memory_efficient_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *rest: Any
-    ) -> tuple[Tensor, None, None]:
-        *_, causal, dropout, scale, is_test = rest
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        cu_seqlens_q: Tensor | None,
+        cu_seqlens_k: Tensor | None,
+        causal_diagonal: Tensor | None,
+        seqlen_k: Tensor | None,
+        max_seqlen_q: int,
+        max_seqlen_k: int,
+        causal: bool,
+        dropout_p: float,
+        scale: float,
+        is_test: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        _absent(cu_seqlens_q, cu_seqlens_k, causal_diagonal, seqlen_k)
+        q, k, v = query, key, value
         least = (8, 0) if q.dtype == paddle.bfloat16 else (5, 0)
         enforce(paddle.device.cuda.get_device_capability() >= least, "no kernel for this card")
-        enforce(q.shape[3] % 8 == 0 and q.shape[2] == k.shape[2] and not dropout, "bad heads")
+        enforce(q.shape[3] % 8 == 0 and q.shape[2] == k.shape[2] and not dropout_p, "bad heads")
         enforce(not (is_test and needs_gradient(q, k, v)), "backward needs the log-sum-exp")
         self._check_grid(q.shape[0])
         if bias is not None:
@@ -201,15 +263,27 @@ class StandIns:
                 -1, keepdim=True
             )
             bias = (bias.astype("float32") + first * 0).astype(bias.dtype)
-        return _attend(q, k, v, bias, causal, scale if scale > 0 else q.shape[3] ** -0.5), None, None
+        return _attend(q, k, v, bias, causal, scale if scale > 0 else q.shape[3] ** -0.5), Tensor(), Tensor()
 
     def fused_dot_product_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any
-    ) -> tuple[Tensor, None, None]:
-        _, _, scale, dropout, _, mask_type, _ = rest
-        enforce(q.shape[2] == k.shape[2] and not dropout, "grouped heads are not known to work")
-        enforce(mask_type != "causal" or q.shape[1] == k.shape[1], "the causal alignment is unknown")
-        return _attend(q, k, v, mask, mask_type == "causal", scale), None, None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None,
+        cu_seqlen_q: Tensor | None,
+        cu_seqlen_kv: Tensor | None,
+        scaling_factor: float,
+        dropout_probability: float,
+        is_training: bool,
+        mask_type_str: str,
+        bias_type_str: str,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        _absent(cu_seqlen_q, cu_seqlen_kv)
+        causal = mask_type_str == "causal"
+        enforce(q.shape[2] == k.shape[2] and not dropout_probability, "grouped heads are not known to work")
+        enforce(not causal or q.shape[1] == k.shape[1], "the causal alignment is unknown")
+        return _attend(q, k, v, bias, causal, scaling_factor), Tensor(), Tensor()
 
 
 def _bind(real: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
@@ -241,6 +315,11 @@ def _on_device(device: Device, op: str, real: Callable[..., Any]) -> Callable[..
     return kernel
 
 
+def _capability(capability: tuple[int, int], device: int | None = None) -> tuple[int, int]:
+    enforce(device is None or isinstance(device, int), "Paddle takes a card's number, and no tensor's place")
+    return capability
+
+
 def install(device: Device) -> None:
     """Gives the loaded plugin its built-in kernels, and the device type that it stands for."""
     traffic.counters()  # found now, since a program may unset CUSTOM_DEVICE_ROOT
@@ -249,26 +328,35 @@ def install(device: Device) -> None:
     on_cpu = {(name, x.rstrip(")").split(", ")[2]) for name, keys in registry.items() for x in keys}
     listed = device.ordinary_kernels or {pair for pair in on_cpu if not _FUSED.search(pair[0])}
     for name, dtype in listed:
-        registry.setdefault(name, []).append(f"({backend}, NCHW, {dtype})")
+        registry.setdefault(name, []).append(f"({backend}, Undefined(AnyLayout), {dtype})")
     for op, dtypes in device.kernels.items():
         name = _NAMES.get(op, op)
         setattr(_C_ops, name, _on_device(device, op, getattr(_C_ops, name)))
         for kernel in (name, f"{name}_grad") if device.gradients else (name,):
-            registry.setdefault(kernel, []).extend(f"({backend}, NCHW, {dtype})" for dtype in dtypes)
-    core._get_registered_phi_kernels = lambda kind="function": registry
+            registry.setdefault(kernel, []).extend(
+                f"({backend}, Undefined(AnyLayout), {dtype})" for dtype in dtypes
+            )
+    core._get_registered_phi_kernels = lambda kernel_registered_type="function": registry
     if device.kind == "xpu":
         ops = {new: old for old, new in _NAMES.items()}
+        # The chip's list has the names of Paddle's older ops, such as lookup_table_v2 for embedding.
+        older = {new: op for op in core.get_all_op_names() if (new := core._get_phi_kernel_name(op)) != op}
 
-        def chip_dtypes(kernel: str, version: None) -> list[core.VarDesc.VarType]:
+        def chip_version(card: int, /) -> XPUVersion:
+            enforce(isinstance(card, int), "a card is given by its number")
+            return XPUVersion.XPU3
+
+        def chip_dtypes(kernel: str, version: XPUVersion, /) -> list[core.VarDesc.VarType]:
+            enforce(isinstance(version, XPUVersion), "the version must be an XPUVersion")
             op = ops.get(forward := kernel.removesuffix("_grad"), forward)
             dtypes = set(device.kernels.get(op, ())) - set(device.chip_lacks.get(op, ()))
-            dtypes |= {dtype for name, dtype in listed if _XPU_NAMES.get(name, name) == kernel}
+            dtypes |= {dtype for name, dtype in listed if older.get(name, name) == kernel}
             return [_VAR_TYPES[getattr(paddle, dtype)] for dtype in dtypes]  # as xpu_op_list.h declares
 
-        core.get_xpu_device_version = lambda card: None
+        core.get_xpu_device_version = chip_version
         core.get_xpu_device_op_support_types = chip_dtypes
     if device.kind != device.plugin:
-        paddle.device.cuda.get_device_capability = lambda card=None: device.capability
+        paddle.device.cuda.get_device_capability = partial(_capability, device.capability)
         real = paddle_fusion.core.device._type_of
         paddle_fusion.core.device._type_of = lambda place: (
             device.kind if place.is_custom_place() else real(place)
