@@ -17,7 +17,8 @@ from paddle_fusion.testing.verify import verify
 from tests.backends.on_device.contract import ATTENTION, CUDA_KERNELS, VENDOR, dtypes_of, serving_backends
 
 ADAPTED = ("rms_norm", "add_rms_norm", "swiglu", "rope", "rope_qkv", "attention", "attention_varlen")
-CACHED = ("rope_append", "cached_attention", "append_attention")  # they give the adapters views of a cache
+# They give the adapters views of a cache. `append_attention` is one and then the other.
+CACHED = ("rope_append", "cached_attention")
 BY_NAME = {case.name: case for case in cases.CASES}
 
 # What only the adapters tell apart.

@@ -17,6 +17,8 @@ from tests.documents.samples import text_pdf
 from tests.examples.conftest import tiny_folder  # noqa: F401
 from tests.server.conftest import in_this_process, noise, user
 
+pytestmark = pytest.mark.platforms  # see LEFT_OUT in ../test_simulated.py
+
 
 @pytest.fixture
 def as_on_the_cpu(monkeypatch, on_cpu):

@@ -2,8 +2,12 @@
 
 from dataclasses import replace
 
+import pytest
+
 import paddle_fusion as pf
 from tests.engine.tiny import exact_answer, tiny_engine, varied_requests
+
+pytestmark = pytest.mark.platforms  # see LEFT_OUT in ../test_simulated.py
 
 
 def test_by_default_a_right_draft_saves_no_step():
