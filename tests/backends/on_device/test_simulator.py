@@ -58,7 +58,8 @@ def test_ropes_backward_holds_for_any_tables(only):
 
 def test_an_xpu_lists_its_dtypes_in_paddles_older_enumeration(only):
     only("xpu")
-    assert core.VarDesc.VarType.FP32 in core.get_xpu_device_op_support_types("swiglu", None)
+    listed = core.get_xpu_device_op_support_types("swiglu", core.get_xpu_device_version(0))
+    assert core.VarDesc.VarType.FP32 in listed
 
 
 def test_npu_rope_refuses_other_head_sizes(only):
