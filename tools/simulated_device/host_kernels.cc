@@ -203,6 +203,8 @@ constexpr char kAdd[] = "add", kMatmul[] = "matmul", kMultiplyGrad[] = "multiply
                kWhere[] = "where", kWhereGrad[] = "where_grad";
 constexpr char kAddGrad[] = "add_grad", kMatmulGrad[] = "matmul_grad", kSlice[] = "slice",
                kTranspose[] = "transpose", kGatherNd[] = "gather_nd", kScatter[] = "scatter";
+constexpr char kMultiply[] = "multiply", kDivide[] = "divide", kScale[] = "scale", kSilu[] = "silu",
+               kSiluGrad[] = "silu_grad", kSoftmax[] = "softmax", kSoftmaxGrad[] = "softmax_grad";
 
 }  // namespace
 
@@ -215,6 +217,13 @@ void RegisterHostKernels(const std::string& device) {
   Adopt<OnHost<kMatmul, In, bool, bool, Out>>(kMatmul, backend);
   Adopt<OnHost<kAddGrad, In, In, int, Out, Out>>(kAddGrad, backend);
   Adopt<OnHost<kMatmulGrad, In, In, bool, bool, Out, Out>>(kMatmulGrad, backend);
+  Adopt<OnHost<kMultiply, In, Out>>(kMultiply, backend);
+  Adopt<OnHost<kDivide, In, Out>>(kDivide, backend);
+  Adopt<OnHost<kScale, const phi::Scalar&, const phi::Scalar&, bool, Out>>(kScale, backend);
+  Adopt<OnHost<kSilu, Out>>(kSilu, backend);
+  Adopt<OnHost<kSiluGrad, In, In, Out>>(kSiluGrad, backend);
+  Adopt<OnHost<kSoftmax, int, Out>>(kSoftmax, backend);
+  Adopt<OnHost<kSoftmaxGrad, In, int, Out>>(kSoftmaxGrad, backend);
   Adopt<OnHost<kGatherNd, In, Out>>(kGatherNd, backend);
   Adopt<OnHost<kScatter, In, In, bool, Out>>(kScatter, backend);
   Adopt<ConcatGrad>("concat_grad", backend);

@@ -117,20 +117,28 @@ Values InvertedOnMlu(const Tensor& x, Values statistics) {
   return statistics;
 }
 
+// Quirk: the NPU rounds to x's dtype before it multiplies by gamma, as its plugin's tests expect. Newer CANN
+// kernels round only the result.
+Values Normalised(const Tensor& x, const Values& rstd) {
+  const Values exact = ScaleRows(Read(x), rstd);
+  return x.place().GetDeviceType() == "npu" ? Read(Like(x, exact)) : exact;
+}
+
 Tensors Norm(const Tensor& x, const Tensor& gamma, float epsilon) {
   CheckFloat(x);
   CheckFloat(gamma);
   Ints rows = x.shape();
   PD_CHECK(!rows.empty() && gamma.shape() == Ints{rows.back()}, "gamma must match the last axis");
   rows.back() = 1;
-  const Values values = Read(x), rstd = InverseRms(values, gamma.numel(), epsilon);
+  const Values rstd = InverseRms(Read(x), gamma.numel(), epsilon);
   // Quirk: the result has gamma's dtype.
-  return {Make(RmsNorm(values, Read(gamma), rstd), x.shape(), gamma.dtype(), x.place()),
+  return {Make(ScaleColumns(Normalised(x, rstd), Read(gamma)), x.shape(), gamma.dtype(), x.place()),
           Make(InvertedOnMlu(x, rstd), rows, DataType::FLOAT32, x.place())};
 }
 
-Tensors NormGrad(const Tensor& x, const Tensor& gamma, const Tensor& rstd, const Tensor& grad, float) {
-  const auto [dx, dgamma] = RmsNormGrad(Read(x), Read(gamma), InvertedOnMlu(x, Read(rstd)), Read(grad));
+Tensors NormGrad(const Tensor& x, const Tensor& gamma, const Tensor& kept, const Tensor& grad, float) {
+  const Values rstd = InvertedOnMlu(x, Read(kept));
+  const auto [dx, dgamma] = RmsNormGrad(Read(x), Read(gamma), rstd, Normalised(x, rstd), Read(grad));
   // Quirk: gamma's gradient does not have gamma's dtype.
   const DataType dtype = x.place().GetDeviceType() == "npu" ? DataType::FLOAT32 : x.dtype();
   return {Like(x, dx), Make(dgamma, gamma.shape(), dtype, x.place())};
@@ -163,13 +171,22 @@ Attention Problem(const Tensor& q, const Tensor& k, const Tensor& v, Ints q_ends
   return {Read(q), Read(k), Read(v), heads, kv_heads, size, q_ends, k_ends, [](auto...) { return 0.0; }};
 }
 
-// Looks up a [B, 1 or H, S, K] mask.
-auto MaskReader(const Tensor& mask, const Tensor& q, const Tensor& k, bool per_head) {
+int64_t Longest(Ints ends) {
+  std::adjacent_difference(ends.begin(), ends.end(), ends.begin());
+  return *std::max_element(ends.begin(), ends.end());
+}
+
+// Looks up a mask of [B, 1, S, K]. An NPU's may also be [B, H, S, K], or [S, K] for every sequence. Packed
+// sequences take only that last form, of the longest lengths, and each reads its top-left corner.
+auto MaskReader(const Tensor& mask, const Attention& problem, bool packed) {
   const Ints shape = mask.shape();
-  const int64_t heads = per_head && shape.size() == 4 && shape[1] != 1 ? q.shape()[2] : 1;
-  PD_CHECK(shape == Ints({q.shape()[0], heads, q.shape()[1], k.shape()[1]}), "bad mask shape");
-  return [shape, values = Read(mask)](int64_t b, int64_t h, int64_t i, int64_t j) {
-    return values[((b * shape[1] + h % shape[1]) * shape[2] + i) * shape[3] + j];
+  const int64_t batch = problem.q_ends.size(), rows = Longest(problem.q_ends), keys = Longest(problem.k_ends);
+  const bool npu = mask.place().GetDeviceType() == "npu", shared = npu && shape == Ints{rows, keys};
+  const int64_t heads = npu && shape.size() == 4 && shape[1] != 1 ? problem.heads : 1;
+  PD_CHECK(shared || (!packed && shape == Ints({batch, heads, rows, keys})), "bad mask shape");
+  return [=, values = Read(mask)](int64_t b, int64_t h, int64_t i, int64_t j) {
+    const int64_t matrix = shared ? 0 : b * heads + (heads > 1 ? h : 0);
+    return values[(matrix * rows + i) * keys + j];
   };
 }
 
@@ -181,14 +198,15 @@ Tensors AttendNpu(const Tensor& q, const Tensor& k, const Tensor& v, const Optio
   PD_CHECK(dropout == 0, "dropout would be applied in backward only");
   PD_CHECK(!(grad && is_test), "backward needs is_test=False");
   PD_CHECK(is_varlen != q_ends.empty(), "offsets go with is_varlen");
-  PD_CHECK(!is_varlen || !(causal || mask), "no mask is known to work on packed sequences");
   Attention problem = Problem(q, k, v, q_ends, k_ends);
-  if (causal) {  // Quirk: the mask is discarded.
-    PD_CHECK(q.shape()[1] == k.shape()[1], "the causal mask is built from the query length alone");
+  if (causal) {  // Quirks: the mask is discarded, and the triangle is aligned top-left.
+    PD_CHECK(is_varlen || q.shape()[1] == k.shape()[1],
+             "a dense batch's causal mask is built from the query length alone");
     problem.bias = [](int64_t, int64_t, int64_t i, int64_t j) { return j > i ? -INFINITY : 0.0; };
   } else if (mask) {  // Quirks: True blocks, and `is_triangle` hides all that is ahead.
     CheckDtype(*mask, {DataType::BOOL});
-    problem.bias = [is_triangle, blocked = MaskReader(*mask, q, k, true)](auto b, auto h, auto i, auto j) {
+    problem.bias = [is_triangle, blocked = MaskReader(*mask, problem, is_varlen)](auto b, auto h, auto i,
+                                                                                  auto j) {
       return blocked(b, h, i, j) || (is_triangle && j > i) ? -INFINITY : 0.0;
     };
   }
@@ -243,7 +261,7 @@ Tensors AttendGcu(const Tensor& q, const Tensor& k, const Tensor& v, const Optio
   PD_CHECK(mask && mask->dtype() == q.dtype(), "an additive mask in the query's dtype is required");
   Attention problem = Problem(q, k, v, {}, {});
   PD_CHECK(problem.heads == problem.kv_heads, "grouped heads are not known to work");
-  problem.bias = MaskReader(*mask, q, k, false);
+  problem.bias = MaskReader(*mask, problem, false);
   return {Like(q, problem.Forward())};
 }
 

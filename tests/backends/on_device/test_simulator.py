@@ -5,7 +5,7 @@ import paddle
 import pytest
 from paddle.base import core
 
-from paddle_fusion.backends.npu import _flash
+from paddle_fusion.backends.npu import _FLASH, _TENSOR_OFFSETS, _flash
 from paddle_fusion.backends.vendor.ops import _load_libraries
 from paddle_fusion.testing.verify import to_array, to_tensor
 
@@ -48,6 +48,18 @@ def test_the_mlus_norm_keeps_the_rms_and_the_npus_its_inverse(only, simulated):
     assert statistics.item() == {"mlu": 4, "npu": 0.25}[simulated]
 
 
+def test_the_npus_norm_rounds_before_it_multiplies_by_the_weight(only):
+    only("npu")
+    x = np.random.default_rng(0).normal(size=(1, 64)).astype("float16").astype(float)
+    weight = full(3, 64, dtype="float16")
+    weight.stop_gradient = False
+    y = run("rms_norm_npu", to_tensor(x, "float16"), weight, 0.0)[0]
+    y.backward()
+    rounded = (x / np.sqrt((x * x).mean())).astype("float16")
+    np.testing.assert_array_equal(to_array(y), rounded * 3)
+    np.testing.assert_array_equal(to_array(weight.grad), rounded[0])
+
+
 def test_ropes_backward_holds_for_any_tables(only):
     only("npu", "mlu")
     x, sines = full(1, 1, 1, 1, 64), np.arange(64)
@@ -73,6 +85,34 @@ def test_npu_mask_blocks_where_true_and_causal_discards_it(only):
     mask = to_tensor(np.array([[[[True, False]] * 2]]), "bool")
     assert means([_flash(*averaging_inputs(), mask, False)]) == [3, 3]
     assert means([_flash(*averaging_inputs(), mask, True)]) == [1, 2]
+
+
+def test_npu_attention_shares_a_mask_of_two_axes_between_sequences(only):
+    only("npu")
+    q, k, v = (paddle.concat([x, x]) for x in averaging_inputs())
+    mask = to_tensor(np.array([[True, False], [False, True]]), "bool")
+    assert to_array(_flash(q, k, v, mask, False))[:, :, 0, 0].tolist() == [[3, 1], [3, 1]]
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_npu_packed_attention_gives_each_sequence_the_top_left_of_one_mask(only, causal):
+    only("npu")
+    if _FLASH.signature != _TENSOR_OFFSETS:
+        pytest.skip("only for the newest plugin")
+    q, v = (full(x, 5, 1, 8, dtype="float16") for x in (0, np.array([1, 3, 10, 20, 60])[:, None, None]))
+    ends = paddle.to_tensor([2, 5], "int32")
+    mask = None if causal else to_tensor(np.triu(np.ones((3, 3), bool), 1), "bool")
+    assert to_array(_flash(q, q, v, mask, causal, ends, ends))[:, 0, 0].tolist() == [1, 2, 10, 15, 30]
+
+
+def test_a_models_own_float16_code_runs_where_the_plugin_has_its_kernels(only):
+    only("npu", "mlu", "gcu")
+    values = np.array([[-1.0, 0.5, 2.0]])
+    x = to_tensor(values, "float16")
+    y = paddle.nn.functional.softmax(paddle.nn.functional.silu(x) * x / paddle.scale(x, 2.0))
+    weights = np.exp(values / (1 + np.exp(-values)) / 2)
+    assert y.dtype == paddle.float16
+    np.testing.assert_allclose(to_array(y), weights / weights.sum(), atol=2e-3)
 
 
 def test_mlu_rope_reshapes_its_tables(only):
