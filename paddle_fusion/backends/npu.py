@@ -57,8 +57,7 @@ def _attend_packed(
 
 
 def _packs(q: Tensor, q_lengths: list[int], k_lengths: list[int], causal: bool) -> bool:
-    # Its causal mask is built for one sequence, from the query's shape.
-    return _FLASH.signature != _DENSE_ONLY and not causal
+    return _FLASH.signature != _DENSE_ONLY
 
 
 _DENSE = DenseKernel(_FLASH, _attend, mask="true_blocks")
