@@ -16,7 +16,6 @@ class Attention(NamedTuple):
     head_sizes: range = range(1, 2**20)
     masks: tuple[str, ...] = ("bool", "additive", "per head")
     any_scale: bool = False
-    decodes: bool = True  # it takes more keys than queries
 
 
 FLASH_SIZES = range(8, 257, 8)
@@ -31,7 +30,7 @@ ATTENTION = {
     "rocm": [Attention("incubate", ("float16",), FLASH_SIZES)],
     "xpu": [Attention("incubate", ALL)],
     "metax_gpu": [Attention("metax_gpu", ALL)],
-    "iluvatar_gpu": [Attention("iluvatar_gpu", ALL, range(1, 513), decodes=False)],
+    "iluvatar_gpu": [Attention("iluvatar_gpu", HALF, range(1, 513), masks=())],
 }
 VENDOR = {name: "incubate" if name in ("gpu", "v100", "rocm", "xpu") else name for name in ATTENTION}
 CUDA_KERNELS = ("gpu", "v100", "rocm", "metax_gpu", "iluvatar_gpu")
@@ -51,10 +50,6 @@ def _attends(kernel, case, arrays, dtype):
         return False
     if not (scale > 0 if kernel.any_scale else math.isclose(scale, size**-0.5)):
         return False
-    if not kernel.decodes and case.operator == "attention":
-        axis = options.get("layout", "bshd").index("s")
-        if arrays["k"].shape[axis] > arrays["q"].shape[axis]:
-            return False
     if (mask := arrays.get("mask")) is not None:
         if mask.dtype != bool and case.tensors["mask"].dtype not in (None, dtype):
             return False

@@ -92,10 +92,8 @@ def test_mixed_precision_changes_nothing(simulated, name, level):
 )
 @pytest.mark.parametrize(("queries", "keys"), [(23, 30), (30, 11)])
 def test_attention_builds_its_mask_in_blocks(simulated, monkeypatch, queries, keys, options):
-    if simulated not in VENDOR or simulated == "mlu":
+    if simulated not in VENDOR or not ATTENTION[simulated][0].masks:
         pytest.skip("no kernel that takes a mask")
-    if keys > queries and not ATTENTION[simulated][0].decodes:
-        pytest.skip("its kernel takes no cached keys")
     case = attention("blocks", 2, queries, keys, (2, 1), 8, mask=keep(2, 1, 1, keys), **options)
     sizes, attend_block = [], vendor_attention._attend_block
 

@@ -68,5 +68,4 @@ def test_logits_are_the_cpus(on_cpu, dtype, tolerance):
         expected = dict.fromkeys(("rms_norm", "add_rms_norm", "rope", "swiglu"), VENDOR[device])
         expected["attention"] = next((k.backend for k in ATTENTION[device] if dtype in k.dtypes), "paddle")
         expected |= {"matmul": "paddle"} | ({"swiglu": "paddle"} if device == "mlu" else {})
-        decoding = {("attention", "paddle")} if not ATTENTION[device][0].decodes else set()
-        assert set(served) == set(expected.items()) | decoding
+        assert set(served) == set(expected.items())
