@@ -55,10 +55,12 @@ def test_older_gcu_rope(simulate):
 
 
 @pytest.mark.parametrize(
-    "every_dtype",
-    [pytest.param(False, marks=pytest.mark.slow), pytest.param(True, marks=pytest.mark.platforms)],
+    ("device", "every_dtype"),
+    [
+        *(pytest.param(x, False, marks=pytest.mark.slow) for x in ("npu", "mlu")),
+        *(pytest.param(x, True, marks=pytest.mark.platforms) for x in PLUGINS),
+    ],
 )
-@pytest.mark.parametrize("device", PLUGINS)
 def test_check_passes_with_the_vendor_serving(simulate, device, every_dtype):
     dtypes = dtypes_of(device) if every_dtype else ["float16"]
     options = "--json", "--dtype", *dtypes
