@@ -2,13 +2,17 @@
 // vector once in a register for all the rows of a tile.
 #pragma once
 
+#include <utility>
+
 #include "cpu/gemm/tile.h"
 #include "cpu/ops/attention/group.h"
 
 namespace pf::cpu::PF_TARGET {
 
 constexpr int64_t kDecodeShare = 256;  // keys a task; fixed, so that the result ignores the thread count
-constexpr int64_t kDecodeBlock = 32;   // keys that stay in the first-level cache while every tile reads them
+
+// Keys that stay in the first-level cache, with as many prefetched ones, while every tile reads them.
+constexpr int64_t kDecodeBlock = kLanes == 8 ? 16 : 32;
 
 // Tiles of kDecodeRows x 4 sums, with a vector for each row and one more, fill 16 or 31 registers.
 constexpr int kDecodeRows = kLanes == 16 ? 6 : 3;
@@ -40,19 +44,26 @@ PF_INLINE void prefetch_channels(const T* first, int64_t channels) {
   for (int64_t i = 0; i < channels; i += 64 / sizeof(T)) __builtin_prefetch(first + i);
 }
 
-// scores[row][0 to kLanes] = the products of kRows queries with kLanes keys
+// scores[row][0 to kLanes] = the products of kRows queries with kLanes keys, for one of `tiles` tiles of
+// rows. Prefetching four whole keys at once stalls AVX2 cores, so there the first two tiles each take two
+// keys, a line at a time.
 template <int kRows, class T>
-PF_INLINE void score_tile(const float* queries, const T* const* keys, int64_t width, bool prefetches,
-                          float* scores) {
+PF_INLINE void score_tile(const float* queries, const T* const* keys, int64_t width, int64_t tile,
+                          int64_t tiles, float* scores) {
   constexpr int kKeys = 4;
+  const bool gradual = kLanes == 8 && tiles > 1;
+  const int64_t lead = gradual && tile < 2 ? kDecodeBlock + 2 * tile : 0;  // 0: keys that are here already
   Vec lane_sums[kRows][kLanes];
   for (int first = 0; first < kLanes; first += kKeys) {
     Vec sums[kRows][kKeys];
     PF_UNROLL for (int key = 0; key < kKeys; ++key) {
-      if (prefetches) prefetch_channels(keys[first + key + kDecodeBlock], width);
+      if (tile == 0 && !gradual) prefetch_channels(keys[first + key + kDecodeBlock], width);
       PF_UNROLL for (int row = 0; row < kRows; ++row) sums[row][key] = Vec{};
     }
+    const T *ahead = keys[first + lead], *other = keys[first + lead + 1];
     for (int64_t i = 0; i < width; i += kLanes) {
+      if constexpr (kLanes == 8) __builtin_prefetch(ahead + i);
+      std::swap(ahead, other);
       Vec q[kRows];
       PF_UNROLL for (int row = 0; row < kRows; ++row) q[row] = load(queries + row * width + i);
       PF_UNROLL for (int key = 0; key < kKeys; ++key) {
@@ -74,8 +85,8 @@ void score_keys(const float* queries, int64_t rows, const KeyRows<T>& keys, int6
   for (int64_t key = 0; key < keys.count; key += kLanes) {
     for (int64_t row = 0; row < rows; row += kDecodeRows) {
       with_constant<kDecodeRows>(std::min<int64_t>(kDecodeRows, rows - row), [&](auto height) PF_LAMBDA {
-        score_tile<height.value>(queries + row * width, keys.k() + key, width, row == 0,
-                                 scores + row * kDecodeShare + key);
+        score_tile<height.value>(queries + row * width, keys.k() + key, width, row / kDecodeRows,
+                                 ceil_div(rows, kDecodeRows), scores + row * kDecodeShare + key);
       });
     }
   }
