@@ -224,7 +224,7 @@ class Attention(nn.Layer):
         if how == "far band":
             scores = scores + paddle.full([length, keys], -1e9).tril(-FAR)
         if how == "weak causal":
-            scores = (scores * 250 + paddle.full([length, keys], -1e4).triu(keys - length + 1)) / 250
+            scores = (scores * 250 + paddle.full([length, keys], -1e5).triu(keys - length + 1)) / 250
         literal = how == "literal window" or (how == "unmasked window" and mask is None)
         if size := self.reach or self.config.sliding_window or 100 * literal:
             scores = scores + windowed(length, keys, size)

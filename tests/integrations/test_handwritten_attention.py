@@ -15,8 +15,9 @@ from tests.integrations.tiny import assert_close
 
 
 class Attention(nn.Layer):
-    def __init__(self, causal=False, trims=False):
+    def __init__(self, causal=False, trims=False, fill=-1e9):
         super().__init__()
+        self.fill = fill
         self.head_dim, self.layer_idx, self.causal, self.trims = HEAD_DIM, 0, causal, trims
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
 
@@ -34,7 +35,7 @@ class Attention(nn.Layer):
             k, v = k[:, :, : mask.shape[-1]], v[:, :, : mask.shape[-1]]
         scores = q @ k.transpose([0, 1, 3, 2]) * HEAD_DIM**-0.5
         if self.causal:
-            hidden = paddle.full([q.shape[2], k.shape[2]], -1e9, "float32")
+            hidden = paddle.full([q.shape[2], k.shape[2]], self.fill, "float32")
             scores = scores + paddle.triu(hidden, k.shape[2] - q.shape[2] + 1)
         weights = F.softmax(scores if mask is None else scores + mask).astype(v.dtype)
         return self.o_proj((weights @ v).transpose([0, 2, 1, 3]).flatten(2))
@@ -66,6 +67,23 @@ class Window:
         return k[:, :, -3:], v[:, :, -3:]
 
 
+class PooledKeys:
+    def update(self, k, v, layer_idx):
+        return k.mean(1, keepdim=True), v
+
+
+class NormInFloat64(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.eps = self.create_parameter([WIDTH]), 1e-6
+
+    def forward(self, x):
+        wide = x.astype("float64")
+        return (wide * paddle.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.eps)).astype(
+            x.dtype
+        ) * self.weight
+
+
 def padded_in_float64():
     mask = np.zeros([2, 1, 5, 5])
     mask[1, :, :2] = np.finfo("float64").min
@@ -78,6 +96,9 @@ CALLS = {
         (normal(2, 1, WIDTH), paddle.zeros([2, 1, 1, 1]), Preallocated()),
     ),
     "positions by another keyword": lambda: (Local(), (rows(), positions())),
+    "one head of keys": lambda: (Attention(), (rows(), None, PooledKeys())),
+    "squares that only float64 holds": lambda: (NormInFloat64(), (rows() * 1e20,)),
+    "a causal mask that large scores overcome": lambda: (Attention(causal=True, fill=-1e4), (rows() * 100,)),
     "a float64 mask": lambda: (Attention(), (rows(), padded_in_float64())),
 }
 
@@ -88,6 +109,28 @@ def test_patching_changes_no_answer(name):
     layer = copy.deepcopy(stock)
     pf.patch(layer, verbose=False)
     assert_close(layer(*arguments).numpy(), stock(*arguments).numpy())
+
+
+class WideCache(Attention):
+    def forward(self, x, past_key_value=None):
+        projections = self.q_proj, self.k_proj, self.v_proj
+        q, k, v = (
+            f(x).astype("float32").reshape([0, 0, -1, HEAD_DIM]).transpose([0, 2, 1, 3]) for f in projections
+        )
+        if past_key_value is not None:
+            k, v = past_key_value.update(k, v, self.layer_idx)
+        weights = F.softmax(q @ k.transpose([0, 1, 3, 2]) * HEAD_DIM**-0.5)
+        return self.o_proj((weights @ v).astype(x.dtype).transpose([0, 2, 1, 3]).flatten(2))
+
+
+def test_a_cache_that_is_wider_than_the_input_stays_so():
+    layer, dtypes = WideCache(), []
+    layer.to(dtype="bfloat16")
+    pf.patch(layer, "bfloat16", verbose=False)  # Paddle has no bfloat16 matmul on this device
+    cache = SimpleNamespace(update=lambda k, v, _: dtypes.extend([k.dtype, v.dtype]) or (k, v))
+    with paddle.no_grad():
+        layer(rows().astype("bfloat16"), cache)
+    assert dtypes == [paddle.float32] * 2
 
 
 def test_fewer_keys_than_causal_queries_is_an_error():

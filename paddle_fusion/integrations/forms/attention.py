@@ -178,10 +178,10 @@ def _is_object(past: object) -> bool:
     return past is not None and not isinstance(past, tuple | list)
 
 
-def _like(q: Tensor, x: Tensor) -> Tensor:
-    """A cache object may give another dtype, or one row for the whole batch."""
+def _like(q: Tensor, x: Tensor, heads: int) -> Tensor:
+    """A cache object may give another dtype, one row for the whole batch, or one head for all."""
     x = x if x.dtype == q.dtype else x.astype(q.dtype)
-    return x if x.shape[0] == q.shape[0] else x.expand([q.shape[0], -1, -1, -1])
+    return x if (x.shape[0], x.shape[2]) == (q.shape[0], heads) else x.expand([q.shape[0], -1, heads, -1])
 
 
 def returned_cache(call: Call, pair: object) -> object:
@@ -364,7 +364,7 @@ class FusedAttention(Form):
                 q, k, v = rope_qkv(qkv, cos, sin, num_kv_heads=self.kv_heads, **split)
             pair = rule.extend(layer, call, relayout(k, "bshd", layout), relayout(v, "bshd", layout))
             k, v = (relayout(y, layout, "bshd") for y in pair)
-            k, v = _like(q, k), _like(q, v)
+            k, v = (_like(q, y, max(k.shape[2], v.shape[2])) for y in (k, v))
             if self.causal and not call.is_known and 0 <= k.shape[1] < q.shape[1]:
                 raise ValueError(
                     f"the cache gave {k.shape[1]} keys for {q.shape[1]} causal queries, so some see no key; "

@@ -17,11 +17,11 @@ from paddle_fusion.core.precision import widen
 from paddle_fusion.core.tensors import needs_gradient, to_device_of, values_are_cheap
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.plan import Plan
-from paddle_fusion.integrations.verify.operations import HIDDEN
 from paddle_fusion.nn.siglip import attention_and_weights
 from paddle_fusion.ops.attention import attention, attention_varlen
 from paddle_fusion.ops.flashmask import visible_keys
 
+HIDDEN = -1e4  # the weakest value with which the libraries mask a key
 ROW_INDICES = "attn_mask_startend_row_indices"
 
 

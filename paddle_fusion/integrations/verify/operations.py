@@ -21,7 +21,7 @@ from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.formula import Formula, applied
 from paddle_fusion.integrations.verify.symbols import HELD, Length, NotPlain, Raised, Traced
 
-HIDDEN = -1e4  # a score this far down has no weight left in float32
+HIDDEN = -6e4  # about float16's lowest. Large scores can overcome a weaker mask, such as -1e4.
 _MOST_TERMS = 40
 _FLOATS = {getattr(paddle, name): name for name in FLOAT_DTYPES}
 

@@ -118,7 +118,7 @@ class _Trace(Objects):
         signature = self.subject.signature
         result = self.forward(self.layer, [self.symbols["x"]], signature.spell(self.symbols))
         output, *others = self._tensors(result)
-        if output.dtype != self.dtype:
+        if any(x.dtype != self.dtype for x in (output, *others)):
             raise NotPlain("its result has another dtype than its input")
         call = signature.bind((self.given[0]["x"],), signature.spell(self.given[0]))
         returned = {x.formula for x in others}
@@ -249,6 +249,8 @@ class _Trace(Objects):
         k, v, layer_idx, cache_kwargs = (*args, None)[:4]
         if cache.updates or not (isinstance(layer_idx, LayerIndex) and layer_idx.owner is self.layer):
             raise NotPlain("it updates another entry of the cache than its own")
+        if any(getattr(x, "dtype", None) != self.dtype for x in (k, v)):
+            raise NotPlain("it caches keys or values in another dtype than its input")
         cache.updates += 1
         handed_on = [*self.tables, self.symbols.get("cache_position")]
         if any(all(x is not y for y in handed_on) for x in self.entries(cache_kwargs or {}).values()):

@@ -258,8 +258,8 @@ class Values:
             self.note_step(name, [given, named], result)
         if isinstance(result, Traced) and result.formula is not None:
             self.reads_dtype |= "dtype" in named or (name == "softmax" and len(given) > 2)
-            if result.dtype not in (self.dtype, paddle.float32, paddle.float64):
-                raise NotPlain(f"it rounds to {result.dtype}")
+            if result.dtype not in (self.dtype, paddle.float32):
+                raise NotPlain(f"it computes in {result.dtype}")
         return result
 
     def note_step(self, name: str, arguments: object, result: Traced | list[Traced]) -> None:
