@@ -13,7 +13,7 @@
 namespace pf::cpu::PF_TARGET {
 namespace {
 
-constexpr int64_t kRopePrefetch = 1024;  // elements ahead
+constexpr int64_t kRopePrefetch = 384;  // elements ahead; a whole 4 KiB page ahead is 6% slower on Zen 3
 constexpr int64_t kNormedHeads = 4;
 
 // As for_each_vector, but a tail is covered by one more whole vector, which overlaps the one before.
