@@ -111,7 +111,7 @@ class PageReader:
         attempts = [(yield from self._attempt(request, text))]
         if effort >= _SAMPLING and attempts[0].failure == _FAILURES["loop"]:
             attempts.append((yield from self._attempt(replace(request, **_RETRY), text)))
-        lacks_text = is_whole and text_layer.lacks_text(text, attempts[-1].doctags)
+        lacks_text = is_whole and text_layer.missing_share(text, attempts[-1].doctags)
         if effort >= _HALVES and (attempts[-1].failure or lacks_text):
             attempts.append((yield from self._in_pieces(image, text, 2, _SAMPLING)))
         return attempts[_best(attempts, text)]

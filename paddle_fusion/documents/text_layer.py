@@ -47,10 +47,6 @@ def _missing_numbers(layer: str, doctags: str) -> list[str]:
     return list(dict.fromkeys(missing))
 
 
-def lacks_text(layer: str, doctags: str) -> bool:
-    return bool(missing_share(layer, doctags) or _missing_numbers(layer, doctags))
-
-
 def omission(layer: str, doctags: str) -> str | None:
     """What the reading is known to have lost.
 

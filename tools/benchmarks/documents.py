@@ -33,7 +33,10 @@ def race(commands: dict[str, list[object]], pdfs: list[Path], threads: int) -> l
     for name, command in commands.items():
         with tempfile.TemporaryDirectory() as folder:
             start = time.perf_counter()
-            subprocess.run([*map(str, (*command, folder, *pdfs))], env=os.environ | variables, check=True)
+            # `convert` exits with 1 if a page is incomplete. That page is still written, and scored.
+            subprocess.run(
+                [*map(str, (*command, folder, *pdfs))], env=os.environ | variables, check=name != OURS
+            )
             rates[name] = 60 * len(pdfs) / (time.perf_counter() - start)
             texts = {(str(pdf), 1): Path(folder, f"{pdf.stem}.txt").read_text("utf-8") for pdf in pdfs}
         scores[name] = mean(word_f1(texts).values())
