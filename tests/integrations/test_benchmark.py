@@ -6,7 +6,10 @@ from tests.docs.figures import assert_as_documented
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("module", ["patched_models", "ocr_page", "lora", "loss"])
+@pytest.mark.parametrize(
+    "module",
+    ["loss", *(pytest.param(x, marks=pytest.mark.platforms) for x in ("patched_models", "ocr_page", "lora"))],
+)
 def test_a_benchmark_prints_its_documented_table(run_python, cpu_only, module):
     output = run_python("-m", f"tools.benchmarks.{module}", "--quick").stdout
     assert_as_documented(output, module.replace("_", "-"))
