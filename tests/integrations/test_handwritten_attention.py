@@ -10,7 +10,7 @@ import pytest
 from paddle import nn
 
 import paddle_fusion as pf
-from tests.integrations.test_handwritten import HEAD_DIM, WIDTH, Mlp, normal, positions, rows, turned
+from tests.integrations.test_handwritten import HEAD_DIM, WIDTH, Mlp, Rotary, normal, positions, rows, turned
 from tests.integrations.tiny import assert_close
 
 
@@ -187,6 +187,60 @@ def test_a_rotary_layer_keeps_its_state_and_may_narrow_its_tables(pairs):
     assert layer.rotary_emb.state.longest == 1
     layer.rotary_emb.state.pairs = stock.rotary_emb.state.pairs = pairs
     assert_close(layer(rows(), positions()).numpy(), stock(rows(), positions()).numpy())
+
+
+SEEN = []
+
+
+def remember(ids):
+    SEEN.append(ids)
+
+
+class UsesAGlobal(Rotary):
+    def forward(self, x, position_ids):
+        SEEN.append(position_ids)
+        return super().forward(x.dtype, position_ids)
+
+
+class UsesAHelper(Rotary):
+    def forward(self, x, position_ids):
+        remember(position_ids)
+        return super().forward(x.dtype, position_ids)
+
+
+class UsesItsClass(Rotary):
+    seen = SEEN
+
+    def forward(self, x, position_ids):
+        self.seen.append(position_ids)
+        return super().forward(x.dtype, position_ids)
+
+
+class UsesADefault(Rotary):
+    def forward(self, x, position_ids, seen=SEEN):
+        seen.append(position_ids)
+        return super().forward(x.dtype, position_ids)
+
+
+@pytest.mark.parametrize("rotary", [UsesAGlobal, UsesAHelper, UsesItsClass, UsesADefault])
+def test_patching_does_not_run_a_rotary_layer_that_shares_state(rotary):
+    layer = PartlyTurning()
+    layer.rotary_emb = rotary()
+    assert "uses a list from outside itself" in pf.patch(layer, verbose=False).left[""]
+    assert SEEN == []
+
+
+class OneRowAtZero(Rotary):
+    def forward(self, x, position_ids):
+        return super().forward(x.dtype, position_ids if position_ids.max() > 0 else position_ids[:, :1])
+
+
+def test_a_rotary_layer_may_give_one_row_for_all_tokens():
+    stock = PartlyTurning()
+    stock.rotary_emb = OneRowAtZero()
+    layer, zeros = copy.deepcopy(stock), positions() * 0
+    assert "attention" in pf.patch(layer, verbose=False).replaced[""]
+    assert_close(layer(rows(), zeros).numpy(), stock(rows(), zeros).numpy())
 
 
 def test_a_replaced_call_of_linear_is_not_skipped(monkeypatch):

@@ -402,6 +402,8 @@ class FusedAttention(Form):
             call.tables = self.rule.own_tables(layer, call, qkv)
             if self.positions == "position_ids":
                 call.own_tables = call.tables[0].ndim, call.tables[0].shape[-1]
-                if not (call.is_probe or call.is_known) and call.own_tables != call.convention.own_tables:
+                broadcasts = call.tables[0].ndim == 3 and call.tables[0].shape[1] == 1 != qkv.shape[1]
+                is_new = broadcasts or call.own_tables != call.convention.own_tables
+                if is_new and not (call.is_probe or call.is_known):
                     raise NotVerified
             return self.rule.read_tables(layer, self.rule.at_positions(call.tables, call), qkv)

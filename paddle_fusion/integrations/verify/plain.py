@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import ast
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import FunctionType
 from typing import Any, Protocol
 
 import paddle
 from paddle import Tensor, nn
 
-from paddle_fusion.integrations.forms.form import Call, Declined, Form, Signature
+from paddle_fusion.integrations.forms.form import Call, Form, Signature
 from paddle_fusion.integrations.verify import formula as f
-from paddle_fusion.integrations.verify import known, source
 from paddle_fusion.integrations.verify.case import Case, described
-from paddle_fusion.integrations.verify.guards import OF_EVERY_LAYER, PLAIN, Guards
+from paddle_fusion.integrations.verify.guards import Guards
 from paddle_fusion.integrations.verify.interpreter import Interpreter
 from paddle_fusion.integrations.verify.objects import Objects
 from paddle_fusion.integrations.verify.operations import run
 from paddle_fusion.integrations.verify.probes import Probe
+from paddle_fusion.integrations.verify.rotary import require_rotary
 from paddle_fusion.integrations.verify.symbols import (
     KEYS,
     QUERIES,
@@ -285,51 +283,6 @@ class _Trace(Objects):
         if not isinstance(table, Traced) or table.formula != f.TABLE or ids.name != "position_ids":
             raise NotPlain(f"it indexes by {ids.name}")
         return traced([*self._positions(ids).shape, *table.shape[1:]], f.TABLE, table.dtype)
-
-
-def require_rotary(rotary: nn.Layer, guards: Guards) -> None:
-    """A form calls it on another tensor than the layer does, so it may read only that tensor's dtype.
-
-    Its settings and frequencies fix the tables' shape. Tables that it caches may grow, but not in width.
-    """
-    guards.skip(rotary)
-    settings = [
-        name for name, x in vars(rotary).items() if isinstance(x, PLAIN) and name not in OF_EVERY_LAYER
-    ]
-    for name in (*settings, *rotary._buffers):
-        if "cache" not in name:
-            guards.in_instance(rotary, name)
-        elif rotary._buffers.get(name) is not None:
-            guards.width(rotary, name)
-    forward = guards.in_class(guards.type_of(rotary), "forward")
-    while hasattr(forward, "__wrapped__"):
-        if not isinstance(forward, FunctionType):
-            raise Declined(f"the forward of its {ROTARY} is wrapped in a {type(forward).__name__}")
-        if not source.is_frameworks(forward):
-            name = f"{forward.__globals__['__name__']}.{forward.__qualname__}"
-            known.require(name, source.fingerprint(source.definition(forward)))
-        forward = vars(forward)["__wrapped__"]
-    node = source.definition(forward)
-    x = node.args.args[1].arg if len(node.args.args) > 1 else None
-    nodes = list(ast.walk(node))
-    harmless = [
-        y.value for y in nodes if isinstance(y, ast.Attribute) and y.attr in ("dtype", "place", "device")
-    ]
-    if x is None or any(isinstance(y, ast.Name) and y.id == x and y not in harmless for y in nodes):
-        raise Declined(f"its {ROTARY} reads more of its input than the dtype")
-    own = {name.id for name in nodes if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store)}
-    own.add(node.args.args[0].arg)
-    if any(isinstance(y, ast.Global | ast.Nonlocal) or _written_by(y) - own for y in nodes):
-        raise Declined(f"its {ROTARY} keeps something outside itself")
-
-
-def _written_by(node: ast.AST) -> set[str]:
-    """{"a"} for the target of `a.b[0] = ...`."""
-    if not (isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store)):
-        return set()
-    while isinstance(node, ast.Attribute | ast.Subscript):
-        node = node.value
-    return {node.id if isinstance(node, ast.Name) else ""}
 
 
 def _after_past(x: object) -> Traced:

@@ -25,6 +25,7 @@ from paddle_fusion.integrations.verify import known, plain, source
 from paddle_fusion.integrations.verify.case import Case, Proof, Verified
 from paddle_fusion.integrations.verify.guards import Guards, is_matrix, own_weight
 from paddle_fusion.integrations.verify.probes import Probe
+from paddle_fusion.integrations.verify.rotary import require_rotary
 from paddle_fusion.integrations.verify.symbols import NotPlain, Raised
 from paddle_fusion.integrations.verify.twin import ROTARY, Twin, is_projection
 from paddle_fusion.nn.packed import weights_in
@@ -125,7 +126,7 @@ class Verifier:
     def _walk(self, layer: Layer, form: Form, guards: Guards) -> known.Walk:
         def is_apart(part: Layer) -> bool:
             if part is layer._sub_layers.get(ROTARY):
-                plain.require_rotary(part, guards)
+                require_rotary(part, guards)
             elif part in self.verified:
                 if not self.verified[part].proof.is_known:
                     raise Declined(f"its {type(part).__name__} is not known code")

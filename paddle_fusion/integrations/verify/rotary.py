@@ -1,0 +1,89 @@
+"""Checks an attention layer's `rotary_emb`, which the fused implementation still calls."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from types import FunctionType, ModuleType
+
+from paddle import nn
+
+from paddle_fusion.integrations.forms.form import Declined
+from paddle_fusion.integrations.verify import known, source
+from paddle_fusion.integrations.verify.guards import OF_EVERY_LAYER, PLAIN, Guards
+from paddle_fusion.integrations.verify.twin import ROTARY
+
+
+def require_rotary(rotary: nn.Layer, guards: Guards) -> None:
+    """A form calls it on another tensor than the layer does, so it may read only that tensor's dtype.
+
+    Its settings and frequencies fix the tables' shape. Tables that it caches may grow, but not in width.
+    """
+    guards.skip(rotary)
+    settings = [
+        name for name, x in vars(rotary).items() if isinstance(x, PLAIN) and name not in OF_EVERY_LAYER
+    ]
+    for name in (*settings, *rotary._buffers):
+        if "cache" not in name:
+            guards.in_instance(rotary, name)
+        elif rotary._buffers.get(name) is not None:
+            guards.width(rotary, name)
+    forward = guards.in_class(guards.type_of(rotary), "forward")
+    while hasattr(forward, "__wrapped__"):
+        if not isinstance(forward, FunctionType):
+            raise Declined(f"the forward of its {ROTARY} is wrapped in a {type(forward).__name__}")
+        if not source.is_frameworks(forward):
+            name = f"{forward.__globals__['__name__']}.{forward.__qualname__}"
+            known.require(name, source.fingerprint(source.definition(forward)))
+        forward = vars(forward)["__wrapped__"]
+    node = source.definition(forward)
+    x = node.args.args[1].arg if len(node.args.args) > 1 else None
+    nodes = list(ast.walk(node))
+    harmless = [
+        y.value for y in nodes if isinstance(y, ast.Attribute) and y.attr in ("dtype", "place", "device")
+    ]
+    if x is None or any(isinstance(y, ast.Name) and y.id == x and y not in harmless for y in nodes):
+        raise Declined(f"its {ROTARY} reads more of its input than the dtype")
+    _require_no_outside_state(forward, type(rotary), set())
+
+
+def _require_no_outside_state(function: FunctionType, cls: type, seen: set[FunctionType]) -> None:
+    """Verification runs a copy of the layer, so it must change nothing that the copy shares with it."""
+    if function in seen or (seen and source.package_of(function) in source.LIBRARIES):
+        return
+    seen.add(function)
+    body = source.definition(function).body
+    nodes = [y for part in (body if isinstance(body, list) else [body]) for y in ast.walk(part)]
+    own = {y.id for y in nodes if isinstance(y, ast.Name) and isinstance(y.ctx, ast.Store)}
+    own |= {*inspect.signature(function).parameters}
+    if any(isinstance(y, ast.Global | ast.Nonlocal) or _written_by(y) - own for y in nodes):
+        raise Declined(f"its {ROTARY} keeps something outside itself")
+    if source.package_of(function) in source.LIBRARIES:
+        return
+    scope = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
+    values = [scope.get(y.id) for y in nodes if isinstance(y, ast.Name) and y.id not in own]
+    classes = [x for x in cls.__mro__ if not source.is_frameworks(x)]
+    values += [vars(x).get(y.attr) for y in nodes if isinstance(y, ast.Attribute) for x in classes]
+    for value in (*values, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+        value = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
+        if isinstance(value, FunctionType) and not source.is_frameworks(inspect.unwrap(value)):
+            _require_no_outside_state(inspect.unwrap(value), cls, seen)
+        elif not (_is_stateless(value) or any(value is x for x in classes)):
+            raise Declined(f"its {ROTARY} uses a {type(value).__name__} from outside itself")
+
+
+def _is_stateless(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_stateless, value))
+    if isinstance(value, ModuleType):
+        return value.__name__.partition(".")[0] in ("paddle", "numpy", "math")
+    return isinstance(value, PLAIN) or (callable(value) and source.is_frameworks(value))
+
+
+def _written_by(node: ast.AST) -> set[str]:
+    """{"a"} for the target of `a.b[0] = ...`."""
+    if not (isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store)):
+        return set()
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return {node.id if isinstance(node, ast.Name) else ""}
