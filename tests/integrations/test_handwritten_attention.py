@@ -84,6 +84,15 @@ class NormInFloat64(nn.Layer):
         ) * self.weight
 
 
+class NormWithTinyEps(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.dropout, self.eps = self.create_parameter([WIDTH]), 0.0, 1e-36
+
+    def forward(self, x):
+        return x * paddle.rsqrt(x.square().mean(-1, keepdim=True) + self.eps) * self.weight
+
+
 def padded_in_float64():
     mask = np.zeros([2, 1, 5, 5])
     mask[1, :, :2] = np.finfo("float64").min
@@ -99,6 +108,9 @@ CALLS = {
     "one head of keys": lambda: (Attention(), (rows(), None, PooledKeys())),
     "squares that only float64 holds": lambda: (NormInFloat64(), (rows() * 1e20,)),
     "a causal mask that large scores overcome": lambda: (Attention(causal=True, fill=-1e4), (rows() * 100,)),
+    "a row of zeros and a tiny eps": lambda: (NormWithTinyEps(), (rows() * 0,)),
+    "the same, in two axes": lambda: (NormWithTinyEps(), (rows()[0] * 0,)),
+    "the same, in one axis": lambda: (NormWithTinyEps(), (rows()[0, 0] * 0,)),
     "a float64 mask": lambda: (Attention(), (rows(), padded_in_float64())),
 }
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import paddle
@@ -14,7 +14,7 @@ from paddle_fusion.core.tensors import needs_gradient
 from paddle_fusion.integrations.forms.form import Call, Declined, Expected, Form, Signature, setting
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.verify import formula as f
-from paddle_fusion.integrations.verify.probes import Probe
+from paddle_fusion.integrations.verify.probes import Probe, Rows
 from paddle_fusion.nn.packed import bias_of, weight_of
 from paddle_fusion.ops.linear import Norm, normalised
 
@@ -48,8 +48,9 @@ class FusedNorm(Form):
 
     def probes(self, layer: Layer, signature: Signature) -> Iterable[Probe]:
         """Whatever eps is, it counts in one of these rows."""
-        sizes = tuple(10.0**-power for power in range(-1, 14))
-        return [replace(probe, sizes=sizes) for probe in super().probes(layer, signature)]
+        sizes = tuple(10.0**-power for power in range(-1, 19))  # the last squares are near float32's least
+        shapes = (2, len(sizes)), (len(sizes),), (2, 3, 5), ()
+        return [Rows(shape, self.width(layer), sizes) for shape in shapes]
 
     def accepts(self, layer: Layer, call: Call) -> bool:
         return weight_of(layer, self.weight).ndim == 1
