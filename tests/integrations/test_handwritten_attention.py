@@ -111,6 +111,10 @@ CALLS = {
     "a row of zeros and a tiny eps": lambda: (NormWithTinyEps(), (rows() * 0,)),
     "the same, in two axes": lambda: (NormWithTinyEps(), (rows()[0] * 0,)),
     "the same, in one axis": lambda: (NormWithTinyEps(), (rows()[0, 0] * 0,)),
+    "a mask that outweighs the causal one": lambda: (
+        Attention(causal=True),
+        (rows(), paddle.full([2, 1, 5, 5], 2e9).triu(1)),
+    ),
     "a float64 mask": lambda: (Attention(), (rows(), padded_in_float64())),
 }
 
@@ -143,6 +147,24 @@ def test_a_cache_that_is_wider_than_the_input_stays_so():
     with paddle.no_grad():
         layer(rows().astype("bfloat16"), cache)
     assert dtypes == [paddle.float32] * 2
+
+
+class NormThatIgnoresItsBias(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.weight = self.create_parameter([WIDTH])
+        self.register_buffer("bias", paddle.zeros([WIDTH]))
+
+    def forward(self, x):
+        return F.layer_norm(x, WIDTH, self.weight, None, 1e-5)
+
+
+def test_a_bias_that_the_forward_ignores_is_not_added():
+    layer = NormThatIgnoresItsBias()
+    expected = layer(rows()).numpy()
+    pf.patch(layer, verbose=False)
+    layer.bias.set_value(paddle.ones([WIDTH]))
+    assert_close(layer(rows()).numpy(), expected)
 
 
 def test_fewer_keys_than_causal_queries_is_an_error():

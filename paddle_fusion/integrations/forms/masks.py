@@ -95,9 +95,11 @@ def mask_of(additive: Tensor | None, queries: int, keys: int, causal: bool) -> A
 
 
 def sees_nothing(additive: Tensor | None, queries: int) -> bool:
-    """Whether the mask may hide from some query every key up to its own, or come near to that."""
+    """Whether the mask may hide from some query every key up to its own, or outweigh a causal mask."""
     if additive is None or _pattern_of(additive, queries):
         return False
+    if additive.astype("float32").max().item() > -HIDDEN / 2:
+        return True
     if additive[..., 0].astype("float32").min().item() > HIDDEN / 2:  # all see the first key
         return False
     if queries > 1:  # the mask may be wider than the keys, so take the first keys to be the queries' own

@@ -27,6 +27,7 @@ class FusedNorm(Form):
     eps: float
     centred: bool
     offset: float = 0.0
+    has_bias: bool = False  # the layer holds one, which a centred norm adds
 
     @property
     def description(self) -> str:  # type: ignore[override]
@@ -44,7 +45,7 @@ class FusedNorm(Form):
         y = f.normalised(f.centred(f.INPUT) if self.centred else f.INPUT) * (
             weight + f.CONSTANT if self.offset else weight
         )
-        return [Expected(y), *[Expected(y + f.Formula.named("bias"))] * self.centred]
+        return [Expected(y + f.Formula.named("bias") if self.centred and self.has_bias else y)]
 
     def probes(self, layer: Layer, signature: Signature) -> Iterable[Probe]:
         """Whatever eps is, it counts in one of these rows."""
@@ -84,7 +85,8 @@ def norm_forms(layer: Layer, eps: object = None) -> list[Form]:
     )
     values = dict.fromkeys(float(x) for x in settings if isinstance(x, float | np.floating) and 0 <= x < 0.5)
     kinds = (False, 0.0), (True, 0.0), (False, 1.0)  # RMSNorm, LayerNorm, and Gemma's RMSNorm by 1 + weight
-    return [FusedNorm(weights[0], value, *kind) for value in values for kind in kinds]
+    has_bias = bias_of(layer) is not None
+    return [FusedNorm(weights[0], value, *kind, has_bias) for value in values for kind in kinds]
 
 
 @dataclass(frozen=True)

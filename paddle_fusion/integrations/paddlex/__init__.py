@@ -44,5 +44,5 @@ def rule_for(x: Any, class_name: str) -> Rule | None:
     if class_name == "PaddleOCRVLForConditionalGeneration":
         return Generate(_traps, PackedPrompts(x))
     if class_name == "GotOcr2LayerNorm" and x.data_format == "channels_first":
-        return AnyOf([ChannelNorm("weight", x._epsilon, True)])
+        return AnyOf([ChannelNorm("weight", x._epsilon, True, has_bias=True)])
     return _RULES.get(class_name)
