@@ -24,8 +24,8 @@ from paddle_fusion.integrations.forms.masks import (
     AttentionMask,
     attend,
     attend_with_weights,
+    defeats_causal_mask,
     mask_of,
-    sees_nothing,
 )
 from paddle_fusion.integrations.forms.norms import FusedNorm
 from paddle_fusion.integrations.forms.past import cache_after, pair_of
@@ -312,7 +312,7 @@ class FusedAttention(Form):
         if 0 in (shape := call.x.shape) or (self.packed and len(shape) == 3 and shape[0] != 1):
             return False
         # What a query that sees no key gets depends on how the layer adds its two masks up.
-        return not (self.causal and sees_nothing(call.get("attention_mask"), call.x.shape[-2]))
+        return not (self.causal and defeats_causal_mask(call.get("attention_mask"), call.x.shape[-2]))
 
     def run(self, layer: Layer, call: Call) -> Any:
         output, pair, weights = self.compute(layer, call, gives_weights(layer, call))

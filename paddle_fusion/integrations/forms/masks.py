@@ -94,7 +94,7 @@ def mask_of(additive: Tensor | None, queries: int, keys: int, causal: bool) -> A
     return _pattern_of(additive, queries) or AttentionMask(additive, causal)
 
 
-def sees_nothing(additive: Tensor | None, queries: int) -> bool:
+def defeats_causal_mask(additive: Tensor | None, queries: int) -> bool:
     """Whether the mask may hide from some query every key up to its own, or outweigh a causal mask."""
     if additive is None or _pattern_of(additive, queries):
         return False

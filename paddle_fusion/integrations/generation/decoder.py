@@ -84,10 +84,8 @@ class ModelDecoder:
         shape = shapes.pop()._asdict()
         rope = _rope(stack, proofs, length) | {"interleaved": shape.pop("interleaved")}
         is_scaled = type(stack.embed_tokens).__name__ == "Gemma3TextScaledWordEmbedding"
-        padding_id, scale = (
-            stack.embed_tokens._padding_idx,
-            stack.embed_tokens.embed_scale if is_scaled else None,
-        )
+        scale = stack.embed_tokens.embed_scale if is_scaled else None
+        padding_id = stack.embed_tokens._padding_idx
         is_gemma = type(model).__name__ == "Gemma3ForCausalLM"
         try:
             spec = DecoderSpec(

@@ -81,20 +81,24 @@ class Predictor:
         """A finished crop makes room for the next, and its result does not wait for the rest of a batch."""
         sampler = predictor.batch_sampler
         # PaddleX treats an input's own "result" as one more result.
-        if _why_not_known(predictor) or any("result" in item for batch in sampler(input) for item in batch):
+        if _why_not_known(predictor) or any("result" in item for item in _items(predictor, input)):
             one_by_one = _is_ocr(predictor) and sampler.batch_size > 1  # as before that size was raised
             caller = options.pop(_CALLER, None)
-            for part in (item for batch in sampler(input) for item in batch) if one_by_one else [input]:
+            for part in _items(predictor, input) if one_by_one else [input]:
                 yield from _each_step_as(caller, original(part, **options))
             return
         done = 0
         # The caller may append to its list between results, as a retry queue does.
-        while items := [item for batch in sampler(input) for item in batch][done:]:
+        while items := list(_items(predictor, input))[done:]:
             with closing(_texts(predictor, items, sampler.batch_size, dict(options))) as texts:
                 for item, text in zip(items, texts, strict=True):
                     columns = predictor._format_result_dict([text], [item])
                     yield predictor.result_class({"result": text} | {key: x[0] for key, x in columns.items()})
             done += len(items)
+
+
+def _items(predictor: Any, input: object) -> Iterator[Item]:
+    return (item for batch in predictor.batch_sampler(input) for item in batch)
 
 
 def _is_ocr(predictor: Any) -> bool:

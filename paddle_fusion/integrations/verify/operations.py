@@ -21,7 +21,7 @@ from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.formula import Formula, applied
 from paddle_fusion.integrations.verify.symbols import HELD, Length, NotPlain, Raised, Traced
 
-HIDDEN = -6e4  # about float16's lowest. Large scores can overcome a weaker mask, such as -1e4.
+WEAKEST_FILL = -6e4  # about float16's lowest. Large scores can overcome a weaker mask, such as -1e4.
 _MOST_TERMS = 40
 _FLOATS = {getattr(paddle, name): name for name in FLOAT_DTYPES}
 
@@ -167,7 +167,7 @@ def _is_constant(*values: object) -> bool:
 
 
 def _only_hides(mask: Traced) -> bool:
-    return all(((x == 0) | (x <= HIDDEN)).all() for x in map(Tensor.numpy, mask.runs))
+    return all(((x == 0) | (x <= WEAKEST_FILL)).all() for x in map(Tensor.numpy, mask.runs))
 
 
 def _term(x: object) -> Formula | None:
@@ -301,7 +301,7 @@ def _attention(
 ) -> Traced:
     _require_static(is_causal, options)
     if attn_mask is not None and attn_mask.dtype == paddle.bool:
-        attn_mask = _where(attn_mask, 0.0, HIDDEN)
+        attn_mask = _where(attn_mask, 0.0, WEAKEST_FILL)
     mask = None if attn_mask is None else _term(attn_mask)
     terms = [applied("matmul", _computed(query), _computed(key)), mask, f.CAUSAL if is_causal else None]
     scores = reduce(operator.add, filter(None, terms))
@@ -346,7 +346,9 @@ def _where(condition: Traced, x: object, y: object) -> Traced:
         pick = partial(run, lambda c, *values: paddle.where(c, *(v + paddle.zeros(c.shape) for v in values)))
         return _result(pick(condition, x, y), None, _promoted(x, y))
     low, scores = (x, y) if _is_constant(x) else (y, x)
-    if not _is_constant(low) or any(np.max(np.asarray(value)) > HIDDEN for value in run(lambda v: v, low)):
+    if not _is_constant(low) or any(
+        np.max(np.asarray(value)) > WEAKEST_FILL for value in run(lambda v: v, low)
+    ):
         raise NotPlain("it overwrites values")
     return OPERATIONS["add"](scores, _where(condition, low, 0.0))
 

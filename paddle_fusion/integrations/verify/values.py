@@ -20,7 +20,7 @@ from paddle_fusion.integrations.verify.guards import (
     PLAIN,
     Guards,
 )
-from paddle_fusion.integrations.verify.operations import HIDDEN, OPERATIONS
+from paddle_fusion.integrations.verify.operations import OPERATIONS, WEAKEST_FILL
 from paddle_fusion.integrations.verify.source import LIBRARIES, is_frameworks, package_of
 from paddle_fusion.integrations.verify.symbols import (
     Argument,
@@ -283,7 +283,7 @@ def step_of(x: object) -> str:
     is_dtype = isinstance(x, paddle.dtype) or (isinstance(x, str) and "float" in x)
     return (
         ""
-        if is_dtype or (isinstance(x, float) and x <= HIDDEN)
+        if is_dtype or (isinstance(x, float) and x <= WEAKEST_FILL)
         else str(x.origin or x.formula if isinstance(x, Traced) else x)
     )
 
