@@ -98,13 +98,15 @@ def defeats_causal_mask(additive: Tensor | None, queries: int) -> bool:
     """Whether the mask may hide from some query every key up to its own, or outweigh a causal mask."""
     if additive is None or _pattern_of(additive, queries):
         return False
-    if additive.astype("float32").max().item() > -HIDDEN / 2:
+    values = additive.astype("float32")
+    most, least_first = paddle.stack([values.max(), values[..., 0].min()]).tolist()  # one wait for the device
+    if most > -HIDDEN / 2:
         return True
-    if additive[..., 0].astype("float32").min().item() > HIDDEN / 2:  # all see the first key
+    if least_first > HIDDEN / 2:  # all see the first key
         return False
     if queries > 1:  # the mask may be wider than the keys, so take the first keys to be the queries' own
-        additive = additive[..., :queries]
-    visible = masked_fill(additive.astype("float32"), _later(queries, additive), -math.inf)
+        values = values[..., :queries]
+    visible = masked_fill(values, _later(queries, values), -math.inf)
     return not visible.max(axis=-1).min().item() > HIDDEN / 2
 
 
