@@ -79,9 +79,16 @@ class Document:
     def page(self, number: int) -> Page:
         with _reading():
             page = self._pages.page(number)
-        if ink.is_uniform(page.image) if page.text.strip() else ink.is_blank(page.image):
-            page.is_blank = True
+        if page.text.strip():  # the text layer shows that even faint marks are print
+            marks = ink.Marks.NONE if ink.is_uniform(page.image) else ink.Marks.CLEAR
+        else:
+            marks = ink.marks_on(page.image)
+        page.is_blank = marks is not ink.Marks.CLEAR
+        if marks is ink.Marks.NONE:
             page.warnings.append(BLANK)
+        elif marks is ink.Marks.FAINT:
+            page.warnings.append(ink.TOO_FAINT)
+            page.flaw = ink.TOO_FAINT
         return page
 
 

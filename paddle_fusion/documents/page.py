@@ -15,7 +15,7 @@ class Page:
     image: Image.Image
     text: str = ""
     warnings: list[str] = field(default_factory=list)
-    is_blank: bool = False
+    is_blank: bool = False  # it shows nothing that the model can be trusted to read
     flaw: str | None = None  # the warning that says what the image lacks, if it is known to lack something
     # Degrees anticlockwise that set the text layer upright. None for a scan: no layer, or only a stamp.
     turn: int | None = None

@@ -100,7 +100,10 @@ class PageReader:
             return (yield from self._with_retries(image, text, effort, is_whole=True))
         found, failure = "", None
         for box in ink.pieces(image, count):
-            if not ink.is_blank(piece := image.crop(box)):
+            marks = ink.marks_on(piece := image.crop(box))
+            if marks is ink.Marks.FAINT:
+                failure = failure or f"in one part, {ink.TOO_FAINT}"
+            elif marks is ink.Marks.CLEAR:
                 own = yield from self._with_retries(piece, text, effort, is_whole=False)
                 found, failure = found + _placed(own.doctags, box, image.size), failure or own.failure
         return _Attempt(found, failure)

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+from PIL import Image, ImageDraw
 from reportlab.pdfgen.canvas import Canvas
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
@@ -50,3 +51,11 @@ def reciting(parent, pieces, then=None):
     tokenizer.save(str(folder / "tokenizer.json"))
     save_file(weights, folder / "model.safetensors")
     return folder
+
+
+def faded_scan(text, depth, grain):
+    """A grey sheet whose print is `depth` levels darker than the paper."""
+    sheet = Image.new("L", (1000, 1400), 240)
+    ImageDraw.Draw(sheet).multiline_text((90, 90), text, 240 - depth, font_size=26)
+    noise = np.random.default_rng(0).normal(0, grain, (1400, 1000))
+    return Image.fromarray((np.asarray(sheet) + noise).clip(0, 255).astype("uint8")).convert("RGB")

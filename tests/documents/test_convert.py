@@ -15,7 +15,7 @@ from PIL import Image
 
 from paddle_fusion import documents
 from paddle_fusion.documents.local import LocalReaders
-from tests.documents.samples import LINE, reciting, text_pdf
+from tests.documents.samples import LINE, faded_scan, reciting, text_pdf
 
 pytest.importorskip("docling_core", reason="needs the extra `documents`")
 
@@ -56,6 +56,12 @@ def test_markdown_goes_to_stdout_and_a_blank_page_gives_nothing(convert, model, 
     status, out, err = convert(text_pdf(tmp_path / "a.pdf", [LINE, "", LINE]), "--model", model)
     assert (status, out) == (0, f"{LINE}\n\n{LINE}\n")
     assert "a.pdf, page 2: it is blank" in err and "3/3 pages" in err and files_in(cache) == {}
+
+
+def test_a_faded_scan_fails_and_says_what_to_do(convert, model, tmp_path):
+    faded_scan(f"{LINE}\n" * 40, 20, 3).save(tmp_path / "faded.png")
+    status, out, err = convert(tmp_path / "faded.png", "--model", model)
+    assert (status, out.strip()) == (1, "") and err.count("raise the contrast") == 1
 
 
 def test_stdin_pages_and_a_password(convert, model, tmp_path, monkeypatch):

@@ -15,8 +15,8 @@ from reportlab.pdfgen.canvas import Canvas
 
 from paddle_fusion import documents
 from paddle_fusion.documents import ink
-from paddle_fusion.documents.ink import is_blank
-from tests.documents.samples import LINE, text_pdf
+from paddle_fusion.documents.ink import TOO_FAINT, Marks, marks_on
+from tests.documents.samples import LINE, faded_scan, text_pdf
 
 DEEP = np.array([[0, 0x8000, 0xFFFF]], "uint16")
 
@@ -80,7 +80,7 @@ def test_text_on_a_clear_ground_can_be_seen(path, ink, ground):
     image = Image.new("RGBA", (60, 20))
     ImageDraw.Draw(image).text((5, 5), "Hello", ink)
     image.save(path, "PNG")
-    assert greys(path)[0] == ground and not is_blank(read(path)[0])
+    assert greys(path)[0] == ground and marks_on(read(path)[0]) is Marks.CLEAR
 
 
 def test_paper_with_clear_corners_stays_on_white(path):
@@ -238,7 +238,27 @@ def test_field_120_specks_on_a_clean_scan_are_no_print(text, level):
     for corner in (100, 400, 700):
         ImageDraw.Draw(sheet).rectangle((corner, corner, corner + 1, corner + 1), "black")
     ImageDraw.Draw(sheet).text((500, 1300), text, (level,) * 3, font_size=12)
-    assert is_blank(sheet) == (not text)
+    assert marks_on(sheet) is (Marks.CLEAR if text else Marks.NONE)
+
+
+@pytest.mark.parametrize("turn", [0, 90])
+@pytest.mark.parametrize(
+    ("text", "depth", "grain"),
+    [(f"{LINE}\n" * 40, 20, 0), (f"{LINE}\n" * 40, 28, 7), (LINE, 15, 2), ("Received", 30, 5)],
+    ids=["clean", "grainy", "one line", "one word"],
+)
+def test_faded_print_is_not_taken_for_blank(path, text, depth, grain, turn):
+    faded_scan(text, depth, grain).rotate(turn, expand=True).save(path, "JPEG")
+    (page,) = documents.read(path)
+    assert page.warnings == [TOO_FAINT] == [page.flaw]
+
+
+@pytest.mark.parametrize("slant", [0, 20])
+def test_a_crease_is_no_print(slant):
+    sheet = faded_scan("", 0, 2)
+    for ends in ([(0, 700), (1000, 700 + slant)], [(500, 0), (500 + slant, 1400)]):
+        ImageDraw.Draw(sheet).line(ends, (218,) * 3, 2)
+    assert marks_on(sheet) is Marks.NONE
 
 
 def test_field_121_a_piped_pdf(path, monkeypatch):
@@ -294,9 +314,8 @@ def test_a_scans_margin_may_hold_print_or_only_a_shadow(turn, text):
     ImageDraw.Draw(sheet).line([(0, 1385), (1000, 1392)], 120, 3)
     ImageDraw.Draw(sheet).text((400, 4), text, 20, font_size=22)
     scan = (np.asarray(sheet) + np.random.default_rng(0).normal(0, 7, (1400, 1000))).clip(0, 255)
-    assert is_blank(Image.fromarray(scan.astype("uint8")).convert("RGB").rotate(turn, expand=True)) == (
-        not text
-    )
+    image = Image.fromarray(scan.astype("uint8")).convert("RGB").rotate(turn, expand=True)
+    assert marks_on(image) is (Marks.CLEAR if text else Marks.NONE)
 
 
 @pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP", "MPO"])

@@ -9,7 +9,7 @@ from paddle_fusion.documents import Page
 from paddle_fusion.documents.doctags import boxes, plain_text
 from paddle_fusion.documents.orientation import likely_turns
 from paddle_fusion.documents.reading import Answer, PageReader
-from tests.documents.samples import LINE, text_pdf
+from tests.documents.samples import LINE, faded_scan, text_pdf
 
 BOX = "<loc_0><loc_0><loc_499><loc_499>"
 
@@ -102,6 +102,18 @@ def test_the_likeliest_turn_sets_print_upright(tmp_path, turn, skew):
 def test_a_long_page_is_read_in_pieces(model):
     reading, words, _ = read(model, [(x, "stop") for x in "abc"], size=(200, 6000))
     assert words == "a b c" and reading.size == (200, 6000)
+
+
+def test_the_faded_end_of_a_long_page_is_reported(model):
+    image = Image.new("RGB", (1000, 4000), (240,) * 3)
+    image.paste(noise(1000, 1000))
+    for top in (2600, 1200):
+        image.paste(faded_scan(f"{LINE}\n" * 40, 20, 3), (0, top))
+    steps = PageReader(model, None).read(Page(1, image, turn=0))
+    next(steps)
+    with pytest.raises(StopIteration) as end:
+        steps.send(Answer(model.chat.tokenizer.encode(f"<text>{BOX}top").ids, "stop"))
+    assert "top" in end.value.value.doctags and "too faint" in end.value.value.error
 
 
 def test_equal_tiles_are_encoded_once(model, monkeypatch):
