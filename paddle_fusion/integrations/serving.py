@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import paddle
@@ -12,7 +13,7 @@ from paddle.nn import Layer
 
 from paddle_fusion.core.tensors import TENSOR_TYPES, needs_gradient
 from paddle_fusion.integrations.forms.form import Call, Form, NotVerified
-from paddle_fusion.integrations.overrides import installed
+from paddle_fusion.integrations.overrides import installed, with_forward, with_replaced
 from paddle_fusion.integrations.verify.case import Verified
 from paddle_fusion.integrations.verify.verifier import Verifier, isolated
 from paddle_fusion.nn.model_linears import is_complex
@@ -44,8 +45,8 @@ class FusedForward:
                 call.x = call.x.clone()
             try:
                 return form.run(layer, call)
-            except NotVerified:
-                pass
+            except NotVerified as stop:
+                original = partial(type(layer).forward, _with_tables(layer, stop.rotary, stop.tables))
         with form.stepping_aside(layer, call):
             return original(*args, **kwargs)
 
@@ -101,6 +102,14 @@ class FusedForward:
         with suppress(Exception):
             return self._for_copies.verify(layer, self._forms)
         return None
+
+
+def _with_tables(layer: Layer, rotary: Layer | None, tables: object) -> Layer:
+    """A copy whose rotary layer gives these tables. The real one may keep state, and has run already."""
+    if rotary is None:
+        return layer
+    paths = [path for path, x in layer.named_sublayers(remove_duplicate=False) if x is rotary]
+    return with_replaced(layer, dict.fromkeys(paths, with_forward(rotary, lambda *_, **__: tables)))
 
 
 def fused_forward(layer: Layer) -> FusedForward | None:

@@ -72,27 +72,6 @@ class PooledKeys:
         return k.mean(1, keepdim=True), v
 
 
-class NormInFloat64(nn.Layer):
-    def __init__(self):
-        super().__init__()
-        self.weight, self.eps = self.create_parameter([WIDTH]), 1e-6
-
-    def forward(self, x):
-        wide = x.astype("float64")
-        return (wide * paddle.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.eps)).astype(
-            x.dtype
-        ) * self.weight
-
-
-class NormWithTinyEps(nn.Layer):
-    def __init__(self):
-        super().__init__()
-        self.weight, self.dropout, self.eps = self.create_parameter([WIDTH]), 0.0, 1e-36
-
-    def forward(self, x):
-        return x * paddle.rsqrt(x.square().mean(-1, keepdim=True) + self.eps) * self.weight
-
-
 def padded_in_float64():
     mask = np.zeros([2, 1, 5, 5])
     mask[1, :, :2] = np.finfo("float64").min
@@ -106,11 +85,7 @@ CALLS = {
     ),
     "positions by another keyword": lambda: (Local(), (rows(), positions())),
     "one head of keys": lambda: (Attention(), (rows(), None, PooledKeys())),
-    "squares that only float64 holds": lambda: (NormInFloat64(), (rows() * 1e20,)),
     "a causal mask that large scores overcome": lambda: (Attention(causal=True, fill=-1e4), (rows() * 100,)),
-    "a row of zeros and a tiny eps": lambda: (NormWithTinyEps(), (rows() * 0,)),
-    "the same, in two axes": lambda: (NormWithTinyEps(), (rows()[0] * 0,)),
-    "the same, in one axis": lambda: (NormWithTinyEps(), (rows()[0, 0] * 0,)),
     "a mask that outweighs the causal one": lambda: (
         Attention(causal=True),
         (rows(), paddle.full([2, 1, 5, 5], 2e9).triu(1)),
@@ -147,24 +122,6 @@ def test_a_cache_that_is_wider_than_the_input_stays_so():
     with paddle.no_grad():
         layer(rows().astype("bfloat16"), cache)
     assert dtypes == [paddle.float32] * 2
-
-
-class NormThatIgnoresItsBias(nn.Layer):
-    def __init__(self):
-        super().__init__()
-        self.weight = self.create_parameter([WIDTH])
-        self.register_buffer("bias", paddle.zeros([WIDTH]))
-
-    def forward(self, x):
-        return F.layer_norm(x, WIDTH, self.weight, None, 1e-5)
-
-
-def test_a_bias_that_the_forward_ignores_is_not_added():
-    layer = NormThatIgnoresItsBias()
-    expected = layer(rows()).numpy()
-    pf.patch(layer, verbose=False)
-    layer.bias.set_value(paddle.ones([WIDTH]))
-    assert_close(layer(rows()).numpy(), expected)
 
 
 def test_fewer_keys_than_causal_queries_is_an_error():
@@ -265,16 +222,39 @@ def test_patching_does_not_run_a_rotary_layer_that_shares_state(rotary):
 
 
 class OneRowAtZero(Rotary):
+    cached_calls = 0
+
     def forward(self, x, position_ids):
-        return super().forward(x.dtype, position_ids if position_ids.max() > 0 else position_ids[:, :1])
+        self.cached_calls += 1
+        ids = position_ids if position_ids.max() > 0 else position_ids[:, :1]
+        return super().forward(x.dtype, ids + self.cached_calls)
 
 
-def test_a_rotary_layer_may_give_one_row_for_all_tokens():
-    stock = PartlyTurning()
-    stock.rotary_emb = OneRowAtZero()
+class TurningBlock(nn.Layer):
+    def __init__(self, attention):
+        super().__init__()
+        self.norm1, self.attn, self.norm2, self.mlp = (
+            nn.LayerNorm(WIDTH),
+            attention,
+            nn.LayerNorm(WIDTH),
+            Mlp(),
+        )
+
+    def forward(self, x, position_ids):
+        x = x + self.attn(self.norm1(x), position_ids)
+        return x + self.mlp(self.norm2(x))
+
+
+@pytest.mark.parametrize("in_block", [False, True])
+def test_a_rotary_layer_that_gives_one_row_for_all_tokens_runs_once(in_block):
+    attention = PartlyTurning()
+    attention.rotary_emb = OneRowAtZero()
+    stock = TurningBlock(copy.deepcopy(attention)) if in_block else copy.deepcopy(attention)
     layer, zeros = copy.deepcopy(stock), positions() * 0
-    assert "attention" in pf.patch(layer, verbose=False).replaced[""]
-    assert_close(layer(rows(), zeros).numpy(), stock(rows(), zeros).numpy())
+    assert "" in pf.patch(layer, verbose=False).replaced
+    with paddle.no_grad():
+        assert_close(layer(rows(), zeros).numpy(), stock(rows(), zeros).numpy())
+    assert (layer.attn if in_block else layer).rotary_emb.cached_calls == 1
 
 
 def test_a_replaced_call_of_linear_is_not_skipped(monkeypatch):

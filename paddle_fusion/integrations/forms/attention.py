@@ -32,6 +32,7 @@ from paddle_fusion.integrations.forms.past import cache_after, pair_of
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.probes import GrowingCache, Probe, Tokens
+from paddle_fusion.integrations.verify.twin import ROTARY
 from paddle_fusion.nn.model_linears import project
 from paddle_fusion.nn.packed import compute_dtype_of
 from paddle_fusion.ops.head_norms import HeadNorms
@@ -405,5 +406,5 @@ class FusedAttention(Form):
                 broadcasts = call.tables[0].ndim == 3 and call.tables[0].shape[1] == 1 != qkv.shape[1]
                 is_new = broadcasts or call.own_tables != call.convention.own_tables
                 if is_new and not (call.is_probe or call.is_known):
-                    raise NotVerified
+                    raise NotVerified(layer._sub_layers.get(ROTARY), call.tables)
             return self.rule.read_tables(layer, self.rule.at_positions(call.tables, call), qkv)

@@ -34,7 +34,10 @@ class Declined(Exception):
 
 
 class NotVerified(Exception):
-    """A form has found, before changing anything, that this call is for the layer's own forward."""
+    """A call is for the layer's own forward, since the layer `rotary` gave tables of an untested shape."""
+
+    def __init__(self, rotary: Layer | None, tables: object) -> None:
+        self.rotary, self.tables = rotary, tables
 
 
 def setting(owner: object, name: str) -> object:

@@ -1,0 +1,60 @@
+"""Hand-written norms that differ from a fused one only on inputs which probes do not hold."""
+
+import copy
+
+import paddle
+import paddle.nn.functional as F
+import pytest
+from paddle import nn
+
+import paddle_fusion as pf
+from tests.integrations.test_handwritten import WIDTH, rows
+from tests.integrations.tiny import assert_close
+
+
+class NormInFloat64(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.eps = self.create_parameter([WIDTH]), 1e-6
+
+    def forward(self, x):
+        wide = x.astype("float64")
+        return (wide * paddle.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.eps)).astype(
+            x.dtype
+        ) * self.weight
+
+
+class NormWithTinyEps(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.dropout, self.eps = self.create_parameter([WIDTH]), 0.0, 1e-36
+
+    def forward(self, x):
+        return x * paddle.rsqrt(x.square().mean(-1, keepdim=True) + self.eps) * self.weight
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize(("norm", "size"), [(NormInFloat64, 1e20), (NormWithTinyEps, 0.0)])
+def test_patching_changes_no_answer_on_huge_or_zero_rows(norm, size, rank):
+    stock, x = norm(), (rows() * size)[(0,) * (3 - rank)]
+    layer = copy.deepcopy(stock)
+    pf.patch(layer, verbose=False)
+    assert_close(layer(x).numpy(), stock(x).numpy())
+
+
+class NormThatIgnoresItsBias(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.weight = self.create_parameter([WIDTH])
+        self.register_buffer("bias", paddle.zeros([WIDTH]))
+
+    def forward(self, x):
+        return F.layer_norm(x, WIDTH, self.weight, None, 1e-5)
+
+
+def test_a_bias_that_the_forward_ignores_is_not_added():
+    layer = NormThatIgnoresItsBias()
+    expected = layer(rows()).numpy()
+    pf.patch(layer, verbose=False)
+    layer.bias.set_value(paddle.ones([WIDTH]))
+    assert_close(layer(rows()).numpy(), expected)
