@@ -105,6 +105,7 @@ CHANGES = {
     "a function": lambda _, patch: patch.setattr(HERE, "scaled", lambda x: x * 2),
     "a function's default": lambda _, patch: patch.setattr(scaled, "__defaults__", (2.0,)),
     "Paddle's function": lambda _, patch: patch.setattr(F, "silu", lambda x, *_, **__: x.tanh()),
+    "an operator": lambda _, patch: patch.setattr(paddle.Tensor, "__mul__", lambda x, y: x + y),
     "Paddle's layer": lambda _, patch: patch.setattr(nn.Silu, "forward", lambda self, x: x.tanh()),
     "Paddle's Linear": lambda _, patch: patch.setattr(nn.Linear, "forward", lambda self, x: x @ self.weight),
 }

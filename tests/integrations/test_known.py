@@ -66,6 +66,7 @@ CHANGES = {
     "Paddle's softmax": lambda _, patch: patch.setattr(
         paddle.nn.functional, "softmax", clipped(paddle.nn.functional.softmax)
     ),
+    "an operator": lambda _, patch: patch.setattr(paddle.Tensor, "__neg__", lambda x: x),
     "the registry": eager_registry,
     "the cache's class": cache_update,
     "an activation": lambda model, _: setattr(model.model.layers[1].mlp, "act_fn", paddle.nn.ReLU6()),

@@ -29,6 +29,7 @@ from paddle_fusion.integrations.verify.guards import (
     is_matrix,
     own_weight,
 )
+from paddle_fusion.integrations.verify.operations import OPERATIONS
 from paddle_fusion.integrations.verify.source import LIBRARIES, is_frameworks, package_of
 from paddle_fusion.nn.frozen import FrozenWeight
 
@@ -45,6 +46,10 @@ _OWNERS = ("self", "cls", "module", "model", "layer", "super")
 _LOOKUP = ("__call__", "__getattr__", "__getattribute__")
 _ATTENTION_FUNCTIONS = ("eager", "sdpa", "flashmask", "paddle_fusion")
 
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
+_OPERATORS = [f"__{side}{name}__" for name in _BINARY for side in ("", "r", "i")]
+_OPERATORS += ["__neg__", "__invert__", "__getitem__", "__setitem__"]
+
 
 @cache
 def recorded() -> dict[str, str]:
@@ -55,6 +60,13 @@ def recorded() -> dict[str, str]:
 def require(name: str, fingerprint: str) -> None:
     if recorded().get(name) != fingerprint:
         raise Declined(f"{name} {'has been changed' if name in recorded() else 'is not known code'}")
+
+
+def require_stock_tensors(guards: Guards) -> None:
+    """Known and plain code both rely on what Tensor's operators and methods do."""
+    for name in (*_OPERATORS, *OPERATIONS):
+        if not source.is_stock(guards.in_class(Tensor, name)):
+            raise Declined(f"Tensor.{name} has been replaced")
 
 
 class _Names(NamedTuple):
@@ -83,6 +95,7 @@ class Walk:
         self._calls_super = False
 
     def run(self, layer: nn.Layer, *methods: str) -> None:
+        require_stock_tensors(self.guards)
         self._names.update(methods)
         self._layer(layer)
         done: set[tuple[int, str, bool]] = set()

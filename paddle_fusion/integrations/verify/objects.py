@@ -25,7 +25,7 @@ from paddle_fusion.integrations.verify.guards import (
     own_weight,
 )
 from paddle_fusion.integrations.verify.operations import OPERATIONS, sliced
-from paddle_fusion.integrations.verify.source import LIBRARIES, is_frameworks, package_of
+from paddle_fusion.integrations.verify.source import LIBRARIES, is_frameworks, is_stock, package_of
 from paddle_fusion.integrations.verify.symbols import (
     Argument,
     Cache,
@@ -46,7 +46,6 @@ from paddle_fusion.integrations.verify.values import (
     Values,
     defined_in,
     evaluated,
-    is_stock,
 )
 from paddle_fusion.ops.norm import rms_norm
 
@@ -184,7 +183,7 @@ class Objects(Values):
             return self.operate("swapaxes", [x, -1, -2], {})
         if name in facts:
             return facts[name]
-        if name not in OPERATIONS or not is_stock(self.guards.in_class(Tensor, name)):
+        if name not in OPERATIONS:
             raise NotPlain(f"it uses Tensor.{name}")
         return Listed(lambda *args, **kwargs: self.operate(name, [x, *args], kwargs))
 

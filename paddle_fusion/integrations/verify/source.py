@@ -34,6 +34,10 @@ def is_frameworks(thing: object) -> bool:
     return package_of(thing) in _FRAMEWORK
 
 
+def is_stock(thing: object) -> bool:
+    return is_frameworks(thing) or package_of(thing) in LIBRARIES
+
+
 def where(function: FunctionType, line: int) -> str:
     path = function.__code__.co_filename
     return f"{Path(path).name}:{line}, `{linecache.getline(path, line).strip()}`"

@@ -21,7 +21,7 @@ from paddle_fusion.integrations.verify.guards import (
     Guards,
 )
 from paddle_fusion.integrations.verify.operations import OPERATIONS, WEAKEST_FILL
-from paddle_fusion.integrations.verify.source import LIBRARIES, is_frameworks, package_of
+from paddle_fusion.integrations.verify.source import is_frameworks
 from paddle_fusion.integrations.verify.symbols import (
     Argument,
     Cache,
@@ -59,10 +59,6 @@ class LayerIndex:
 
     def __init__(self, owner: nn.Layer) -> None:
         self.owner = owner
-
-
-def is_stock(function: object) -> bool:
-    return is_frameworks(function) or package_of(function) in LIBRARIES
 
 
 class Values:

@@ -102,6 +102,7 @@ class Verifier:
                 f"{reason}, and " * (source.package_of(type(layer)) in source.LIBRARIES),
             )
         try:
+            known.require_stock_tensors(guards)
             with Twin(layer) as twin:
                 subject = plain.Subject(
                     layer, Signature(layer, forms[0].arguments, forms[0].keywords), guards, self.verified.get
