@@ -8,7 +8,7 @@ import pytest
 from paddle import nn
 
 import paddle_fusion as pf
-from tests.integrations.test_handwritten import WIDTH, rows
+from tests.integrations.test_handwritten import WIDTH, Block, normal, rows
 from tests.integrations.tiny import assert_close
 
 
@@ -58,3 +58,20 @@ def test_a_bias_that_the_forward_ignores_is_not_added():
     pf.patch(layer, verbose=False)
     layer.bias.set_value(paddle.ones([WIDTH]))
     assert_close(layer(rows()).numpy(), expected)
+
+
+def test_freezing_a_layer_norm_leaves_its_input_gradient():
+    """Paddle 3.3.1's own CPU kernel then ignores the weight."""
+    model = Block()
+    model.norm1.weight.set_value(normal(WIDTH))
+
+    def gradient():
+        x = rows()
+        x.stop_gradient = False
+        model(x)[0].square().sum().backward()
+        return x.grad.numpy()
+
+    expected = gradient()
+    model.norm1.weight.stop_gradient = True
+    assert "norm1" in pf.patch(model, verbose=False).replaced
+    assert_close(gradient(), expected)

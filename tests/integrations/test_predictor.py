@@ -281,6 +281,18 @@ def test_a_shallow_copy_of_a_predictor_reads_crops_of_any_size(folder):
     assert [x["result"] for x in copy.copy(tiny.patched(held)._predictor)(CROPS, **OPTIONS)] == stock
 
 
+def test_your_own_loop_over_the_sampler_gets_one_crop_at_a_time(folder):
+    held, _ = predictor(folder)
+    stock, core = texts(held), held._predictor
+    pf.patch(held)
+    core.apply = lambda input, **options: (
+        {"result": text}
+        for batch in core.batch_sampler(input)
+        for text in core.process(batch, **options)["result"]
+    )
+    assert texts(held) == stock
+
+
 def remembering_the_query(core):
     preprocess, postprocess, queries = core.processor.preprocess, core.processor.postprocess, []
     core.processor.preprocess = lambda data, **k: queries.append(data[0]["query"]) or preprocess(data, **k)

@@ -63,6 +63,7 @@ class Predictor:
         if _is_ocr(predictor):  # whose constructor allows no other size than 1
             size = sampler.batch_size if sampler.batch_size > 1 else _CROPS
             plan.attributes.append((sampler, "_batch_size", size))
+            plan.replace(sampler, sample=_one_crop_at_a_time)
         return "crops are batched; temperature, top_p and repetition_penalty reach the model"
 
     @staticmethod
@@ -82,10 +83,8 @@ class Predictor:
         sampler = predictor.batch_sampler
         # PaddleX treats an input's own "result" as one more result.
         if _why_not_known(predictor) or any("result" in item for item in _items(predictor, input)):
-            one_by_one = _is_ocr(predictor) and sampler.batch_size > 1  # as before that size was raised
             caller = options.pop(_CALLER, None)
-            for part in _items(predictor, input) if one_by_one else [input]:
-                yield from _each_step_as(caller, original(part, **options))
+            yield from _each_step_as(caller, original(input, **options))
             return
         done = 0
         # The caller may append to its list between results, as a retry queue does.
@@ -95,6 +94,16 @@ class Predictor:
                     columns = predictor._format_result_dict([text], [item])
                     yield predictor.result_class({"result": text} | {key: x[0] for key, x in columns.items()})
             done += len(items)
+
+
+def _one_crop_at_a_time(
+    sampler: object, original: Callable[[object], Iterator[list[Item]]], /, inputs: object
+) -> Iterator[list[Item]]:
+    """The raised batch size is the engine's. PaddleX's own `process` cannot take crops of different sizes."""
+    done = 0
+    while items := [item for batch in original(inputs) for item in batch][done:]:  # the list may grow
+        yield from ([item] for item in items)
+        done += len(items)
 
 
 def _items(predictor: Any, input: object) -> Iterator[Item]:
