@@ -47,7 +47,7 @@ _LOOKUP = ("__call__", "__getattr__", "__getattribute__")
 _ATTENTION_FUNCTIONS = ("eager", "sdpa", "flashmask", "paddle_fusion")
 
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
-_OPERATORS = [f"__{side}{name}__" for name in _BINARY for side in ("", "r", "i")]
+_OPERATORS = [f"__{side}{name}__" for name in _BINARY for side in ("", "r")]
 _OPERATORS += ["__neg__", "__invert__", "__getitem__", "__setitem__"]
 
 
@@ -65,7 +65,7 @@ def require(name: str, fingerprint: str) -> None:
 def require_stock_tensors(guards: Guards) -> None:
     """Known and plain code both rely on what Tensor's operators and methods do."""
     for name in (*_OPERATORS, *OPERATIONS):
-        if not source.is_stock(guards.in_class(Tensor, name)):
+        if hasattr(Tensor, name) and not source.is_stock(guards.in_class(Tensor, name)):
             raise Declined(f"Tensor.{name} has been replaced")
 
 

@@ -183,7 +183,7 @@ class Objects(Values):
             return self.operate("swapaxes", [x, -1, -2], {})
         if name in facts:
             return facts[name]
-        if name not in OPERATIONS:
+        if name not in OPERATIONS or not is_stock(self.guards.in_class(Tensor, name)):
             raise NotPlain(f"it uses Tensor.{name}")
         return Listed(lambda *args, **kwargs: self.operate(name, [x, *args], kwargs))
 
