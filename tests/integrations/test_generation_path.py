@@ -211,7 +211,7 @@ def test_our_penalty_keeps_the_engine():
 
 
 @pytest.mark.parametrize("family", [tiny.qwen2, tiny.formers_llama])
-@pytest.mark.parametrize("watcher", [None, "hook", "subclass"])
+@pytest.mark.parametrize("watcher", [None, "hook", "subclass", "processor"])
 def test_caches_grow_in_place_only_where_nothing_watches(family, watcher, monkeypatch):
     model, inputs, caches = patched(build(family)), prompts(family, BATCH), []
     expected = run(build(family), inputs, min_new_tokens=6)
@@ -219,6 +219,12 @@ def test_caches_grow_in_place_only_where_nothing_watches(family, watcher, monkey
         model.register_forward_post_hook(lambda *_: None)
     if watcher == "subclass":
         subclass(model, "adjust_logits_during_generation", lambda stock: stock)
+    if watcher == "processor":  # it could call the model, and keep the pasts
+
+        def with_ours(stock):
+            return lambda *a, **k: (found := stock(*a, **k)).append(lambda ids, logits: logits) or found
+
+        model.get_logits_processor = with_ours(model.get_logits_processor)
     replace(monkeypatch, past, "KVCache", lambda stock: lambda *a, **k: caches.append(1) or stock(*a, **k))
     assert_same(run(model, inputs, min_new_tokens=6), expected)
     assert len(caches) == tiny.TEXT["num_hidden_layers"] * (6 if watcher else 1)

@@ -24,11 +24,12 @@ from paddle_fusion.integrations.generation.decoder import (
 )
 from paddle_fusion.integrations.generation.path import LOOPS, Path, known_path
 from paddle_fusion.integrations.generation.prompts import Inputs, PromptReader, batch_by_batch
-from paddle_fusion.integrations.generation.search import Sampling, Search
+from paddle_fusion.integrations.generation.search import Draw, Sampling, Search
 from paddle_fusion.integrations.overrides import installed, with_forward, with_replaced
 from paddle_fusion.integrations.plan import Plan, decline_if_parallel
 from paddle_fusion.integrations.verify.known import Known
 from paddle_fusion.integrations.verify.source import package_of
+from paddle_fusion.nn.penalty import RepetitionPenalty
 
 _MAX_ROWS, _PAGE = 64, 64
 _LIBRARYS_LOOP = (
@@ -232,11 +233,11 @@ def _pasts_are_unseen(path: Path, search: Search) -> bool:
         block_proofs(path)
     except Declined:
         return False
-    if (past := search.inputs.get("past_key_values")) is None:
-        return True
-    # The caller holds this cache, and so may any code of the caller's that the loop runs.
-    calls_back = search.options.get("streamer") is not None or search.options.get("stopping_criteria")
-    return not calls_back and {type(x) for x in (past, *search.processors)} <= path.helpers
+    # The caller's code, run by the loop, may hold the cache or call the model with one of its own.
+    if search.options.get("streamer") is not None or search.options.get("stopping_criteria"):
+        return False
+    given = [x for x in (search.inputs.get("past_key_values"), *search.processors) if x is not None]
+    return {type(x) for x in given} <= {*path.helpers, RepetitionPenalty, Draw}
 
 
 def _generate(model: Layer, original: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
