@@ -20,7 +20,7 @@ def test_the_page_benchmark_counts_the_bytes_that_a_token_reads(run_python, cpu_
         assert number(row["Share"]) == pytest.approx(share, rel=0.05, abs=0.01)
 
 
-@pytest.mark.slow
+@pytest.mark.platforms
 def test_the_experts_benchmark_prints_sound_figures(run_python, cpu_only):
     assert_sound(run_python("-m", "tools.benchmarks.experts", "--quick").stdout)
 

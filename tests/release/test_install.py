@@ -64,6 +64,7 @@ def test_the_sdist_installs(environment, sdist):
     assert_generates(environment)
 
 
+@pytest.mark.platforms  # pip builds it as it builds the sdist
 def test_a_git_url_installs(environment, repository):
     environment.copy_paddle()
     environment.install(f"git+{repository.as_uri()}", "paddlepaddle")
