@@ -18,11 +18,15 @@ from paddle_fusion.nn.packed import PackedLayer, bias_of, dtypes_named, freeze, 
 from paddle_fusion.ops import linear as ops
 from paddle_fusion.ops.activation import ACTIVATIONS
 
-_STOCK = [x for x in (Linear.forward, functional.linear) if x.__globals__["__name__"].startswith("paddle.")]
+_STOCK = [
+    x if x.__globals__["__name__"].startswith("paddle.") else None
+    for x in (Linear.forward, functional.linear)
+]
 
 
 def _is_paddles_linear() -> bool:
-    return [Linear.forward, functional.linear] == _STOCK and "__call__" not in vars(Linear)
+    forward, linear = _STOCK  # `to_static` cannot follow == between functions
+    return Linear.forward is forward and functional.linear is linear and "__call__" not in vars(Linear)
 
 
 def is_complex(x: Tensor) -> bool:

@@ -190,6 +190,22 @@ def test_a_patched_model_compiles(block, weight_dtype, full_graph):
     assert_close(paddle.jit.to_static(model, full_graph=full_graph)(*inputs).numpy(), expected)
 
 
+@paddle.no_grad()
+@pytest.mark.parametrize("weight_dtype", [None, "bfloat16"])
+def test_an_unfused_layer_round_patched_linears_compiles_in_the_default_mode(weight_dtype):
+    class Head(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = nn.Linear(WIDTH, 48), nn.Linear(48, WIDTH)
+
+        def forward(self, x):
+            return self.b(nn.functional.leaky_relu(self.a(x)))
+
+    model, x = patched(Head(), weight_dtype), paddle.randn([2, 5, WIDTH])
+    expected = model(x).numpy()
+    assert_close(paddle.jit.to_static(model)(x).numpy(), expected)
+
+
 def test_a_model_with_nothing_to_patch_says_so():
     block = nn.Sequential(nn.Linear(4, 4), nn.Tanh())
     before = structure(block)
