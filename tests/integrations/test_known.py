@@ -67,6 +67,7 @@ CHANGES = {
         paddle.nn.functional, "softmax", clipped(paddle.nn.functional.softmax)
     ),
     "an operator": lambda _, patch: patch.setattr(paddle.Tensor, "__neg__", lambda x: x),
+    "a tensor's method": lambda _, patch: patch.setattr(paddle.Tensor, "pow", lambda x, _: x.abs()),
     "the registry": eager_registry,
     "the cache's class": cache_update,
     "an activation": lambda model, _: setattr(model.model.layers[1].mlp, "act_fn", paddle.nn.ReLU6()),

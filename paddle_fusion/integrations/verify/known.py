@@ -62,9 +62,9 @@ def require(name: str, fingerprint: str) -> None:
         raise Declined(f"{name} {'has been changed' if name in recorded() else 'is not known code'}")
 
 
-def require_stock_tensors(guards: Guards) -> None:
+def require_stock_tensors(guards: Guards, names: Iterable[str] = _OPERATORS) -> None:
     """Known and plain code both rely on what Tensor's operators and methods do."""
-    for name in (*_OPERATORS, *OPERATIONS):
+    for name in names:
         if hasattr(Tensor, name) and not source.is_stock(guards.in_class(Tensor, name)):
             raise Declined(f"Tensor.{name} has been replaced")
 
@@ -73,6 +73,7 @@ class _Names(NamedTuple):
     fingerprint: str
     dotted: set[tuple[str, ...]]  # such as paddle.nn.functional.silu
     attributes: set[str]  # of a layer or a config
+    operations: set[str]  # that it may call as methods of a tensor
 
 
 class Walk:
@@ -225,6 +226,7 @@ class Walk:
         self._functions.add(function)
         names = _names_in(function, self.guards.attribute(function, "__code__"))
         require(f"{function.__globals__['__name__']}.{function.__qualname__}", names.fingerprint)
+        require_stock_tensors(self.guards, sorted(names.operations))
         self._names |= names.attributes
         self._calls_super |= "super" in function.__code__.co_names
         # Beside the function that it wraps, a library's decorator may hold a GPU kernel to dispatch to.
@@ -287,8 +289,10 @@ def _names_in(function: FunctionType, code: CodeType) -> _Names:
     node = source.definition(function)
     body = node.body if isinstance(node.body, list) else [node.body]
     local = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-    names = _Names(source.fingerprint(node), set(), set())
+    names = _Names(source.fingerprint(node), set(), set(), set())
     for x in (x for statement in body for x in ast.walk(statement)):
+        if isinstance(x, ast.Attribute) and x.attr in OPERATIONS:
+            names.operations.add(x.attr)
         path = _path(x)
         if path and path[0] not in local and path[0] in function.__globals__:
             names.dotted.add(path)
