@@ -124,6 +124,19 @@ def test_a_cache_that_is_wider_than_the_input_stays_so():
     assert dtypes == [paddle.float32] * 2
 
 
+@pytest.mark.parametrize("with_gradient", [False, True])
+def test_a_cache_object_may_write_to_the_keys_by_index(with_gradient):
+    def update(k, v, _):
+        k[:, [0]] = 0.0
+        return k, v
+
+    layer = Attention()
+    expected = layer(rows(), None, SimpleNamespace(update=lambda k, v, _: update(k.contiguous(), v, 0)))
+    assert "attention" in pf.patch(layer, verbose=False).replaced[""]
+    with paddle.set_grad_enabled(with_gradient):
+        assert_close(layer(rows(), None, SimpleNamespace(update=update)).numpy(), expected.numpy())
+
+
 def test_fewer_keys_than_causal_queries_is_an_error():
     layer = Attention(causal=True)
     assert "attention" in pf.patch(layer, verbose=False).replaced[""]

@@ -261,3 +261,14 @@ def test_a_hook_in_a_mixture_sees_the_rows_that_it_would_in_stock(ending, hook):
 
     family = tiny.formers_qwen3_moe
     tiny.assert_close(logits(tiny.patched(tiny.build(family))), logits(tiny.build(family)))
+
+
+@paddle.no_grad()
+def test_a_returned_cache_takes_an_indexed_write():
+    """As a beam search does, to fork a row."""
+    model = patched(build(tiny.qwen2))
+    ids = paddle.to_tensor(np.random.default_rng(0).integers(10, 128, (3, 5)))
+    for x in model(input_ids=ids, use_cache=True, return_dict=True).past_key_values[0]:
+        expected = x.numpy()[[1, 1, 1]]
+        x[paddle.to_tensor([0, 2])] = x[paddle.to_tensor([1, 1])]
+        np.testing.assert_array_equal(x.numpy(), expected)

@@ -28,7 +28,7 @@ from paddle_fusion.integrations.forms.masks import (
     mask_of,
 )
 from paddle_fusion.integrations.forms.norms import FusedNorm
-from paddle_fusion.integrations.forms.past import cache_after, pair_of
+from paddle_fusion.integrations.forms.past import cache_after, for_the_caller, pair_of
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.probes import GrowingCache, Probe, Tokens
@@ -363,7 +363,10 @@ class FusedAttention(Form):
                 q, k, v = self.split_heads(layer, parts, cos, sin)
             else:
                 q, k, v = rope_qkv(qkv, cos, sin, num_kv_heads=self.kv_heads, **split)
-            pair = rule.extend(layer, call, relayout(k, "bshd", layout), relayout(v, "bshd", layout))
+            k, v = (relayout(y, "bshd", layout) for y in (k, v))
+            if "cache" in call.convention.results or call.get("past_key_value") is not None:
+                k, v = for_the_caller(k), for_the_caller(v)
+            pair = rule.extend(layer, call, k, v)
             k, v = (relayout(y, layout, "bshd") for y in pair)
             k, v = (_like(q, y, max(k.shape[2], v.shape[2])) for y in (k, v))
             if self.causal and not call.is_known and 0 <= k.shape[1] < q.shape[1]:

@@ -34,9 +34,15 @@ def growing_in_place() -> Iterator[None]:
 
 def pair_of(layer: Layer, cache: KVCache, layout: str) -> tuple[Tensor, Tensor]:
     keys, values = (relayout(x[:, :, : cache.length], "bhsd", layout) for x in (cache._keys, cache._values))
-    if (growing := _growing.get()) is not None:
-        growing[layer] = keys, values, cache
+    if (growing := _growing.get()) is None:
+        return for_the_caller(keys), for_the_caller(values)
+    growing[layer] = keys, values, cache
     return keys, values
+
+
+def for_the_caller(x: Tensor) -> Tensor:
+    """Contiguous, since Paddle gets an indexed write to a strided view wrong, and refuses `view` of one."""
+    return x.contiguous() if isinstance(x, Tensor) else x
 
 
 def cache_after(
