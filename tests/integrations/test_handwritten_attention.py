@@ -262,9 +262,10 @@ class TurningBlock(nn.Layer):
 def test_a_rotary_layer_that_gives_one_row_for_all_tokens_runs_once(in_block):
     attention = PartlyTurning()
     attention.rotary_emb = OneRowAtZero()
-    stock = TurningBlock(copy.deepcopy(attention)) if in_block else copy.deepcopy(attention)
+    stock = TurningBlock(attention) if in_block else attention
     layer, zeros = copy.deepcopy(stock), positions() * 0
-    assert "" in pf.patch(layer, verbose=False).replaced
+    replaced = pf.patch(layer, verbose=False).replaced
+    assert "" in replaced and "attention" in replaced["attn" if in_block else ""]
     with paddle.no_grad():
         assert_close(layer(rows(), zeros).numpy(), stock(rows(), zeros).numpy())
     assert (layer.attn if in_block else layer).rotary_emb.cached_calls == 1
