@@ -75,23 +75,26 @@ def _is_librarys(function: object) -> bool:
     return package_of(function) == "paddleformers"
 
 
+def _function_name(layer: Layer) -> str:
+    config = getattr(layer, "config", None)
+    return getattr(layer, "attn_implementation", getattr(config, "_attn_implementation", NAME))
+
+
 class _Attention(DecoderAttention):
     """Its cache is an object with an entry for each layer."""
 
     caches = (DynamicCache,)
 
     def forms(self, layer: Layer) -> list[FusedAttention]:
-        config = getattr(layer, "config", None)
-        name = getattr(layer, "attn_implementation", getattr(config, "_attn_implementation", NAME))
-        if name not in ("eager", "sdpa", "flashmask", NAME):
+        if (name := _function_name(layer)) not in ("eager", "sdpa", "flashmask", NAME):
             raise Declined(f"it uses the attention function {name!r}")
         return super().forms(layer)
 
     def sight(self, layer: Layer, call: Call, qkv: Tensor, keys: int, packable: bool) -> AttentionMask:
         if call.get("attention_mask") is None and call.get(ROW_INDICES) is not None:
-            return mask_of_row_indices(
-                call[ROW_INDICES], call.causal, (*qkv.shape[:2], layer.num_heads), packable
-            )
+            shape = *qkv.shape[:2], layer.num_heads
+            penalty = 1e6 if _function_name(layer) in ("eager", "sdpa") else None  # as in their dense masks
+            return mask_of_row_indices(call[ROW_INDICES], call.causal, shape, packable, penalty)
         return super().sight(layer, call, qkv, keys, packable)
 
     @staticmethod

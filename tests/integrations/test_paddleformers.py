@@ -63,6 +63,17 @@ def test_row_indices(family, ends):
     assert ("attention_varlen" in {operator for operator, _ in served}) == (ends is ENDS)
 
 
+@pytest.mark.parametrize("function", ["eager", "sdpa"])
+def test_padding_of_a_packed_batch_that_sees_no_key(function):
+    model = build(tiny.formers_llama, _attn_implementation=function)
+    inputs = {
+        "input_ids": paddle.to_tensor(np.random.default_rng(0).integers(10, 128, [1, 12])),
+        "attn_mask_startend_row_indices": indices([[3] * 3 + [9] * 6 + [9, 10, 11]]),
+    }
+    expected = logits(model, inputs)
+    assert_close(logits(patched(model), inputs), expected)
+
+
 @pytest.mark.parametrize(
     ("columns", "causal"),
     [

@@ -150,11 +150,12 @@ def _with_pattern(stack: Layer, original: Any, /, *args: Any, **kwargs: Any) -> 
 
 
 def mask_of_row_indices(
-    indices: Tensor, causal: bool, shape: tuple[int, int, int], packable: bool
+    indices: Tensor, causal: bool, shape: tuple[int, int, int], packable: bool, penalty: float | None = None
 ) -> AttentionMask:
     """For FlashMask indices and queries of `shape` (batch, length, heads).
 
     One index per key implies `causal` and four rule it out, as in PaddleFormers.
+    A `penalty` is subtracted from hidden keys' scores, so a query that sees none, as padding does, sees all.
     """
     batch, length, heads = shape
     indices = indices.unsqueeze(-1) if indices.ndim == 3 else indices
@@ -163,7 +164,8 @@ def mask_of_row_indices(
         offsets = _document_offsets(indices.numpy()[:, 0])
         if offsets is not None:
             return AttentionMask(causal=causal, offsets=paddle.to_tensor(offsets, "int32", indices.place))
-    return AttentionMask(visible_keys(indices, length, causal, heads))
+    visible = visible_keys(indices, length, causal, heads)
+    return AttentionMask(visible if penalty is None else (visible.astype("float32") - 1) * penalty)
 
 
 def _document_offsets(indices: np.ndarray) -> np.ndarray | None:
