@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,22 @@ from paddle_fusion.integrations.verify.verifier import Verifier, isolated
 from paddle_fusion.nn.model_linears import is_complex
 
 _LOCK = threading.RLock()
+_checked: ContextVar[set[Verified] | None] = ContextVar("checked", default=None)
+
+
+@contextmanager
+def already_checked(layers: Iterable[Verified]) -> Iterator[None]:
+    """Their guards are not checked again, until an original forward runs: that may change anything."""
+    token = _checked.set(set(layers))
+    try:
+        yield
+    finally:
+        _checked.reset(token)
+
+
+def _check_again() -> None:
+    if layers := _checked.get():
+        layers.clear()
 
 
 class FusedForward:
@@ -39,6 +56,7 @@ class FusedForward:
     ) -> object:
         form, call = self.form_for(layer, args, kwargs)
         if form is None or call is None:
+            _check_again()
             return original(*args, **kwargs)
         if form.accepts(layer, call):
             if self._keeps_its_input(call):
@@ -47,6 +65,7 @@ class FusedForward:
                 return form.run(layer, call)
             except NotVerified as stop:
                 original = partial(type(layer).forward, _with_tables(layer, stop.rotary, stop.tables))
+        _check_again()
         with form.stepping_aside(layer, call):
             return original(*args, **kwargs)
 
@@ -83,7 +102,9 @@ class FusedForward:
                 self._verify_copy(layer)
             finally:
                 paddle.base.core.set_eval_frame(tracer)
-        return self._verified if self._verified is not None and self._verified.holds(layer) else None
+        if self._verified is None or self._verified in (_checked.get() or ()):
+            return self._verified
+        return self._verified if self._verified.holds(layer) else None
 
     def _verify_copy(self, layer: Layer) -> None:
         with _LOCK, paddle.base.dygraph.guard(), isolated():  # a graph may be under construction

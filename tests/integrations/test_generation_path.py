@@ -317,3 +317,31 @@ def test_packing_frees_the_parameters_before_any_call():
     old = weakref.ref(model.model.layers[0].mlp.down_proj.weight)
     patched(model, "int8")
     assert old() is None
+
+
+def hold_computed(layer, name, compute):
+    weight = compute(layer._parameters.pop(name))
+    weight.is_distributed = False  # which the libraries' heads read
+    setattr(layer, name, weight)
+
+
+@pytest.mark.parametrize("family", [tiny.qwen2, tiny.formers_llama, tiny.formers_qwen3_moe])
+@pytest.mark.parametrize(
+    "compute", [lambda x: x * 1.1, lambda x: (x.T * 1.1).contiguous().T], ids=["product", "view"]
+)
+def test_weights_that_are_computed_from_the_parameters(family, compute):
+    stock, model, inputs = build(family), build(family), prompts(family)
+    for layer in (*stock.sublayers(), *model.sublayers()):
+        for name, parameter in list(layer._parameters.items()):
+            if parameter is not None:
+                hold_computed(layer, name, compute)
+    assert_same(run(patched(model), inputs), run(stock, inputs))
+
+
+@pytest.mark.parametrize("family", [tiny.qwen2, tiny.formers_llama])
+def test_a_weight_that_is_replaced_by_a_computed_one_after_patching(family):
+    stock, model, inputs = build(family), patched(build(family)), prompts(family)
+    for name, layer in (*stock.named_sublayers(), *model.named_sublayers()):
+        if name.endswith(("q_proj", "down_proj", "lm_head")):
+            hold_computed(layer, "weight", lambda x: x * 1.5)
+    assert_same(run(model, inputs), run(stock, inputs))

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import paddle
 from paddle import Tensor, nn
+from paddle.base.framework import EagerParamBase
 
 from paddle_fusion.core.tensors import dtype_name
 from paddle_fusion.engine import DecoderSpec, DecoderWeights, LayerWeights
@@ -34,6 +35,8 @@ from paddle_fusion.nn.packed import bias_of, frozen_weights, weight_of
 from paddle_fusion.ops.linear import GATED
 from paddle_fusion.rotary.config import read_config
 from paddle_fusion.rotary.embedding import RotaryEmbedding
+
+T = TypeVar("T")
 
 MAX_TOKENS = 32768  # in a prompt and its answer, and in the cache
 Fused = Callable[[nn.Layer], FusedForward | None]
@@ -106,7 +109,7 @@ class ModelDecoder:
 
     def weights(self) -> DecoderWeights:
         stack, layer = self.path.stack, self.path.outer["lm_head"]
-        table, weight, bias = _embedding_table(stack), weight_of(layer), bias_of(layer)
+        table, weight, bias = _embedding_table(stack), _detached(weight_of(layer)), _detached(bias_of(layer))
         layers = [_layer_weights(*block) for block in zip(stack.layers, self.blocks, strict=True)]
         is_transposed = getattr(layer, "transpose_y", type(layer).__name__ == "LMHead")
         if not is_transposed or isinstance(weight, FrozenWeight):
@@ -293,4 +296,11 @@ def _layer_weights(block: nn.Layer, form: FusedBlock) -> LayerWeights:
 def _sharing(linears: list[nn.Layer], activation: str | None = None) -> FusedLinear:
     if merged_operands(linears, activation) is None:
         raise Declined("one of its projections is not a plain Linear")
-    return FusedLinear.from_linear(*linears, activation=activation)
+    weights, biases = ([_detached(read(x)) for x in linears] for read in (weight_of, bias_of))
+    return FusedLinear(weights, biases, activation=activation)
+
+
+def _detached(weight: T) -> T:
+    """A layer may hold a function of a parameter in place of one, as in meta-learning."""
+    is_computed = isinstance(weight, Tensor) and not isinstance(weight, EagerParamBase)
+    return weight.detach() if is_computed else weight  # type: ignore[attr-defined]

@@ -28,14 +28,16 @@ class Path(NamedTuple):
         return any(map(is_hooked, (*self.outer.values(), *self.stack.layers)))
 
 
+def stacks_in(model: nn.Layer) -> dict[str, nn.Layer]:
+    layers = model.named_sublayers(include_self=True)
+    return {name: x for name, x in layers if x._sub_layers.keys() >= {"embed_tokens", "layers", "norm"}}
+
+
 def known_path(model: nn.Layer, guards: Guards) -> Path:
-    layers = dict(model.named_sublayers(include_self=True))
-    stacks = [
-        name for name, x in layers.items() if x._sub_layers.keys() >= {"embed_tokens", "layers", "norm"}
-    ]
+    layers, stacks = dict(model.named_sublayers(include_self=True)), stacks_in(model)
     if len(stacks) != 1:
         raise Declined("it does not have one layer that holds embed_tokens, layers and norm")
-    name, stack = stacks[0], layers[stacks[0]]
+    name, stack = stacks.popitem()
     outer = {
         key: x for key, x in layers.items() if key in ("", "lm_head") or f"{name}.".startswith(f"{key}.")
     }

@@ -22,9 +22,10 @@ from paddle_fusion.integrations.generation.decoder import (
     block_proofs,
     has_plain_head,
 )
-from paddle_fusion.integrations.generation.path import LOOPS, Path, known_path
+from paddle_fusion.integrations.generation.path import LOOPS, Path, known_path, stacks_in
 from paddle_fusion.integrations.generation.prompts import Inputs, PromptReader, batch_by_batch
 from paddle_fusion.integrations.generation.search import Draw, Sampling, Search
+from paddle_fusion.integrations.generation.stack import plan_stack
 from paddle_fusion.integrations.overrides import installed, with_forward, with_replaced
 from paddle_fusion.integrations.plan import Plan, decline_if_parallel
 from paddle_fusion.integrations.verify.known import Known
@@ -67,6 +68,8 @@ class Generate:
         decline_if_parallel(model)
         runner = Runner(self)
         plan.replace(model, generate=_generate, **{name: runner for name in LOOPS if hasattr(model, name)})
+        for stack in stacks_in(model).values():
+            plan_stack(stack, plan)
         try:
             path = runner.path.of(model)
             ModelDecoder.read(path, 1, plan.fused().get)
@@ -124,7 +127,7 @@ class Runner:
                 prompts = list(self.rule.prompts(path, [search.model_inputs]))
                 answers = [engine.submit(x) for x in search.requests(prompts, **options, with_scores=True)]
                 _finish(engine, search, answers)
-            return search.result(answers)
+            return search.result(answers, engine._like.dtype)
         return _in_a_known_loop(path, search)
 
     def run_together(
@@ -166,7 +169,7 @@ class Runner:
                     if answer.finish:
                         finished[index] = answer
                     while due in finished:
-                        yield submitted.popleft().result([finished.pop(due)])
+                        yield submitted.popleft().result([finished.pop(due)], engine._like.dtype)
                         due += 1
             if errors:
                 raise errors[-1]  # searches are read ahead of prompts, so this is the earliest row's

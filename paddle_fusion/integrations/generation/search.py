@@ -146,15 +146,18 @@ class Search:
         column = [[x.tokens[index] if index < len(x.tokens) else pad] for x in answers]
         return paddle.to_tensor(column, self.ids.dtype, paddle.CPUPlace())
 
-    def result(self, answers: Sequence[Generation]) -> tuple[Tensor, Tensor]:
-        """The new ids [B, T], padded after each row's end, and each row's mean score [B, 1]."""
+    def result(self, answers: Sequence[Generation], dtype: paddle.dtype) -> tuple[Tensor, Tensor]:
+        """The new ids [B, T], padded after each row's end, and each row's mean score [B, 1].
+
+        `dtype` is the activations'.
+        """
         for answer in answers:
             if answer.error:
                 raise ValueError(answer.error)
         longest = max(len(x.tokens) for x in answers)
         padded = [x.tokens + [self.options["pad_token_id"]] * (longest - len(x.tokens)) for x in answers]
         ids = to_device_of(self.ids, np.array(padded, "int64")).astype(self.ids.dtype)
-        is_float64 = next(self.model.named_parameters())[1].dtype == paddle.float64
+        is_float64 = dtype == paddle.float64
         means = [[np.mean(x.scores or 0)] for x in answers]
         scores = to_device_of(ids, np.array(means, "float64" if is_float64 else "float32"))
         ids = ids if self.options.get("trunc_input", True) else paddle.concat([self.ids, ids], axis=1)
