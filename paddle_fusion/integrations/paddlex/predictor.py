@@ -28,6 +28,7 @@ from paddle_fusion.nn.penalty import RepetitionPenalty
 
 T = TypeVar("T")
 Item = dict[str, Any]  # an image and a query
+Sampler = Callable[[object], Iterator[list[Item]]]  # an input's items, in batches
 
 _CALLER = "paddle_fusion_caller"  # the option in which a pipeline's caller reaches its predictor
 _CROPS = 64  # the engine's rows; a pipeline also gathers queued pages until it has this many boxes
@@ -82,32 +83,32 @@ class Predictor:
         """A finished crop makes room for the next, and its result does not wait for the rest of a batch."""
         sampler = predictor.batch_sampler
         # PaddleX treats an input's own "result" as one more result.
-        if _why_not_known(predictor) or any("result" in item for item in _items(predictor, input)):
+        if _why_not_known(predictor) or any("result" in item for item in _items(sampler, input)):
             caller = options.pop(_CALLER, None)
             yield from _each_step_as(caller, original(input, **options))
             return
-        done = 0
-        # The caller may append to its list between results, as a retry queue does.
-        while items := list(_items(predictor, input))[done:]:
+        for items in _as_it_grows(sampler, input):
             with closing(_texts(predictor, items, sampler.batch_size, dict(options))) as texts:
                 for item, text in zip(items, texts, strict=True):
                     columns = predictor._format_result_dict([text], [item])
                     yield predictor.result_class({"result": text} | {key: x[0] for key, x in columns.items()})
-            done += len(items)
 
 
-def _one_crop_at_a_time(
-    sampler: object, original: Callable[[object], Iterator[list[Item]]], /, inputs: object
-) -> Iterator[list[Item]]:
+def _one_crop_at_a_time(sampler: object, original: Sampler, /, inputs: object) -> Iterator[list[Item]]:
     """The raised batch size is the engine's. PaddleX's own `process` cannot take crops of different sizes."""
+    return ([item] for items in _as_it_grows(original, inputs) for item in items)
+
+
+def _as_it_grows(sample: Sampler, inputs: object) -> Iterator[list[Item]]:
+    """All the items, then any that the caller has appended meanwhile, as a retry queue does."""
     done = 0
-    while items := [item for batch in original(inputs) for item in batch][done:]:  # the list may grow
-        yield from ([item] for item in items)
+    while items := list(_items(sample, inputs))[done:]:
+        yield items
         done += len(items)
 
 
-def _items(predictor: Any, input: object) -> Iterator[Item]:
-    return (item for batch in predictor.batch_sampler(input) for item in batch)
+def _items(sample: Sampler, inputs: object) -> Iterator[Item]:
+    return (item for batch in sample(inputs) for item in batch)
 
 
 def _is_ocr(predictor: Any) -> bool:
