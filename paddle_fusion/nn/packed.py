@@ -6,9 +6,9 @@ replaces it.
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from operator import attrgetter
 from types import MethodType
 from typing import NoReturn
 
@@ -133,13 +133,11 @@ class InstanceMethod:
 
     __wrapped__: Callable[..., object]
 
-    @property
-    def __name__(self) -> str:
-        return self.__wrapped__.__name__
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.__wrapped__)
+    # `inspect`, `paddle.Model` and `to_static` read these of a method.
+    __name__, __code__, __defaults__, __kwdefaults__, __annotations__ = (  # type: ignore[assignment]
+        property(attrgetter(f"__wrapped__.__{name}__"))
+        for name in ("name", "code", "defaults", "kwdefaults", "annotations")
+    )
 
     if not hasattr(paddle.jit.dy2static.convert_call_func, "StaticLayerWrapper"):
 

@@ -50,3 +50,12 @@ def test_merged_projections(cpu_only):
     block, angles = Block(), randn(9, 4).tile([2])
     pf.merge_qkv(block.self_attn)
     assert_same_when_compiled(block, randn(1, 9, 32), (angles.cos(), angles.sin()))
+
+
+def test_a_patched_layer_by_itself(cpu_only):
+    block, angles = Block(), randn(9, 4).tile([2])
+    assert "" in pf.patch(block.mlp, verbose=False).replaced
+    assert_same_when_compiled(block.mlp, randn(1, 9, 32))
+    block = Block()
+    assert "" in pf.patch(block, verbose=False).replaced
+    assert_same_when_compiled(block, randn(1, 9, 32), (angles.cos(), angles.sin()))

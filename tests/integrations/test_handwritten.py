@@ -1,6 +1,7 @@
 """Small layers as users write them, each with one trait that a fused form could miss."""
 
 import copy
+import inspect
 import threading
 from collections import OrderedDict, namedtuple
 from functools import partial, wraps
@@ -646,3 +647,16 @@ def test_a_layer_that_took_a_patched_ones_attributes_runs_itself():
     assert_close(other(rows()).numpy(), expected)
     pf.unpatch(other)
     assert_close(other.forward(rows()).numpy(), expected)
+
+
+def test_tools_that_read_a_patched_forwards_arguments():
+    stock, ours = Mlp(), Mlp()
+    ours.set_state_dict(stock.state_dict())
+    assert "" in pf.patch(ours, verbose=False).replaced
+    for read in (inspect.signature, inspect.getfullargspec, lambda x: x.__code__):
+        assert read(ours.forward) == read(stock.forward)
+    results = []
+    for model in map(paddle.Model, (ours, stock)):  # it takes as many inputs as the forward has arguments
+        model.prepare()
+        results.append(model.predict(paddle.io.TensorDataset([rows()]), verbose=0, stack_outputs=True)[0])
+    assert_close(*results)

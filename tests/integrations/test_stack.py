@@ -2,6 +2,7 @@
 
 import copy
 
+import paddle
 import pytest
 
 import paddle_fusion as pf
@@ -79,3 +80,10 @@ def test_a_change_between_two_calls_is_noticed(change, copied):
     change(stock)
     change(model)
     assert_close(logits(model, inputs), logits(stock, inputs))
+
+
+def test_to_static_of_the_stack_alone():
+    model, inputs = build(tiny.qwen2), prompts(tiny.qwen2)
+    expected = logits(model, inputs)
+    paddle.jit.to_static(patched(model).qwen2, backend=None)
+    assert_close(logits(model, inputs), expected)
