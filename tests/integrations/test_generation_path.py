@@ -250,6 +250,19 @@ def test_generate_leaves_the_models_rope_deltas_as_in_stock(family):
     assert deltas(patched(build(family))) == deltas(build(family))
 
 
+@pytest.mark.parametrize("padding", [0, 2])
+@pytest.mark.parametrize("family", [tiny.ocr_vl, tiny.formers_ocr_vl])
+def test_generate_leaves_the_contexts_rope_deltas_as_in_stock(family, padding):
+    def deltas(model):
+        inputs = prompts(family)
+        for name in ("input_ids", "attention_mask"):
+            inputs[name] = paddle.concat([paddle.zeros_like(inputs[name])[:, :padding], inputs[name]], 1)
+        run(model, inputs)
+        return model.rope_deltas_var.get().dtype, model.rope_deltas_var.get().tolist()
+
+    assert deltas(patched(build(family))) == deltas(build(family))
+
+
 def test_a_bias_that_the_head_does_not_add():
     stock, model = build(tiny.docbee), patched(build(tiny.docbee))
     for x in (stock, model):

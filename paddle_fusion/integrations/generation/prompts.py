@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -32,6 +31,11 @@ class Prompt(NamedTuple):
     positions: np.ndarray  # [axes, S]
     kept: np.ndarray  # [S], bool
 
+    @property
+    def rope_delta(self) -> int:
+        """The next token's position, less the length."""
+        return self.positions.max() + 1 - len(self.kept)
+
 
 # A prompt for each row of each batch of inputs, made as it is needed.
 PromptReader = Callable[[Path, Iterable[Inputs]], Iterator[Prompt]]
@@ -58,7 +62,7 @@ def prompts_of(model: Layer, path: Path, inputs: Inputs) -> list[Prompt]:
     front = with_replaced(model, {path.name: with_forward(path.stack, stop)})
     prepared = front.prepare_inputs_for_generation(**inputs)
     try:
-        contextvars.copy_context().run(front, **prepared)
+        front(**prepared)
     except _Reached as reached:
         prompts = _prompts_in(*reached.args)
         _require_usual_deltas(prompts, prepared.get("rope_deltas"))
@@ -71,8 +75,7 @@ def prompts_of(model: Layer, path: Path, inputs: Inputs) -> list[Prompt]:
 
 def _require_usual_deltas(prompts: Sequence[Prompt], deltas: Tensor | None) -> None:
     """The library goes on from length + delta. PaddleX gives all rows of a text batch the first row's."""
-    usual = [x.positions.max() + 1 - len(x.kept) for x in prompts]
-    if deltas is not None and (deltas.numpy().ravel() != usual).any():
+    if deltas is not None and (deltas.numpy().ravel() != [x.rope_delta for x in prompts]).any():
         raise Declined("its rope_deltas do not go on from each row's last position")
 
 

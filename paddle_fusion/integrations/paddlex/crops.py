@@ -142,7 +142,10 @@ def _prompts_of_pack(packing: Layer, path: Path, rows: list[Inputs]) -> Iterator
     for kept in masks:
         own = slice(start, start := start + len(kept))
         first = positions[:, own][:, kept].min()
-        yield Prompt(embeddings[own], (positions[:, own] - first) * kept, kept)  # type: ignore[index]
+        prompt = Prompt(embeddings[own], (positions[:, own] - first) * kept, kept)  # type: ignore[index]
+        # The forward has stored the pack's, and a later call by hand goes on from the crop's.
+        packing.rope_deltas_var.set(to_device_of(embeddings, np.array([[prompt.rope_delta]], "int64")))
+        yield prompt
 
 
 def _run_packed(block: Layer, fused: FusedForward, /, *args: object, **kwargs: object) -> object:
