@@ -24,7 +24,16 @@ from paddle_fusion.core.tensors import (
 )
 from paddle_fusion.native.loader import kernels
 from paddle_fusion.ops.activation import ACTIVATIONS, bias_act, geglu, swiglu
-from paddle_fusion.ops.native import EAGER_ONLY, Inputs, NativeOp, Options, Run, eager_if, or_constant
+from paddle_fusion.ops.native import (
+    EAGER_ONLY,
+    Inputs,
+    NativeOp,
+    Options,
+    Run,
+    eager_if,
+    or_constant,
+    with_copied_bias,
+)
 from paddle_fusion.ops.norm import layer_norm, rms_norm
 from paddle_fusion.ops.weight import ROW_MAJOR, PackedWeight, is_in_words, unpack_in_paddle
 
@@ -235,7 +244,7 @@ def _exported_linear(inputs: Inputs, options: Options) -> Sequence[Any]:
 
 
 _LINEAR = NativeOp(kernels.linear, exported=_exported_linear)
-_MATMUL = NativeOp(kernels.matmul, kernels.matmul_grad)
+_MATMUL = NativeOp(kernels.matmul, kernels.matmul_grad, with_copied_bias)
 _FROZEN_MATMUL = NativeOp(
     kernels.frozen_matmul,
     kernels.frozen_matmul_grad,

@@ -88,6 +88,12 @@ def or_constant(
     return paddle.full([size_of(x, -1) if width is None else width], absent, "float32")
 
 
+def with_copied_bias(inputs: Inputs, outputs: Sequence[Tensor] = ()) -> Inputs:
+    """Backward needs only the bias's shape and dtype, so the caller may write to it, as with Paddle's ops."""
+    *others, bias = inputs
+    return *others, None if bias is None else bias.clone()
+
+
 def is_writable(x: Tensor) -> bool:
     """Whether a kernel can write into `x` where it lies."""
     return isinstance(x, Tensor) and x.is_contiguous()

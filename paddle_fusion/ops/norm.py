@@ -14,10 +14,11 @@ from paddle_fusion.core.dispatch import Operator
 from paddle_fusion.core.precision import connected_zeros, narrow, widen
 from paddle_fusion.core.tensors import (
     is_empty,
+    needs_gradient,
     untraced,
 )
 from paddle_fusion.native.loader import kernels
-from paddle_fusion.ops.native import Inputs, NativeOp, Options, Run, or_constant
+from paddle_fusion.ops.native import Inputs, NativeOp, Options, Run, or_constant, with_copied_bias
 
 
 @untraced
@@ -78,7 +79,10 @@ class RMSNorm(Operator, name="rms_norm"):
         checks.number("weight_offset", self.weight_offset)
 
     def native(self, run: Run) -> Tensor:
-        return run(_NORM, (self.x, self.weight, None), (float(self.eps), float(self.weight_offset), False))[0]
+        weight, offset = self.weight, float(self.weight_offset)
+        if offset and weight is not None and needs_gradient(self.x, weight):
+            weight = weight.clone()  # backward must not see a later update, as with `offset + weight`
+        return run(_NORM, (self.x, weight, None), (float(self.eps), offset, False))[0]
 
     def fallback(self) -> Tensor:
         return narrow(
@@ -168,11 +172,14 @@ def _exported(inputs: Inputs, options: Options) -> Sequence[Any]:
     return *summands, or_constant(weight, 1.0, inputs[0]), or_constant(bias, 0.0, inputs[0]), *options
 
 
-_NORM = NativeOp(kernels.norm, kernels.norm_grad, exported=_exported)
+_NORM = NativeOp(kernels.norm, kernels.norm_grad, with_copied_bias, _exported)
 _GATED_NORM = NativeOp(kernels.gated_norm, kernels.gated_norm_grad)
 # Backward keeps the sum and not x. In a transformer the residual is the sum of the norm before.
 _ADD_NORM = NativeOp(
-    kernels.add_norm, kernels.add_norm_grad, lambda inputs, outputs: (outputs[1], *inputs[1:]), _exported
+    kernels.add_norm,
+    kernels.add_norm_grad,
+    lambda inputs, outputs: with_copied_bias((outputs[1], *inputs[1:])),
+    _exported,
 )
 
 

@@ -249,6 +249,42 @@ def test_an_input_buffer_filled_again_before_backward():
     assert_as_stock(CopyingMLP, run)
 
 
+def test_a_bias_written_before_backward():
+    def run(layer, x, tables):
+        loss = layer(x).pow(3).sum()
+        with paddle.no_grad():
+            layer.fc2.bias.scale_(bias=1.0)
+        loss.backward()
+        return [parameter.grad for parameter in layer.parameters()]
+
+    assert_as_stock(CopyingMLP, run)
+
+
+@pytest.mark.parametrize("norm", [pf.layer_norm, lambda x, *rest: pf.add_layer_norm(x, x, *rest)[0]])
+def test_a_norms_bias_written_before_backward(norm):
+    x, weight, bias = trained(3, 16), trained(16), trained(16)
+    total = norm(x, weight, bias).sum()
+    with paddle.no_grad():
+        bias.scale_(2.0)
+    total.backward()
+    np.testing.assert_array_equal(bias.grad.numpy(), 3)
+
+
+class OffsetNorm(CopyingNorm):
+    def forward(self, x):
+        return x * paddle.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * (1 + self.weight)
+
+
+def test_an_offset_weight_updated_before_backward():
+    def run(layer, x, tables):
+        x.stop_gradient = False
+        loss = layer(x).square().sum()
+        layer.weight.set_value(layer.weight * 3)
+        return paddle.grad(loss, [x, layer.weight])
+
+    assert_as_stock(OffsetNorm, run)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
 def test_a_cast_to_the_weights_dtype_is_kept(dtype):
     def run(layer, x, tables):

@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from paddle_fusion.core.tensors import to_device_of
+from paddle_fusion.core.tensors import needs_gradient, to_device_of
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.verify.guards import Guards
@@ -104,7 +104,8 @@ def _interpolate(
     table = layer.position_embedding.weight
     if not (is_after_patchify and table.dtype == paddle.float32 and table.place.is_cpu_place()):
         return original(embeddings, height, width, is_after_patchify)
-    return resized_table(table, int(height), int(width))
+    # A matmul keeps the table for backward, and Paddle's resize does not.
+    return resized_table(table.clone() if needs_gradient(table) else table, int(height), int(width))
 
 
 def _project(
