@@ -50,18 +50,30 @@ class Function:
     backward: Callable[..., Gradients]
 
     def save(self, *tensors: Tensor | None) -> None:
-        self._versions = [None if x is None else (id(x), x.inplace_version) for x in tensors]
+        self._versions = [None if x is None else (weakref.ref(x), x.inplace_version) for x in tensors]
+        kept = [x for x in tensors if x is not None]
+        if not all(x.is_contiguous() for x in kept) and _hooks_replace_tensors():
+            # The hooks of a non-reentrant `recompute` drop a tensor's strides.
+            kept = [x if x.is_contiguous() else x.clone() for x in kept]
         self._saved = _Saved()
-        self._saved.container = tuple([x for x in tensors if x is not None])
+        self._saved.container = tuple(kept)
 
     def saved(self) -> tuple[Tensor, ...]:
         stored = iter(self._saved.container)
         return tuple([version and _unchanged(next(stored), *version) for version in self._versions])
 
 
-def _unchanged(x: Tensor, identity: int, version: int) -> Tensor:
+def _hooks_replace_tensors() -> bool:
+    """Paddle cannot be asked for its saved-tensor hooks, so this saves a tensor and sees if it survives."""
+    saved, probe = _Saved(), _view(_bit(0))
+    saved.container, survivor = (probe,), weakref.ref(probe)
+    del probe
+    return survivor() is None
+
+
+def _unchanged(x: Tensor, original: weakref.ref[Tensor], version: int) -> Tensor:
     """Paddle checks this for its own ops. Saved-tensor hooks give another object."""
-    if id(x) == identity and x.inplace_version != version:
+    if x is original() and x.inplace_version != version:
         raise RuntimeError(
             f"a tensor of shape {list(x.shape)} that backward needs has been modified by an inplace operation"
         )

@@ -21,7 +21,7 @@ def loss_of(model, inputs):
     return paddle.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels.flatten())
 
 
-def gradients(model, inputs):
+def gradients(model, inputs, loss_of=loss_of):
     model.train()
     model.clear_gradients(set_to_zero=False)
     loss_of(model, inputs).backward()
@@ -195,6 +195,14 @@ def test_paddleocr_vls_own_recompute():
     config.recompute, config.recompute_granularity = True, "full_attn"
     config.recompute_use_reentrant = False  # the other kind rejects the None that stock attention returns
     assert_same_gradients(gradients(model, inputs), expected)
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("family", tiny.FAMILIES + tiny.NEWER)
+def test_non_reentrant_recompute_of_a_whole_model(family, use_cache):
+    inputs, model = prompts(family) | {"use_cache": use_cache}, patched(build(family))
+    found = gradients(model, inputs, lambda *args: recompute(loss_of, *args, use_reentrant=False))
+    assert_same_gradients(found, gradients(build(family), inputs))
 
 
 def test_recompute_replays_attention_dropout():

@@ -1,8 +1,12 @@
 """Gradients beyond the case list: shared inputs, unused outputs, in-place forms, second order."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import numpy as np
 import paddle
 import pytest
+from paddle.distributed.fleet.utils import recompute
 
 import paddle_fusion as pf
 from paddle_fusion.ops.blockwise import blocks
@@ -120,6 +124,32 @@ def test_saved_tensor_hooks_see_what_backward_needs(native):
     (expected,) = paddle.grad(pf.rms_norm(x)[0, 0], x)
     y[0, 0].backward()
     assert_close(x.grad, expected, 0)
+
+
+@over(case for case in CASES if case.label == "model" and case.trainable)
+@pytest.mark.parametrize("forced", [None, "paddle"])
+@pytest.mark.parametrize("view", ["transposed", "offset"])
+def test_non_reentrant_recompute_with_views_as_inputs(cpu_only, case, view, forced):
+    def as_view(x):
+        if view == "offset":
+            return paddle.stack([x * 0, x])[1]
+        axes = list(range(x.ndim))[::-1]
+        return x.transpose(axes).clone().transpose(axes)
+
+    def gradients(run):
+        tensors = inputs_of(case, "float32")
+        for name in case.trainable:
+            tensors[name].stop_gradient = False
+        is_layer = case.operator in ("matmul", "linear", "normed_linear", "mlp", "moe_experts")
+        viewed = ["x"] if is_layer else case.trainable  # a layer refuses a view as its parameter
+        with pf.use_backend(forced) if forced else nullcontext():
+            outputs = run(lambda: call(case, tensors | {name: as_view(tensors[name]) for name in viewed}))
+            paddle.autograd.backward(outputs, [randn(*y.shape) for y in outputs])
+        return [tensors[name].grad for name in case.trainable]
+
+    recomputed = gradients(partial(recompute, use_reentrant=False))
+    for found, expected in zip(recomputed, gradients(lambda function: function()), strict=True):
+        assert_close(found, expected, 1e-5)
 
 
 def test_a_gradient_penalty_through_an_input_that_is_not_saved_is_an_error(native):
