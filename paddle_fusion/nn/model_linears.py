@@ -14,7 +14,16 @@ from paddle_fusion.core.tensors import TENSOR_TYPES, untraced
 from paddle_fusion.native import loader
 from paddle_fusion.nn.frozen import FrozenWeight
 from paddle_fusion.nn.norm import is_customised, join_norm
-from paddle_fusion.nn.packed import PackedLayer, bias_of, dtypes_named, freeze, joined, operands_of, weight_of
+from paddle_fusion.nn.packed import (
+    PackedLayer,
+    bias_of,
+    dtypes_named,
+    freeze,
+    hides_a_parameter,
+    joined,
+    operands_of,
+    weight_of,
+)
 from paddle_fusion.ops import linear as ops
 from paddle_fusion.ops.activation import ACTIVATIONS
 
@@ -40,13 +49,19 @@ def _broadcasts(linear: Linear) -> bool:
     return weight.ndim != 2 or (bias is not None and bias.shape != [weight.shape[1]])
 
 
+@untraced
+def _is_overridden(linear: Linear) -> bool:
+    """Whether `linear.weight` or `linear.bias` bypasses the parameter, as a parametrisation's do."""
+    return hasattr(type(linear), "weight") or hasattr(type(linear), "bias") or hides_a_parameter(linear)
+
+
 class PackedLinear(PackedLayer, Linear):
     """A model's Linear on our kernel, with its own parameter or a `FrozenWeight`."""
 
     merged_with = None  # the group that `merge_qkv` has put it in
 
     def forward(self, input: Tensor) -> Tensor:
-        if not _is_paddles_linear() or _broadcasts(self) or is_complex(input):
+        if not _is_paddles_linear() or _is_overridden(self) or _broadcasts(self) or is_complex(input):
             return super().forward(input)
         y = None if self.merged_with is None else self.merged_with.output(self, input)
         return ops.linear(input, operands_of(self)) if y is None else y
@@ -63,6 +78,8 @@ def why_not_plain(layer: object) -> str | None:
         return f"it is a {type(layer).__name__}, not a plain paddle.nn.Linear"
     if not _is_paddles_linear():
         return "Paddle's Linear has been monkey-patched"
+    if _is_overridden(layer):
+        return "its weight or bias is overridden"
     if _broadcasts(layer):
         return "its weight is not a matrix, or its bias not one value for each output"
     return "it has hooks or a forward of its own" if is_customised(layer) else None

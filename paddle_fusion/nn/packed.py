@@ -52,6 +52,11 @@ def bias_of(layer: Layer, name: str = "bias") -> Tensor | None:
     return None
 
 
+def hides_a_parameter(layer: Layer) -> bool:
+    """Whether an attribute has a parameter's name. The layer's own code then reads the attribute."""
+    return any(layer._parameters[name] is not None for name in layer._parameters if name in vars(layer))
+
+
 def weights_in(layer: Layer) -> dict[str, Tensor | FrozenWeight]:
     """As `named_parameters`, with the frozen weights too."""
     layers = layer.named_sublayers(include_self=True)

@@ -660,3 +660,29 @@ def test_tools_that_read_a_patched_forwards_arguments():
         model.prepare()
         results.append(model.predict(paddle.io.TensorDataset([rows()]), verbose=0, stack_outputs=True)[0])
     assert_close(*results)
+
+
+@pytest.mark.parametrize("before", [False, True])
+@pytest.mark.parametrize("where", ["instance", "subclass", "class"])
+@pytest.mark.parametrize("name", ["weight", "bias", "no bias"])
+@pytest.mark.parametrize("path", ["mlp.fc1", "norm2"])
+def test_an_attribute_that_hides_a_parameter(path, name, where, before, monkeypatch):
+    model = Block()
+    layer, attribute = dict(model.named_sublayers())[path], name.split()[-1]
+    value = None if name == "no bias" else normal(*getattr(layer, name).shape)
+    hiding = property(lambda self: value if self is layer else self._parameters[attribute])
+    if not before:
+        assert {"norm2", "mlp"} <= pf.patch(model, verbose=False).replaced.keys()
+        model(rows())
+    if where == "instance":
+        vars(layer)[attribute] = value
+    elif where == "subclass":
+        layer.__class__ = type("Parametrised", (type(layer),), {attribute: hiding})
+    else:
+        monkeypatch.setattr(nn.LayerNorm if path == "norm2" else nn.Linear, attribute, hiding, raising=False)
+    if before:
+        pf.patch(model, verbose=False)
+    norm, first, second = model.norm2, model.mlp.fc1, model.mlp.fc2
+    hidden = F.linear(F.layer_norm(rows(), WIDTH, norm.weight, norm.bias), first.weight, first.bias)
+    expected = F.linear(F.silu(hidden), second.weight, second.bias)
+    assert_close(model.mlp(norm(rows())).numpy(), expected.numpy())

@@ -130,6 +130,8 @@ class Walk:
                 self.guards, next(x for x in cls.__mro__ if package_of(x) == "paddle")
             ):
                 raise Declined(f"a function that {cls.__name__} calls has been replaced")
+            if any(self.guards.in_class(cls, name) is not MISSING for name in ("weight", "bias")):
+                raise Declined(f"{cls.__name__} overrides its weight or bias")
             for name, value in vars(layer).items():
                 if name not in self._live and isinstance(value, (*PLAIN, list, tuple)):
                     self._held(name, self.guards.in_instance(layer, name))

@@ -28,7 +28,7 @@ from paddle_fusion.integrations.verify.probes import Probe
 from paddle_fusion.integrations.verify.rotary import require_rotary
 from paddle_fusion.integrations.verify.symbols import NotPlain, Raised
 from paddle_fusion.integrations.verify.twin import ROTARY, Twin, is_projection
-from paddle_fusion.nn.packed import weights_in
+from paddle_fusion.nn.packed import hides_a_parameter, weights_in
 
 # The largest error in a row, over the row's largest value. An accelerator may multiply in TF32.
 _ON_CPU, _ELSEWHERE = 3e-5, 5e-2
@@ -73,6 +73,8 @@ class Verifier:
 
     def verify(self, layer: Layer, forms: Sequence[Form]) -> Verified:
         """Raises `Declined` if no form may replace the layer's forward."""
+        if any(map(hides_a_parameter, layer.sublayers(include_self=True))):
+            raise Declined("an attribute hides one of its parameters")
         shapes = {name: weight.shape for name, weight in weights_in(layer).items()}
         for name in shapes:
             if not any(f"{name}.".startswith(f"{member}.") for member in forms[0].members):
