@@ -73,7 +73,8 @@ def _hooks_replace_tensors() -> bool:
 
 def _unchanged(x: Tensor, original: weakref.ref[Tensor], version: int) -> Tensor:
     """Paddle checks this for its own ops. Saved-tensor hooks give another object."""
-    if x is original() and x.inplace_version != version:
+    is_original = original() is x
+    if is_original and x.inplace_version != version:
         raise RuntimeError(
             f"a tensor of shape {list(x.shape)} that backward needs has been modified by an inplace operation"
         )

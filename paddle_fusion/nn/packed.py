@@ -54,7 +54,8 @@ def bias_of(layer: Layer, name: str = "bias") -> Tensor | None:
 
 def hides_a_parameter(layer: Layer) -> bool:
     """Whether an attribute has a parameter's name. The layer's own code then reads the attribute."""
-    return any(layer._parameters[name] is not None for name in layer._parameters if name in vars(layer))
+    shared = layer._parameters.keys() & vars(layer).keys()  # a frozen weight's name is in both
+    return bool(shared) and any(layer._parameters[name] is not None for name in shared)
 
 
 def weights_in(layer: Layer) -> dict[str, Tensor | FrozenWeight]:
