@@ -30,8 +30,12 @@ inline bool finds_the_same(PyObject* rows, PyObject* missing, Owned (*read)(PyOb
 // The same for each (container, tuple of its members).
 inline bool holds_the_same(PyObject* rows) {
   for (Items items(rows); !items.done();) {
-    const Owned members = own(PySequence_Tuple(items.next()));
-    Items found(members.get()), expected(items.next());
+    PyObject* const container = items.next();
+    Items expected(items.next());
+    // Most are a layer's hooks, which are empty.
+    if (expected.done() && PyDict_Check(container) && PyDict_Size(container) == 0) continue;
+    const Owned members = own(PySequence_Tuple(container));
+    Items found(members.get());
     if (found.size() != expected.size()) return false;
     while (!found.done())
       if (found.next() != expected.next()) return false;
