@@ -50,13 +50,21 @@ class Function:
     backward: Callable[..., Gradients]
 
     def save(self, *tensors: Tensor | None) -> None:
-        self._versions = [None if x is None else (weakref.ref(x), x.inplace_version) for x in tensors]
-        kept = [x for x in tensors if x is not None]
+        aliases = [None if x is None else self._alias(x) for x in tensors]
+        self._versions = [None if x is None else (weakref.ref(x), x.inplace_version) for x in aliases]
+        kept = [x for x in aliases if x is not None]
         if not all(x.is_contiguous() for x in kept) and _hooks_replace_tensors():
             # The hooks of a non-reentrant `recompute` drop a tensor's strides.
             kept = [x if x.is_contiguous() else x.clone() for x in kept]
         self._saved = _Saved()
         self._saved.container = tuple(kept)
+
+    def _alias(self, x: Tensor) -> Tensor:
+        """It keeps x's storage after `x.data = ...`, as Paddle's own saved tensors do."""
+        if self.no_second_order or x.stop_gradient:
+            return x.detach()
+        with paddle.enable_grad():
+            return _view(x)
 
     def saved(self) -> tuple[Tensor, ...]:
         stored = iter(self._saved.container)

@@ -270,6 +270,38 @@ def test_a_norms_bias_written_before_backward(norm):
     np.testing.assert_array_equal(bias.grad.numpy(), 3)
 
 
+@pytest.mark.parametrize("how", ["data", "vector", "set_value"])
+def test_weights_exchanged_before_backward(how):
+    def run(layer, x, tables):
+        x.stop_gradient = False
+        loss, parameters = layer(x, None, tables)[0].square().sum(), layer.parameters()
+        if how == "vector":
+            nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(parameters) * 2, parameters)
+        for parameter in parameters:
+            if how == "data":
+                parameter.data = parameter.detach() * 2
+            elif how == "set_value":
+                parameter.set_value(parameter * 2)
+        loss.backward()
+        return [x.grad]
+
+    assert_as_stock(Attention, run)
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_an_inputs_data_exchanged_before_backward(name):
+    def gradient(exchanges):
+        paddle.seed(0)
+        x = trained(1, 4, 2, 16)
+        hidden = x * 1
+        loss = OPERATORS[name](hidden).square().sum()
+        if exchanges:
+            hidden.data = paddle.ones_like(x)
+        return paddle.grad(loss, x)[0].numpy()
+
+    np.testing.assert_array_equal(gradient(True), gradient(False))
+
+
 class OffsetNorm(CopyingNorm):
     def forward(self, x):
         return x * paddle.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * (1 + self.weight)
