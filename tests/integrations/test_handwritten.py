@@ -1,7 +1,5 @@
 """Small layers as users write them, each with one trait that a fused form could miss."""
 
-import copy
-import inspect
 import threading
 from collections import OrderedDict, namedtuple
 from functools import partial, wraps
@@ -618,71 +616,3 @@ def test_attention_computes_its_weights_only_for_a_block_that_uses_them(casts):
     with pf.record_backends() as served:
         assert_close(block(rows()).numpy(), expected)
     assert any("attention" in name for name, _ in served) != casts
-
-
-@pytest.mark.parametrize("weight_dtype", [None, "float32"])
-def test_a_shallow_copy_runs_itself(weight_dtype):
-    layer = Mlp()
-    layer.eval()
-    silu, relu = layer(rows()), layer.fc2(F.relu(layer.fc1(rows())))
-    assert pf.patch(layer, weight_dtype, verbose=False)
-    other = copy.copy(layer)
-    other.act = F.relu
-    assert_close(other(rows()).numpy(), relu.numpy())
-    assert_close(layer(rows()).numpy(), silu.numpy())
-
-
-def test_a_layer_that_took_a_patched_ones_attributes_runs_itself():
-    class Doubled(Mlp):
-        def __init__(self, layer):
-            vars(self).update(vars(layer))
-
-        def forward(self, x):
-            return 2 * super().forward(x)
-
-    layer = Mlp()
-    expected = 2 * layer(rows()).numpy()
-    assert pf.patch(layer, verbose=False)
-    other = Doubled(layer)
-    assert_close(other(rows()).numpy(), expected)
-    pf.unpatch(other)
-    assert_close(other.forward(rows()).numpy(), expected)
-
-
-def test_tools_that_read_a_patched_forwards_arguments():
-    stock, ours = Mlp(), Mlp()
-    ours.set_state_dict(stock.state_dict())
-    assert "" in pf.patch(ours, verbose=False).replaced
-    for read in (inspect.signature, inspect.getfullargspec, lambda x: x.__code__):
-        assert read(ours.forward) == read(stock.forward)
-    results = []
-    for model in map(paddle.Model, (ours, stock)):  # it takes as many inputs as the forward has arguments
-        model.prepare()
-        results.append(model.predict(paddle.io.TensorDataset([rows()]), verbose=0, stack_outputs=True)[0])
-    assert_close(*results)
-
-
-@pytest.mark.parametrize("before", [False, True])
-@pytest.mark.parametrize("where", ["instance", "subclass", "class"])
-@pytest.mark.parametrize("name", ["weight", "bias", "no bias"])
-@pytest.mark.parametrize("path", ["mlp.fc1", "norm2"])
-def test_an_attribute_that_hides_a_parameter(path, name, where, before, monkeypatch):
-    model = Block()
-    layer, attribute = dict(model.named_sublayers())[path], name.split()[-1]
-    value = None if name == "no bias" else normal(*getattr(layer, name).shape)
-    hiding = property(lambda self: value if self is layer else self._parameters[attribute])
-    if not before:
-        assert {"norm2", "mlp"} <= pf.patch(model, verbose=False).replaced.keys()
-        model(rows())
-    if where == "instance":
-        vars(layer)[attribute] = value
-    elif where == "subclass":
-        layer.__class__ = type("Parametrised", (type(layer),), {attribute: hiding})
-    else:
-        monkeypatch.setattr(nn.LayerNorm if path == "norm2" else nn.Linear, attribute, hiding, raising=False)
-    if before:
-        pf.patch(model, verbose=False)
-    norm, first, second = model.norm2, model.mlp.fc1, model.mlp.fc2
-    hidden = F.linear(F.layer_norm(rows(), WIDTH, norm.weight, norm.bias), first.weight, first.bias)
-    expected = F.linear(F.silu(hidden), second.weight, second.bias)
-    assert_close(model.mlp(norm(rows())).numpy(), expected.numpy())

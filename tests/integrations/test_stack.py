@@ -34,10 +34,6 @@ def test_blocks_are_not_checked_twice(monkeypatch):
     assert model.model.layers[1] in layers_checked_alone(model, monkeypatch)
 
 
-def a_setting(model):
-    rescale(model)
-
-
 def a_hook_on_a_skipped_part(model):
     model.model.layers[1].mlp.register_forward_post_hook(lambda _, inputs, y: y * 2)
 
@@ -68,7 +64,7 @@ HOOKED = ["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.lay
 @pytest.mark.parametrize(
     "change",
     [
-        *(a_setting, a_hook_on_a_skipped_part, a_forward_that_changes_a_later_block),
+        *(rescale, a_hook_on_a_skipped_part, a_forward_that_changes_a_later_block),
         *(a_block_that_is_patched_again_and_changed_back, *map(a_hook_that_changes_a_later_block, HOOKED)),
     ],
 )
