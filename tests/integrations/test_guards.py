@@ -161,3 +161,23 @@ def test_a_copy_is_fused_and_guarded_by_itself(native):
     assert served["normed_linear", "cpu"] == 2
     twin.self_attn.scaling = 2.0
     assert_close(twin(x, TABLES)[0].numpy(), block(x, TABLES)[0].numpy())
+
+
+def test_a_base_class_that_is_added_after_patching():
+    class Doubling:
+        doubles = True
+
+    class Optional(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.fc1, self.fc2 = nn.Linear(8, 12), nn.Linear(12, 8)
+
+        def forward(self, x):
+            y = self.fc2(F.silu(self.fc1(x)))
+            return 2 * y if getattr(self, "doubles", False) else y
+
+    layer, x = Optional(), paddle.randn([2, 8])
+    assert "" in pf.patch(layer, verbose=False).replaced
+    before = layer(x).numpy()
+    Optional.__bases__ += (Doubling,)
+    assert_close(layer(x).numpy(), 2 * before)

@@ -202,6 +202,7 @@ def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
     attributes: list[object] = []
     containers: list[object] = []
     shapes: list[object] = []
+    classes: set[type] = set()
     for reader, owner, key, value in reads:
         if reader is _item:
             entries[id(owner), key] = owner, key, dict.get(owner, key, MISSING)
@@ -212,6 +213,7 @@ def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
         elif reader is _width:
             shapes += owner._buffers, key, getattr(owner._buffers.get(key), "shape", MISSING)
         elif reader is _in_class or (reader is _attribute and value is MISSING and isinstance(owner, type)):
+            classes.add(owner)
             for base in owner.__mro__:  # a `getattr` that fails is slow
                 if base is not object:  # which cannot change
                     entries[id(base), key] = vars(base), key, vars(base).get(key, MISSING)
@@ -221,6 +223,7 @@ def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
             attributes += owner, key or "__class__", _attribute(owner, key or "__class__")
         elif reader is _members:
             containers += owner, tuple(owner)
+    attributes += (x for cls in classes for x in (cls, "__mro__", cls.__mro__))  # `__bases__` may be assigned
     flat = tuple(x for entry in entries.values() for x in entry)
     return partial(
         loader.kernels.is_unchanged, flat, tuple(attributes), tuple(containers), tuple(shapes), MISSING
