@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 
 import paddle
 from paddle import Tensor
-from paddle.hapi.dynamic_flops import count_linear, register_hooks
 from paddle.nn import Layer, Linear, functional
 
 from paddle_fusion.core import checks
@@ -71,9 +70,6 @@ class PackedLinear(PackedLayer, Linear):
         weight = weight_of(self)
         weight_dtype = weight.weight_dtype if isinstance(weight, FrozenWeight) else None
         return f"in_features={weight.shape[0]}, out_features={weight.shape[1]}, weight_dtype={weight_dtype}"
-
-
-register_hooks[PackedLinear] = count_linear  # `paddle.flops` finds a layer's count by its exact type
 
 
 def why_not_plain(layer: object) -> str | None:

@@ -79,12 +79,3 @@ def test_an_attribute_that_hides_a_parameter(path, name, where, before, monkeypa
     hidden = F.linear(F.layer_norm(rows(), WIDTH, norm.weight, norm.bias), first.weight, first.bias)
     expected = F.linear(F.silu(hidden), second.weight, second.bias)
     assert_close(model.mlp(norm(rows())).numpy(), expected.numpy())
-
-
-def test_paddle_counts_the_same_flops():
-    def flops(layer):
-        return paddle.flops(layer, [2, 5, WIDTH])
-
-    layer = Mlp()
-    assert pf.patch(layer, verbose=False)
-    assert flops(layer) == flops(Mlp()) == 2 * 10 * WIDTH * 48
