@@ -14,10 +14,10 @@ from tests.distributed import worker
 pytestmark = pytest.mark.skipif(pf.get_env_device() != "cpu", reason="Gloo serves the CPU")
 
 
-def launch(worker, ranks, folder):
+def launch(worker, ranks, folder, **variables):
     """What each rank of that module writes to FOLDER/RANK.json."""
     command = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--log_dir", folder]
-    variables = {
+    variables |= {
         "PADDLE_DISTRI_BACKEND": "gloo",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }

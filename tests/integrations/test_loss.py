@@ -280,7 +280,8 @@ print(peak_rise_mib(lambda: model(ids, labels=ids, return_dict=True)["loss"].bac
 
 
 def test_two_data_parallel_ranks_train_as_stock_does(tmp_path):
-    first, second = launch(data_parallel, 2, tmp_path)
+    # Once PaddleFormers is imported, Paddle's libuv store can abort rank 0 as it exits (docs/patching.md).
+    first, second = launch(data_parallel, 2, tmp_path, FLAGS_tcp_store_using_libuv="0")
     assert first["patched"]["weights"] == second["patched"]["weights"]
     assert first["patched"]["losses"] != second["patched"]["losses"]
     for rank in (first, second):
