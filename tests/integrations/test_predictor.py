@@ -1,6 +1,7 @@
 """`patch` on what users hold: a predictor or a pipeline, loaded from a folder of tiny weights."""
 
 import copy
+import itertools
 import json
 import shutil
 import threading
@@ -325,7 +326,10 @@ def test_your_code_in_a_pipeline_gets_only_paddlexs_options(folder, name):
     assert options_seen(tiny.patched(pipeline(folder)[0])) == options_seen(pipeline(folder)[0]) != []
 
 
-def test_queued_pages_share_the_engine(folder):
+def test_queued_pages_share_the_engine(folder, monkeypatch):
+    # PaddleX gathers pages for 0.5 s. With a clock that runs backwards it waits for the last, however slow.
+    clock = SimpleNamespace(time=itertools.count(0, -10).__next__)
+    monkeypatch.setattr("paddlex.inference.pipelines.paddleocr_vl.pipeline.time", clock)
     held, _ = paddleocr(folder)
     layout = held.paddlex_pipeline._pipeline.layout_det_model = Layout(3)
     layout.batch_sampler = SimpleNamespace(batch_size=1)
