@@ -85,22 +85,25 @@ def detached_copy(rotary: nn.Layer) -> nn.Layer:
 class RandomTables(nn.Layer):
     """Tables shaped as those of `rotary`. Real ones hardly turn some channels, which hides a difference."""
 
-    def __init__(self, rotary: nn.Layer) -> None:
+    def __init__(self, rotary: nn.Layer, like: Tensor) -> None:
         super().__init__()
-        self.rotary = detached_copy(rotary)
+        self.rotary, self.like = detached_copy(rotary), like
 
     def forward(self, *args: object, **kwargs: object) -> tuple[Tensor, ...]:
         tables = self.rotary(*args, **kwargs)
-        return tuple(to_device_of(x, noise(seed, *x.shape) * 0.7) for seed, x in enumerate(tables))
+        return tuple(to_device_of(self.like, noise(seed, *x.shape) * 0.7) for seed, x in enumerate(tables))
 
 
 class Twin:
     """`layer` is the copy, in float32. Its weights are random, since zeros and ones hide differences."""
 
-    def __init__(self, layer: nn.Layer) -> None:
+    def __init__(self, layer: nn.Layer, on_cpu: bool = False) -> None:
         first = next(iter(weights_in(layer).values()), None)
-        self.like = paddle.empty([1], "float32")  # a tensor on the layer's device
-        self.like = self.like if first is None else self.like.to(first.place)
+        self.like = paddle.empty([1], "float32")  # a tensor on the copy's device
+        if on_cpu:
+            self.like = self.like.cpu()
+        elif first is not None:
+            self.like = self.like.to(first.place)
         self._seed = 0
         self._copies: list[nn.Layer] = []
         self._settings: list[dict[str, object]] = []
@@ -148,9 +151,10 @@ class Twin:
                 vars(twin).pop(name, None)
                 twin._parameters[name] = self._parameter(weight)
         for name, child in layer._sub_layers.items():
-            twin._sub_layers[name] = (
-                None if child is None else (RandomTables(child) if name == ROTARY else self._copy(child))
-            )
+            if child is not None:
+                twin._sub_layers[name] = (
+                    RandomTables(child, self.like) if name == ROTARY else self._copy(child)
+                )
         return twin
 
     def _parameter(self, weight: Tensor | FrozenWeight) -> Tensor:
@@ -160,7 +164,14 @@ class Twin:
                 to_device_of(self.like, noise(self._seed, *weight.shape) / 4 + (weight.ndim == 1)), False
             )
         values = weight.for_reading() if isinstance(weight, FrozenWeight) else weight
-        return as_parameter(values.detach().astype("float32"), False)
+        return as_parameter(values.detach().astype("float32").to(self.like.place), False)
+
+
+@contextmanager
+def on_the_cpu(layer: nn.Layer) -> Iterator[Twin]:
+    """A twin there. The CPU is meanwhile the default device, for the tensors that its forward creates."""
+    with paddle.base.dygraph.guard(paddle.CPUPlace()), Twin(layer, on_cpu=True) as twin:
+        yield twin
 
 
 def _portable(x: T) -> T:

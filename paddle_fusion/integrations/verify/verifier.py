@@ -10,7 +10,7 @@ from __future__ import annotations
 import random
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -27,11 +27,13 @@ from paddle_fusion.integrations.verify.guards import Guards, is_matrix, own_weig
 from paddle_fusion.integrations.verify.probes import Probe
 from paddle_fusion.integrations.verify.rotary import require_rotary
 from paddle_fusion.integrations.verify.symbols import NotPlain, Raised
-from paddle_fusion.integrations.verify.twin import ROTARY, Twin, is_projection
+from paddle_fusion.integrations.verify.twin import ROTARY, Twin, is_projection, on_the_cpu
 from paddle_fusion.nn.packed import hides_a_parameter, weights_in
 
-# The largest error in a row, over the row's largest value. An accelerator may multiply in TF32.
-_ON_CPU, _ELSEWHERE = 3e-5, 5e-2
+# The largest error in a row, over the row's largest value.
+_SAME = 3e-5
+# On an accelerator, this much may come from TF32, or from another activation or constant. The CPU decides.
+_NEAR = 5e-2
 
 
 @contextmanager
@@ -158,7 +160,6 @@ class _Trial:
     ) -> None:
         self.subject, self.signature, self.twin, self.forms = subject, subject.signature, twin, list(forms)
         self.proof, self.errors = proof, errors
-        self.tolerance = _ON_CPU if twin.like.place.is_cpu_place() else _ELSEWHERE
         self._findings: dict[str, plain.Finding | NotPlain | Raised] = {}
         self._unserved: set[Hashable] = set()
         self._exceptions: list[tuple[Probe, str]] = []
@@ -193,7 +194,7 @@ class _Trial:
 
     def _confirm(self, forms: Sequence[Form], probe: Probe) -> Form | None:
         """Records the case of the first form that gives what the layer does, on such a call."""
-        call = self._call(probe)[0]
+        call = self._call(self.twin, probe)[0]
         if call is None:
             self._refusal = f"it needs {', '.join(self.signature.required - self.signature.known)}"
             return None
@@ -238,9 +239,9 @@ class _Trial:
 
     def _case(self, forms: Sequence[Form], probe: Probe, training: bool) -> Case:
         if self.proof.is_known:
-            return self._matched(forms, probe, training)
+            return self._matched(self.twin, forms, probe, training)
         found = self._finding(probe, training)
-        case = self._matched([form for form in forms if form in found.forms], probe, training)
+        case = self._matched(self.twin, [form for form in forms if form in found.forms], probe, training)
         return Case(
             case.form,
             case.convention._replace(uses_weights=found.uses_weights),
@@ -250,35 +251,40 @@ class _Trial:
             found.compares_dtypes,
         )
 
-    def _matched(self, forms: Sequence[Form], probe: Probe, training: bool) -> Case:
-        layer = self.twin.layer
-        with self.twin.changed(probe.settings, training), paddle.no_grad():
-            call, keywords = self._call(probe)
+    def _matched(self, twin: Twin, forms: Sequence[Form], probe: Probe, training: bool) -> Case:
+        near = []
+        with twin.changed(probe.settings, training), paddle.no_grad():
+            call, keywords = self._call(twin, probe)
             try:
-                result = type(layer).forward(layer, call.x, **keywords)
+                result = type(twin.layer).forward(twin.layer, call.x, **keywords)
             except Exception as error:
                 raise Raised(error) from error
-            if self.twin.is_changed():
+            if twin.is_changed():
                 raise _Differs("its forward changes its own settings")
             convention, expected = _convention(result, call), _observed(result, call)
             for form in forms:
-                call = self._call(probe)[0]
+                call = self._call(twin, probe)[0]
                 call.convention, call.is_probe, call.are_plain = convention, True, False
-                found = self._run(form, call)
-                if found and len(found) == len(expected) and all(map(self._close, found, expected)):
+                found = self._run(twin, form, call)
+                if _agree(found, expected, _SAME):
                     return Case(form, convention._replace(own_tables=call.own_tables))
+                if not twin.like.place.is_cpu_place() and _agree(found, expected, _NEAR):
+                    near.append(form)
+        if near:
+            with on_the_cpu(self.subject.layer) as exact, suppress(Raised):
+                return self._matched(exact, near, probe, training)
         raise _Differs(f"it differs from the fused implementation on {probe}")
 
-    def _call(self, probe: Probe) -> tuple[Call, dict[str, object]]:
-        arguments = probe.arguments(self.forms[0], self.twin.like, self.twin.layer_idx)
+    def _call(self, twin: Twin, probe: Probe) -> tuple[Call, dict[str, object]]:
+        arguments = probe.arguments(self.forms[0], twin.like, twin.layer_idx)
         keywords = self.signature.spell(arguments)
         return self.signature.bind((arguments["x"],), keywords), keywords  # type: ignore[return-value]
 
-    def _run(self, form: Form, call: Call) -> list[np.ndarray] | None:
+    def _run(self, twin: Twin, form: Form, call: Call) -> list[np.ndarray] | None:
         """A form that is a wrong guess declines, or an operator refuses its shapes. All else is our fault."""
         try:
             x = call.x  # a block's form moves it on
-            result = form.run(self.twin.layer, call)
+            result = form.run(twin.layer, call)
             call.x = x
             found = _observed(result, call)
         except Declined:
@@ -291,12 +297,15 @@ class _Trial:
         self._a_form_has_run = True
         return found
 
-    def _close(self, found: np.ndarray, expected: np.ndarray) -> bool:
-        if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+
+def _agree(found: list[np.ndarray] | None, expected: list[np.ndarray], tolerance: float) -> bool:
+    if not found or [(x.shape, x.dtype) for x in found] != [(x.shape, x.dtype) for x in expected]:
+        return False
+    for x, y in zip(found, expected, strict=True):
+        rows = -1 if y.shape[-1] > 7 else None  # a few values may all be small by chance
+        if not (np.abs(x - y) <= tolerance * np.abs(y).max(axis=rows, keepdims=True, initial=0)).all():
             return False
-        rows = -1 if expected.shape[-1] > 7 else None  # a few values may all be small by chance
-        bound = self.tolerance * np.abs(expected).max(axis=rows, keepdims=True, initial=0)
-        return bool((np.abs(found - expected) <= bound).all())
+    return True
 
 
 def _convention(result: object, call: Call) -> Convention:
