@@ -20,12 +20,14 @@ NAMES: dict[str, dict[str, object]] = {
         "swiglu": Callable,
         "transpose": Callable,
     },
+    "paddle.amp": {"black_list": Callable},
     "paddle.base.core": {
         "AmpLevel": type,
         "DataType": type,
         "Place": type,
         "VarDesc": type,
         "_get_amp_attrs": Callable,
+        "_get_amp_op_list": Callable,
         "_get_phi_kernel_name": Callable,
         "_get_registered_phi_kernels": Callable,
         "_has_grad": Callable,
@@ -71,7 +73,7 @@ NAMES: dict[str, dict[str, object]] = {
 
 # Class -> attribute of its instances -> type.
 ATTRIBUTES: dict[str, dict[str, object]] = {
-    "AmpAttrs": {"_amp_level": object},  # an `AmpLevel`
+    "AmpAttrs": {"_amp_dtype": str, "_amp_level": object},  # an `AmpLevel`
     "Conv2D": {"_kernel_size": list, "_stride": list},
     "Conv3D": {"_kernel_size": list, "_stride": list},
     "DenseTensor": {"_share_data_with": Callable, "set": Callable},

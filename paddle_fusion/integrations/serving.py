@@ -12,6 +12,7 @@ from typing import Any
 import paddle
 from paddle.nn import Layer
 
+from paddle_fusion.core.amp import amp_would_cast
 from paddle_fusion.core.tensors import TENSOR_TYPES, needs_gradient
 from paddle_fusion.integrations.forms.form import Call, Form, NotVerified
 from paddle_fusion.integrations.overrides import installed, with_forward, with_replaced
@@ -87,6 +88,8 @@ class FusedForward:
             return None, None
         call = verified.signature.bind(args, kwargs, verified.proof.is_known)
         if call is None or not isinstance(call.x, TENSOR_TYPES) or is_complex(call.x):
+            return None, None
+        if amp_would_cast(call.x):
             return None, None
         case = verified.case_for(layer, call, call.x.dtype, layer.training)
         if case is None or any(weight.dtype != call.x.dtype for weight in verified.plain_weights()):

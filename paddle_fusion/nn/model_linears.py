@@ -10,6 +10,7 @@ from paddle import Tensor
 from paddle.nn import Layer, Linear, functional
 
 from paddle_fusion.core import checks
+from paddle_fusion.core.amp import amp_would_cast
 from paddle_fusion.core.tensors import TENSOR_TYPES, untraced
 from paddle_fusion.native import loader
 from paddle_fusion.nn.frozen import FrozenWeight
@@ -62,6 +63,8 @@ class PackedLinear(PackedLayer, Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         if not _is_paddles_linear() or _is_overridden(self) or _broadcasts(self) or is_complex(input):
+            return super().forward(input)
+        if amp_would_cast(input) and not isinstance(weight_of(self), FrozenWeight):
             return super().forward(input)
         y = None if self.merged_with is None else self.merged_with.output(self, input)
         return ops.linear(input, operands_of(self)) if y is None else y

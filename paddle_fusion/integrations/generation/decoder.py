@@ -15,6 +15,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.base.framework import EagerParamBase
 
+from paddle_fusion.core.amp import amp_would_cast
 from paddle_fusion.core.tensors import dtype_name
 from paddle_fusion.engine import DecoderSpec, DecoderWeights, LayerWeights
 from paddle_fusion.integrations.forms import tables
@@ -74,6 +75,8 @@ class ModelDecoder:
             raise Declined(f"{path.name} does not end in a norm")
         if norm.operands(stack.norm).weight.dtype != table.dtype:  # the engine computes in the table's
             raise Declined("its embedding and its norms differ in dtype")
+        if amp_would_cast(table):
+            raise Declined("auto_cast changes its dtypes")
         distinct = {id(proof): proof for proof in proofs}.values()
         shapes = {shape for proof in distinct for shape in _shapes(stack, proof, norm)}
         if len(shapes) != 1:

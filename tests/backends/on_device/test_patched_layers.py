@@ -1,4 +1,4 @@
-"""On an accelerator, `patch` is as strict as on a CPU."""
+"""On an accelerator, `patch` is as strict as on a CPU, and obeys mixed precision."""
 
 import numpy as np
 import paddle
@@ -57,7 +57,7 @@ def arithmetic(request, monkeypatch):
 def test_an_activation_is_told_from_one_that_is_near(activation, arithmetic, seeded):
     layer, device = MLP(activation), paddle.get_device()
     expected = layer(rows()).numpy()
-    assert pf.patch(layer, verbose=False).replaced[""].split()[0] == activation.__name__
+    assert pf.patch(layer, verbose=False).replaced[""].split()[0] == activation.__name__.lstrip("_")
     np.testing.assert_allclose(layer(rows()).numpy(), expected, atol=2e-5)
     assert paddle.get_device() == device
 
@@ -67,3 +67,29 @@ def test_an_activation_is_told_from_one_that_is_near(activation, arithmetic, see
 )
 def test_a_constant_that_is_only_near_is_not_fused(options, arithmetic):
     assert "differs" in pf.patch(MLP(**options), verbose=False).left[""]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "is_fused"),
+    [
+        ("float32", {}, False),
+        ("float16", {}, False),
+        ("float16", {"custom_black_list": {"matmul", "matmul_v2", "linear", "linear_v2"}}, False),
+        ("float32", {"level": "O2"}, True),  # only its second Linear
+        ("float16", {"level": "O2", "custom_black_list": {"matmul_v2", "elementwise_add"}}, False),
+        ("float16", {"level": "O2"}, True),
+        ("float16", {"level": "O2", "custom_black_list": {"reduce_sum"}}, True),
+    ],
+    ids=str,
+)
+def test_auto_cast_is_obeyed(dtype, options, is_fused, simulated, seeded):
+    layer = MLP()
+    if "level" in options:
+        layer.to(dtype="float16")
+    with paddle.amp.auto_cast(**options):
+        expected = layer(rows(dtype)).numpy()
+        pf.patch(layer, verbose=False)
+        with pf.record_backends() as served:
+            found = layer(rows(dtype)).numpy()
+    assert (found.dtype, bool(served)) == (expected.dtype, is_fused)
+    np.testing.assert_allclose(found, expected, atol=1e-2 * is_fused)

@@ -6,6 +6,7 @@ import pytest
 import paddle_fusion as pf
 from paddle_fusion.engine.step import Stepper
 from paddle_fusion.integrations.generation import path
+from paddle_fusion.integrations.generation.search import Search
 from tests.backends.on_device.contract import ATTENTION, VENDOR
 from tests.integrations import tiny
 from tools.simulated_device.traffic import Traffic, paused, recorded
@@ -64,3 +65,16 @@ def test_the_devices_fused_norm_and_attention_still_serve(simulated):
     attends = next((k.backend for k in ATTENTION[simulated] if "float32" in k.dtypes), "paddle")
     assert {backend for name, backend in served if "rms_norm" in name} == {VENDOR[simulated]}
     assert {backend for name, backend in served if name.startswith("attention")} == {attends}
+
+
+def test_auto_cast_sends_generate_to_the_librarys_loop(simulated, monkeypatch):
+    model, inputs = tiny.patched(tiny.build(tiny.qwen2)), tiny.prompts(tiny.qwen2)
+    monkeypatch.setattr(Search, "in_the_librarys_loop", lambda *_: "the loop")
+    assert model.generate(**inputs, max_new_tokens=1) != "the loop"
+    with paddle.amp.auto_cast():
+        assert model.generate(**inputs, max_new_tokens=1) == "the loop"
+
+
+def test_the_towers_activation_is_the_configs():
+    replaced = pf.patch(tiny.build(tiny.ocr_vl), verbose=False).replaced
+    assert replaced["visual.vision_model.encoder.layers.0.mlp"].startswith("gelu_tanh")
