@@ -21,9 +21,9 @@ from paddle_fusion.integrations.forms.mlp import FusedMLP
 from paddle_fusion.integrations.plan import Plan, Rule, undo
 from paddle_fusion.integrations.recognition import recognise_part
 from paddle_fusion.integrations.report import Report
+from paddle_fusion.integrations.verify.isolation import LOCK, isolated
 from paddle_fusion.integrations.verify.source import LIBRARIES, is_frameworks, package_of
 from paddle_fusion.integrations.verify.twin import is_projection
-from paddle_fusion.integrations.verify.verifier import isolated
 from paddle_fusion.nn.packed import dtypes_named, weights_in
 from paddle_fusion.ops.compute import arithmetic_for
 from paddle_fusion.ops.linear import GATED
@@ -49,27 +49,8 @@ def patch(
     A forward is replaced only if all of its code is accounted for. `rules` maps layer classes that are
     not recognised to rules from `paddle_fusion.integrations`. An error leaves the model as it was.
     """
-    found = contents(model)
-    plan = Plan(*dtypes_named(weight_dtype, compute_dtype), _owners(found))
-    rules, report = _checked(rules), Report(type(model).__name__)
-    seen: set[nn.Layer] = set()
-    with isolated():
-        for path, x in found.items():
-            if isinstance(x, nn.Layer):
-                _plan_model(list(walk(path, x, None, seen)), rules, plan, report)
-            elif rule := rule_for(x, rules):
-                _plan(path, x, rule, plan, report)
-    if report and plan.compute_dtype:
-        linears, attention = arithmetic_for(plan.compute_dtype, get_env_device())
-        plan.notes.append(
-            f"compute_dtype is {plan.compute_dtype}: linears use {linears}; attention uses {attention}."
-        )
-    for error in dict.fromkeys(plan.verifier.errors):
-        warnings.warn(
-            f"{error}. Please report this; the layer runs its original forward.", RuntimeWarning, stacklevel=2
-        )
-    plan.carry_out()
-    report.notes = list(dict.fromkeys(plan.notes))
+    with LOCK:
+        report = _patch(model, weight_dtype, compute_dtype, _checked(rules))
     if verbose:
         print(report)
     return report
@@ -77,7 +58,8 @@ def patch(
 
 def unpatch(model: object) -> None:
     """Undoes `patch`, wholly or not at all. Weights that were narrowed keep their rounded values."""
-    undo(_owners(contents(model)))
+    with LOCK:
+        undo(_owners(contents(model)))
 
 
 def load(
@@ -105,6 +87,33 @@ def load(
         loaded = create(*args, **kwargs)
     patch(loaded, *dtypes, verbose=verbose)
     return loaded
+
+
+def _patch(
+    model: object, weight_dtype: str | None, compute_dtype: str | None, rules: Mapping[type, Rule]
+) -> Report:
+    found = contents(model)
+    plan = Plan(*dtypes_named(weight_dtype, compute_dtype), _owners(found))
+    report = Report(type(model).__name__)
+    seen: set[nn.Layer] = set()
+    with isolated():
+        for path, x in found.items():
+            if isinstance(x, nn.Layer):
+                _plan_model(list(walk(path, x, None, seen)), rules, plan, report)
+            elif rule := rule_for(x, rules):
+                _plan(path, x, rule, plan, report)
+    if report and plan.compute_dtype:
+        linears, attention = arithmetic_for(plan.compute_dtype, get_env_device())
+        plan.notes.append(
+            f"compute_dtype is {plan.compute_dtype}: linears use {linears}; attention uses {attention}."
+        )
+    for error in dict.fromkeys(plan.verifier.errors):
+        warnings.warn(
+            f"{error}. Please report this; the layer runs its original forward.", RuntimeWarning, stacklevel=3
+        )
+    plan.carry_out()
+    report.notes = list(dict.fromkeys(plan.notes))
+    return report
 
 
 def _owners(found: dict[str, Any]) -> list[Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -17,10 +16,10 @@ from paddle_fusion.core.tensors import TENSOR_TYPES, needs_gradient
 from paddle_fusion.integrations.forms.form import Call, Form, NotVerified
 from paddle_fusion.integrations.overrides import installed, with_forward, with_replaced
 from paddle_fusion.integrations.verify.case import Verified
-from paddle_fusion.integrations.verify.verifier import Verifier, isolated
+from paddle_fusion.integrations.verify.isolation import isolated
+from paddle_fusion.integrations.verify.verifier import Verifier
 from paddle_fusion.nn.model_linears import is_complex
 
-_LOCK = threading.RLock()
 _checked: ContextVar[set[Verified] | None] = ContextVar("checked", default=None)
 
 
@@ -110,7 +109,7 @@ class FusedForward:
         return self._verified if self._verified.holds(layer) else None
 
     def _verify_copy(self, layer: Layer) -> None:
-        with _LOCK, paddle.base.dygraph.guard(), isolated():  # a graph may be under construction
+        with isolated():
             for part in reversed(layer.sublayers(include_self=True)):
                 if (fused := fused_forward(part)) and fused._is_new_copy:
                     fused._verified = fused._verified_again(part)

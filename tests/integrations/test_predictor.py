@@ -6,6 +6,7 @@ import json
 import shutil
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -446,3 +447,21 @@ def test_crops_that_are_appended_between_results_are_read(folder):
 def test_an_input_that_has_a_result_is_still_read(folder):
     found = as_when_stock(folder, lambda held: texts(held, [CROPS[0] | {"result": "old"}], max_new_tokens=2))
     assert found[-1] != "old"
+
+
+def test_a_layer_that_another_thread_builds_during_loading_has_values(folder, monkeypatch):
+    from paddlex import create_model
+    from paddlex.inference.models.doc_vlm.modeling import PaddleOCRVLForConditionalGeneration as Model
+
+    def has_values():
+        return paddle.nn.Linear(2, 2).weight._is_initialized()
+
+    def watched(model, config):
+        with ThreadPoolExecutor(1) as pool:
+            seen.extend([has_values(), pool.submit(has_values).result()])
+        build(model, config)
+
+    build, seen = Model.__init__, []
+    monkeypatch.setattr(Model, "__init__", watched)
+    pf.load(create_model, NAME, model_dir=folder, device="cpu")
+    assert seen == [False, True]

@@ -15,6 +15,7 @@ import paddle
 import pytest
 from paddle import nn
 from paddle.base import core, framework
+from paddle.nn.initializer.lazy_init import lazy_init_helper
 
 import paddle_fusion as pf
 from paddle_fusion.core.private_names import ATTRIBUTES, NAMES, ONLY_IN_NEWER_PADDLES, ONLY_IN_XPU_BUILDS
@@ -56,6 +57,7 @@ def instances():
         "Embedding": nn.Embedding(2, 2, padding_idx=1),
         "Layer": nn.Layer(),
         "LayerNorm": nn.LayerNorm(2),
+        "LazyInitHelper": lazy_init_helper(),
         "OpProtoHolder": framework.OpProtoHolder.instance(),
         "Place": tensor.place,
         "PyLayer": saved,

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import paddle
 from paddle import nn
+from paddle.nn.initializer.lazy_init import lazy_init_helper
 
 # PaddleX's `generation` package is in an import cycle, and cannot be the first to be imported.
 from paddlex.inference.models.common.transformers.transformers.model_utils import (
@@ -61,7 +61,7 @@ def _model(folder: Path, weight_dtype: str | None, compute_dtype: str | None) ->
     checkpoint, cls = Checkpoint(folder), PaddleOCRVLForConditionalGeneration
     config = cls.config_class.from_pretrained(str(folder))
     config.dtype = "float32"
-    with paddle.LazyGuard(), no_init_weights():
+    with _without_values(), no_init_weights():
         model = cls(config)
     with suppress(Exception):  # as in PaddleX, where the file is optional
         model.generation_config = GenerationConfig.from_pretrained(str(folder))
@@ -83,6 +83,25 @@ def _model(folder: Path, weight_dtype: str | None, compute_dtype: str | None) ->
                 (wide.T if is_matrix else wide).contiguous()._share_underline_tensor_to(parameter)
     loader.release_free_memory()
     return model
+
+
+class _InThisThread:
+    def __init__(self) -> None:
+        self._thread = threading.current_thread()
+
+    def __bool__(self) -> bool:
+        return threading.current_thread() is self._thread
+
+
+@contextmanager
+def _without_values() -> Iterator[None]:
+    """`paddle.LazyGuard`, but layers that other threads build meanwhile still get their values."""
+    helper = lazy_init_helper()
+    before, helper._state = helper._state, helper._state or _InThisThread()
+    try:
+        yield
+    finally:
+        helper._state = before
 
 
 def _stored(checkpoint: Checkpoint, config: Any, key: str, shape: list[int]) -> np.ndarray:

@@ -66,7 +66,7 @@ class Subject:
 
     def traced(self, forms: Sequence[Form], probe: Probe, training: bool) -> Finding:
         """Raises `NotPlain`, or `Raised` if the forward refuses such a call."""
-        with paddle.base.dygraph.guard(paddle.CPUPlace()), paddle.no_grad():
+        with paddle.no_grad():
             given = [x.arguments(forms[0], paddle.empty([1])) for x in probe.for_tracing()]
             trace = _Trace(self, forms[0], given, paddle.float32, training)
             matched, dtypes = trace.forms_among(forms), {paddle.float32}

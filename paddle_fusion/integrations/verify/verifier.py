@@ -7,10 +7,8 @@ layout, and confirm one.
 
 from __future__ import annotations
 
-import random
-import warnings
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,7 +17,6 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from paddle_fusion.core.dispatch import in_scope
 from paddle_fusion.integrations.forms.form import Call, Convention, Declined, Form, Signature
 from paddle_fusion.integrations.verify import known, plain, source
 from paddle_fusion.integrations.verify.case import Case, Proof, Verified
@@ -34,22 +31,6 @@ from paddle_fusion.nn.packed import hides_a_parameter, weights_in
 _SAME = 3e-5
 # On an accelerator, this much may come from TF32, or from another activation or constant. The CPU decides.
 _NEAR = 5e-2
-
-
-@contextmanager
-def isolated() -> Iterator[None]:
-    """Probes run eagerly, with no forced backend, recorder or AMP, and leave every random state as it was."""
-    cpu = paddle.base.core.default_cpu_generator()
-    states = paddle.get_rng_state(), cpu.get_state(), np.random.get_state(), random.getstate()
-    try:
-        with in_scope((None, ())), paddle.amp.auto_cast(False), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        paddle.set_rng_state(states[0])
-        cpu.set_state(states[1])
-        np.random.set_state(states[2])
-        random.setstate(states[3])
 
 
 class _Differs(Declined):

@@ -7,7 +7,7 @@ from paddle import nn
 from paddle.nn import functional
 
 import paddle_fusion as pf
-from paddle_fusion.integrations.verify import verifier
+from paddle_fusion.integrations.verify import plain, verifier
 
 WIDTH = 64
 
@@ -83,6 +83,8 @@ def test_a_constant_that_is_only_near_is_not_fused(options, arithmetic):
     ids=str,
 )
 def test_auto_cast_is_obeyed(dtype, options, is_fused, simulated, seeded):
+    if simulated == "intel_hpu" and "level" in options:
+        pytest.skip("it has no float16 SiLU")
     layer = MLP()
     if "level" in options:
         layer.to(dtype="float16")
@@ -93,3 +95,13 @@ def test_auto_cast_is_obeyed(dtype, options, is_fused, simulated, seeded):
             found = layer(rows(dtype)).numpy()
     assert (found.dtype, bool(served)) == (expected.dtype, is_fused)
     np.testing.assert_allclose(found, expected, atol=1e-2 * is_fused)
+
+
+def test_tracing_keeps_the_default_device(monkeypatch):
+    """It is one for all threads."""
+    devices, forms_among = set(), plain._Trace.forms_among
+    monkeypatch.setattr(
+        plain._Trace, "forms_among", lambda *a: devices.add(paddle.get_device()) or forms_among(*a)
+    )
+    assert pf.patch(MLP(), verbose=False).replaced[""]
+    assert devices == {paddle.get_device()}
