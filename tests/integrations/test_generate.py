@@ -264,6 +264,16 @@ def test_field_106_a_float64_model(family):
         paddle.set_default_dtype("float32")
 
 
+def test_a_16_bit_default_dtype_does_not_round_the_scores():
+    model, inputs = build(tiny.ocr_vl), prompts(tiny.ocr_vl)
+    paddle.set_default_dtype("bfloat16")
+    try:
+        stock, ours = run(model, inputs), run(patched(model), inputs)
+    finally:
+        paddle.set_default_dtype("float32")
+    assert ours[2] and ours[1].dtype == stock[1].dtype == paddle.float32
+
+
 def test_one_engine_is_kept_and_holds_no_cache_or_weight_while_idle(monkeypatch):
     engines, held, build_engine, step = [], [], Engine.__init__, Stepper.run
 

@@ -146,7 +146,7 @@ class Search:
         column = [[x.tokens[index] if index < len(x.tokens) else pad] for x in answers]
         return paddle.to_tensor(column, self.ids.dtype, paddle.CPUPlace())
 
-    def result(self, answers: Sequence[Generation], dtype: paddle.dtype) -> tuple[Tensor, Tensor]:
+    def result(self, answers: Sequence[Generation], dtype: str) -> tuple[Tensor, Tensor]:
         """The new ids [B, T], padded after each row's end, and each row's mean score [B, 1].
 
         `dtype` is the activations'.
@@ -157,11 +157,12 @@ class Search:
         longest = max(len(x.tokens) for x in answers)
         padded = [x.tokens + [self.options["pad_token_id"]] * (longest - len(x.tokens)) for x in answers]
         ids = to_device_of(self.ids, np.array(padded, "int64")).astype(self.ids.dtype)
-        is_float64 = dtype == paddle.float64
+        # The library adds logits to scores of the default dtype, which promotes the two.
+        dtypes = {dtype, paddle.get_default_dtype()}
         means = [[np.mean(x.scores or 0)] for x in answers]
-        scores = to_device_of(ids, np.array(means, "float64" if is_float64 else "float32"))
+        scores = to_device_of(ids, np.array(means, "float64" if "float64" in dtypes else "float32"))
         ids = ids if self.options.get("trunc_input", True) else paddle.concat([self.ids, ids], axis=1)
-        return ids, scores if is_float64 else scores.astype(paddle.get_default_dtype())
+        return ids, scores.astype(dtype) if len(dtypes) == 1 else scores
 
 
 def _processed(processors: Sequence[Any], known: frozenset[type]) -> dict[str, Any]:
