@@ -1,42 +1,39 @@
-"""Automatic mixed precision, which the operators ignore and a patched layer must obey."""
+"""Keeps automatic mixed precision out of code that chooses its own dtypes."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
-import paddle
-from paddle import Tensor
 from paddle.base import core
-
-from paddle_fusion.core.tensors import dtype_name, untraced
-from paddle_fusion.native import framework
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-# PaddleFormers' trainer always puts these on the black list. The operators, too, sum in float32.
-_SUMS = {"reduce_sum", "c_softmax_with_cross_entropy"}
+
+def is_amp_on() -> bool:
+    return core._get_amp_attrs()._amp_level != core.AmpLevel.O0
 
 
-@untraced
-def amp_would_cast(x: Tensor) -> bool:
-    """Whether `auto_cast` may have a layer compute in another dtype than that of its input `x`."""
-    if framework.ONLY_CPU_EXISTS or (amp := core._get_amp_attrs())._amp_level == core.AmpLevel.O0:
-        return False
-    if amp._amp_level != core.AmpLevel.O2 or dtype_name(x) != amp._amp_dtype:
-        return True
-    _, in_float32 = core._get_amp_op_list()
-    return not in_float32 <= _SUMS | paddle.amp.black_list()[amp._amp_dtype]["O2"]
+@contextmanager
+def amp_off() -> Iterator[None]:
+    """In this thread alone. `auto_cast(False)` would also replace the op lists, which all threads share."""
+    amp = core._get_amp_attrs()
+    level, amp._amp_level = amp._amp_level, core.AmpLevel.O0
+    try:
+        yield
+    finally:
+        amp._amp_level = level
 
 
 def without_amp(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     @functools.wraps(function)
     def run(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
-        if core._get_amp_attrs()._amp_level == core.AmpLevel.O0:
+        if not is_amp_on():
             return function(*arguments, **keywords)
-        with paddle.amp.auto_cast(enable=False):
+        with amp_off():
             return function(*arguments, **keywords)
 
     return run

@@ -11,13 +11,15 @@ from typing import Any
 import paddle
 from paddle.nn import Layer
 
-from paddle_fusion.core.amp import amp_would_cast
+from paddle_fusion.core.amp import is_amp_on
 from paddle_fusion.core.tensors import TENSOR_TYPES, needs_gradient
 from paddle_fusion.integrations.forms.form import Call, Form, NotVerified
 from paddle_fusion.integrations.overrides import installed, with_forward, with_replaced
 from paddle_fusion.integrations.verify.case import Verified
 from paddle_fusion.integrations.verify.isolation import isolated
 from paddle_fusion.integrations.verify.verifier import Verifier
+from paddle_fusion.native.framework import ONLY_CPU_EXISTS
+from paddle_fusion.nn.conversions import paddle_would_convert
 from paddle_fusion.nn.model_linears import is_complex
 
 _checked: ContextVar[set[Verified] | None] = ContextVar("checked", default=None)
@@ -88,7 +90,7 @@ class FusedForward:
         call = verified.signature.bind(args, kwargs, verified.proof.is_known)
         if call is None or not isinstance(call.x, TENSOR_TYPES) or is_complex(call.x):
             return None, None
-        if amp_would_cast(call.x):
+        if not ONLY_CPU_EXISTS and _may_convert(verified, call):
             return None, None
         case = verified.case_for(layer, call, call.x.dtype, layer.training)
         if case is None or any(weight.dtype != call.x.dtype for weight in verified.plain_weights()):
@@ -125,6 +127,13 @@ class FusedForward:
         with suppress(Exception):
             return self._for_copies.verify(layer, self._forms)
         return None
+
+
+def _may_convert(verified: Verified, call: Call) -> bool:
+    """Plain code was traced without AMP, and may switch it off for a part that a form would call with it."""
+    if is_amp_on() and not call.is_known:
+        return True
+    return paddle_would_convert(call.x, verified.weights(), paddle.utils.flatten(list(call.values())))
 
 
 def _with_tables(layer: Layer, rotary: Layer | None, tables: object) -> Layer:

@@ -10,9 +10,10 @@ from paddle import Tensor
 from paddle.nn import Layer, Linear, functional
 
 from paddle_fusion.core import checks
-from paddle_fusion.core.amp import amp_would_cast
 from paddle_fusion.core.tensors import TENSOR_TYPES, untraced
 from paddle_fusion.native import loader
+from paddle_fusion.native.framework import ONLY_CPU_EXISTS
+from paddle_fusion.nn.conversions import paddle_would_convert
 from paddle_fusion.nn.frozen import FrozenWeight
 from paddle_fusion.nn.norm import is_customised, join_norm
 from paddle_fusion.nn.packed import (
@@ -45,9 +46,19 @@ def is_complex(x: Tensor) -> bool:
 
 
 @untraced
-def _broadcasts(linear: Linear) -> bool:
+def _is_irregular(linear: Linear) -> bool:
+    """Whether Paddle would broadcast the weight or the bias, or promote the result to the bias's dtype."""
     weight, bias = weight_of(linear), bias_of(linear)
-    return weight.ndim != 2 or (bias is not None and bias.shape != [weight.shape[1]])
+    if weight.ndim != 2 or bias is None:
+        return weight.ndim != 2
+    promotes = bias.dtype != weight.dtype and not isinstance(weight, FrozenWeight)
+    return promotes or bias.shape != [weight.shape[1]]
+
+
+@untraced
+def _would_convert(linear: Linear, x: Tensor) -> bool:
+    weight = weight_of(linear)
+    return not isinstance(weight, FrozenWeight) and paddle_would_convert(x, (weight, bias_of(linear)))
 
 
 @untraced
@@ -62,9 +73,9 @@ class PackedLinear(PackedLayer, Linear):
     merged_with = None  # the group that `merge_qkv` has put it in
 
     def forward(self, input: Tensor) -> Tensor:
-        if not _is_paddles_linear() or _is_overridden(self) or _broadcasts(self) or is_complex(input):
+        if not _is_paddles_linear() or _is_overridden(self) or _is_irregular(self) or is_complex(input):
             return super().forward(input)
-        if amp_would_cast(input) and not isinstance(weight_of(self), FrozenWeight):
+        if not ONLY_CPU_EXISTS and _would_convert(self, input):
             return super().forward(input)
         y = None if self.merged_with is None else self.merged_with.output(self, input)
         return ops.linear(input, operands_of(self)) if y is None else y
@@ -83,8 +94,8 @@ def why_not_plain(layer: object) -> str | None:
         return "Paddle's Linear has been monkey-patched"
     if _is_overridden(layer):
         return "its weight or bias is overridden"
-    if _broadcasts(layer):
-        return "its weight is not a matrix, or its bias not one value for each output"
+    if _is_irregular(layer):
+        return "its weight is not a matrix, or its bias not one value of that dtype for each output"
     return "it has hooks or a forward of its own" if is_customised(layer) else None
 
 

@@ -407,7 +407,8 @@ class FusedAttention(Form):
             if self.positions == "position_ids":
                 call.own_tables = call.tables[0].ndim, call.tables[0].shape[-1]
                 broadcasts = call.tables[0].ndim == 3 and call.tables[0].shape[1] == 1 != qkv.shape[1]
-                is_new = broadcasts or call.own_tables != call.convention.own_tables
+                promotes = call.tables[0].dtype != qkv.dtype
+                is_new = broadcasts or promotes or call.own_tables != call.convention.own_tables
                 if is_new and not (call.is_probe or call.is_known):
                     raise NotVerified(layer._sub_layers.get(ROTARY), call.tables)
             return self.rule.read_tables(layer, self.rule.at_positions(call.tables, call), qkv)

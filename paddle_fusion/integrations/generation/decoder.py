@@ -15,7 +15,6 @@ import paddle
 from paddle import Tensor, nn
 from paddle.base.framework import EagerParamBase
 
-from paddle_fusion.core.amp import amp_would_cast
 from paddle_fusion.core.tensors import dtype_name
 from paddle_fusion.engine import DecoderSpec, DecoderWeights, LayerWeights
 from paddle_fusion.integrations.forms import tables
@@ -29,10 +28,12 @@ from paddle_fusion.integrations.plan import decline_if_parallel
 from paddle_fusion.integrations.serving import FusedForward, fused_forward
 from paddle_fusion.integrations.verify.case import Proof
 from paddle_fusion.integrations.verify.source import package_of
+from paddle_fusion.native.framework import ONLY_CPU_EXISTS
 from paddle_fusion.nn import FusedLinear
+from paddle_fusion.nn.conversions import paddle_would_convert
 from paddle_fusion.nn.frozen import FrozenWeight
 from paddle_fusion.nn.model_linears import merged_operands, why_not_plain
-from paddle_fusion.nn.packed import bias_of, frozen_weights, weight_of
+from paddle_fusion.nn.packed import bias_of, frozen_weights, weight_of, weights_in
 from paddle_fusion.ops.linear import GATED
 from paddle_fusion.rotary.config import read_config
 from paddle_fusion.rotary.embedding import RotaryEmbedding
@@ -75,8 +76,8 @@ class ModelDecoder:
             raise Declined(f"{path.name} does not end in a norm")
         if norm.operands(stack.norm).weight.dtype != table.dtype:  # the engine computes in the table's
             raise Declined("its embedding and its norms differ in dtype")
-        if amp_would_cast(table):
-            raise Declined("auto_cast changes its dtypes")
+        if not ONLY_CPU_EXISTS and paddle_would_convert(table, _weights(path)):
+            raise Declined("its weights are on several devices, or auto_cast changes its dtypes")
         distinct = {id(proof): proof for proof in proofs}.values()
         shapes = {shape for proof in distinct for shape in _shapes(stack, proof, norm)}
         if len(shapes) != 1:
@@ -124,6 +125,10 @@ class ModelDecoder:
         if head.out_features > len(table):
             raise Declined("its head has more tokens than its embedding")
         return DecoderWeights(table, layers, self.norm.operands(stack.norm).weight, head)
+
+
+def _weights(path: Path) -> list[Tensor | FrozenWeight]:
+    return [x for layer in (path.stack, path.outer["lm_head"]) for x in weights_in(layer).values()]
 
 
 def block_proofs(path: Path, fused: Fused = fused_forward) -> list[Proof]:

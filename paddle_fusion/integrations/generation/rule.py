@@ -12,7 +12,7 @@ from typing import Any
 import paddle
 from paddle.nn import Layer
 
-from paddle_fusion.core.tensors import dtype_name, needs_gradient
+from paddle_fusion.core.tensors import needs_gradient
 from paddle_fusion.engine import Engine, Generation, Request
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.forms.past import growing_in_place
@@ -127,7 +127,7 @@ class Runner:
                 prompts = list(self.rule.prompts(path, [search.model_inputs]))
                 answers = [engine.submit(x) for x in search.requests(prompts, **options, with_scores=True)]
                 _finish(engine, search, answers)
-            return search.result(answers, dtype_name(engine._like))
+            return search.result(answers, engine._like)
         return _in_a_known_loop(path, search)
 
     def run_together(
@@ -169,7 +169,7 @@ class Runner:
                     if answer.finish:
                         finished[index] = answer
                     while due in finished:
-                        yield submitted.popleft().result([finished.pop(due)], dtype_name(engine._like))
+                        yield submitted.popleft().result([finished.pop(due)], engine._like)
                         due += 1
             if errors:
                 raise errors[-1]  # searches are read ahead of prompts, so this is the earliest row's

@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from paddle_fusion.core.tensors import to_device_of
+from paddle_fusion.core.tensors import dtype_name, to_device_of
 from paddle_fusion.engine import Generation
 from paddle_fusion.engine.request import LibraryRequest
 from paddle_fusion.integrations.forms.form import Declined
@@ -146,10 +146,10 @@ class Search:
         column = [[x.tokens[index] if index < len(x.tokens) else pad] for x in answers]
         return paddle.to_tensor(column, self.ids.dtype, paddle.CPUPlace())
 
-    def result(self, answers: Sequence[Generation], dtype: str) -> tuple[Tensor, Tensor]:
+    def result(self, answers: Sequence[Generation], like: Tensor) -> tuple[Tensor, Tensor]:
         """The new ids [B, T], padded after each row's end, and each row's mean score [B, 1].
 
-        `dtype` is the activations'.
+        `like` has the activations' dtype and device.
         """
         for answer in answers:
             if answer.error:
@@ -158,11 +158,11 @@ class Search:
         padded = [x.tokens + [self.options["pad_token_id"]] * (longest - len(x.tokens)) for x in answers]
         ids = to_device_of(self.ids, np.array(padded, "int64")).astype(self.ids.dtype)
         # The library adds logits to scores of the default dtype, which promotes the two.
-        dtypes = {dtype, paddle.get_default_dtype()}
+        dtypes = {dtype_name(like), paddle.get_default_dtype()}
         means = [[np.mean(x.scores or 0)] for x in answers]
-        scores = to_device_of(ids, np.array(means, "float64" if "float64" in dtypes else "float32"))
+        scores = to_device_of(like, np.array(means, "float64" if "float64" in dtypes else "float32"))
         ids = ids if self.options.get("trunc_input", True) else paddle.concat([self.ids, ids], axis=1)
-        return ids, scores.astype(dtype) if len(dtypes) == 1 else scores
+        return ids, scores.astype(like.dtype) if len(dtypes) == 1 else scores
 
 
 def _processed(processors: Sequence[Any], known: frozenset[type]) -> dict[str, Any]:

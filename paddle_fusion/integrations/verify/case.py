@@ -80,9 +80,7 @@ class Verified:
         self.proof, self.form, self.guards = proof, proof.form, guards
         self.signature = Signature(layer, self.form.arguments, self.form.keywords)
         self._skipped = [x for x in guards.skipped if x is not layer]
-        # Where plain code's weights are, which were traced with the input's dtype.
-        layers = () if proof.is_known else layer.sublayers(include_self=True)
-        self._slots = [(x, name) for x in layers for name in x._parameters]
+        self._slots = [(x, name) for x in layer.sublayers(include_self=True) for name in x._parameters]
         self._attributes = [vars(x) for x in self._skipped]
         self._forwards: list[object] | None = None  # the parts' own, when they were last found to be ours
 
@@ -101,9 +99,12 @@ class Verified:
             self._forwards = forwards
         return (self.proof.trains or not training) and self.guards.hold()
 
-    def plain_weights(self) -> list[Tensor | FrozenWeight]:
-        """Empty for known code."""
+    def weights(self) -> list[Tensor | FrozenWeight]:
         return [x for slot in self._slots if (x := weight_of(*slot)) is not None]
+
+    def plain_weights(self) -> list[Tensor | FrozenWeight]:
+        """Plain code's, which were traced with the input's dtype. Empty for known code."""
+        return [] if self.proof.is_known else self.weights()
 
     def case_for(self, layer: Layer, call: Call, dtype: paddle.dtype, training: bool) -> Case | None:
         if training and not self.proof.trains:

@@ -11,6 +11,7 @@ from contextlib import contextmanager, nullcontext
 import numpy as np
 import paddle
 
+from paddle_fusion.core.amp import amp_off
 from paddle_fusion.core.dispatch import in_scope
 
 LOCK = threading.RLock()  # one thread at a time verifies, patches or unpatches
@@ -25,7 +26,7 @@ def isolated() -> Iterator[None]:
         # Another thread may draw meanwhile, and would then get the same numbers again.
         _same_random_state() if threading.active_count() == 1 else nullcontext(),
         in_scope((None, ())),
-        paddle.amp.auto_cast(False),
+        amp_off(),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")

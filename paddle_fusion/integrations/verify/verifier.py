@@ -223,13 +223,15 @@ class _Trial:
             return self._matched(self.twin, forms, probe, training)
         found = self._finding(probe, training)
         case = self._matched(self.twin, [form for form in forms if form in found.forms], probe, training)
+        # Wider tables or a wider mask would promote the keys and the weights that it hands out.
+        hands_out = {"cache", "tensor"} & {*case.convention.results} or getattr(probe, "new_cache", None)
         return Case(
             case.form,
             case.convention._replace(uses_weights=found.uses_weights),
             found.conditions,
             frozenset(found.dtypes),
             found.reads_mode,
-            found.compares_dtypes,
+            found.compares_dtypes or bool(hands_out),
         )
 
     def _matched(self, twin: Twin, forms: Sequence[Form], probe: Probe, training: bool) -> Case:

@@ -1,4 +1,4 @@
-"""On an accelerator, `patch` is as strict as on a CPU, and obeys mixed precision."""
+"""On an accelerator, `patch` is as strict as on a CPU."""
 
 import numpy as np
 import paddle
@@ -67,34 +67,6 @@ def test_an_activation_is_told_from_one_that_is_near(activation, arithmetic, see
 )
 def test_a_constant_that_is_only_near_is_not_fused(options, arithmetic):
     assert "differs" in pf.patch(MLP(**options), verbose=False).left[""]
-
-
-@pytest.mark.parametrize(
-    ("dtype", "options", "is_fused"),
-    [
-        ("float32", {}, False),
-        ("float16", {}, False),
-        ("float16", {"custom_black_list": {"matmul", "matmul_v2", "linear", "linear_v2"}}, False),
-        ("float32", {"level": "O2"}, True),  # only its second Linear
-        ("float16", {"level": "O2", "custom_black_list": {"matmul_v2", "elementwise_add"}}, False),
-        ("float16", {"level": "O2"}, True),
-        ("float16", {"level": "O2", "custom_black_list": {"reduce_sum"}}, True),
-    ],
-    ids=str,
-)
-def test_auto_cast_is_obeyed(dtype, options, is_fused, simulated, seeded):
-    if simulated == "intel_hpu" and "level" in options:
-        pytest.skip("it has no float16 SiLU")
-    layer = MLP()
-    if "level" in options:
-        layer.to(dtype="float16")
-    with paddle.amp.auto_cast(**options):
-        expected = layer(rows(dtype)).numpy()
-        pf.patch(layer, verbose=False)
-        with pf.record_backends() as served:
-            found = layer(rows(dtype)).numpy()
-    assert (found.dtype, bool(served)) == (expected.dtype, is_fused)
-    np.testing.assert_allclose(found, expected, atol=1e-2 * is_fused)
 
 
 def test_tracing_keeps_the_default_device(monkeypatch):

@@ -78,3 +78,17 @@ def test_auto_cast_sends_generate_to_the_librarys_loop(simulated, monkeypatch):
 def test_the_towers_activation_is_the_configs():
     replaced = pf.patch(tiny.build(tiny.ocr_vl), verbose=False).replaced
     assert replaced["visual.vision_model.encoder.layers.0.mlp"].startswith("gelu_tanh")
+
+
+def test_known_code_stays_fused_under_o2(simulated):
+    norm = tiny.patched(paddle.amp.decorate(tiny.build(tiny.qwen2), level="O2")).qwen2.norm
+    with paddle.amp.auto_cast(level="O2"), pf.record_backends() as served:
+        norm(paddle.ones([1, 2, 64], "float16"))
+    assert [operator for operator, _ in served] == ["rms_norm"]
+
+
+def test_generate_with_the_head_on_the_cpu(simulated):
+    model, inputs = tiny.build(tiny.qwen2), tiny.prompts(tiny.qwen2)
+    model.lm_head.to(device="cpu")
+    expected = model.generate(**inputs, max_new_tokens=3)[0].tolist()
+    assert tiny.patched(model).generate(**inputs, max_new_tokens=3)[0].tolist() == expected

@@ -1,0 +1,112 @@
+"""A patched layer casts and moves tensors wherever Paddle would."""
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+from paddle.base import core
+from paddle.nn import functional
+
+import paddle_fusion as pf
+from paddle_fusion.core.amp import without_amp
+from paddle_fusion.integrations.serving import fused_forward
+from paddle_fusion.integrations.verify.isolation import isolated
+from tests.backends.on_device.test_patched_layers import MLP, WIDTH, rows
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "is_fused"),
+    [
+        ("float32", {}, False),
+        ("float16", {}, False),
+        ("float16", {"custom_black_list": {"matmul", "matmul_v2", "linear", "linear_v2"}}, False),
+        ("float32", {"level": "O2"}, True),  # only its second Linear
+        ("float16", {"level": "O2", "custom_black_list": {"matmul_v2", "elementwise_add"}}, False),
+        ("float16", {"level": "O2"}, True),
+        ("float16", {"level": "O2", "custom_black_list": {"reduce_sum"}}, True),
+    ],
+    ids=str,
+)
+def test_auto_cast_is_obeyed(dtype, options, is_fused, simulated, seeded):
+    if simulated == "intel_hpu" and "level" in options:
+        pytest.skip("it has no float16 SiLU")
+    layer = MLP()
+    if "level" in options:
+        layer.to(dtype="float16")
+    with paddle.amp.auto_cast(**options):
+        expected = layer(rows(dtype)).numpy()
+        pf.patch(layer, verbose=False)
+        with pf.record_backends() as served:
+            found = layer(rows(dtype)).numpy()
+    assert (found.dtype, bool(served)) == (expected.dtype, is_fused)
+    np.testing.assert_allclose(found, expected, atol=1e-2 * is_fused)
+
+
+def test_a_float32_linear_under_o2_gives_float32(simulated):
+    layer = MLP(functional.relu)
+    layer.fc1.to(dtype="float16")
+    layer.fc2.bias.set_value(np.full(WIDTH, 1e5, "float32"))
+    with paddle.amp.auto_cast(level="O2"):
+        expected = layer.fc2(layer.fc1(rows("float16"))).numpy()
+        pf.patch(layer, verbose=False)
+        found = layer.fc2(layer.fc1(rows("float16"))).numpy()
+    assert found.dtype == expected.dtype
+    np.testing.assert_allclose(found, expected, rtol=1e-3)
+
+
+def test_plain_code_is_not_fused_under_auto_cast(simulated):
+    layer = MLP(functional.relu)
+    layer.to(dtype="float16")
+    pf.patch(layer, verbose=False)
+    assert fused_forward(layer).form_for(layer, (rows("float16"),), {})[0]
+    with paddle.amp.auto_cast(level="O2"):
+        assert fused_forward(layer).form_for(layer, (rows("float16"),), {})[0] is None
+
+
+def test_the_amp_lists_that_threads_share_are_left_alone(simulated):
+    with paddle.amp.auto_cast(level="O2", custom_black_list={"matmul_v2"}):
+        lists = core._get_amp_op_list()
+        assert without_amp(lambda: (core._get_amp_op_list(), (rows() @ rows().mT).dtype))() == (
+            lists,
+            paddle.float32,
+        )
+        with isolated():
+            assert core._get_amp_op_list() == lists
+
+
+@pytest.mark.parametrize("on_the_cpu", ["input", "layer"])
+def test_an_input_on_another_device_than_the_layer(on_the_cpu, simulated, seeded):
+    layer, x = MLP(), rows()
+    expected = layer(x).numpy()
+    pf.patch(layer, verbose=False)
+    if on_the_cpu == "layer":
+        layer.to(device="cpu")
+    np.testing.assert_allclose(layer(x.cpu() if on_the_cpu == "input" else x).numpy(), expected, atol=2e-5)
+
+
+class Attention(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.head_dim = 16
+        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
+
+    def forward(self, x, attention_mask):
+        projections = self.q_proj, self.k_proj, self.v_proj
+        q, k, v = (p(x).reshape([0, 0, -1, 16]).transpose([0, 2, 1, 3]) for p in projections)
+        weights = functional.softmax(q @ k.transpose([0, 1, 3, 2]) * 0.25 + attention_mask)
+        return self.o_proj((weights.astype(v.dtype) @ v).transpose([0, 2, 1, 3]).flatten(2)), weights
+
+
+def test_a_wider_mask_promotes_the_attention_weights(simulated):
+    layer, arguments = Attention(), (rows("float16"), paddle.zeros([2, 1, 5, 5]))
+    layer.to(dtype="float16")
+    expected = [x.dtype for x in layer(*arguments)]
+    assert "" in pf.patch(layer, verbose=False).replaced
+    assert [x.dtype for x in layer(*arguments)] == expected == [paddle.float16, paddle.float32]
+
+
+def test_a_wider_bias_promotes_the_result(cpu_only):
+    layer = MLP()
+    layer.fc2.bias = layer.create_parameter([WIDTH], dtype="float64")
+    pf.patch(layer, verbose=False)
+    assert layer(rows()).dtype == paddle.float64
