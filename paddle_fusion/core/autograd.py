@@ -25,6 +25,7 @@ from paddle import Tensor, _C_ops
 from paddle.base import core
 
 from paddle_fusion.core.amp import without_amp
+from paddle_fusion.core.tensors import moved_to
 from paddle_fusion.native import framework
 
 Gradients = Sequence[Tensor | None]
@@ -98,7 +99,7 @@ def record(function: Function, *inputs: Tensor | None) -> Sequence[Tensor]:
     with paddle.no_grad():
         results = function.forward(*inputs)
 
-    node = _Node(len(results))
+    node = _Node(results)
     views = [_replaced(_view(x), _bit(0), partial(node.hand_on, i)) for i, x in trained.items()]
     joined = reduce(_C_ops.add, views)
     owner = _Owner(function)
@@ -140,8 +141,9 @@ class _Node:
 
     function: Callable[[], Function | None]
 
-    def __init__(self, outputs: int) -> None:
-        self._incoming: list[Tensor | None] = [None] * outputs
+    def __init__(self, results: Sequence[Tensor]) -> None:
+        self._places = [] if framework.ONLY_CPU_EXISTS else [x.place for x in results]
+        self._incoming: list[Tensor | None] = [None] * len(results)
         self._gradients: dict[int, Tensor] = {}
         self._running: Function | None = None
 
@@ -162,8 +164,13 @@ class _Node:
         incoming = [x if bits >> i & 1 else None for i, x in enumerate(self._incoming)]
         self._running, self._incoming = None, [None] * len(incoming)
         creates_graph = not link.is_leaf  # `link` then depends on every input
-        with paddle.set_grad_enabled(creates_graph and not function.no_second_order):
-            found = function.backward(*incoming)
+        is_recorded, moved = creates_graph and not function.no_second_order, incoming
+        if self._places and not is_recorded:  # an op on another device may have taken a result
+            moved = [
+                x if x is None else moved_to(x, at) for x, at in zip(incoming, self._places, strict=True)
+            ]
+        with paddle.set_grad_enabled(is_recorded):
+            found = function.backward(*moved)
         self._gradients = gradients = {i: x for i, x in enumerate(found) if x is not None}
         if creates_graph:
             # One that `paddle.grad` does not ask for would hold the graph that holds it.

@@ -130,10 +130,14 @@ class FusedForward:
 
 
 def _may_convert(verified: Verified, call: Call) -> bool:
-    """Plain code was traced without AMP, and may switch it off for a part that a form would call with it."""
-    if is_amp_on() and not call.is_known:
-        return True
-    return paddle_would_convert(call.x, verified.weights(), paddle.utils.flatten(list(call.values())))
+    arguments = [x for x in paddle.utils.flatten(list(call.values())) if isinstance(x, TENSOR_TYPES)]
+    if is_amp_on():
+        if not call.is_known:  # it was traced without AMP, and may switch it off for a part that a form calls
+            return True
+        caches = call.get("use_cache") or call.get("past_key_value") is not None
+        if caches and any(x.is_floating_point() and x.dtype != call.x.dtype for x in arguments):
+            return True  # wider tables may promote the keys
+    return paddle_would_convert(call.x, verified.weights(), arguments)
 
 
 def _with_tables(layer: Layer, rotary: Layer | None, tables: object) -> Layer:

@@ -23,8 +23,8 @@ def paddle_would_convert(
     """Whether a layer with these weights may move or cast a tensor, given `x` and other `arguments`."""
     held = [weight for weight in weights if weight is not None]
     if isinstance(x, Tensor):  # a static graph has no places
-        floats = [y for y in arguments if isinstance(y, Tensor) and y.is_floating_point()]
-        if not all(y.place._equals(x.place) for y in (*held, *floats)):
+        given = [y for y in arguments if isinstance(y, Tensor)]
+        if not all(y.place._equals(x.place) for y in (*held, *given)):
             return True
     if not is_amp_on():
         return False

@@ -15,7 +15,7 @@ from paddle.base.framework import EagerParamBase
 from paddle_fusion.core import checks
 from paddle_fusion.core.amp import amp_off
 from paddle_fusion.core.dispatch import in_scope
-from paddle_fusion.core.tensors import to_device_of
+from paddle_fusion.core.tensors import eagerly, to_device_of
 from paddle_fusion.ops.linear import linear
 from paddle_fusion.ops.weight import PackedWeight, as_panels, pack, row_major, unpack
 
@@ -234,7 +234,7 @@ def _checksum(weight: Tensor) -> bytes:
     """
     if not weight._is_initialized():  # `pf.load` packs a checkpoint's values without making the parameter's
         return b""
-    with paddle.base.dygraph.guard(), paddle.no_grad(), amp_off(), in_scope((None, ())):
+    with eagerly(), paddle.no_grad(), amp_off(), in_scope((None, ())):
         matrix = weight.detach().flatten(0, -2)
         row = to_device_of(matrix, np.random.default_rng(0).uniform(1, 2, (1, len(matrix))).astype("float32"))
         return linear(row, ((row_major(matrix),), (None,))).numpy().tobytes()

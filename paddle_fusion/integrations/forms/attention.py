@@ -15,7 +15,7 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.core.layouts import relayout
-from paddle_fusion.core.tensors import TENSOR_TYPES, needs_gradient
+from paddle_fusion.core.tensors import TENSOR_TYPES, moved_to, needs_gradient
 from paddle_fusion.integrations.forms import tables as rotary
 from paddle_fusion.integrations.forms.form import Call, Declined, Expected, Form, NotVerified, Signature
 from paddle_fusion.integrations.forms.linears import are_accounted_for, present, shape_of
@@ -180,7 +180,8 @@ def _is_object(past: object) -> bool:
 
 
 def _like(q: Tensor, x: Tensor, heads: int) -> Tensor:
-    """A cache object may give another dtype, one row for the whole batch, or one head for all."""
+    """A cache object may give another device or dtype, one row for the whole batch, or one head for all."""
+    x = moved_to(x, q.place) if isinstance(q, Tensor) else x
     x = x if x.dtype == q.dtype else x.astype(q.dtype)
     return x if (x.shape[0], x.shape[2]) == (q.shape[0], heads) else x.expand([q.shape[0], -1, heads, -1])
 

@@ -12,6 +12,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
+from paddle_fusion.core.amp import without_amp
 from paddle_fusion.core.portable import either, flatten, masked_fill
 from paddle_fusion.core.precision import widen
 from paddle_fusion.core.tensors import needs_gradient, to_device_of, values_are_cheap
@@ -130,8 +131,12 @@ class Decoder:
 
 
 def _with_pattern(stack: Layer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _marked(original(*args, **kwargs))
+
+
+@without_amp
+def _marked(dense: Any) -> Any:
     """If the mask turns out to be causal, with padding that leaves the first key, it is marked as such."""
-    dense = original(*args, **kwargs)
     is_additive = isinstance(dense, Tensor) and dense.ndim == 4 and dense.is_floating_point()
     if is_additive and dense.stop_gradient and 0 < dense.shape[2] <= dense.shape[3]:
         values = dense.astype("float32")

@@ -13,6 +13,7 @@ import paddle
 
 from paddle_fusion.core.amp import amp_off
 from paddle_fusion.core.dispatch import in_scope
+from paddle_fusion.core.tensors import eagerly
 
 LOCK = threading.RLock()  # one thread at a time verifies, patches or unpatches
 
@@ -22,7 +23,7 @@ def isolated() -> Iterator[None]:
     """Probes run eagerly, with no forced backend, recorder or AMP."""
     with (
         LOCK,
-        nullcontext() if paddle.in_dynamic_mode() else paddle.base.dygraph.guard(),
+        eagerly(),
         # Another thread may draw meanwhile, and would then get the same numbers again.
         _same_random_state() if threading.active_count() == 1 else nullcontext(),
         in_scope((None, ())),

@@ -170,8 +170,13 @@ class Twin:
 @contextmanager
 def on_the_cpu(layer: nn.Layer) -> Iterator[Twin]:
     """A twin there. The CPU is meanwhile the default device, for the tensors that its forward creates."""
-    with paddle.base.dygraph.guard(paddle.CPUPlace()), Twin(layer, on_cpu=True) as twin:
-        yield twin
+    device = paddle.get_device()
+    paddle.set_device("cpu")
+    try:
+        with Twin(layer, on_cpu=True) as twin:
+            yield twin
+    finally:
+        paddle.set_device(device)
 
 
 def _portable(x: T) -> T:

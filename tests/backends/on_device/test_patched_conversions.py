@@ -84,6 +84,19 @@ def test_an_input_on_another_device_than_the_layer(on_the_cpu, simulated, seeded
     np.testing.assert_allclose(layer(x.cpu() if on_the_cpu == "input" else x).numpy(), expected, atol=2e-5)
 
 
+@pytest.mark.parametrize("first_on_the_cpu", [True, False])
+def test_a_gradient_from_another_device(first_on_the_cpu, simulated):
+    def gradient(prepare):
+        paddle.seed(0)
+        model, x = nn.Sequential(MLP(), MLP()), rows()
+        model[int(not first_on_the_cpu)].to(device="cpu")
+        prepare(model)
+        model(x.cpu() if first_on_the_cpu else x).square().sum().backward()
+        return model[0].fc1.weight.grad.numpy()
+
+    np.testing.assert_allclose(gradient(pf.patch), gradient(id), atol=1e-4)
+
+
 class Attention(nn.Layer):
     def __init__(self):
         super().__init__()

@@ -8,6 +8,8 @@ from paddle.nn import functional
 
 import paddle_fusion as pf
 from paddle_fusion.integrations.verify import plain, verifier
+from paddle_fusion.integrations.verify.isolation import isolated
+from paddle_fusion.integrations.verify.twin import on_the_cpu
 
 WIDTH = 64
 
@@ -67,6 +69,14 @@ def test_an_activation_is_told_from_one_that_is_near(activation, arithmetic, see
 )
 def test_a_constant_that_is_only_near_is_not_fused(options, arithmetic):
     assert "differs" in pf.patch(MLP(**options), verbose=False).left[""]
+
+
+def test_parameter_names_go_on_during_a_trial_on_the_cpu():
+    """They are counted for all threads, and an optimiser keeps its state by name."""
+    layer = MLP()
+    with isolated(), on_the_cpu(layer):
+        count = int(paddle.utils.unique_name.generate("linear").rpartition("_")[2])
+    assert count >= 2
 
 
 def test_tracing_keeps_the_default_device(monkeypatch):

@@ -92,3 +92,36 @@ def test_generate_with_the_head_on_the_cpu(simulated):
     model.lm_head.to(device="cpu")
     expected = model.generate(**inputs, max_new_tokens=3)[0].tolist()
     assert tiny.patched(model).generate(**inputs, max_new_tokens=3)[0].tolist() == expected
+
+
+def test_a_cache_that_was_moved_to_the_cpu(simulated):
+    def step(model):
+        ids = tiny.prompts(tiny.formers_llama)["input_ids"]
+        cache = model(ids, use_cache=True, return_dict=True).past_key_values
+        for entry in cache.layers:
+            entry.keys, entry.values = entry.keys.cpu(), entry.values.cpu()
+        return tiny.logits(model, {"input_ids": ids[:, :1]}, past_key_values=cache, use_cache=True)
+
+    model = tiny.build(tiny.formers_llama)
+    expected = step(model)
+    tiny.assert_close(step(tiny.patched(model)), expected)
+
+
+def test_row_indices_on_the_cpu(simulated):
+    model, ids = tiny.build(tiny.formers_llama), tiny.prompts(tiny.formers_llama)["input_ids"]
+    ends = paddle.to_tensor([4] * 4 + [ids.shape[1]] * (ids.shape[1] - 4), "int32").reshape([1, 1, -1, 1])
+    inputs = {"input_ids": ids, "attn_mask_startend_row_indices": ends.cpu()}
+    expected = tiny.logits(model, inputs)
+    tiny.assert_close(tiny.logits(tiny.patched(model), inputs), expected)
+
+
+def test_float32_tables_promote_the_cache_under_o2(simulated):
+    def keys(model):
+        with paddle.no_grad(), paddle.amp.auto_cast(level="O2"):
+            result = model(**tiny.prompts(tiny.formers_phi3), use_cache=True, return_dict=True)
+        return [entry.keys.dtype for entry in result.past_key_values.layers]
+
+    model = paddle.amp.decorate(
+        tiny.build(tiny.formers_phi3), level="O2", excluded_layers=[paddle.nn.Embedding]
+    )
+    assert keys(model) == keys(tiny.patched(model)) == [paddle.float32] * 2
