@@ -25,13 +25,31 @@ def isolated() -> Iterator[None]:
         LOCK,
         eagerly(),
         # Another thread may draw meanwhile, and would then get the same numbers again.
-        _same_random_state() if threading.active_count() == 1 else nullcontext(),
+        _same_random_state() if _is_the_only_thread() else nullcontext(),
         in_scope((None, ())),
         amp_off(),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")
         yield
+
+
+@contextmanager
+def cpu_by_default() -> Iterator[None]:
+    """For the tensors that a forward creates. Threads share the default device, so beside others it stays."""
+    if not _is_the_only_thread():
+        yield
+        return
+    device = paddle.get_device()
+    paddle.set_device("cpu")
+    try:
+        yield
+    finally:
+        paddle.set_device(device)
+
+
+def _is_the_only_thread() -> bool:
+    return threading.active_count() == 1
 
 
 @contextmanager

@@ -167,18 +167,6 @@ class Twin:
         return as_parameter(values.detach().astype("float32").to(self.like.place), False)
 
 
-@contextmanager
-def on_the_cpu(layer: nn.Layer) -> Iterator[Twin]:
-    """A twin there. The CPU is meanwhile the default device, for the tensors that its forward creates."""
-    device = paddle.get_device()
-    paddle.set_device("cpu")
-    try:
-        with Twin(layer, on_cpu=True) as twin:
-            yield twin
-    finally:
-        paddle.set_device(device)
-
-
 def _portable(x: T) -> T:
     """A copy of a layer. That of a library's has a copy of its config too, which asks for no GPU kernel."""
     twin, is_library = shallow_copy(x), any(package_of(cls) in LIBRARIES for cls in type(x).__mro__)

@@ -21,10 +21,11 @@ from paddle_fusion.integrations.forms.form import Call, Convention, Declined, Fo
 from paddle_fusion.integrations.verify import known, plain, source
 from paddle_fusion.integrations.verify.case import Case, Proof, Verified
 from paddle_fusion.integrations.verify.guards import Guards, is_matrix, own_weight
+from paddle_fusion.integrations.verify.isolation import cpu_by_default
 from paddle_fusion.integrations.verify.probes import Probe
 from paddle_fusion.integrations.verify.rotary import require_rotary
 from paddle_fusion.integrations.verify.symbols import NotPlain, Raised
-from paddle_fusion.integrations.verify.twin import ROTARY, Twin, is_projection, on_the_cpu
+from paddle_fusion.integrations.verify.twin import ROTARY, Twin, is_projection
 from paddle_fusion.nn.packed import hides_a_parameter, weights_in
 
 # The largest error in a row, over the row's largest value.
@@ -254,7 +255,7 @@ class _Trial:
                 if not twin.like.place.is_cpu_place() and _agree(found, expected, _NEAR):
                     near.append(form)
         if near:
-            with on_the_cpu(self.subject.layer) as exact, suppress(Raised):
+            with cpu_by_default(), Twin(self.subject.layer, on_cpu=True) as exact, suppress(Raised):
                 return self._matched(exact, near, probe, training)
         raise _Differs(f"it differs from the fused implementation on {probe}")
 

@@ -1,5 +1,7 @@
 """On an accelerator, `patch` is as strict as on a CPU."""
 
+import threading
+
 import numpy as np
 import paddle
 import pytest
@@ -8,8 +10,6 @@ from paddle.nn import functional
 
 import paddle_fusion as pf
 from paddle_fusion.integrations.verify import plain, verifier
-from paddle_fusion.integrations.verify.isolation import isolated
-from paddle_fusion.integrations.verify.twin import on_the_cpu
 
 WIDTH = 64
 
@@ -71,19 +71,20 @@ def test_a_constant_that_is_only_near_is_not_fused(options, arithmetic):
     assert "differs" in pf.patch(MLP(**options), verbose=False).left[""]
 
 
-def test_parameter_names_go_on_during_a_trial_on_the_cpu():
-    """They are counted for all threads, and an optimiser keeps its state by name."""
-    layer = MLP()
-    with isolated(), on_the_cpu(layer):
-        count = int(paddle.utils.unique_name.generate("linear").rpartition("_")[2])
-    assert count >= 2
+def test_the_default_device_and_the_unique_names_that_threads_share_are_kept(arithmetic, monkeypatch):
+    """An optimiser keeps its state by a parameter's name."""
+    devices, names = set(), []
 
+    def watched(function):
+        def call(*arguments):
+            devices.add(paddle.get_device())
+            names.append(paddle.utils.unique_name.generate("watched"))
+            return function(*arguments)
 
-def test_tracing_keeps_the_default_device(monkeypatch):
-    """It is one for all threads."""
-    devices, forms_among = set(), plain._Trace.forms_among
-    monkeypatch.setattr(
-        plain._Trace, "forms_among", lambda *a: devices.add(paddle.get_device()) or forms_among(*a)
-    )
+        return call
+
+    monkeypatch.setattr(plain._Trace, "forms_among", watched(plain._Trace.forms_among))
+    monkeypatch.setattr(verifier, "_observed", watched(verifier._observed))
+    monkeypatch.setattr(threading, "active_count", lambda: 2)
     assert pf.patch(MLP(), verbose=False).replaced[""]
-    assert devices == {paddle.get_device()}
+    assert devices == {paddle.get_device()} and len(set(names)) == len(names)
