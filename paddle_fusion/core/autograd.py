@@ -25,7 +25,6 @@ from paddle import Tensor, _C_ops
 from paddle.base import core
 
 from paddle_fusion.core.amp import without_amp
-from paddle_fusion.core.tensors import moved_to
 from paddle_fusion.native import framework
 
 Gradients = Sequence[Tensor | None]
@@ -166,9 +165,7 @@ class _Node:
         creates_graph = not link.is_leaf  # `link` then depends on every input
         is_recorded, moved = creates_graph and not function.no_second_order, incoming
         if self._places and not is_recorded:  # an op on another device may have taken a result
-            moved = [
-                x if x is None else moved_to(x, at) for x, at in zip(incoming, self._places, strict=True)
-            ]
+            moved = [x if x is None else _at(x, at) for x, at in zip(incoming, self._places, strict=True)]
         with paddle.set_grad_enabled(is_recorded):
             found = function.backward(*moved)
         self._gradients = gradients = {i: x for i, x in enumerate(found) if x is not None}
@@ -191,3 +188,27 @@ class _Refusal(Function):
 
     def backward(self, *_: Tensor | None) -> Gradients:
         raise NotImplementedError(self.reason)
+
+
+def _at(x: Tensor, place: core.Place) -> Tensor:
+    return x if x.place._equals(place) else x._copy_to(place, True)
+
+
+class _Move(Function):
+    no_second_order = "a tensor that was moved to another device has no second-order gradient"
+
+    def __init__(self, source: core.Place, target: core.Place) -> None:
+        self.source, self.target = source, target
+
+    def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return [_at(x, self.target) for x in inputs]
+
+    def backward(self, *incoming: Tensor | None) -> Gradients:
+        return [x if x is None else _at(x, self.source) for x in incoming]
+
+
+def moved_with_gradient(x: Tensor, other: Tensor) -> Tensor:
+    """`other` on `x`'s device. `Tensor.to` would cut its gradient off."""
+    if framework.ONLY_CPU_EXISTS or not isinstance(x, Tensor) or other.place._equals(x.place):
+        return other
+    return record(_Move(other.place, x.place), other)[0]

@@ -69,12 +69,6 @@ def to_device_of(x: Tensor, array: np.ndarray) -> Tensor:
     return paddle.assign(array)
 
 
-def moved_to(x: Tensor, place: paddle.base.core.Place) -> Tensor:
-    """`x` itself if it is there already, or in a static graph."""
-    is_there = framework.ONLY_CPU_EXISTS or not isinstance(x, Tensor) or x.place._equals(place)
-    return x if is_there else x.to(place)
-
-
 def eagerly() -> AbstractContextManager[None]:
     """Leaves a graph that is under construction. Paddle's guard also restarts every thread's unique names."""
     return nullcontext() if paddle.in_dynamic_mode() else paddle.base.dygraph.guard()

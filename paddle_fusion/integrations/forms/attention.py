@@ -14,8 +14,9 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
+from paddle_fusion.core.autograd import moved_with_gradient
 from paddle_fusion.core.layouts import relayout
-from paddle_fusion.core.tensors import TENSOR_TYPES, moved_to, needs_gradient
+from paddle_fusion.core.tensors import TENSOR_TYPES, needs_gradient
 from paddle_fusion.integrations.forms import tables as rotary
 from paddle_fusion.integrations.forms.form import Call, Declined, Expected, Form, NotVerified, Signature
 from paddle_fusion.integrations.forms.linears import are_accounted_for, present, shape_of
@@ -181,7 +182,7 @@ def _is_object(past: object) -> bool:
 
 def _like(q: Tensor, x: Tensor, heads: int) -> Tensor:
     """A cache object may give another device or dtype, one row for the whole batch, or one head for all."""
-    x = moved_to(x, q.place) if isinstance(q, Tensor) else x
+    x = moved_with_gradient(q, x)
     x = x if x.dtype == q.dtype else x.astype(q.dtype)
     return x if (x.shape[0], x.shape[2]) == (q.shape[0], heads) else x.expand([q.shape[0], -1, heads, -1])
 
@@ -412,4 +413,5 @@ class FusedAttention(Form):
                 is_new = broadcasts or promotes or call.own_tables != call.convention.own_tables
                 if is_new and not (call.is_probe or call.is_known):
                     raise NotVerified(layer._sub_layers.get(ROTARY), call.tables)
-            return self.rule.read_tables(layer, self.rule.at_positions(call.tables, call), qkv)
+            cos, sin = self.rule.read_tables(layer, self.rule.at_positions(call.tables, call), qkv)
+        return moved_with_gradient(qkv, cos), moved_with_gradient(qkv, sin)

@@ -13,9 +13,10 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.core.amp import without_amp
+from paddle_fusion.core.autograd import moved_with_gradient
 from paddle_fusion.core.portable import either, flatten, masked_fill
 from paddle_fusion.core.precision import widen
-from paddle_fusion.core.tensors import needs_gradient, to_device_of, values_are_cheap
+from paddle_fusion.core.tensors import moved_to_device_of, needs_gradient, to_device_of, values_are_cheap
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.nn.siglip import attention_and_weights
@@ -57,10 +58,12 @@ def attend_with_weights(
     if mask is not None and mask.dtype == paddle.bool:
         mask = masked_fill(mask.astype("float32") * 0, ~mask, -math.inf)
     if visible.causal:
-        later = paddle.full([q.shape[1], k.shape[1]], -math.inf).triu(k.shape[1] - q.shape[1] + 1)
+        later = paddle.full([q.shape[1], k.shape[1]], -math.inf, "float32")
+        later = moved_to_device_of(q, later.triu(k.shape[1] - q.shape[1] + 1))
         mask = later if mask is None else widen(mask) + later
     k, v = (_repeated(x, q.shape[2]) for x in (k, v))
     out, weights = attention_and_weights(q, k, v, mask, scale)
+    out = moved_with_gradient(q, out)  # Paddle's scalars draw a pure Paddle softmax to the default device
     return flatten(out, 2), weights
 
 

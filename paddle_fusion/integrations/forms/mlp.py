@@ -183,6 +183,6 @@ def _with_activation(forms: list[FusedMLP], layer: nn.Layer, name: str | None) -
 
 
 def _is_activation(function: Callable[[Tensor], Tensor], name: str) -> bool:
-    x = paddle.linspace(-8, 8, 64)[None]
+    x = paddle.linspace(-8, 8, 64, "float32")[None]
     y = type(function).forward(function, x) if isinstance(function, nn.Layer) else function(x)
     return bool(paddle.allclose(bias_act(x, None, name), y, 1e-5, 1e-5))

@@ -15,7 +15,7 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.core.layouts import relayout
-from paddle_fusion.core.tensors import moved_to
+from paddle_fusion.core.tensors import moved_to_device_of
 from paddle_fusion.nn.cache import KVCache
 
 _HEADROOM = 256  # tokens, and never more than are held
@@ -60,8 +60,7 @@ def cache_after(
     room = new if growing is None else new + min(held + new, _HEADROOM)
     cache = KVCache(batch, heads, head_dim, qkv.dtype, capacity=room, place=qkv.place)
     if past is not None:  # a concatenation is many times quicker than Paddle's assignment to a slice
-        keys, values = (relayout(x, layout, "bhsd").detach() for x in past)
-        keys, values = moved_to(keys, qkv.place), moved_to(values, qkv.place)
+        keys, values = (moved_to_device_of(qkv, relayout(x, layout, "bhsd").detach()) for x in past)
         cache._keys = paddle.concat([keys, cache._keys], axis=2)
         cache._values = paddle.concat([values, cache._values], axis=2)
         cache.length = held

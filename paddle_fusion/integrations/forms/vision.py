@@ -49,8 +49,8 @@ class RelativeAttention(Form):
             by_column = paddle.einsum("bhwnd,wkd->bhwnk", grid, columns)
             terms = [x.reshape([*q.shape[:3], -1]) for x in (by_row, by_column)]
             row_of, column_of = (
-                paddle.eye(height).repeat_interleave(width, 0),
-                paddle.eye(width).tile([height, 1]),
+                paddle.eye(height, dtype="float32").repeat_interleave(width, 0),
+                paddle.eye(width, dtype="float32").tile([height, 1]),
             )
             places = paddle.concat([row_of, column_of], axis=1).astype(q.dtype).to(q.place)
             places = places[None, :, None].expand([batch, -1, heads, -1])

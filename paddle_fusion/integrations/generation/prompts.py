@@ -12,7 +12,7 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.core.portable import take
-from paddle_fusion.core.tensors import to_device_of
+from paddle_fusion.core.tensors import moved_to_device_of, to_device_of
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.generation.path import Path
 from paddle_fusion.integrations.overrides import with_forward, with_replaced
@@ -64,7 +64,7 @@ def prompts_of(model: Layer, path: Path, inputs: Inputs) -> list[Prompt]:
     try:
         front(**prepared)
     except _Reached as reached:
-        prompts = _prompts_in(*reached.args)
+        prompts = _prompts_in(reached.args[0], path.stack.norm.weight)
         _require_usual_deltas(prompts, prepared.get("rope_deltas"))
         for name, layer in front.named_sublayers(include_self=True):  # a later call by hand goes on from it
             if name in path.outer and "rope_deltas" in (*vars(layer), *layer._buffers):
@@ -86,7 +86,8 @@ def _kept(mask: Tensor | None, shape: Sequence[int]) -> np.ndarray:
     return kept
 
 
-def _prompts_in(arguments: Inputs) -> list[Prompt]:
+def _prompts_in(arguments: Inputs, like: Tensor) -> list[Prompt]:
+    """On the device of `like`."""
     for name in arguments.keys() - _READ - _WITHOUT_EFFECT:
         if arguments[name] is not None and arguments[name] is not False:
             raise Declined(f"its decoder is given {name}")
@@ -101,7 +102,7 @@ def _prompts_in(arguments: Inputs) -> list[Prompt]:
         raise Declined("its positions are not counts that the engine can go on from")
     if arguments.get(_DEEPSTACK) is not None:
         embeddings = _with_deepstack(embeddings, arguments[_DEEPSTACK_MASK], arguments[_DEEPSTACK])
-    rows = [None] * batch if embeddings is None else embeddings
+    rows = [None] * batch if embeddings is None else moved_to_device_of(like, embeddings)
     return [Prompt(rows[i], axes[:, i].astype("int64"), kept[i]) for i in range(batch)]
 
 

@@ -9,6 +9,7 @@ from paddle.nn import functional
 
 import paddle_fusion as pf
 from paddle_fusion.core.amp import without_amp
+from paddle_fusion.core.autograd import moved_with_gradient
 from paddle_fusion.integrations.serving import fused_forward
 from paddle_fusion.integrations.verify.isolation import isolated
 from tests.backends.on_device.test_patched_layers import MLP, WIDTH, rows
@@ -108,6 +109,31 @@ class Attention(nn.Layer):
         q, k, v = (p(x).reshape([0, 0, -1, 16]).transpose([0, 2, 1, 3]) for p in projections)
         weights = functional.softmax(q @ k.transpose([0, 1, 3, 2]) * 0.25 + attention_mask)
         return self.o_proj((weights.astype(v.dtype) @ v).transpose([0, 2, 1, 3]).flatten(2)), weights
+
+
+def test_a_moved_tensor_keeps_its_gradient(simulated):
+    x = paddle.ones([2]).cpu()
+    x.stop_gradient = False
+    moved = moved_with_gradient(rows(), x * 2)
+    (moved * paddle.to_tensor([3.0, 4.0])).sum().backward()
+    assert moved.place._equals(rows().place) and x.grad.tolist() == [6, 8]
+
+
+class CausalAttention(Attention):
+    def forward(self, x):
+        return super().forward(x, paddle.full([x.shape[1]] * 2, -1e9, x.dtype).triu(1))
+
+
+def test_a_causal_mask_does_not_follow_the_default_device_or_dtype():
+    layer, x = CausalAttention(), rows().cpu()
+    expected = layer(rows())[1].numpy()
+    assert "" in pf.patch(layer, verbose=False).replaced
+    layer.to(device="cpu")
+    paddle.set_default_dtype("bfloat16")
+    try:
+        np.testing.assert_allclose(layer(x)[1].numpy(), expected, atol=1e-5)
+    finally:
+        paddle.set_default_dtype("float32")
 
 
 def test_a_wider_mask_promotes_the_attention_weights(simulated):

@@ -125,3 +125,11 @@ def test_float32_tables_promote_the_cache_under_o2(simulated):
         tiny.build(tiny.formers_phi3), level="O2", excluded_layers=[paddle.nn.Embedding]
     )
     assert keys(model) == keys(tiny.patched(model)) == [paddle.float32] * 2
+
+
+def test_a_model_on_the_cpu_generates_beside_the_default_device(simulated):
+    model = tiny.build(tiny.formers_ocr_vl)
+    model.to(device="cpu")
+    inputs = {name: x.cpu() for name, x in tiny.prompts(tiny.formers_ocr_vl).items()}
+    expected = model.generate(**inputs, max_new_tokens=3)[0].tolist()
+    assert tiny.patched(model).generate(**inputs, max_new_tokens=3)[0].tolist() == expected
