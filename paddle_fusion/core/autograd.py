@@ -195,8 +195,6 @@ def _at(x: Tensor, place: core.Place) -> Tensor:
 
 
 class _Move(Function):
-    no_second_order = "a tensor that was moved to another device has no second-order gradient"
-
     def __init__(self, source: core.Place, target: core.Place) -> None:
         self.source, self.target = source, target
 
@@ -204,7 +202,7 @@ class _Move(Function):
         return [_at(x, self.target) for x in inputs]
 
     def backward(self, *incoming: Tensor | None) -> Gradients:
-        return [x if x is None else _at(x, self.source) for x in incoming]
+        return [x if x is None else record(_Move(x.place, self.source), x)[0] for x in incoming]
 
 
 def moved_with_gradient(x: Tensor, other: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor
 
-from paddle_fusion.core.autograd import Function, Gradients, record
+from paddle_fusion.core.autograd import Function, Gradients, moved_with_gradient, record
 from paddle_fusion.core.device import device_of
 from paddle_fusion.core.portable import masked_fill
 from paddle_fusion.core.tensors import UNKNOWN, dtype_name, moved_to_device_of, needs_gradient, size_of
@@ -71,5 +71,5 @@ def nan_where(bad: Tensor, x: Tensor) -> Tensor:
 def overwrite(x: Tensor, result: Tensor) -> Tensor:
     """Writes `result` into `x`, through any strides, keeping the graph."""
     if 0 not in x.shape:
-        x[...] = result
+        x[...] = moved_with_gradient(x, result)  # or else `x` would move
     return x

@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
+from paddle_fusion.core.autograd import moved_with_gradient
 from paddle_fusion.core.dispatch import Operator
 from paddle_fusion.core.indices import check_page_table, check_values, read_offsets
 from paddle_fusion.core.kernel import no_gradient
@@ -164,6 +165,7 @@ class PagedAttention(Operator, name="paged_attention"):
             for pages in (self.k_pages, self.v_pages)
         )
         k, v = masked_fill(k, past_the_end, 0.0), masked_fill(v, past_the_end, 0.0)  # 0 x NaN would be NaN
+        k, v = moved_with_gradient(q, k), moved_with_gradient(q, v)  # the 0.0 was on the default device
         scores = scores._replace(causal=False, window=None)
         output = Attention.run(wide, k, v, mask, None, scores, 0.0, "bshd", False)
         if not isinstance(lengths, np.ndarray):  # they have not been checked

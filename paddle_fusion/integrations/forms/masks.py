@@ -13,7 +13,6 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.core.amp import without_amp
-from paddle_fusion.core.autograd import moved_with_gradient
 from paddle_fusion.core.portable import either, flatten, masked_fill
 from paddle_fusion.core.precision import widen
 from paddle_fusion.core.tensors import moved_to_device_of, needs_gradient, to_device_of, values_are_cheap
@@ -63,7 +62,6 @@ def attend_with_weights(
         mask = later if mask is None else widen(mask) + later
     k, v = (_repeated(x, q.shape[2]) for x in (k, v))
     out, weights = attention_and_weights(q, k, v, mask, scale)
-    out = moved_with_gradient(q, out)  # Paddle's scalars draw a pure Paddle softmax to the default device
     return flatten(out, 2), weights
 
 

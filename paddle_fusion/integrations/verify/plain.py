@@ -185,6 +185,8 @@ class _Trace(Objects):
             return self._part(layer, name, args, kwargs)
         if kwargs or len(args) != 1 or not isinstance(x := args[0], Traced) or x.formula is None:
             raise NotPlain(f"it calls {name} with more than its input")
+        if x.dtype != self.dtype:
+            raise NotPlain(f"it gives {name} another dtype")
         inputs, outputs = matrix_shape(layer)
         if x.shape[-1] != inputs:
             raise Raised(ValueError)

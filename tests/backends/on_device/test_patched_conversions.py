@@ -115,8 +115,25 @@ def test_a_moved_tensor_keeps_its_gradient(simulated):
     x = paddle.ones([2]).cpu()
     x.stop_gradient = False
     moved = moved_with_gradient(rows(), x * 2)
-    (moved * paddle.to_tensor([3.0, 4.0])).sum().backward()
-    assert moved.place._equals(rows().place) and x.grad.tolist() == [6, 8]
+    (slope,) = paddle.grad((moved * moved).sum(), x, create_graph=True)
+    slope.sum().backward()
+    assert moved.place._equals(rows().place) and slope.tolist() == x.grad.tolist() == [8, 8]
+
+
+def test_a_trained_mask_on_the_cpu(simulated):
+    def gradient(layer):
+        mask = paddle.zeros([2, 1, 5, 5]).cpu()
+        mask.stop_gradient = False
+        output = pf.attention(*[rows().reshape([2, 5, 4, 16]).cpu()] * 3, mask)
+        assert output.place.is_cpu_place()
+        layer(rows().cpu(), mask)[0].square().sum().backward()
+        return mask.grad.numpy()
+
+    layer = Attention()
+    layer.to(device="cpu")
+    expected = gradient(layer)
+    assert "" in pf.patch(layer, verbose=False).replaced
+    np.testing.assert_allclose(gradient(layer), expected, atol=1e-3)
 
 
 class CausalAttention(Attention):

@@ -133,3 +133,10 @@ def test_a_model_on_the_cpu_generates_beside_the_default_device(simulated):
     inputs = {name: x.cpu() for name, x in tiny.prompts(tiny.formers_ocr_vl).items()}
     expected = model.generate(**inputs, max_new_tokens=3)[0].tolist()
     assert tiny.patched(model).generate(**inputs, max_new_tokens=3)[0].tolist() == expected
+
+
+def test_a_float64_model_on_the_cpu_generates(simulated):
+    model, ids = tiny.build(tiny.formers_llama), paddle.to_tensor([[9, 10, 11, 12]]).cpu()
+    model.to(device="cpu", dtype="float64")
+    expected = model.generate(ids, max_new_tokens=3)[0].tolist()
+    assert tiny.patched(model).generate(ids, max_new_tokens=3)[0].tolist() == expected
