@@ -44,6 +44,8 @@ class Case:
     def covers(self, call: Call, dtype: paddle.dtype) -> bool:
         if self.dtypes is None:
             return True
+        if self.one_dtype and paddle.get_default_dtype() == "float64":  # a mask that it builds may have that
+            return False
         tensors = paddle.utils.flatten(list(call.values())) if self.one_dtype else ()
         return (
             dtype in self.dtypes

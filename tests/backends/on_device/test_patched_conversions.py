@@ -161,6 +161,20 @@ def test_a_wider_mask_promotes_the_attention_weights(simulated):
     assert [x.dtype for x in layer(*arguments)] == expected == [paddle.float16, paddle.float32]
 
 
+def test_a_mask_of_the_default_dtype_promotes_the_attention_weights(cpu_only):
+    class WithDefaultMask(Attention):
+        def forward(self, x):
+            return super().forward(x, paddle.full([x.shape[1]] * 2, -1e9).triu(1))
+
+    layer = WithDefaultMask()
+    assert "" in pf.patch(layer, verbose=False).replaced
+    paddle.set_default_dtype("float64")
+    try:
+        assert layer(rows())[1].dtype == paddle.float64
+    finally:
+        paddle.set_default_dtype("float32")
+
+
 def test_a_wider_bias_promotes_the_result(cpu_only):
     layer = MLP()
     layer.fc2.bias = layer.create_parameter([WIDTH], dtype="float64")
