@@ -25,6 +25,7 @@ from paddle import Tensor, _C_ops
 from paddle.base import core
 
 from paddle_fusion.core.amp import without_amp
+from paddle_fusion.core.tensors import moved_to
 from paddle_fusion.native import framework
 
 Gradients = Sequence[Tensor | None]
@@ -165,7 +166,9 @@ class _Node:
         creates_graph = not link.is_leaf  # `link` then depends on every input
         is_recorded, moved = creates_graph and not function.no_second_order, incoming
         if self._places and not is_recorded:  # an op on another device may have taken a result
-            moved = [x if x is None else _at(x, at) for x, at in zip(incoming, self._places, strict=True)]
+            moved = [
+                x if x is None else moved_to(x, at) for x, at in zip(incoming, self._places, strict=True)
+            ]
         with paddle.set_grad_enabled(is_recorded):
             found = function.backward(*moved)
         self._gradients = gradients = {i: x for i, x in enumerate(found) if x is not None}
@@ -190,16 +193,12 @@ class _Refusal(Function):
         raise NotImplementedError(self.reason)
 
 
-def _at(x: Tensor, place: core.Place) -> Tensor:
-    return x if x.place._equals(place) else x._copy_to(place, True)
-
-
 class _Move(Function):
     def __init__(self, source: core.Place, target: core.Place) -> None:
         self.source, self.target = source, target
 
     def forward(self, *inputs: Tensor) -> Sequence[Tensor]:
-        return [_at(x, self.target) for x in inputs]
+        return [moved_to(x, self.target) for x in inputs]
 
     def backward(self, *incoming: Tensor | None) -> Gradients:
         return [x if x is None else record(_Move(x.place, self.source), x)[0] for x in incoming]

@@ -54,11 +54,14 @@ def on_host(values: ArrayLike, dtype: str | None = None) -> Tensor:
     return framework.from_numpy(array) if array.size else Tensor(array, paddle.CPUPlace())
 
 
+def moved_to(x: Tensor, place: paddle.base.core.Place) -> Tensor:
+    """`x` itself if it is there already. A copy has no gradient."""
+    return x if x.place._equals(place) else x._copy_to(place, True)
+
+
 def moved_to_device_of(x: Tensor, other: Tensor) -> Tensor:
     """`other` on `x`'s device."""
-    return (
-        other if not isinstance(x, Tensor) or other.place._equals(x.place) else other._copy_to(x.place, True)
-    )
+    return moved_to(other, x.place) if isinstance(x, Tensor) else other
 
 
 def to_device_of(x: Tensor, array: np.ndarray) -> Tensor:

@@ -22,6 +22,7 @@ from paddle_fusion.core.portable import masked_fill
 from paddle_fusion.core.tensors import (
     KERNEL_DTYPES,
     dtype_name,
+    eagerly,
     is_empty,
     untraced,
     values_are_cheap,
@@ -94,7 +95,7 @@ def as_panels(weight: PackedWeight) -> PackedWeight:
     panels = words.swapaxes(2, 3).reshape(len(words), -1, _PANEL)[:, : weight.in_features]
     if weight_dtype == "int8":
         panels = panels ^ np.int8(-128)  # words hold the value + 128, unsigned
-    with paddle.base.dygraph.guard():  # a graph may be under construction
+    with eagerly():
         data = paddle.to_tensor(np.ascontiguousarray(panels), place=weight.data.place)
     data.name = f"{weight.data.name}_panels"  # the guard's own names repeat
     return weight._replace(format=_PANEL_FORMATS[weight_dtype], data=data)
