@@ -444,6 +444,23 @@ def test_crops_that_are_appended_between_results_are_read(folder):
     assert len(as_when_stock(folder, job)) == 4
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [list.pop, lambda x: x.pop(2), lambda x: x.insert(1, CROPS[5]), lambda x: x[2].update(query="Table:")],
+    ids=["last removed", "removed", "inserted", "query"],
+)
+def test_a_list_that_is_edited_between_results(folder, edit):
+    def job(held):
+        queue, found = [dict(crop) for crop in CROPS[:4]], []
+        for result in held.predict(queue, **OPTIONS | {"max_new_tokens": 4}):
+            found.append((result["query"], result["result"]))
+            if len(found) == 1:
+                edit(queue)
+        return found
+
+    assert len(as_when_stock(folder, job)) >= 3
+
+
 def test_an_input_that_has_a_result_is_still_read(folder):
     found = as_when_stock(folder, lambda held: texts(held, [CROPS[0] | {"result": "old"}], max_new_tokens=2))
     assert found[-1] != "old"

@@ -87,24 +87,41 @@ class Predictor:
             caller = options.pop(_CALLER, None)
             yield from _each_step_as(caller, original(input, **options))
             return
-        for items in _as_it_grows(sampler, input):
+        for items, still_wanted in _as_it_changes(sampler, input):
             with closing(_texts(predictor, items, sampler.batch_size, dict(options))) as texts:
-                for item, text in zip(items, texts, strict=True):
+                for item, text in zip(still_wanted, texts, strict=False):
                     columns = predictor._format_result_dict([text], [item])
                     yield predictor.result_class({"result": text} | {key: x[0] for key, x in columns.items()})
 
 
 def _one_crop_at_a_time(sampler: object, original: Sampler, /, inputs: object) -> Iterator[list[Item]]:
     """The raised batch size is the engine's. PaddleX's own `process` cannot take crops of different sizes."""
-    return ([item] for items in _as_it_grows(original, inputs) for item in items)
+    return ([item] for _, still_wanted in _as_it_changes(original, inputs) for item in still_wanted)
 
 
-def _as_it_grows(sample: Sampler, inputs: object) -> Iterator[list[Item]]:
-    """All the items, then any that the caller has appended meanwhile, as a retry queue does."""
+def _as_it_changes(sample: Sampler, inputs: object) -> Iterator[tuple[list[Item], Iterator[Item]]]:
+    """Rounds of the items that are left, each with an iterator that stops at the first one that has changed.
+
+    PaddleX reads a list as it goes, so a caller may edit it between results, as a retry queue does.
+    """
     done = 0
+
+    def while_unchanged(items: list[Item], copies: list[Item]) -> Iterator[Item]:
+        nonlocal done
+        is_passed_on = isinstance(inputs, list) and _holds(inputs, done, items[0])  # by the sampler
+        for index, item in enumerate(items):
+            if index and is_passed_on and not _holds(inputs, done, copies[index]):  # type: ignore[arg-type]
+                return
+            done += 1
+            yield item
+
     while items := list(_items(sample, inputs))[done:]:
-        yield items
-        done += len(items)
+        yield items, while_unchanged(items, [dict(item) for item in items])
+
+
+def _holds(inputs: list[object], index: int, item: Item) -> bool:
+    now = inputs[index] if index < len(inputs) else None
+    return isinstance(now, dict) and now.keys() == item.keys() and all(now[k] is x for k, x in item.items())
 
 
 def _items(sample: Sampler, inputs: object) -> Iterator[Item]:
