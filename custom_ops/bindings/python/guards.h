@@ -5,6 +5,9 @@
 
 namespace pf::python {
 
+// A step's weights push the guards out of the cache, so each row's owner is fetched this early.
+constexpr int kRowsAhead = 16;
+
 // The entry, or null. A dict subclass is read as a dict, so that none of its Python code runs.
 inline Owned entry_of(PyObject* mapping, PyObject* key) {
   if (PyDict_Check(mapping)) return Owned(Py_XNewRef(PyDict_GetItem(mapping, key)));
@@ -17,12 +20,21 @@ inline Owned attribute_of(PyObject* owner, PyObject* name) {
   return value;
 }
 
+// These give an address to compare, or null. Taking a reference to a dict's value would cost a cache miss.
+inline const void* entry_address(PyObject* mapping, PyObject* key) {
+  return PyDict_Check(mapping) ? PyDict_GetItem(mapping, key) : entry_of(mapping, key).get();
+}
+inline const void* attribute_address(PyObject* owner, PyObject* name) {
+  return attribute_of(owner, name).get();
+}
+
 // Whether read(owner, key) gives `expected` for each (owner, key, expected) in a flat tuple.
-inline bool finds_the_same(PyObject* rows, PyObject* missing, Owned (*read)(PyObject*, PyObject*)) {
+inline bool finds_the_same(PyObject* rows, PyObject* missing, const void* (*read)(PyObject*, PyObject*)) {
   for (Items items(rows); !items.done();) {
+    items.prefetch(3 * kRowsAhead);
     PyObject *const owner = items.next(), *const key = items.next(), *const expected = items.next();
-    const Owned found = read(owner, key);
-    if ((found ? found.get() : missing) != expected) return false;
+    const void* const found = read(owner, key);
+    if ((found ? found : missing) != expected) return false;
   }
   return true;
 }
@@ -30,6 +42,7 @@ inline bool finds_the_same(PyObject* rows, PyObject* missing, Owned (*read)(PyOb
 // The same for each (container, tuple of its members).
 inline bool holds_the_same(PyObject* rows) {
   for (Items items(rows); !items.done();) {
+    items.prefetch(2 * kRowsAhead);
     PyObject* const container = items.next();
     Items expected(items.next());
     // Most are a layer's hooks, which are empty.
@@ -58,9 +71,9 @@ inline bool has_the_same_shapes(PyObject* rows, PyObject* missing) {
 inline Owned is_unchanged(Arguments given, Py_ssize_t count) {
   if (count != 5) throw std::invalid_argument("expected five arguments");
   PyObject* const missing = given[4];
-  return own(PyBool_FromLong(finds_the_same(given[0], missing, entry_of) &&
-                             finds_the_same(given[1], missing, attribute_of) && holds_the_same(given[2]) &&
-                             has_the_same_shapes(given[3], missing)));
+  return own(PyBool_FromLong(finds_the_same(given[0], missing, entry_address) &&
+                             finds_the_same(given[1], missing, attribute_address) &&
+                             holds_the_same(given[2]) && has_the_same_shapes(given[3], missing)));
 }
 
 }  // namespace pf::python

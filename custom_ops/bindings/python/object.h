@@ -72,6 +72,9 @@ class Items {
     if (done()) throw std::invalid_argument("there are too few arguments");
     return PyTuple_GetItem(tuple_, next_++);
   }
+  void prefetch(Py_ssize_t ahead) const {
+    if (next_ + ahead < size_) __builtin_prefetch(PyTuple_GetItem(tuple_, next_ + ahead));
+  }
 
  private:
   static Py_ssize_t size_of_tuple(PyObject* x) {
