@@ -55,10 +55,19 @@ def _is_irregular(linear: Linear) -> bool:
     return promotes or bias.shape != [weight.shape[1]]
 
 
+def mixes_dtypes(linear: Layer, x: Tensor) -> bool:
+    """Our operators would compute in the dtype of `x`. On a CPU, Paddle's matmul refuses such a pair."""
+    if ONLY_CPU_EXISTS:
+        return False
+    weight = weight_of(linear)
+    return not isinstance(weight, FrozenWeight) and weight.dtype != x.dtype
+
+
 @untraced
 def _would_convert(linear: Linear, x: Tensor) -> bool:
-    weight = weight_of(linear)
-    return not isinstance(weight, FrozenWeight) and paddle_would_convert(x, (weight, bias_of(linear)))
+    if isinstance(weight := weight_of(linear), FrozenWeight):
+        return False
+    return mixes_dtypes(linear, x) or paddle_would_convert(x, (weight, bias_of(linear)))
 
 
 @untraced

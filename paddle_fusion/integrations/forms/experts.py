@@ -17,7 +17,7 @@ from paddle_fusion.integrations.overrides import is_hooked
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.verify.probes import Probe, Rows
 from paddle_fusion.integrations.verify.twin import is_projection
-from paddle_fusion.nn.model_linears import merged_operands, why_not_plain
+from paddle_fusion.nn.model_linears import merged_operands, mixes_dtypes, why_not_plain
 from paddle_fusion.nn.packed import operands_of, weight_of
 from paddle_fusion.ops.decoder import Mixture
 from paddle_fusion.ops.linear import GATED, Operands, epilogue, linear, normalised
@@ -59,10 +59,11 @@ class FusedExperts(Form):
         parts = layer._sub_layers
         mlps = [(self.expert, x) for x in parts["experts"]] if self.expert else []
         mlps += [(self.shared, parts[self.shared_name])] if self.shared else []
+        projections = (x._sub_layers[name] for form, x in mlps for name in form.members)
         return (
             isinstance(call.x, Tensor)
             and self._router(layer) is not None
-            and not any(why_not_plain(x._sub_layers[name]) for form, x in mlps for name in form.members)
+            and not any(why_not_plain(x) or mixes_dtypes(x, call.x) for x in projections)
         )
 
     def run(self, layer: nn.Layer, call: Call) -> Any:

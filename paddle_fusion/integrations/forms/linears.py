@@ -14,7 +14,7 @@ from paddle_fusion.integrations.serving import fused_forward
 from paddle_fusion.integrations.verify.probes import Probe, Rows
 from paddle_fusion.integrations.verify.twin import matrix_shape
 from paddle_fusion.nn.frozen import FrozenWeight
-from paddle_fusion.nn.model_linears import why_not_plain
+from paddle_fusion.nn.model_linears import mixes_dtypes, why_not_plain
 from paddle_fusion.nn.packed import bias_of, frozen_weights, operands_of, thaw, weight_of
 from paddle_fusion.ops.linear import linear
 
@@ -41,6 +41,8 @@ def are_accounted_for(layer: nn.Layer, names: Iterable[str], call: Call) -> bool
             call.are_plain, fused = False, fused_forward(projection)
             if fused is None or is_hooked(projection) or fused.verified(projection) is None:
                 return False
+        if mixes_dtypes(projection, call.x):
+            return False
     return True
 
 
@@ -94,6 +96,9 @@ class FusedLoRA(Form):
     def kind(self, layer: nn.Layer, call: Call) -> Hashable:
         return vars(layer).get("merged", False), vars(layer).get("disable_lora", False)
 
+    def accepts(self, layer: nn.Layer, call: Call) -> bool:
+        return not mixes_dtypes(layer, call.x)
+
     def run(self, layer: nn.Layer, call: Call) -> Tensor:
         x, adapted = call.x, None
         if self.kind(layer, call) == (False, False):
@@ -113,6 +118,9 @@ class FusedHead(Form):
 
     def probes(self, layer: nn.Layer, signature: Signature) -> Iterable[Probe]:
         return [Rows(shape, layer.weight.shape[self.transposed]) for shape in ((1, 4), (4,))]
+
+    def accepts(self, layer: nn.Layer, call: Call) -> bool:
+        return not mixes_dtypes(layer, call.x)
 
     def run(self, layer: nn.Layer, call: Call) -> Tensor:
         if self.transposed and not isinstance(layer.weight, FrozenWeight):

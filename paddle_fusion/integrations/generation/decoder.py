@@ -19,7 +19,7 @@ from paddle_fusion.core.tensors import dtype_name
 from paddle_fusion.engine import DecoderSpec, DecoderWeights, LayerWeights
 from paddle_fusion.integrations.forms import tables
 from paddle_fusion.integrations.forms.block import FusedBlock
-from paddle_fusion.integrations.forms.experts import FusedExperts
+from paddle_fusion.integrations.forms.experts import ROUTERS, FusedExperts
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.forms.norms import FusedNorm
 from paddle_fusion.integrations.generation.path import Path
@@ -32,7 +32,7 @@ from paddle_fusion.native.framework import ONLY_CPU_EXISTS
 from paddle_fusion.nn import FusedLinear
 from paddle_fusion.nn.conversions import paddle_would_convert
 from paddle_fusion.nn.frozen import FrozenWeight
-from paddle_fusion.nn.model_linears import merged_operands, why_not_plain
+from paddle_fusion.nn.model_linears import merged_operands, mixes_dtypes, why_not_plain
 from paddle_fusion.nn.packed import bias_of, frozen_weights, weight_of, weights_in
 from paddle_fusion.ops.linear import GATED
 from paddle_fusion.rotary.config import read_config
@@ -78,6 +78,8 @@ class ModelDecoder:
             raise Declined("its embedding and its norms differ in dtype")
         if not ONLY_CPU_EXISTS and paddle_would_convert(table, _weights(path)):
             raise Declined("its weights are on several devices, or auto_cast changes its dtypes")
+        if not ONLY_CPU_EXISTS and any(mixes_dtypes(x, table) for x in _projections(path)):
+            raise Declined("its embedding and its projections differ in dtype")
         distinct = {id(proof): proof for proof in proofs}.values()
         shapes = {shape for proof in distinct for shape in _shapes(stack, proof, norm)}
         if len(shapes) != 1:
@@ -129,6 +131,12 @@ class ModelDecoder:
 
 def _weights(path: Path) -> list[Tensor | FrozenWeight]:
     return [x for layer in (path.stack, path.outer["lm_head"]) for x in weights_in(layer).values()]
+
+
+def _projections(path: Path) -> list[nn.Layer]:
+    """Without the routers, which are computed in float32 whatever their dtype."""
+    linears = ((name, x) for name, x in path.stack.named_sublayers() if isinstance(x, nn.Linear))
+    return [path.outer["lm_head"], *(x for name, x in linears if name.rpartition(".")[2] not in ROUTERS)]
 
 
 def block_proofs(path: Path, fused: Fused = fused_forward) -> list[Proof]:

@@ -1,5 +1,6 @@
 """PaddleX's own PaddleOCR-VL, patched on the device."""
 
+import numpy as np
 import paddle
 import pytest
 
@@ -30,6 +31,18 @@ def paddlex_on_the_device(monkeypatch, on_cpu, simulated):
 
     monkeypatch.setattr(model, "get_rope_index", on_host)
     monkeypatch.setattr(path, "LIVE", (*path.LIVE, "get_rope_index"))  # it gives the known code's positions
+
+
+@pytest.fixture
+def float16(simulated):
+    if simulated == "intel_hpu":
+        pytest.skip("the stock model needs a float16 silu, which the device lacks")
+
+
+@pytest.fixture
+def formers_cache(simulated):
+    if simulated == "npu":
+        pytest.skip("PaddleFormers' NPU mask joins bool and int32 tensors once there is a cache")
 
 
 def generated(model):
@@ -94,7 +107,7 @@ def test_generate_with_the_head_on_the_cpu(simulated):
     assert tiny.patched(model).generate(**inputs, max_new_tokens=3)[0].tolist() == expected
 
 
-def test_a_cache_that_was_moved_to_the_cpu(simulated):
+def test_a_cache_that_was_moved_to_the_cpu(formers_cache):
     def step(model):
         ids = tiny.prompts(tiny.formers_llama)["input_ids"]
         cache = model(ids, use_cache=True, return_dict=True).past_key_values
@@ -115,7 +128,7 @@ def test_row_indices_on_the_cpu(simulated):
     tiny.assert_close(tiny.logits(tiny.patched(model), inputs), expected)
 
 
-def test_float32_tables_promote_the_cache_under_o2(simulated):
+def test_float32_tables_promote_the_cache_under_o2(float16):
     def keys(model):
         with paddle.no_grad(), paddle.amp.auto_cast(level="O2"):
             result = model(**tiny.prompts(tiny.formers_phi3), use_cache=True, return_dict=True)
@@ -127,6 +140,31 @@ def test_float32_tables_promote_the_cache_under_o2(simulated):
     assert keys(model) == keys(tiny.patched(model)) == [paddle.float32] * 2
 
 
+@pytest.mark.parametrize(
+    ("family", "path"),
+    [(tiny.qwen2, "qwen2.layers.1.self_attn.o_proj"), (tiny.formers_llama, "model.layers.1.mlp.down_proj")],
+)
+def test_a_float32_projection_in_a_float16_model_does_not_overflow(family, path, float16, monkeypatch):
+    model = tiny.build(family)
+    model.to(dtype="float16")
+    layers = dict(model.named_sublayers())
+    projection, parent = layers[path], layers[path.rpartition(".")[0]]
+    projection.to(dtype="float32")
+    projection.bias = paddle.create_parameter([64], "float32")
+    projection.bias.set_value(np.full(64, 1e5, "float32"))
+    positions = [paddle.arange(3)[None]] if family is tiny.qwen2 else []
+
+    def output():
+        with paddle.no_grad():
+            return paddle.utils.flatten(parent(paddle.ones([1, 3, 64], "float16"), *positions))[0].numpy()
+
+    expected = output()
+    tiny.patched(model)
+    tiny.assert_close(output(), expected)
+    monkeypatch.setattr(Search, "in_the_librarys_loop", lambda *_: "the loop")
+    assert model.generate(**tiny.prompts(family), max_new_tokens=1) == "the loop"
+
+
 def test_a_model_on_the_cpu_generates_beside_the_default_device(simulated):
     model = tiny.build(tiny.formers_ocr_vl)
     model.to(device="cpu")
@@ -135,7 +173,7 @@ def test_a_model_on_the_cpu_generates_beside_the_default_device(simulated):
     assert tiny.patched(model).generate(**inputs, max_new_tokens=3)[0].tolist() == expected
 
 
-def test_a_float64_model_on_the_cpu_generates(simulated):
+def test_a_float64_model_on_the_cpu_generates(formers_cache):
     model, ids = tiny.build(tiny.formers_llama), paddle.to_tensor([[9, 10, 11, 12]]).cpu()
     model.to(device="cpu", dtype="float64")
     expected = model.generate(ids, max_new_tokens=3)[0].tolist()
