@@ -51,7 +51,7 @@ def assert_rope(positions, *, give_ids=True, cached=0, size=SIZE, unless=()):
     with pf.record_backends() as served:
         outputs = fusion_ops.fusion_rope(q, k, k, None, ids, cache, rotary_emb)
     for x, values, output in zip((q, k), before, outputs, strict=True):
-        np.testing.assert_allclose(to_array(output), turned(values, positions), atol=2e-6, strict=False)
+        np.testing.assert_allclose(to_array(output), turned(values, positions), atol=2e-6)
         np.testing.assert_array_equal(to_array(x), values, strict=True)
         assert output.shape == x.shape
     assert_served_by_the_vendor(served, "rope", unless)
