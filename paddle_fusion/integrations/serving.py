@@ -35,6 +35,11 @@ def already_checked(layers: Iterable[Verified]) -> Iterator[None]:
         _checked.reset(token)
 
 
+def known_run() -> object:
+    """Names the current `already_checked` context, while only known code has run in it. Otherwise None."""
+    return _checked.get() or None
+
+
 def _check_again() -> None:
     if layers := _checked.get():
         layers.clear()

@@ -18,6 +18,7 @@ from paddle_fusion.core.precision import widen
 from paddle_fusion.core.tensors import moved_to_device_of, needs_gradient, to_device_of, values_are_cheap
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.plan import Plan
+from paddle_fusion.integrations.serving import known_run
 from paddle_fusion.nn.siglip import attention_and_weights
 from paddle_fusion.ops.attention import attention, attention_varlen
 from paddle_fusion.ops.flashmask import visible_keys
@@ -73,19 +74,26 @@ class _Pattern(NamedTuple):
     """What a dense mask was found to be, and how to tell that it has not been written to since."""
 
     mask: AttentionMask
-    version: int
-    values: np.ndarray | None  # on the CPU
+    values: Tensor  # a float32 copy, since `set_value` and `copy_` leave `inplace_version` as it is
+    made_in: object  # a `known_run`, or None
 
 
 def _pattern_of(additive: Tensor, queries: int) -> AttentionMask | None:
     pattern = getattr(additive, "pattern", None)
-    if pattern is None or pattern.version != additive.inplace_version:
+    if pattern is None:
         return None
     if additive.shape[2] != queries or not additive.stop_gradient:  # it broadcasts, or has a gradient
         return None
-    return (
-        pattern.mask if pattern.values is None or np.array_equal(additive.numpy(), pattern.values) else None
-    )
+    is_untouched = pattern.made_in is not None and pattern.made_in is known_run()
+    return pattern.mask if is_untouched or _still_holds(additive, pattern.values) else None
+
+
+@without_amp
+def _still_holds(additive: Tensor, values: Tensor) -> bool:
+    now = additive.astype("float32")
+    if values_are_cheap(now):
+        return np.array_equal(now.numpy(), values.numpy())
+    return now.shape == values.shape and (now != values).astype("float32").max().item() == 0
 
 
 def mask_of(additive: Tensor | None, queries: int, keys: int, causal: bool) -> AttentionMask:
@@ -150,8 +158,7 @@ def _marked(dense: Any) -> Any:
         most_stray, least_first, least = summary.tolist()  # one wait for the device
         if most_stray == 0 and least_first > HIDDEN:
             keep = None if least > HIDDEN else last > HIDDEN
-            values = dense.numpy() if values_are_cheap(dense) else None
-            dense.pattern = _Pattern(AttentionMask(keep, causal=True), dense.inplace_version, values)
+            dense.pattern = _Pattern(AttentionMask(keep, causal=True), values.clone(), known_run())
     return dense
 
 

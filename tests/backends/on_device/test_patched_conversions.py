@@ -111,6 +111,51 @@ class Attention(nn.Layer):
         return self.o_proj((weights.astype(v.dtype) @ v).transpose([0, 2, 1, 3]).flatten(2)), weights
 
 
+class AttentionAlone(Attention):
+    def forward(self, x, attention_mask):
+        return super().forward(x, attention_mask)[0]
+
+
+@pytest.mark.parametrize("with_gradient", [False, True])
+@pytest.mark.parametrize("lowest", [-1e9, np.finfo("float32").min])
+def test_a_padding_query_averages_the_values(lowest, with_gradient, seeded):
+    layer, mask = AttentionAlone(), np.zeros([2, 1, 5, 5], "float32")
+    mask[0, 0, 2] = lowest
+
+    def results():
+        x = rows()
+        x.stop_gradient = False
+        with paddle.set_grad_enabled(with_gradient):
+            y = layer(x, paddle.to_tensor(mask))
+        return [z.numpy() for z in (y, *(paddle.grad(y, x) if with_gradient else ()))]
+
+    expected = results()
+    assert "" in pf.patch(layer, verbose=False).replaced
+    np.testing.assert_allclose(results(), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("write", [paddle.Tensor.set_value, lambda x, y: setattr(x, "data", y)])
+@paddle.no_grad()
+def test_a_causal_mask_that_is_overwritten(write, seeded):
+    class Stack(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.LayerList([AttentionAlone()])
+
+        def _update_causal_mask(self):
+            return paddle.to_tensor(np.triu(np.full([2, 1, 5, 5], -1e9, "float32"), 1))
+
+        def forward(self, x):
+            mask = self._update_causal_mask()
+            write(mask, paddle.zeros_like(mask))
+            return self.layers[0](x, mask)
+
+    model = Stack()
+    expected = model(rows()).numpy()
+    assert {"", "layers.0"} <= pf.patch(model, verbose=False).replaced.keys()
+    np.testing.assert_allclose(model(rows()).numpy(), expected, atol=1e-4)
+
+
 def test_a_moved_tensor_keeps_its_gradient(simulated):
     x = paddle.ones([2]).cpu()
     x.stop_gradient = False
