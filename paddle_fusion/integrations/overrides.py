@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import paddle
 from paddle.nn import Layer
 
-from paddle_fusion.nn.packed import InstanceMethod
+from paddle_fusion.nn.packed import InstanceMethod, UnpackedForward
 
 T = TypeVar("T")
 _BEFORE = "_before_patch"
@@ -70,11 +70,23 @@ class Original:
         return method(*args, **kwargs)
 
 
+def is_ours(attributes: Mapping[str, object], name: str) -> bool:
+    """Whether we put this method in an object's `__dict__`. A borrowed one runs its first owner."""
+    method, reduce = attributes.get(name), attributes.get("__reduce_ex__")
+    if isinstance(method, UnpackedForward):
+        return name == "forward" and vars(method.layer) is attributes
+    return (
+        isinstance(method, Override)
+        and isinstance(reduce, Override)
+        and method.name == name
+        and method.owner is reduce.owner
+    )
+
+
 def is_hooked(layer: Layer) -> bool:
     """Whether calling the layer may do more than its class's forward, or our form of it."""
     attributes = vars(layer)
-    forward = attributes.get("forward")
-    is_foreign = forward is not None and not isinstance(forward, InstanceMethod)
+    is_foreign = attributes.get("forward") is not None and not is_ours(attributes, "forward")
     return bool(is_foreign or attributes["_forward_pre_hooks"] or attributes["_forward_post_hooks"])
 
 
@@ -110,7 +122,7 @@ def _set_state(other: object, state: dict[str, object]) -> None:
 def installed(owner: object, name: str, kind: type[T]) -> T | None:
     """The function that overrides `owner`'s method, if it is of this kind."""
     function = getattr(vars(owner).get(name), "function", None)
-    return function if isinstance(function, kind) else None
+    return function if isinstance(function, kind) and is_ours(vars(owner), name) else None
 
 
 def assign(owner: object, name: str, value: object) -> None:

@@ -19,7 +19,7 @@ from paddle_fusion.native import loader
 from paddle_fusion.nn.frozen import FrozenWeight
 from paddle_fusion.nn.merge import is_merged
 from paddle_fusion.nn.model_linears import PackedLinear, holders_of, use_our_kernel
-from paddle_fusion.nn.packed import UnpackedForward, freeze, thaw, weight_of
+from paddle_fusion.nn.packed import freeze, thaw, weight_of
 
 _MOVED_BY_PATCH = "_moved_by_patch"  # marks a layer that `undo` must restore
 _PARALLEL_SETTINGS = ("tensor_parallel_degree", "tensor_model_parallel_size")
@@ -70,7 +70,7 @@ class Plan:
         """Each named method will call its `function(owner, original method, ...)`."""
         merged = any(is_merged(x) for x in vars(owner).get("_sub_layers", {}).values())
         for name in functions.keys() & vars(owner).keys():
-            if not isinstance(vars(owner)[name], overrides.Override | UnpackedForward) and not merged:
+            if not overrides.is_ours(vars(owner), name) and not merged:
                 raise Declined(f"it has a {name} of its own")
         self.methods += [(owner, name, function) for name, function in functions.items()]
 

@@ -26,9 +26,14 @@ _MASK_MAKERS = (
     "_update_causal_mask",
     "_prepare_4d_causal_attention_mask_with_cache_position",
 )
-# Each reader of tables, and whether it is for adjacent pairs.
-_READERS = [(x, False) for x in (tables.as_given, tables.unchanged, tables.by_section, tables.from_angles)]
-_READERS += [(x, True) for x in (tables.for_adjacent_pairs, tables.unchanged, tables.for_some_adjacent_pairs)]
+
+
+def _readers(layer: nn.Layer) -> list[tuple[tables.TableReader, bool]]:
+    """Each reader of tables, and whether it is for adjacent pairs."""
+    halves: list[tables.TableReader] = [tables.as_given, tables.unchanged]
+    halves += [*tables.by_section(layer), tables.from_angles]
+    pairs = tables.for_adjacent_pairs, tables.unchanged, tables.for_some_adjacent_pairs
+    return [*((x, False) for x in halves), *((x, True) for x in pairs)]
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,10 @@ class AnyAttention:
         if positions not in taken and "rotary_emb" in layer._sub_layers:
             positions, bases = "position_ids", [_OwnTables, _OwnRows]
         rules = [
-            base(positions, *x, layout) for base in bases for x in _READERS for layout in ("bhsd", "bshd")
+            base(positions, *x, layout)
+            for base in bases
+            for x in _readers(layer)
+            for layout in ("bhsd", "bshd")
         ]
         cached = ", in-place KV cache" * any("past" in name or "cache" in name for name in taken)
         return fuse_attention(layer, plan, [form for rule in rules for form in rule.forms(layer)]) + cached

@@ -174,6 +174,13 @@ def test_other_padding_takes_the_librarys_loop(hidden):
     assert_same_when_patched(build(tiny.formers_llama), inputs, False)
 
 
+def test_a_mask_of_fractions_takes_the_librarys_loop():
+    inputs = prompts(tiny.formers_glm_ocr)
+    mask = inputs["attention_mask"].astype("float32")
+    inputs["attention_mask"] = mask * paddle.linspace(0.5, 1, mask.shape[1])
+    assert_same_when_patched(build(tiny.formers_glm_ocr), inputs, False)
+
+
 @pytest.mark.parametrize("family", [tiny.docbee, tiny.docbee2])
 def test_a_padded_batch_of_text_goes_on_from_the_librarys_positions(family):
     mask = paddle.to_tensor([[1] * 7, [0] * 3 + [1] * 4])

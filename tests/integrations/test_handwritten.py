@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict, namedtuple
 from functools import partial, wraps
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -556,6 +557,68 @@ def a_linear_is_given_complex_values():
         return paddle.as_real(model.fc1(rows().astype("complex64")))
 
     return Mlp(), run
+
+
+@case
+def a_decorator_has_another_default():
+    class Forgetful(Attention):
+        def forward(self, x, use_cache=False):
+            return super().forward(x, use_cache=use_cache)
+
+    class Caching(Forgetful):
+        @wraps(Forgetful.forward)
+        def forward(self, x, use_cache=True):
+            return super().forward(x, use_cache)
+
+    return Caching(), lambda model: model(rows())[1][0]
+
+
+@case
+def a_decorator_drops_a_default():
+    class Forgetful(Attention):
+        @wraps(Attention.forward)
+        def forward(self, x, **kwargs):
+            return super().forward(x, kwargs.get("attention_mask"), kwargs.get("use_cache"))
+
+    return Forgetful(), lambda model: paddle.to_tensor([float(model(rows())[1] is None)])
+
+
+@case
+def the_config_gets_other_sections_than_the_layer_has_copied():
+    class Sectioned(Attention):
+        def __init__(self):
+            super().__init__()
+            self.config = SimpleNamespace(rope_scaling={"mrope_section": [1, 1, 2]})
+            self.sections = [1, 1, 2] * 2
+
+        def forward(self, x, position_embeddings):
+            q, k, v = self.heads(x)
+            runs = [table.split(self.sections, -1) for table in position_embeddings]
+            cos, sin = (paddle.concat([run[i % 3] for i, run in enumerate(x)], -1) for x in runs)
+            return self.attend(turned(q, cos, sin), turned(k, cos, sin), v)
+
+    def run(model):
+        model.config.rope_scaling["mrope_section"] = [2, 1, 1]
+        with pf.record_backends() as served:
+            y = model(rows(), [normal(3, 2, 5, HEAD_DIM, seed=seed) for seed in (1, 2)])
+        assert any(name == "attention" for name, _ in served) == ("forward" in vars(model))
+        return y
+
+    return Sectioned(), run
+
+
+@case
+def a_head_dim_that_the_forward_does_not_read_is_changed():
+    class Literal(Turning):
+        def attend(self, q, k, v):
+            weights = F.softmax(q @ k.transpose([0, 1, 3, 2]) * HEAD_DIM**-0.5)
+            return self.o_proj((weights @ v).transpose([0, 2, 1, 3]).flatten(2))
+
+    def run(model):
+        model.head_dim *= 2
+        return model(rows(), Rotary()(None, positions()))[0]
+
+    return Literal(), run
 
 
 @pytest.mark.parametrize("build", CASES)

@@ -1,6 +1,7 @@
 """Hand-written norms that differ from a fused one only on inputs which probes do not hold."""
 
 import copy
+from types import SimpleNamespace
 
 import paddle
 import paddle.nn.functional as F
@@ -8,7 +9,8 @@ import pytest
 from paddle import nn
 
 import paddle_fusion as pf
-from tests.integrations.test_handwritten import WIDTH, Block, normal, rows
+from tests.integrations import blocks
+from tests.integrations.test_handwritten import WIDTH, Attention, Block, normal, rows
 from tests.integrations.tiny import assert_close
 
 
@@ -75,3 +77,24 @@ def test_freezing_a_layer_norm_leaves_its_input_gradient():
     model.norm1.weight.stop_gradient = True
     assert "norm1" in pf.patch(model, verbose=False).replaced
     assert_close(gradient(), expected)
+
+
+@pytest.mark.parametrize("scale", [lambda x: x * 0.5, nn.Dropout(0.5, mode="downscale_in_infer")])
+def test_a_factor_that_a_norm_hides_from_the_probes(scale):
+    class NormedKeys(Attention):
+        def __init__(self):
+            super().__init__()
+            self.q_norm, self.k_norm = (
+                blocks.Norm(SimpleNamespace(deviation=None, eps=1e-8), 8) for _ in "qk"
+            )
+            self.scale = scale
+
+        def forward(self, x):
+            q, k, v = self.heads(x)
+            return self.attend(self.q_norm(q), self.k_norm(self.scale(k)), v)
+
+    layer, x = NormedKeys(), rows() * 1e-4
+    layer.eval()
+    expected = layer(x).numpy()
+    assert "it scales the input of k_norm" in pf.patch(layer, verbose=False).left[""]
+    assert_close(layer(x).numpy(), expected)

@@ -42,6 +42,41 @@ def test_a_layer_that_took_a_patched_ones_attributes_runs_itself():
     assert_close(other.forward(rows()).numpy(), expected)
 
 
+@pytest.mark.parametrize("patched_again", [False, True])
+@pytest.mark.parametrize("name", ["mlp", "norm1"])
+@paddle.no_grad()
+def test_a_forward_that_is_borrowed_from_a_patched_layer(name, patched_again):
+    def answer(patch):
+        paddle.seed(0)
+        blocks = nn.LayerList([Block(), Block()])
+        blocks[1].norm1.weight.set_value(normal(WIDTH))
+        if patch:
+            assert "0" in pf.patch(blocks, verbose=False).replaced
+        getattr(blocks[0], name).forward = getattr(blocks[1], name).forward
+        if patch and patched_again:
+            pf.patch(blocks, verbose=False)
+        return blocks[0](rows(), use_cache=False)[0].numpy()
+
+    assert_close(answer(patch=True), answer(patch=False))
+
+
+def test_probes_do_not_reach_a_hook_through_a_list():
+    class Listing(Mlp):
+        def __init__(self):
+            super().__init__()
+            self.steps = [self.fc1, F.silu, self.fc2]
+
+        def forward(self, x):
+            for step in self.steps:
+                x = step(x)
+            return x
+
+    layer, fired = Listing(), []
+    layer.fc1.register_forward_pre_hook(lambda *_: fired.append(1))
+    assert "hooked layer" in pf.patch(layer, verbose=False).left[""]
+    assert not fired
+
+
 def test_tools_that_read_a_patched_forwards_arguments():
     stock, ours = Mlp(), Mlp()
     ours.set_state_dict(stock.state_dict())

@@ -78,3 +78,11 @@ def test_a_replaced_rule_is_still_called():
     layer.chunk_gated_delta_rule = lambda *args, **kwargs: calls.append(1) or own(*args, **kwargs)
     logits(model, batch(9))
     assert calls == [1]
+
+
+def test_a_hook_on_the_shared_gate_sees_the_librarys_rows():
+    model, shapes = patched(build(tiny.formers_qwen3_next)), []
+    gate = model.model.layers[0].mlp.shared_expert_gate
+    gate.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
+    logits(model, batch(9))
+    assert shapes == [[18, 64]]

@@ -58,6 +58,19 @@ def a_block_that_is_patched_again_and_changed_back(model):
     block.self_attn.scaling = scaling
 
 
+def a_borrowed_forward(model):
+    first, second = model.model.layers
+    second.mlp.forward = first.mlp.forward
+
+
+def a_hook_that_overwrites_the_mask(model):
+    def overwrite(_, args, kwargs):
+        mask = kwargs["attention_mask"] if "attention_mask" in kwargs else args[1]
+        mask.set_value(paddle.zeros_like(mask))
+
+    model.model.layers[1].register_forward_pre_hook(overwrite, with_kwargs=True)
+
+
 HOOKED = ["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.layers.0.mlp.up_proj"]
 
 
@@ -65,6 +78,7 @@ HOOKED = ["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.lay
     "change",
     [
         *(rescale, a_hook_on_a_skipped_part, a_forward_that_changes_a_later_block),
+        *(a_borrowed_forward, a_hook_that_overwrites_the_mask),
         *(a_block_that_is_patched_again_and_changed_back, *map(a_hook_that_changes_a_later_block, HOOKED)),
     ],
 )

@@ -312,6 +312,8 @@ class FusedAttention(Form):
             return False
         if _is_object(past := call.get("past_key_value")) and not self.rule.takes(past):
             return False
+        if not (call.is_known or rotary.has_head_dim(layer, self.head_dim)):
+            return False
         if 0 in (shape := call.x.shape) or (self.packed and len(shape) == 3 and shape[0] != 1):
             return False
         # What a query that sees no key gets depends on how the layer adds its two masks up.

@@ -63,6 +63,7 @@ class FusedExperts(Form):
         return (
             isinstance(call.x, Tensor)
             and self._router(layer) is not None
+            and not (self.gates_shared and is_hooked(parts[_SHARED_GATE]))
             and not any(why_not_plain(x) or mixes_dtypes(x, call.x) for x in projections)
         )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -123,6 +123,13 @@ class Form:
         return nullcontext()
 
 
+def _set_by_default(function: Callable[..., object]) -> set[str]:
+    """The arguments whose default is neither None nor False, in the function or in one that it wraps."""
+    given = inspect.signature(function, follow_wrapped=False).parameters.values()
+    names = {x.name for x in given if all(x.default is not unset for unset in (x.empty, None, False))}
+    return names | _set_by_default(function.__wrapped__) if hasattr(function, "__wrapped__") else names
+
+
 class Signature:
     """Turns the arguments of a layer's forward into a `Call`, and back."""
 
@@ -142,6 +149,7 @@ class Signature:
         spelt = {x: next((n for n in (x, *_SPELLINGS.get(x, ())) if n in names), None) for x in accounted}
         self.names = {ours: theirs for ours, theirs in spelt.items() if theirs}
         self.known = {self.positional[0], *self.names.values(), *("cos", "sin") * self.apart}
+        self._preset = self.known & _set_by_default(type(layer).forward)
 
     def takes(self, name: str) -> bool:
         return name in self.names or (self.apart and name == "position_embeddings")
@@ -154,7 +162,10 @@ class Signature:
         given = dict(zip(self.positional, args, strict=False), **kwargs)
         if len(given) != len(args) + len(kwargs) or not self.required <= given.keys():
             return None
-        if self.is_wrapped and not is_known and len(args) != 1:  # a decorator can tell how they are given
+        # A decorator can tell how arguments are given, and may have defaults of its own.
+        if self.is_wrapped and not (
+            is_known or (len(args) == 1 and self._preset <= given.keys() <= self.known)
+        ):
             return None
         for name in given.keys() - self.known:
             if given[name] is not self.defaults.get(name, None if self.open and is_known else given):

@@ -7,7 +7,8 @@ attention layer, and the argument of `forward` from which that layer gets its ta
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -47,6 +48,13 @@ def head_dim_of(layer: Layer) -> int:
     if not isinstance(size, Real) or size < 1 or size % 1:
         raise Declined("it has no head_dim or num_heads that divides its width")
     return int(size)  # type: ignore[call-overload]
+
+
+def has_head_dim(layer: Layer, size: int) -> bool:
+    """Readers look it up at each call, though the layer's own code, and so its guards, may not."""
+    with suppress(Declined):
+        return head_dim_of(layer) == size
+    return False
 
 
 def kind_of(source: Any, batch: int, length: int, dtype: paddle.dtype) -> Hashable:
@@ -96,14 +104,25 @@ def _each_twice(tables: Sequence[Tensor], pairs: int) -> Tables:
     return cos, sin
 
 
-def sections_of(layer: Layer) -> Sequence[int]:
-    config: Any = getattr(layer, "config", None)
-    rope = getattr(layer, "rope_scaling", None) or getattr(config, "rope_parameters", None)
-    return getattr(layer, "mrope_section", None) or (rope or config.rope_scaling)["mrope_section"]
-
-
-def by_section(layer: Layer, tables: Sequence[Tensor]) -> Tables:
+@dataclass(frozen=True)
+class BySection:
     """M-RoPE: [3, B, S, D] to [B, S, D], each run of channels from its own axis of position."""
-    runs = paddle.stack(list(tables), axis=1).split(list(sections_of(layer)) * 2, axis=-1)
-    both = paddle.concat([run[i % 3] for i, run in enumerate(runs)], axis=-1)
-    return unchanged(layer, (both[0], both[1]))
+
+    sections: tuple[int, ...]
+
+    def __call__(self, layer: Layer, tables: Sequence[Tensor]) -> Tables:
+        runs = paddle.stack(list(tables), axis=1).split(list(self.sections) * 2, axis=-1)
+        both = paddle.concat([run[i % 3] for i, run in enumerate(runs)], axis=-1)
+        return both[0], both[1]
+
+
+def by_section(layer: Layer) -> list[BySection]:
+    """The reader for the sections that the layer or its config names, if any."""
+    config = setting(layer, "config")
+    ropes = (
+        setting(layer, "rope_scaling"),
+        setting(config, "rope_parameters"),
+        setting(config, "rope_scaling"),
+    )
+    found = (setting(holder, "mrope_section") for holder in (layer, *ropes))
+    return [BySection(tuple(x)) for x in found if isinstance(x, list | tuple) and x][:1]

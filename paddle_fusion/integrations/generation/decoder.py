@@ -252,9 +252,9 @@ def _rope(stack: nn.Layer, proofs: list[Proof], length: int) -> dict[str, Any]:
         attention = block._sub_layers[proof.form.attention_name]
         holder = attention if proof.form.positions == "position_ids" else stack
         rotaries.add(rotary := holder._sub_layers.get("rotary_emb"))
-        forms = [form for _, form in proof.probes if isinstance(form, FusedBlock)]
-        by_section = any(form.attention.rule.tables is tables.by_section for form in forms)
-        sections = tables.sections_of(attention) if by_section else getattr(rotary, "mrope_section", None)
+        readers = [form.attention.rule.tables for _, form in proof.probes if isinstance(form, FusedBlock)]
+        in_attention = (x.sections for x in readers if isinstance(x, tables.BySection))
+        sections = next(in_attention, getattr(rotary, "mrope_section", None))
         held = {
             "mrope_section": list(sections or ()),
             "mrope_interleaved": hasattr(rotary, "apply_interleaved_mrope"),

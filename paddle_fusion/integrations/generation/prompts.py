@@ -80,8 +80,9 @@ def _require_usual_deltas(prompts: Sequence[Prompt], deltas: Tensor | None) -> N
 
 
 def _kept(mask: Tensor | None, shape: Sequence[int]) -> np.ndarray:
-    kept = np.ones(shape, bool) if mask is None else mask.astype("float32").numpy() != 0
-    if kept.shape != tuple(shape) or not is_padded_on_the_left(kept):
+    values = np.ones(shape) if mask is None else mask.astype("float32").numpy()
+    kept = values != 0
+    if kept.shape != tuple(shape) or (values != kept).any() or not is_padded_on_the_left(kept):
         raise Declined("its mask is not padding on the left")
     return kept
 

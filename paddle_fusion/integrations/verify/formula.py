@@ -3,13 +3,14 @@
 A formula is a sum of products of named factors: `2 q·table` means that the term q times table is added twice.
 If a forward and a fused implementation have the same formula, they can differ only in constants and layout,
 and running test inputs reveals either. Any extra term, however small, or extra function, however close to the
-identity, gives a different formula.
+identity, gives a different formula. Only a norm can hide a constant from test inputs, so a formula notes
+whether it has been scaled.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 Product = tuple[str, ...]
 
@@ -17,24 +18,25 @@ Product = tuple[str, ...]
 @dataclass(frozen=True)
 class Formula:
     terms: frozenset[tuple[Product, int]]  # each with the number of times that it is added
+    is_scaled: bool = field(default=False, compare=False)  # some part of it, by a constant other than 1
 
     @classmethod
     def named(cls, name: str) -> Formula:
         return cls(frozenset({((name,), 1)}))
 
     def __add__(self, other: Formula) -> Formula:
-        return _of(self._counts + other._counts)
+        return _of(self._counts + other._counts, self, other)
 
     def __or__(self, other: Formula) -> Formula:
         """Side by side, as in a concatenation."""
-        return _of(self._counts | other._counts)
+        return _of(self._counts | other._counts, self, other)
 
     def __mul__(self, other: Formula) -> Formula:
         counts: Counter[Product] = Counter()
         for first, m in self.terms:
             for second, n in other.terms:
                 counts[tuple(sorted(first + second))] += m * n
-        return _of(counts)
+        return _of(counts, self, other)
 
     def __str__(self) -> str:
         terms = sorted(f"{f'{n} ' * (n > 1)}{'·'.join(factors) or 'c'}" for factors, n in self.terms)
@@ -45,12 +47,12 @@ class Formula:
         return Counter(dict(self.terms))
 
 
-def _of(counts: Counter[Product]) -> Formula:
-    return Formula(frozenset(counts.items()))
+def _of(counts: Counter[Product], *sources: Formula) -> Formula:
+    return Formula(frozenset(counts.items()), any(x.is_scaled for x in sources))
 
 
 def applied(function: str, *arguments: Formula) -> Formula:
-    return Formula.named(f"{function}({', '.join(map(str, arguments))})")
+    return _of(Formula.named(f"{function}({', '.join(map(str, arguments))})")._counts, *arguments)
 
 
 def rsqrt(x: Formula) -> Formula:
@@ -67,6 +69,7 @@ def normalised(x: Formula) -> Formula:
 
 
 CONSTANT = Formula(frozenset({((), 1)}))
+SCALE = Formula(CONSTANT.terms, is_scaled=True)
 INPUT, TABLE, ANGLES, MASK, CAUSAL, PAST = map(
     Formula.named, ("x", "table", "angles", "mask", "causal", "past")
 )

@@ -20,6 +20,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
+from paddle_fusion.integrations.overrides import is_ours
 from paddle_fusion.integrations.verify.source import is_frameworks
 from paddle_fusion.native import loader
 from paddle_fusion.nn.frozen import FrozenWeight
@@ -51,9 +52,9 @@ def is_matrix(value: object) -> bool:
     return isinstance(value, FrozenWeight | paddle.base.framework.EagerParamBase) and value.ndim > 1
 
 
-def _item(entries: dict[Hashable, object], key: Hashable) -> object:
+def _item(entries: dict[Any, object], key: Hashable) -> object:
     value = dict.get(entries, key, MISSING)
-    return MISSING if isinstance(value, InstanceMethod) else value  # ours, so no change to the model
+    return MISSING if isinstance(value, InstanceMethod) and is_ours(entries, str(key)) else value
 
 
 def _attribute(owner: object, name: str) -> object:
@@ -162,6 +163,13 @@ class Guards:
     @property
     def skipped(self) -> list[Layer]:
         return [read.value for read in self._reads[1:] if read.reader is _fixed and read.key is None]
+
+    @property
+    def aliased(self) -> list[Layer]:
+        """The layers that were found in another way than as a sublayer, such as in a plain list."""
+        found = [read for read in self._reads if isinstance(read.value, Layer)]
+        stores = {id(read.value._sub_layers) for read in found}
+        return [read.value for read in found if read.key is not None and id(read.owner) not in stores]
 
     def _read(self, reader: Reader, owner: object, key: Hashable) -> Any:
         if (reader, id(owner), key) not in self._seen:

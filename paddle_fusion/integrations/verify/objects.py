@@ -350,7 +350,7 @@ class Objects(Values):
             return x
         if cls is nn.Dropout:
             self.reads_training = True
-            return self.operate("dropout", [x, setting("p")], {"training": self.training})
+            return self.operate("dropout", [x, setting("p"), None, self.training, setting("mode")], {})
         if cls is nn.Softmax:
             return self.operate("softmax", [x, setting("_axis")], {})
         if cls is nn.LayerNorm:

@@ -23,6 +23,7 @@ from paddle_fusion.integrations.verify.symbols import HELD, Length, NotPlain, Ra
 
 WEAKEST_FILL = -6e4  # about float16's lowest. Large scores can overcome a weaker mask, such as -1e4.
 _MOST_TERMS = 40
+_UPSCALE = "upscale_in_train"  # dropout's default mode. The other scales by 1 - p outside training.
 _FLOATS = {getattr(paddle, name): name for name in FLOAT_DTYPES}
 
 Operation = Callable[..., Any]
@@ -183,7 +184,7 @@ def _term(x: object) -> Formula | None:
 
 def _factor(x: object) -> Formula:
     if _is_number(x) and x and math.isfinite(x):  # type: ignore[arg-type]
-        return f.CONSTANT
+        return f.CONSTANT if x == 1 else f.SCALE
     return _computed(x)
 
 
@@ -255,10 +256,12 @@ def _softmax(x: Traced, axis: int = -1, dtype: object = None, name: None = None)
     return _result(x.runs, applied("softmax", _computed(x)), x.dtype if dtype is None else dtype_named(dtype))
 
 
-def _dropout(x: Traced, p: float = 0.5, axis: object = None, training: bool = True, **_: object) -> Traced:
+def _dropout(
+    x: Traced, p: float = 0.5, axis: object = None, training: bool = True, mode: str = _UPSCALE, **_: object
+) -> Traced:
     if not _is_number(p) or (p and training):
         raise NotPlain("it drops values at random")
-    return x
+    return OPERATIONS["multiply"](x, 1 - p) if p and mode != _UPSCALE else x
 
 
 def _swiglu(x: Traced, y: Traced | None = None) -> Traced:

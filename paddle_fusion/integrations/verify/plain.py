@@ -11,6 +11,7 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_fusion.integrations.forms.form import Call, Form, Signature
+from paddle_fusion.integrations.overrides import is_hooked
 from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.case import Case, described
 from paddle_fusion.integrations.verify.guards import Guards
@@ -70,6 +71,10 @@ class Subject:
             given = [x.arguments(forms[0], paddle.empty([1])) for x in probe.for_tracing()]
             trace = _Trace(self, forms[0], given, paddle.float32, training)
             matched, dtypes = trace.forms_among(forms), {paddle.float32}
+            if any(is_hooked(x) for held in self.guards.aliased for x in held.sublayers(include_self=True)):
+                raise NotPlain(
+                    "it reaches a hooked layer through a container or a closure"
+                )  # so would a probe
             uses_weights = trace.uses_weights(matched)
             for dtype in _HALF:
                 try:
@@ -205,6 +210,8 @@ class _Trace(Objects):
         symbolic = part.signature.bind(tuple(args), kwargs, False)
         if symbolic is None or not isinstance(x := symbolic.x, Traced) or x.formula is None:
             raise NotPlain(f"it calls {name} in a way that is not fused")
+        if x.formula.is_scaled:  # no form does, and a norm shows it only on inputs as small as its eps
+            raise NotPlain(f"it scales the input of {name}")
         self.check_defaults(part.signature.defaults, kwargs)
         call = part.signature.bind(
             tuple(self._concrete(value, x) for value in args),
