@@ -83,6 +83,7 @@ ATTRIBUTES: dict[str, dict[str, object]] = {
     "Layer": {
         "_apply": Callable,
         "_buffers": dict,
+        "_build_once": Callable,
         "_dtype": str,
         "_dygraph_call_func": Callable,
         "_forward_post_hooks": dict,

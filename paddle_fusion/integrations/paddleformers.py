@@ -156,7 +156,10 @@ def _cache_limit(path: Path) -> int:
     """Once the cache has dropped a key, the mask's first columns are laid over the last keys."""
     if type(path.outer[""]).__name__.startswith(_DROP_THE_CACHE):
         return MAX_TOKENS
-    entries = DynamicCache(config=path.stack.config).layers
+    try:
+        entries = DynamicCache(config=path.stack.config).layers
+    except TypeError as error:  # sliding layers, but no window
+        raise Declined("the library cannot build a KV cache from its config") from error
     return min([MAX_TOKENS, *(x.sliding_window + 1 for x in entries if getattr(x, "sliding_window", None))])
 
 

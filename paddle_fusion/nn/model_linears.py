@@ -29,15 +29,14 @@ from paddle_fusion.nn.packed import (
 from paddle_fusion.ops import linear as ops
 from paddle_fusion.ops.activation import ACTIVATIONS
 
-_STOCK = [
+_FORWARD, _LINEAR, _CALL = (
     x if x.__globals__["__name__"].startswith("paddle.") else None
-    for x in (Linear.forward, functional.linear)
-]
+    for x in (Linear.forward, functional.linear, Linear.__call__)
+)
 
 
 def _is_paddles_linear() -> bool:
-    forward, linear = _STOCK  # `to_static` cannot follow == between functions
-    return Linear.forward is forward and functional.linear is linear and "__call__" not in vars(Linear)
+    return Linear.forward is _FORWARD and functional.linear is _LINEAR
 
 
 def is_complex(x: Tensor) -> bool:
@@ -99,7 +98,7 @@ def why_not_plain(layer: object) -> str | None:
     """None if calling `layer` is exactly x @ weight + bias; otherwise, what it may do besides."""
     if type(layer) is not Linear and type(layer) is not PackedLinear:
         return f"it is a {type(layer).__name__}, not a plain paddle.nn.Linear"
-    if not _is_paddles_linear():
+    if not _is_paddles_linear() or Linear.__call__ is not _CALL:
         return "Paddle's Linear has been monkey-patched"
     if _is_overridden(layer):
         return "its weight or bias is overridden"

@@ -94,7 +94,10 @@ def attention_and_weights(
     weights = masked_softmax_(paddle.matmul(q, k, transpose_y=True), mask, scale=scale)
     if dropout:
         weights = paddle.nn.functional.dropout(weights, dropout)
-    return paddle.matmul(weights, v).transpose([0, 2, 1, 3]).astype(dtype), weights.astype(dtype)
+    returned = weights.astype(dtype)
+    if needs_gradient(returned):  # the output's gradient must pass through the weights that the caller gets
+        weights = returned.astype(wide)
+    return paddle.matmul(weights, v).transpose([0, 2, 1, 3]).astype(dtype), returned
 
 
 def split_heads(qkv: Tensor, heads: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,6 +10,7 @@ import pytest
 from paddle import nn
 
 import paddle_fusion as pf
+from tests.integrations import test_handwritten
 from tests.integrations.test_handwritten import HEAD_DIM, WIDTH, Mlp, Rotary, normal, positions, rows, turned
 from tests.integrations.tiny import assert_close
 
@@ -271,9 +272,25 @@ def test_a_rotary_layer_that_gives_one_row_for_all_tokens_runs_once(in_block):
     assert (layer.attn if in_block else layer).rotary_emb.cached_calls == 1
 
 
-def test_a_replaced_call_of_linear_is_not_skipped(monkeypatch):
+@pytest.mark.parametrize("cls", [nn.Linear, nn.Layer])
+def test_a_replaced_call_of_linear_is_not_skipped(cls, monkeypatch):
     stock = Mlp()
     layer = copy.deepcopy(stock)
     assert pf.patch(layer, verbose=False)
-    monkeypatch.setattr(nn.Linear, "__call__", lambda self, x: 2 * self.forward(x), raising=False)
+    monkeypatch.setattr(cls, "__call__", lambda self, x: 2 * self.forward(x), raising=False)
     assert_close(layer(rows()).numpy(), stock(rows()).numpy())
+
+
+def test_a_batch_that_is_flattened_beside_unused_offsets():
+    class Flattening(test_handwritten.Attention):
+        def forward(self, x, cu_seqlens=None):
+            q, k, v = (
+                p(x).reshape([1, -1, 4, 8]).swapaxes(1, 2) for p in (self.q_proj, self.k_proj, self.v_proj)
+            )
+            mixed = F.softmax(q @ k.swapaxes(2, 3) * 8**-0.5) @ v
+            return self.o_proj(mixed.swapaxes(1, 2).reshape(x.shape))
+
+    layer, offsets = Flattening(), paddle.to_tensor([0, 10], "int32")
+    expected = layer(rows(), offsets).numpy()
+    assert "" in pf.patch(layer, verbose=False).replaced
+    assert_close(layer(rows(), offsets).numpy(), expected)

@@ -12,6 +12,8 @@ import paddle_fusion as pf
 from tests.integrations.test_handwritten import WIDTH, Block, Mlp, normal, rows
 from tests.integrations.tiny import assert_close
 
+OVERRIDES = {}
+
 
 @pytest.mark.parametrize("weight_dtype", [None, "float32"])
 def test_a_shallow_copy_runs_itself(weight_dtype):
@@ -114,3 +116,38 @@ def test_an_attribute_that_hides_a_parameter(path, name, where, before, monkeypa
     hidden = F.linear(F.layer_norm(rows(), WIDTH, norm.weight, norm.bias), first.weight, first.bias)
     expected = F.linear(F.silu(hidden), second.weight, second.bias)
     assert_close(model.mlp(norm(rows())).numpy(), expected.numpy())
+
+
+class Redirecting(Mlp):
+    def __getattr__(self, name):
+        return OVERRIDES.get(name) or super().__getattr__(name)
+
+
+class Overridable:
+    def __set__(self, owner, value):
+        vars(owner)["act"] = value
+
+    def __get__(self, owner, cls):
+        return self if owner is None else OVERRIDES.get("act", vars(owner)["act"])
+
+
+class Described(Mlp):
+    act = Overridable()
+
+
+@pytest.mark.parametrize(("cls", "reason"), [(Redirecting, "__getattr__"), (Described, "Overridable")])
+def test_an_attribute_that_code_looks_up_is_not_plain(cls, reason):
+    assert reason in pf.patch(cls(), verbose=False).left[""]
+
+
+@paddle.no_grad()
+def test_a_part_still_builds_itself_at_its_first_call():
+    class Lazy(nn.LayerNorm):
+        def _build_once(self, x):
+            self.weight.set_value(x[0, 0])
+
+    block = Block()
+    block.norm1 = Lazy(WIDTH)
+    assert "norm1" in pf.patch(block, verbose=False).replaced
+    block(rows(), use_cache=False)
+    assert_close(block.norm1.weight.numpy(), rows()[0, 0].numpy())

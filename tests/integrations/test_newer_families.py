@@ -80,3 +80,19 @@ def test_a_write_to_stacked_experts_takes_effect():
     for x in (model, stock):
         x.state_dict()[name].set_value(-3 * x.state_dict()[name])
     assert_close(logits(model, inputs), logits(stock, inputs))
+
+
+def test_the_returned_router_logits_get_the_outputs_gradient():
+    def gradient(model):
+        x = paddle.to_tensor(np.random.default_rng(0).normal(size=[2, 3, 64]).astype("float32"))
+        y, router_logits = model.model.layers[1].mlp(x)
+        router_logits.retain_grads()
+        y.square().sum().backward()
+        return router_logits.grad.numpy()
+
+    assert_close(gradient(patched(build(tiny.formers_qwen3_moe))), gradient(build(tiny.formers_qwen3_moe)))
+
+
+def test_sliding_layers_with_no_window():
+    model = build(tiny.formers_qwen3_moe, layer_types=["sliding_attention", "full_attention"])
+    assert "cannot build a KV cache" in pf.patch(model, verbose=False).notes[0]

@@ -314,7 +314,8 @@ class FusedAttention(Form):
             return False
         if not (call.is_known or rotary.has_head_dim(layer, self.head_dim)):
             return False
-        if 0 in (shape := call.x.shape) or (self.packed and len(shape) == 3 and shape[0] != 1):
+        is_packed = self.packed or call.get("cu_seqlens") is not None  # which is probed on one row only
+        if 0 in (shape := call.x.shape) or (is_packed and len(shape) == 3 and shape[0] != 1):
             return False
         # What a query that sees no key gets depends on how the layer adds its two masks up.
         return not (self.causal and defeats_causal_mask(call.get("attention_mask"), call.x.shape[-2]))

@@ -11,6 +11,7 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_fusion.core.precision import narrow, widen
+from paddle_fusion.core.tensors import needs_gradient
 from paddle_fusion.integrations.forms.form import Call, Declined, Form, Signature
 from paddle_fusion.integrations.forms.mlp import FusedMLP
 from paddle_fusion.integrations.overrides import is_hooked
@@ -69,7 +70,7 @@ class FusedExperts(Form):
 
     def run(self, layer: nn.Layer, call: Call) -> Any:
         y, logits = self._mix(layer, call)
-        return call.result(y, tensor=narrow(logits.flatten(0, -2), y))
+        return call.result(y, tensor=logits)
 
     def output(self, layer: nn.Layer, call: Call) -> Tensor:
         return self._mix(layer, call)[0]
@@ -85,9 +86,15 @@ class FusedExperts(Form):
         return Routing(self.top_k, self.scoring, self.renormalize)
 
     def _mix(self, layer: nn.Layer, call: Call) -> tuple[Tensor, Tensor]:
+        """The output, and the router's logits as [tokens, experts]."""
         x, residual = normalised(call.x, call.norm), call.residual
         router, experts = self._router(layer), layer._sub_layers["experts"]
         logits = linear(widen(x), router) if router else layer._sub_layers[self.router](x)
+        returned = narrow(logits.flatten(0, -2), x)
+        if (
+            needs_gradient(logits) and "tensor" in call.convention.results
+        ):  # for a hook on the caller's tensor
+            logits = widen(returned).reshape(logits.shape)
         weights, chosen = route(logits, None, self._routing)
         if self.shared and self.gates_shared:
             share = nn.functional.sigmoid(widen(layer._sub_layers[_SHARED_GATE](x)))
@@ -99,14 +106,14 @@ class FusedExperts(Form):
         operands = {index: self._operands(layer, index) for index in {*chosen.numpy().flat, *range(trained)}}
         if self.expert is None or all(None not in expert for expert in operands.values()):
             y = mix_experts(x, weights, chosen, operands.__getitem__, self.activation, residual, trained)
-            return y, logits
+            return y, returned
         # A probe's projections are stand-ins, so every expert that is used sees every token.
         shares = (
             (weights * (chosen == index).astype(weights.dtype)).sum(-1, keepdim=True) for index in operands
         )
         outputs = (self.expert.apply(experts[int(index)], x) for index in operands)
         y = sum(widen(output) * share for output, share in zip(outputs, shares, strict=True))
-        return epilogue([narrow(y, x)], None, residual), logits
+        return epilogue([narrow(y, x)], None, residual), returned
 
     def _count(self, layer: nn.Layer) -> int:
         experts = layer._sub_layers["experts"]

@@ -73,11 +73,12 @@ class Generate:
         try:
             path = runner.path.of(model)
             ModelDecoder.read(path, 1, plan.fused().get)
+            limit = self.cache_limit(path)
         except Declined as reason:
             plan.notes += [f"generate uses the library's decoding loop: {reason}.", *self.traps(model)]
             return "generate runs the library's loop"
         plan.notes.append(_LIBRARYS_LOOP)
-        if (limit := self.cache_limit(path)) < MAX_TOKENS:
+        if limit < MAX_TOKENS:
             plan.notes.append(
                 f"Past {limit} tokens the library's cache does not agree with its window, and generate keeps "
                 "that answer, in its loop. With use_cache=False it is right, and runs on the engine."

@@ -199,16 +199,20 @@ class Objects(Values):
         lookup = self.guards.in_class(cls, "__getattribute__")
         if getattr(lookup, "__objclass__", None) not in _USUAL_LOOKUP and package_of(lookup) not in LIBRARIES:
             raise NotPlain(f"{cls.__name__} has a __getattribute__ of its own")
+        if isinstance(owner, nn.Layer) and not is_frameworks(self.guards.in_class(cls, "__getattr__")):
+            raise NotPlain(f"{cls.__name__} has a __getattr__ of its own")  # which finds its sublayers
         if isinstance(lookup, FunctionType):  # the libraries' configs have aliases
             aliases = self.guards.in_class(cls, "attribute_map")
             name = self.guards.item(aliases, name) if name in aliases else name
         if name.startswith("__") or (isinstance(owner, nn.Layer) and name in OF_EVERY_LAYER):
             raise NotPlain(f"it reads {name}")
         in_class = self.guards.in_class(cls, name)
-        if isinstance(in_class, property):
+        if type(in_class) is property:
             return self.interpret(in_class.fget, [owner], {})
         if name in getattr(cls, "_fields", ()) and isinstance(owner, tuple):
             return self._found(self.guards.fixed(owner, cls._fields.index(name)))  # type: ignore[attr-defined]
+        if inspect.isdatadescriptor(in_class) and not inspect.ismemberdescriptor(in_class):
+            raise NotPlain(f"it reads {name} through a {type(in_class).__name__}")
         if isinstance(owner, nn.Layer) and is_matrix(own_weight(owner, name)):
             return Weight(self.dtype, self.guards.shape(owner, name))
         if (value := self.guards.in_instance(owner, name)) is not MISSING:
@@ -216,7 +220,7 @@ class Objects(Values):
         if in_class is not MISSING:
             return self._bound(in_class, owner)
         fallback = self.guards.in_class(cls, "__getattr__")
-        if fallback is MISSING or (isinstance(owner, nn.Layer) and is_frameworks(fallback)):
+        if fallback is MISSING or isinstance(owner, nn.Layer):
             raise Raised(AttributeError)
         return self.interpret(Bound(fallback, owner), [name], {})
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import filterfalse, product
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ from paddle_fusion.nn.packed import hides_a_parameter, weights_in
 _SAME = 3e-5
 # On an accelerator, this much may come from TF32, or from another activation or constant. The CPU decides.
 _NEAR = 5e-2
+_AROUND_FORWARD = ("__call__", "_dygraph_call_func", "_build_once")  # what calling a layer runs
 
 
 class _Differs(Declined):
@@ -99,11 +101,9 @@ class Verifier:
                     guards.in_instance(layer, name)
                     if is_projection(part := layer._sub_layers.get(name, layer)) and part is not layer:
                         guards.shape(part, "weight")
-            for part in guards.skipped:
-                if not is_projection(part) and not source.is_frameworks(
-                    guards.in_class(guards.type_of(part), "__call__")
-                ):
-                    raise Declined(f"{type(part).__name__} has a __call__ of its own")
+            for part, name in product(filterfalse(is_projection, guards.skipped), _AROUND_FORWARD):
+                if not source.is_frameworks(guards.in_class(guards.type_of(part), name)):
+                    raise Declined(f"{type(part).__name__} has a {name} of its own")
         except Declined as reason:
             self._earlier.append(_Earlier(key, guards, Declined(f"{unknown}{reason}")))
         else:

@@ -12,6 +12,7 @@ from paddle_fusion.core.amp import without_amp
 from paddle_fusion.core.autograd import moved_with_gradient
 from paddle_fusion.integrations.serving import fused_forward
 from paddle_fusion.integrations.verify.isolation import isolated
+from tests.backends.on_device.contract import INFERENCE_ONLY
 from tests.backends.on_device.test_patched_layers import MLP, WIDTH, rows
 
 
@@ -109,6 +110,23 @@ class Attention(nn.Layer):
         q, k, v = (p(x).reshape([0, 0, -1, 16]).transpose([0, 2, 1, 3]) for p in projections)
         weights = functional.softmax(q @ k.transpose([0, 1, 3, 2]) * 0.25 + attention_mask)
         return self.o_proj((weights.astype(v.dtype) @ v).transpose([0, 2, 1, 3]).flatten(2)), weights
+
+
+def test_float16_attention_weights_get_their_gradient(simulated, seeded):
+    if simulated in INFERENCE_ONLY:
+        pytest.skip("it has no gradients")
+
+    def gradient():
+        y, weights = layer(rows("float16"), paddle.zeros([2, 1, 5, 5], "float16"))
+        weights.retain_grads()
+        y.astype("float32").sum().backward()
+        return weights.grad.numpy()
+
+    layer = Attention()
+    layer.to(dtype="float16")
+    expected = gradient()
+    assert "" in pf.patch(layer, verbose=False).replaced
+    np.testing.assert_allclose(gradient(), expected, atol=0.05)
 
 
 class AttentionAlone(Attention):
