@@ -43,7 +43,7 @@ def dtypes_of(device):
     return ("float32", "float16") if device == "mlu" else ALL
 
 
-def _attends(kernel, case, arrays, dtype, trained):
+def _attends(kernel, case, arrays, dtype):
     options, size = case.options, arrays["q"].shape[-1]
     scale = options.get("scale", size**-0.5)
     if dtype not in kernel.dtypes or size not in kernel.head_sizes:
@@ -52,9 +52,6 @@ def _attends(kernel, case, arrays, dtype, trained):
         return False
     if (mask := arrays.get("mask")) is not None:
         if mask.dtype != bool and case.tensors["mask"].dtype not in (None, dtype):
-            return False
-        may_absorb = kernel.backend == CUTLASS.backend and mask.dtype != bool and dtype != "float16"
-        if may_absorb and trained & {"q", "k"}:
             return False
         needs = {"bool" if mask.dtype == bool else "additive"}
         needs |= {"per head"} if mask.ndim > 2 and mask.shape[-3] > 1 else set()
@@ -161,7 +158,7 @@ def serving_backends(device, case, dtype, gradients):
     ):
         return ("paddle",)
     if case.operator.startswith("attention") and not options.keys() & {"softcap", "return_lse", "dropout"}:
-        kernels = (x.backend for x in ATTENTION[device] if _attends(x, case, arrays, dtype, trained))
+        kernels = (kernel.backend for kernel in ATTENTION[device] if _attends(kernel, case, arrays, dtype))
         return (next(kernels, "paddle"),)
     if case.operator.startswith("rope"):
         style_fits = device in (*CUDA_KERNELS, "xpu") or not options.get("interleaved")
