@@ -10,6 +10,7 @@ import pytest
 from paddle import nn
 
 import paddle_fusion as pf
+from paddle_fusion.integrations.serving import fused_forward
 from tests.integrations import test_handwritten
 from tests.integrations.test_handwritten import HEAD_DIM, WIDTH, Mlp, Rotary, normal, positions, rows, turned
 from tests.integrations.tiny import assert_close
@@ -294,3 +295,67 @@ def test_a_batch_that_is_flattened_beside_unused_offsets():
     expected = layer(rows(), offsets).numpy()
     assert "" in pf.patch(layer, verbose=False).replaced
     assert_close(layer(rows(), offsets).numpy(), expected)
+
+
+class EitherWay(Rotary):
+    def forward(self, x, position_ids=None, seq_len=None):
+        length = seq_len or int(position_ids.max()) + 1
+        return tuple(table[0] for table in super().forward(None, paddle.arange(length)[None] / length))
+
+
+def test_a_rotary_layer_gets_the_arguments_that_the_forward_gives_it():
+    class ByPositions(test_handwritten.Attention):
+        def forward(self, x, position_ids):
+            q, k, v = self.heads(x)
+            cos, sin = (table[position_ids] for table in self.rotary_emb(v, position_ids))
+            return self.attend(turned(q, cos, sin), turned(k, cos, sin), v)
+
+    layer, packed = ByPositions(EitherWay()), positions() % 3
+    expected = layer(rows(), packed).numpy()
+    pf.patch(layer, verbose=False)
+    assert_close(layer(rows(), packed).numpy(), expected)
+
+
+@paddle.no_grad()
+def test_a_block_gives_its_attention_other_positions():
+    class BySegment(test_handwritten.Block):
+        def forward(self, x, position_ids, token_type_ids):
+            x = x + self.attn(self.norm1(x), token_type_ids)
+            return x + self.mlp(self.norm2(x))
+
+    block, arguments = BySegment(), (rows(), positions(), positions() // 3)
+    block.attn = test_handwritten.PartlyTurned(Rotary())
+    expected = block(*arguments).numpy()
+    assert "attn" in pf.patch(block, verbose=False).replaced
+    assert_close(block(*arguments).numpy(), expected)
+
+
+def test_a_rotary_layer_that_writes_to_its_config():
+    class Rescaling(Rotary):
+        def forward(self, x, position_ids):
+            self.config.scale = int(position_ids.max())
+            return super().forward(None, position_ids)
+
+    class Scaled(test_handwritten.PartlyTurned):
+        def turn(self, x, cos, sin):
+            return super().turn(x * self.config.scale, cos, sin)
+
+    layer = Scaled(Rescaling())
+    layer.config = layer.rotary_emb.config = SimpleNamespace(scale=1)
+    assert "may share" in pf.patch(layer, verbose=False).left[""]
+
+
+@paddle.no_grad()
+def test_a_block_that_drops_its_mask_in_16_bits():
+    class Flash(test_handwritten.Block):
+        def forward(self, x, attention_mask=None):
+            x = x + self.attn(self.norm1(x), attention_mask if x.dtype == paddle.float32 else None)[0]
+            return x + self.mlp(self.norm2(x))
+
+    block = Flash()
+    assert "" in pf.patch(block, verbose=False).replaced
+    for dtype in ("float32", "float16"):
+        block.to(dtype=dtype)
+        arguments = rows().astype(dtype), normal(2, 1, 5, 5).astype(dtype)
+        form, _ = fused_forward(block).form_for(block, arguments, {})
+        assert (form is not None) == (dtype == "float32")

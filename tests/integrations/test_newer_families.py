@@ -96,3 +96,16 @@ def test_the_returned_router_logits_get_the_outputs_gradient():
 def test_sliding_layers_with_no_window():
     model = build(tiny.formers_qwen3_moe, layer_types=["sliding_attention", "full_attention"])
     assert "cannot build a KV cache" in pf.patch(model, verbose=False).notes[0]
+
+
+def test_large_experts_that_are_loaded_after_patching():
+    options = {"num_experts": 32, "moe_intermediate_size": 192, "norm_topk_prob": False, "fd_fallback": True}
+    stock, model = (build(tiny.formers_qwen3_moe, num_hidden_layers=2, **options) for _ in range(2))
+    for weight in stock.model.layers[1].mlp.experts.parameters():
+        weight.set_value(np.random.default_rng(0).normal(0, 0.1, weight.shape).astype("float32"))
+    weight = model.model.layers[1].mlp.experts.down_proj
+    weight.set_value(paddle.zeros_like(weight))
+    assert "model.layers.1.mlp" in pf.patch(model, verbose=False).replaced
+    model.set_state_dict(stock.state_dict())
+    inputs = prompts(tiny.formers_qwen3_moe)
+    assert_close(logits(model, inputs), logits(stock, inputs))

@@ -107,7 +107,7 @@ class _Trace(Objects):
             return Argument(name, described(first), name in self.subject.signature.in_kwargs)
         if isinstance(first, list | tuple):
             formula = f.TABLE if is_source else f.PAST
-            return Pair(Traced(runs, formula, self.dtype) for runs in zip(first, second, strict=True))
+            return self._pair(name, formula, first, second)
         if not isinstance(first, Tensor):
             return None if first is None else Cache()
         if name == "attention_mask":  # so that scores hold only what the code itself adds
@@ -116,11 +116,16 @@ class _Trace(Objects):
             (first, second), {"x": f.INPUT, "attention_mask": f.MASK}.get(name, f.ANGLES), self.dtype
         )
 
+    def _pair(self, name: str, formula: f.Formula, first: Sequence[Tensor], second: Sequence[Tensor]) -> Pair:
+        runs = enumerate(zip(first, second, strict=True))
+        return Pair(Traced(both, formula, self.dtype, f"{name}[{index}]") for index, both in runs)
+
     def forms_among(self, forms: Sequence[Form]) -> list[Form]:
         Interpreter(self)
         signature = self.subject.signature
         result = self.forward(self.layer, [self.symbols["x"]], signature.spell(self.symbols))
         output, *others = self._tensors(result)
+        self.note_step("return", result, [])
         if any(x.dtype != self.dtype for x in (output, *others)):
             raise NotPlain("its result has another dtype than its input")
         call = signature.bind((self.given[0]["x"],), signature.spell(self.given[0]))
@@ -184,6 +189,7 @@ class _Trace(Objects):
         if name is None or name in self.called:
             raise NotPlain("it calls a layer twice, or one that is not its own")
         self.called.append(name)
+        self.note_step(name, [args, list(kwargs.items())], [])
         if name == ROTARY:
             return self._rotary(layer, *args, **kwargs)
         if not is_projection(layer):
@@ -259,6 +265,7 @@ class _Trace(Objects):
         if any(getattr(x, "dtype", None) != self.dtype for x in (k, v)):
             raise NotPlain("it caches keys or values in another dtype than its input")
         cache.updates += 1
+        self.note_step("update", [k, v, cache_kwargs], [])
         handed_on = [*self.tables, self.symbols.get("cache_position")]
         if any(all(x is not y for y in handed_on) for x in self.entries(cache_kwargs or {}).values()):
             raise NotPlain("it gives the cache values of its own")
@@ -279,7 +286,7 @@ class _Trace(Objects):
         given = rest[0] if is_length else self._positions(ids)
         copy = detached_copy(rotary)
         first, second = run(lambda *y: type(copy).forward(copy, *y), x, given)
-        self.tables = [Traced(runs, f.TABLE, self.dtype) for runs in zip(first, second, strict=True)]
+        self.tables = list(self._pair(ROTARY, f.TABLE, first, second))
         return Pair(self.tables)
 
     def _positions(self, ids: Argument) -> Traced:
@@ -291,7 +298,9 @@ class _Trace(Objects):
     def gather(self, table: Traced, ids: Argument) -> Traced:
         if not isinstance(table, Traced) or table.formula != f.TABLE or ids.name != "position_ids":
             raise NotPlain(f"it indexes by {ids.name}")
-        return traced([*self._positions(ids).shape, *table.shape[1:]], f.TABLE, table.dtype)
+        rows = traced([*self._positions(ids).shape, *table.shape[1:]], f.TABLE, table.dtype)
+        self.note_step("gather", table, rows)
+        return rows
 
 
 def _after_past(x: object) -> Traced:

@@ -47,6 +47,17 @@ def require_rotary(rotary: nn.Layer, guards: Guards) -> None:
     _require_no_outside_state(forward, type(rotary), set())
 
 
+def require_unshared(rotary: nn.Layer, guards: Guards) -> None:
+    """Guards are checked before it runs, so it must not write to an object that its attention has read."""
+    held = [x for name, x in vars(rotary).items() if name not in OF_EVERY_LAYER and not isinstance(x, PLAIN)]
+    if any(map(guards.has_found, held)):
+        functions: set[FunctionType] = set()
+        _require_no_outside_state(inspect.unwrap(type(rotary).forward), type(rotary), functions)
+        own = [source.definition(x) for x in functions if source.package_of(x) not in source.LIBRARIES]
+        if any(_writes_to_a_held_object(node) for x in own for node in ast.walk(x)):
+            raise Declined(f"its {ROTARY} writes to an object that it may share with its attention")
+
+
 def _require_no_outside_state(function: FunctionType, cls: type, seen: set[FunctionType]) -> None:
     """Verification runs a copy of the layer, so it must change nothing that the copy shares with it."""
     if function in seen or (seen and source.package_of(function) in source.LIBRARIES):
@@ -78,6 +89,19 @@ def _is_stateless(value: object) -> bool:
     if isinstance(value, ModuleType):
         return value.__name__.partition(".")[0] in ("paddle", "numpy", "math")
     return isinstance(value, PLAIN) or (callable(value) and source.is_frameworks(value))
+
+
+def _writes_to_a_held_object(node: ast.AST) -> bool:
+    """As `self.config.scale = ...` does. Its own attributes and caches, and local tensors, do not count."""
+    if isinstance(node, ast.Name):
+        return node.id == "setattr"
+    if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+        return ast.unparse(node.value) != "self"
+    is_item = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
+    if is_item or (isinstance(node, ast.Attribute) and node.attr in ("update", "setdefault", "pop")):
+        owner = ast.unparse(node.value)  # type: ignore[attr-defined]
+        return owner.startswith("self.") and "cache" not in owner
+    return False
 
 
 def _written_by(node: ast.AST) -> set[str]:

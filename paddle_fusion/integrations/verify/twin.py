@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import zlib
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -26,7 +27,7 @@ T = TypeVar("T")
 
 ROTARY = "rotary_emb"  # a sublayer that forms call as it is
 _RANK = 16
-_LARGEST_SEEDED = 2**18  # elements
+_PERIOD = 2**18 + 3  # of a large weight's values. It is prime, so that rows and experts differ.
 # The libraries' settings that only choose a kernel which a CPU lacks, or a dtype, and a twin's values.
 _PORTABLE = {"fuse_rms_norm": False, "use_fused_rms_norm": False, "dtype": "float32"}
 
@@ -83,7 +84,10 @@ def detached_copy(rotary: nn.Layer) -> nn.Layer:
 
 
 class RandomTables(nn.Layer):
-    """Tables shaped as those of `rotary`. Real ones hardly turn some channels, which hides a difference."""
+    """Tables shaped as those of `rotary`. Real ones hardly turn some channels, which hides a difference.
+
+    Other position ids, or none, give other tables.
+    """
 
     def __init__(self, rotary: nn.Layer, like: Tensor) -> None:
         super().__init__()
@@ -91,7 +95,11 @@ class RandomTables(nn.Layer):
 
     def forward(self, *args: object, **kwargs: object) -> tuple[Tensor, ...]:
         tables = self.rotary(*args, **kwargs)
-        return tuple(to_device_of(self.like, noise(seed, *x.shape) * 0.7) for seed, x in enumerate(tables))
+        ids = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and not x.is_floating_point()]
+        first = sum(zlib.crc32(x.numpy().astype("int64").tobytes()) for x in ids)
+        return tuple(
+            to_device_of(self.like, noise(seed, *x.shape) * 0.7) for seed, x in enumerate(tables, first)
+        )
 
 
 class Twin:
@@ -159,12 +167,13 @@ class Twin:
 
     def _parameter(self, weight: Tensor | FrozenWeight) -> Tensor:
         self._seed += 1
-        if math.prod(weight.shape) <= _LARGEST_SEEDED:
-            return as_parameter(
-                to_device_of(self.like, noise(self._seed, *weight.shape) / 4 + (weight.ndim == 1)), False
-            )
-        values = weight.for_reading() if isinstance(weight, FrozenWeight) else weight
-        return as_parameter(values.detach().astype("float32").to(self.like.place), False)
+        if (size := math.prod(weight.shape)) <= _PERIOD:
+            values = to_device_of(self.like, noise(self._seed, *weight.shape) / 4 + (weight.ndim == 1))
+        else:  # one allocation, of values that are small enough for a wide layer
+            period = to_device_of(self.like, noise(self._seed, _PERIOD) / 32)
+            whole, rest = divmod(size, _PERIOD)
+            values = paddle.concat([period] * whole + [period[:rest]]).reshape(weight.shape)
+        return as_parameter(values, False)
 
 
 def _portable(x: T) -> T:

@@ -276,6 +276,8 @@ def step_of(x: object) -> str:
     """To tell whether the code takes the same steps in every dtype. A mask's lowest value may differ."""
     if isinstance(x, list | tuple | dict):
         return f"({', '.join(map(step_of, x.values() if isinstance(x, dict) else x))})"
+    if isinstance(x, Cache):
+        return "cache"
     is_dtype = isinstance(x, paddle.dtype) or (isinstance(x, str) and "float" in x)
     return (
         ""

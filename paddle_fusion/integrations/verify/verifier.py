@@ -24,7 +24,7 @@ from paddle_fusion.integrations.verify.case import Case, Proof, Verified
 from paddle_fusion.integrations.verify.guards import Guards, is_matrix, own_weight
 from paddle_fusion.integrations.verify.isolation import cpu_by_default
 from paddle_fusion.integrations.verify.probes import Probe
-from paddle_fusion.integrations.verify.rotary import require_rotary
+from paddle_fusion.integrations.verify.rotary import require_rotary, require_unshared
 from paddle_fusion.integrations.verify.symbols import NotPlain, Raised
 from paddle_fusion.integrations.verify.twin import ROTARY, Twin, is_projection
 from paddle_fusion.nn.packed import hides_a_parameter, weights_in
@@ -101,6 +101,8 @@ class Verifier:
                     guards.in_instance(layer, name)
                     if is_projection(part := layer._sub_layers.get(name, layer)) and part is not layer:
                         guards.shape(part, "weight")
+            if (rotary := layer._sub_layers.get(ROTARY)) in guards.skipped:
+                require_unshared(rotary, guards)
             for part, name in product(filterfalse(is_projection, guards.skipped), _AROUND_FORWARD):
                 if not source.is_frameworks(guards.in_class(guards.type_of(part), name)):
                     raise Declined(f"{type(part).__name__} has a {name} of its own")
