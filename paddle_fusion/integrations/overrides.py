@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 import paddle
 from paddle.nn import Layer
 
-from paddle_fusion.nn.packed import InstanceMethod, UnpackedForward
+from paddle_fusion.nn.instance_method import InstanceMethod
+from paddle_fusion.nn.packed import UnpackedForward
 
 T = TypeVar("T")
 _BEFORE = "_before_patch"

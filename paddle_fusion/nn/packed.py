@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from operator import attrgetter
 from types import MethodType
-from typing import NoReturn
 
 import paddle
 from paddle import Tensor
@@ -19,6 +18,7 @@ from paddle.nn import Layer
 from paddle_fusion.core import checks
 from paddle_fusion.core.tensors import TENSOR_TYPES, untraced
 from paddle_fusion.nn.frozen import FrozenWeight, Parts, refuse_training
+from paddle_fusion.nn.instance_method import InstanceMethod
 from paddle_fusion.ops.compute import compute_dtype_named
 from paddle_fusion.ops.linear import Operands
 from paddle_fusion.ops.weight import WEIGHT_DTYPES, row_major
@@ -134,34 +134,13 @@ class PackedLayer(Layer):
         return Layer._state_dict_impl(_with_parameters(self, entries), *args, **kwargs)
 
 
-class InstanceMethod:
-    """Stands for the method `__wrapped__` on one instance. Unlike a closure, it can be pickled and copied."""
-
-    __wrapped__: Callable[..., object]
-
-    # `inspect`, `paddle.Model` and `to_static` read these of a method.
-    __name__, __code__, __defaults__, __kwdefaults__, __annotations__ = (  # type: ignore[assignment]
-        property(attrgetter(f"__wrapped__.__{name}__"))
-        for name in ("name", "code", "defaults", "kwdefaults", "annotations")
-    )
-
-    if not hasattr(paddle.jit.dy2static.convert_call_func, "StaticLayerWrapper"):
-
-        @property
-        def __func__(self) -> NoReturn:
-            """Paddle 3.0's `to_static` overwrites a sublayer's forward, unless this raises TypeError."""
-            raise TypeError("a patched forward is not a method")
-
-
-for _name, _mark in vars(untraced(lambda: None)).items():  # the decorator takes only functions
-    setattr(InstanceMethod, _name, _mark)
-
-
 class UnpackedForward(InstanceMethod):
     """The forward of a class that knows nothing of packing, run on a copy of the layer that has tensors."""
 
     def __init__(self, layer: Layer) -> None:
         self.layer, self.__wrapped__ = layer, MethodType(type(layer).forward, layer)
+
+    owner = property(attrgetter("layer"))
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         weights = frozen_weights(self.layer)

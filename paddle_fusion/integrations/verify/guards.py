@@ -24,7 +24,8 @@ from paddle_fusion.integrations.overrides import is_ours
 from paddle_fusion.integrations.verify.source import is_frameworks
 from paddle_fusion.native import loader
 from paddle_fusion.nn.frozen import FrozenWeight
-from paddle_fusion.nn.packed import InstanceMethod, weight_of
+from paddle_fusion.nn.instance_method import InstanceMethod
+from paddle_fusion.nn.packed import weight_of
 
 
 class _Missing(enum.Enum):  # so that it is itself after pickling

@@ -1,0 +1,56 @@
+"""`to_static` and `jit.save` on a layer whose own forward is patched."""
+
+import copy
+import pickle
+
+import paddle
+import pytest
+from paddle import nn
+
+import paddle_fusion as pf
+from tests.integrations.test_handwritten import WIDTH, Mlp, rows
+from tests.integrations.tiny import assert_close
+
+
+class Dropping(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.dropout = nn.Dropout(0.5)
+
+    def forward(self, x):
+        return self.dropout(self.fc2(self.act(self.fc1(x))))
+
+
+@pytest.fixture
+def layer():
+    layer = Dropping()
+    layer.eval()
+    assert "" in pf.patch(layer, verbose=False).replaced
+    return layer
+
+
+@pytest.mark.parametrize("full_graph", [False, True])
+def test_a_copy_runs_its_own_weights(layer, full_graph):
+    expected = layer(rows()).numpy()
+    paddle.jit.to_static(layer, full_graph=full_graph, backend=None)(rows())
+    other = copy.deepcopy(layer)
+    other.fc2.weight.set_value(2 * other.fc2.weight)
+    assert_close(other(rows()).numpy(), 2 * expected)
+    assert_close(layer(rows()).numpy(), expected)
+
+
+def test_train_and_eval_are_obeyed(layer):
+    compiled = paddle.jit.to_static(layer, full_graph=True, backend=None)
+    for mode in ("eval", "train", "eval"):
+        getattr(compiled, mode)()
+        assert bool((compiled(rows()) == 0).any()) == (mode == "train")
+
+
+def test_an_export_has_the_hooks_and_leaves_the_layer_patched(layer, tmp_path):
+    hook = layer.register_forward_post_hook(lambda _, inputs, y: y + 1)
+    expected, spec = layer(rows()).numpy(), paddle.static.InputSpec([None, 5, WIDTH])
+    paddle.jit.save(layer, str(tmp_path / "model"), input_spec=[spec])
+    assert_close(paddle.jit.load(str(tmp_path / "model"))(rows()).numpy(), expected)
+    hook.remove()
+    layer.act = nn.Silu()  # a function of Paddle's may not pickle
+    assert_close(pickle.loads(pickle.dumps(layer))(rows()).numpy() + 1, expected)
