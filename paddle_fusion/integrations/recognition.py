@@ -61,8 +61,10 @@ class _OwnRows(DecoderAttention):
         return call.x.shape[-2] + (0 if past is None else past[0].shape[self.cache_layout.index("s")])
 
     def accepts(self, layer: nn.Layer, call: Call) -> bool:
-        ids = call.get("position_ids")
-        return ids is None or (isinstance(ids, Tensor) and int(ids.max()) < self._keys(layer, call))
+        if not isinstance(ids := call.get("position_ids"), Tensor):
+            return ids is None
+        # A negative id counts from the end of the table, which plain code may have cut short first.
+        return int(ids.max()) < self._keys(layer, call) and (call.is_known or int(ids.min()) >= 0)
 
     def own_tables(self, layer: nn.Layer, call: Call, qkv: Tensor) -> tables.Tables:
         return layer.rotary_emb(qkv, seq_len=self._keys(layer, call))

@@ -621,6 +621,45 @@ def a_head_dim_that_the_forward_does_not_read_is_changed():
     return Literal(), run
 
 
+@case
+def a_negative_position_in_a_table_that_has_grown():
+    class Growing(Rotary):
+        seq_len_cached = 0
+
+        def forward(self, x, seq_len):
+            self.seq_len_cached = max(self.seq_len_cached, seq_len)
+            angles = (paddle.arange(self.seq_len_cached, dtype="float32")[:, None] * self.inv_freq).tile([2])
+            return angles.cos(), angles.sin()
+
+    class Cutting(Attention):
+        def forward(self, x, position_ids):
+            q, k, v = self.heads(x)
+            cos, sin = (y[: k.shape[2]][position_ids] for y in self.rotary_emb(v, seq_len=k.shape[2]))
+            return self.attend(turned(q, cos, sin), turned(k, cos, sin), v)
+
+    def run(model):
+        model.rotary_emb(None, 20)
+        return model(rows(), positions() - 1)
+
+    return Cutting(Growing()), run
+
+
+@case
+def the_callers_tables_are_reshaped_in_place():
+    class Reshaping(Attention):
+        def forward(self, x, position_embeddings):
+            q, k, v = self.heads(x)
+            cos, sin = (y.reshape_([-1, x.shape[1], HEAD_DIM]) for y in position_embeddings)
+            return self.attend(turned(q, cos, sin), turned(k, cos, sin), v)
+
+    def run(model):
+        tables = [normal(5, HEAD_DIM, seed=seed) for seed in (1, 2)]
+        model(rows(), tables)
+        return paddle.to_tensor([float(tables[0].ndim)])
+
+    return Reshaping(), run
+
+
 @pytest.mark.parametrize("build", CASES)
 def test_patching_changes_no_answer(build):
     def answer(patch):

@@ -83,6 +83,12 @@ def _rearranged(name: str, x: Traced, *args: object, **kwargs: object) -> Traced
     return _result(run(getattr(Tensor, name), x, *args, **kwargs), x.formula, x.dtype)
 
 
+def _reshaped_in_place(x: Traced, *args: object, **kwargs: object) -> Traced:
+    if x.formula in (f.INPUT, f.TABLE, f.ANGLES, f.MASK, f.PAST):
+        raise NotPlain("it reshapes an argument in place")
+    return _rearranged("reshape", x, *args, **kwargs)
+
+
 def _squeezed(x: Traced, axis: object = None) -> Traced:
     axes = range(len(x.shape)) if axis is None else paddle.utils.flatten([axis])
     _require_static([x.shape[index] for index in axes if -len(x.shape) <= index < len(x.shape)])
@@ -374,7 +380,7 @@ OPERATIONS: dict[str, Operation] = {
     **dict.fromkeys(("astype", "cast", "to", "type_as"), _cast),
     "squeeze": _squeezed,
     "scale": lambda x, scale=1.0: OPERATIONS["multiply"](x, scale),
-    "reshape_": partial(_rearranged, "reshape"),
+    "reshape_": _reshaped_in_place,
     "float": partial(_cast, dtype="float32"),
     "bool": partial(_cast, dtype="bool"),
     "add": partial(_binary, operator.add, _sum),
