@@ -22,7 +22,10 @@ inline Owned attribute_of(PyObject* owner, PyObject* name) {
 
 // These give an address to compare, or null. Taking a reference to a dict's value would cost a cache miss.
 inline const void* entry_address(PyObject* mapping, PyObject* key) {
-  return PyDict_Check(mapping) ? PyDict_GetItem(mapping, key) : entry_of(mapping, key).get();
+  if (!PyDict_Check(mapping)) return entry_of(mapping, key).get();
+  const PyObject* const value = PyDict_GetItemWithError(mapping, key);  // quicker than suppressing errors
+  if (!value && PyErr_Occurred()) throw PythonError{};
+  return value;
 }
 inline const void* attribute_address(PyObject* owner, PyObject* name) {
   return attribute_of(owner, name).get();

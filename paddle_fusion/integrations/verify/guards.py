@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from types import (
@@ -209,11 +210,13 @@ def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
     """A native test of whether each read would find the very same object as now: about 10 ns a read."""
     entries: dict[tuple[int, Hashable], tuple[object, Hashable, object]] = {}
     attributes: list[object] = []
-    containers: list[object] = []
+    containers: dict[int, Iterable[object]] = {}
     shapes: list[object] = []
     classes: set[type] = set()
     for reader, owner, key, value in reads:
-        if reader is _item:
+        if reader is _members or (reader is _item and type(owner) in (dict, OrderedDict) and not owner):
+            containers[id(owner)] = owner  # while a dict stays empty, it lacks every key
+        elif reader is _item:
             entries[id(owner), key] = owner, key, dict.get(owner, key, MISSING)
         elif reader is _shape:  # not the weight itself, which packing must be able to free
             stores = owner._parameters, vars(owner), owner._buffers
@@ -230,13 +233,10 @@ def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
                     break
         elif reader is _attribute or reader is _type:
             attributes += owner, key or "__class__", _attribute(owner, key or "__class__")
-        elif reader is _members:
-            containers += owner, tuple(owner)
     attributes += (x for cls in classes for x in (cls, "__mro__", cls.__mro__))  # `__bases__` may be assigned
     flat = tuple(x for entry in entries.values() for x in entry)
-    return partial(
-        loader.kernels.is_unchanged, flat, tuple(attributes), tuple(containers), tuple(shapes), MISSING
-    )
+    members = tuple(x for container in containers.values() for x in (container, tuple(container)))
+    return partial(loader.kernels.is_unchanged, flat, tuple(attributes), members, tuple(shapes), MISSING)
 
 
 def _is_same(found: object, value: object) -> bool:
