@@ -327,24 +327,49 @@ def test_your_code_in_a_pipeline_gets_only_paddlexs_options(folder, name):
     assert options_seen(tiny.patched(pipeline(folder)[0])) == options_seen(pipeline(folder)[0]) != []
 
 
-def test_queued_pages_share_the_engine(folder, monkeypatch):
-    # PaddleX gathers pages for 0.5 s. With a clock that runs backwards it waits for the last, however slow.
+@pytest.fixture
+def slow_queue(monkeypatch):
+    """PaddleX gathers pages for 0.5 s. With a clock that runs backwards it waits for them, however slow."""
     clock = SimpleNamespace(time=itertools.count(0, -10).__next__)
     monkeypatch.setattr("paddlex.inference.pipelines.paddleocr_vl.pipeline.time", clock)
-    held, _ = paddleocr(folder)
+
+
+def with_layout(held, pages_at_once):
     layout = held.paddlex_pipeline._pipeline.layout_det_model = Layout(3)
-    layout.batch_sampler = SimpleNamespace(batch_size=1)
-    pages = [layout.page, layout.page[::-1].copy(), 255 - layout.page]
+    layout.batch_sampler = SimpleNamespace(batch_size=pages_at_once)
+    return [layout.page, layout.page[::-1].copy(), 255 - layout.page]
+
+
+@pytest.mark.parametrize("pages_at_once", [1, 8])
+def test_the_pages_that_paddlex_groups_share_the_engine(folder, slow_queue, pages_at_once):
+    """Other groups would give other results: a table drops the figure in its place from all their pages."""
+    held, _ = paddleocr(folder)
+    pages, inner, groups = with_layout(held, pages_at_once), held.paddlex_pipeline._pipeline, []
+    parse = inner.get_layout_parsing_results
+    inner.get_layout_parsing_results = lambda images, **k: groups.append(len(images)) or parse(images, **k)
 
     def read():
+        groups.clear()
         results = held.predict(pages, use_layout_detection=True, merge_layout_blocks=False, **OPTIONS)
-        return [[(x.bbox, x.content) for x in page["parsing_res_list"]] for page in results]
+        return [[(x.bbox, x.content) for x in page["parsing_res_list"]] for page in results], list(groups)
 
     stock = read()
     pf.patch(held)
     with tiny.engine_steps() as steps:
         assert read() == stock
-    assert 0 < len(steps) <= OPTIONS["max_new_tokens"] and len(stock[2]) == 3
+    assert groups == {1: [1, 1, 1], 8: [3]}[pages_at_once]
+    assert 0 < len(steps) <= len(groups) * OPTIONS["max_new_tokens"] and len(stock[0][2]) == 3
+
+
+def test_the_pages_before_a_broken_file_are_not_lost(folder, slow_queue, tmp_path):
+    from PIL import Image
+
+    Image.fromarray(PAGE).save(good := tmp_path / "good.png")
+    (broken := tmp_path / "broken.png").write_bytes(b"cut short")
+    held, found = tiny.patched(pipeline(folder)[0]), []
+    with pytest.raises(RuntimeError, match="worker"):
+        found.extend(held.predict([str(good)] * 3 + [str(broken)], **OPTIONS))
+    assert len(found) == 3
 
 
 def test_a_pipeline_on_several_devices_has_an_engine_on_each(folder):
@@ -352,6 +377,8 @@ def test_a_pipeline_on_several_devices_has_an_engine_on_each(folder):
 
     (held, _), (second, _) = pipeline(folder), pipeline(folder)
     held._pipelines, held._multi_device_inference = [held._pipeline, second._pipeline], True
+    for inner in held._pipelines:
+        inner.batch_sampler.batch_size = 3
     held._executor = MultiDeviceSimpleInferenceExecutor(held._pipelines, held._create_batch_sampler(3))
 
     def read():
@@ -459,6 +486,18 @@ def test_a_list_that_is_edited_between_results(folder, edit):
         return found
 
     assert len(as_when_stock(folder, job)) >= 3
+
+
+@pytest.mark.parametrize("after_patching", [False, True])
+def test_your_own_sampler_reads_its_input_once(folder, after_patching):
+    held, _ = predictor(folder)
+    stock = texts(held)
+    if after_patching:
+        pf.patch(held)
+    held.batch_sampler.sample = lambda inputs: ([item] for item in inputs)
+    if not after_patching:
+        assert any("sample is not PaddleX's own" in text for text in pf.patch(held).replaced.values())
+    assert texts(held, iter(CROPS)) == stock
 
 
 def test_an_input_that_has_a_result_is_still_read(folder):

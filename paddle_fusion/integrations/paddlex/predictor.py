@@ -19,7 +19,7 @@ from paddle_fusion.engine import Request
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.generation.rule import predicting, runner_of
 from paddle_fusion.integrations.generation.search import Sampling, Search
-from paddle_fusion.integrations.overrides import Override
+from paddle_fusion.integrations.overrides import Override, is_ours
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.verify.guards import Guards
 from paddle_fusion.integrations.verify.known import Walk
@@ -31,9 +31,16 @@ Item = dict[str, Any]  # an image and a query
 Sampler = Callable[[object], Iterator[list[Item]]]  # an input's items, in batches
 
 _CALLER = "paddle_fusion_caller"  # the option in which a pipeline's caller reaches its predictor
-_CROPS = 64  # the engine's rows; a pipeline also gathers queued pages until it has this many boxes
+_CROPS = 64  # the engine's batch size, until the user sets one
 _OPTIONS = ("max_new_tokens", "skip_special_tokens", "repetition_penalty", "temperature", "top_p")
 _OPTIONS += ("min_pixels", "max_pixels", "use_cache")  # type: ignore[assignment]
+
+
+class _Default(int):
+    """A batch size that the user has not set. PaddleX must go on seeing its own value.
+
+    Its pipeline would otherwise group more pages, and the pages of a group can lose each other's figures.
+    """
 
 
 class Pipeline:
@@ -62,7 +69,7 @@ class Predictor:
             return f"the backend and thread count reach the model; crops are not batched, as {reason}"
         sampler = predictor.batch_sampler
         if _is_ocr(predictor):  # whose constructor allows no other size than 1
-            size = sampler.batch_size if sampler.batch_size > 1 else _CROPS
+            size = sampler.batch_size if sampler.batch_size > 1 else _Default(1)
             plan.attributes.append((sampler, "_batch_size", size))
             plan.replace(sampler, sample=_one_crop_at_a_time)
         return "crops are batched; temperature, top_p and repetition_penalty reach the model"
@@ -87,16 +94,17 @@ class Predictor:
             caller = options.pop(_CALLER, None)
             yield from _each_step_as(caller, original(input, **options))
             return
+        size = _CROPS if isinstance(sampler.batch_size, _Default) else sampler.batch_size
         for items, still_wanted in _as_it_changes(sampler, input):
-            with closing(_texts(predictor, items, sampler.batch_size, dict(options))) as texts:
+            with closing(_texts(predictor, items, size, dict(options))) as texts:
                 for item, text in zip(still_wanted, texts, strict=False):
                     columns = predictor._format_result_dict([text], [item])
                     yield predictor.result_class({"result": text} | {key: x[0] for key, x in columns.items()})
 
 
 def _one_crop_at_a_time(sampler: object, original: Sampler, /, inputs: object) -> Iterator[list[Item]]:
-    """The raised batch size is the engine's. PaddleX's own `process` cannot take crops of different sizes."""
-    return ([item] for _, still_wanted in _as_it_changes(original, inputs) for item in still_wanted)
+    """A batch size above 1 is the engine's. PaddleX's own `process` cannot take crops of different sizes."""
+    return ([item] for item in _items(original, inputs))
 
 
 def _as_it_changes(sample: Sampler, inputs: object) -> Iterator[tuple[list[Item], Iterator[Item]]]:
@@ -108,9 +116,8 @@ def _as_it_changes(sample: Sampler, inputs: object) -> Iterator[tuple[list[Item]
 
     def while_unchanged(items: list[Item], copies: list[Item]) -> Iterator[Item]:
         nonlocal done
-        is_passed_on = isinstance(inputs, list) and _holds(inputs, done, items[0])  # by the sampler
         for index, item in enumerate(items):
-            if index and is_passed_on and not _holds(inputs, done, copies[index]):  # type: ignore[arg-type]
+            if index and isinstance(inputs, list) and not _holds(inputs, done, copies[index]):
                 return
             done += 1
             yield item
@@ -145,16 +152,18 @@ def _why_not_known(predictor: Any) -> str | None:
     # They call these, which then get their crops in another order too.
     for owner, names in (
         (predictor, ("_switch_inputs_to_device", "_format_result_dict")),
+        (predictor.batch_sampler, ("__call__", "sample")),
         (predictor.processor, ("preprocess", "postprocess")),
     ):
         for name in names:
             if not _is_paddlexs(owner, name):
-                return f"its {name} is not PaddleX's own"
+                return f"{type(owner).__name__}.{name} is not PaddleX's own"
     return None
 
 
 def _is_paddlexs(owner: object, name: str) -> bool:
-    return name not in vars(owner) and package_of(getattr(type(owner), name, None)) == "paddlex"
+    is_replaced = name in vars(owner) and not is_ours(vars(owner), name)
+    return not is_replaced and package_of(getattr(type(owner), name, None)) == "paddlex"
 
 
 def _takes_caller(predictor: Any) -> bool:
