@@ -146,6 +146,81 @@ def test_fewer_keys_than_causal_queries_is_an_error():
         layer(rows(), None, Window())
 
 
+def test_a_larger_batch_from_the_cache_is_an_error():
+    layer, beams = Attention(), SimpleNamespace(update=lambda k, v, _: [x.tile([3, 1, 1, 1]) for x in (k, v)])
+    assert "attention" in pf.patch(layer, verbose=False).replaced[""]
+    with pytest.raises(ValueError, match="gave a batch of 3"):
+        layer(rows()[:1], None, beams)
+
+
+class Grouped(Attention):
+    """Repeating the heads gives backward a copy of the keys and values."""
+
+    def __init__(self, take=lambda cache, k, v, index: cache.update(k, v, index)):
+        super().__init__()
+        self.k_proj, self.v_proj, self.take = nn.Linear(WIDTH, WIDTH // 2), nn.Linear(WIDTH, WIDTH // 2), take
+
+    def forward(self, x, past_key_value=None):
+        projections = self.q_proj, self.k_proj, self.v_proj
+        q, k, v = (f(x).reshape([0, 0, -1, HEAD_DIM]).transpose([0, 2, 1, 3]) for f in projections)
+        if past_key_value is not None:
+            k, v = self.take(past_key_value, k, v, self.layer_idx)
+        k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+        weights = F.softmax(q @ k.transpose([0, 1, 3, 2]) * HEAD_DIM**-0.5)
+        return self.o_proj((weights @ v).transpose([0, 2, 1, 3]).flatten(2))
+
+
+@pytest.mark.parametrize("write", [lambda x: x.set_value(x * 3), lambda x: x.copy_(x * 3, True)])
+def test_a_write_to_the_cache_before_backward_leaves_the_gradient(write):
+    def gradient(layer):
+        kept = []
+        cache = SimpleNamespace(update=lambda k, v, _: kept.extend([k.clone(), v.clone()]) or kept)
+        loss = layer(rows(), cache).square().sum()
+        with paddle.no_grad():
+            write(kept[0]), write(kept[1])
+        loss.backward()
+        return layer.q_proj.weight.grad.numpy()
+
+    stock = Grouped()
+    layer = copy.deepcopy(stock)
+    assert "attention" in pf.patch(layer, verbose=False).replaced[""]
+    assert_close(gradient(layer), gradient(stock))
+
+
+def starred(cache, k, v, index):
+    k, v, *_ = cache.update(k, v, index)
+    return k, v
+
+
+def sliced(cache, k, v, index):
+    return cache.update(k, v, index)[:2]
+
+
+def if_any(cache, k, v, index):
+    pair = cache.update(k, v, index)
+    return (k, v) if pair is None else pair
+
+
+@pytest.mark.parametrize("take", [starred, sliced, if_any])
+def test_a_cache_may_return_something_other_than_a_pair(take):
+    layer = Grouped(take)
+    cache = SimpleNamespace(update=lambda k, v, _: None if take is if_any else (k, v, k.shape[2]))
+    expected = layer(rows(), cache).numpy()
+    pf.patch(layer, verbose=False)
+    assert_close(layer(rows(), cache).numpy(), expected)
+
+
+@pytest.mark.parametrize("name", ["head_dim", "num_heads"])
+@pytest.mark.parametrize("array", [np.array, paddle.to_tensor])
+def test_an_array_of_sizes_does_not_stop_patch(name, array):
+    layer = Attention()
+    del layer.head_dim
+    setattr(layer, name, array([8, 8]))
+    expected = layer(rows()).numpy()
+    assert pf.patch(layer, verbose=False)
+    assert_close(layer(rows()).numpy(), expected)
+
+
 def test_a_layer_in_training_mode_compiles_with_no_gradient():
     model = nn.Sequential(Mlp())
     expected = model(rows()).numpy()

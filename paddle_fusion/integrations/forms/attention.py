@@ -182,6 +182,8 @@ def _is_object(past: object) -> bool:
 
 def _like(q: Tensor, x: Tensor, heads: int) -> Tensor:
     """A cache object may give another device or dtype, one row for the whole batch, or one head for all."""
+    if isinstance(x, Tensor) and x.shape[0] not in (1, q.shape[0]):
+        raise ValueError(f"the cache gave a batch of {x.shape[0]}; expected the input's {q.shape[0]}, or 1")
     x = moved_with_gradient(q, x)
     x = x if x.dtype == q.dtype else x.astype(q.dtype)
     return x if (x.shape[0], x.shape[2]) == (q.shape[0], heads) else x.expand([q.shape[0], -1, heads, -1])
@@ -369,10 +371,13 @@ class FusedAttention(Form):
             else:
                 q, k, v = rope_qkv(qkv, cos, sin, num_kv_heads=self.kv_heads, **split)
             k, v = (relayout(y, "bshd", layout) for y in (k, v))
-            if "cache" in call.convention.results or call.get("past_key_value") is not None:
+            is_shared = "cache" in call.convention.results or call.get("past_key_value") is not None
+            if is_shared:
                 k, v = for_the_caller(k), for_the_caller(v)
-            pair = rule.extend(layer, call, k, v)
-            k, v = (relayout(y, layout, "bshd") for y in pair)
+            k, v = pair = tuple(rule.extend(layer, call, k, v))
+            if is_shared and needs_gradient(q, k, v, call.get("attention_mask")):
+                k, v = k.clone(), v.clone()  # the caller may write to its cache before backward
+            k, v = (relayout(y, layout, "bshd") for y in (k, v))
             k, v = (_like(q, y, max(k.shape[2], v.shape[2])) for y in (k, v))
             if self.causal and not call.is_known and 0 <= k.shape[1] < q.shape[1]:
                 raise ValueError(

@@ -6,7 +6,7 @@ attention layer, and the argument of `forward` from which that layer gets its ta
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from numbers import Real
@@ -39,15 +39,20 @@ def head_dim_of(layer: Layer) -> int:
     if type(size := vars(layer).get("head_dim")) is int and size > 0:  # the usual case, at every call
         return size
     holders, names = (layer, setting(layer, "config")), ("head_dim", "head_size")
-    size = next(filter(None, (setting(x, name) for x in holders for name in names)), None)
-    if size is None:
-        heads = setting(layer, "num_heads") or setting(layer, "num_attention_heads")
+    size = _first_number(setting(x, name) for x in holders for name in names)
+    if not size:
+        heads = _first_number(setting(layer, name) for name in ("num_heads", "num_attention_heads"))
         projections = [x for x in layer.children() if is_projection(x)]
-        if isinstance(heads, Real) and heads and projections:
+        if heads and projections:
             size = matrix_shape(projections[-1])[0] / heads
-    if not isinstance(size, Real) or size < 1 or size % 1:
+    if size < 1 or size % 1:
         raise Declined("it has no head_dim or num_heads that divides its width")
-    return int(size)  # type: ignore[call-overload]
+    return int(size)
+
+
+def _first_number(settings: Iterable[object]) -> float:
+    """Zero if there is none. A setting may be of any type, such as an array of sizes."""
+    return next((float(x) for x in settings if isinstance(x, Real) and x), 0.0)
 
 
 def has_head_dim(layer: Layer, size: int) -> bool:

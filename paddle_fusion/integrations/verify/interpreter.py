@@ -19,7 +19,7 @@ from typing import Any
 from paddle_fusion.integrations.verify import source
 from paddle_fusion.integrations.verify.guards import MISSING
 from paddle_fusion.integrations.verify.objects import Objects, Super
-from paddle_fusion.integrations.verify.symbols import Keywords, NotPlain, Raised, Unknown
+from paddle_fusion.integrations.verify.symbols import Keywords, NotPlain, Raised, Unknown, Updated
 from paddle_fusion.integrations.verify.values import Bound
 
 _MOST_STEPS, _DEEPEST = 5000, 16
@@ -194,7 +194,8 @@ class Interpreter:
             case ast.Name(name):
                 frame.variables[name] = value
             case ast.Tuple(targets) | ast.List(targets):
-                members = self.objects.members(value)
+                is_pair = isinstance(value, Updated) and not any(isinstance(x, ast.Starred) for x in targets)
+                members = self.objects.members(value.pair if is_pair else value)  # type: ignore[attr-defined]
                 for index, x in enumerate(targets):
                     if isinstance(x, ast.Starred):
                         end = len(members) - (len(targets) - index - 1)

@@ -36,6 +36,7 @@ from paddle_fusion.integrations.verify.symbols import (
     Raised,
     Traced,
     Unknown,
+    Updated,
     traced,
 )
 from paddle_fusion.integrations.verify.values import (
@@ -119,7 +120,7 @@ class Objects(Values):
             if (result := sliced(owner, index := self._symbolic(key))) is not owner:
                 self.note_step("index", [owner, index], result)
             return result
-        if isinstance(owner, list | tuple | nn.LayerList | nn.Sequential):
+        if isinstance(owner, list | tuple | nn.LayerList | nn.Sequential | Updated):
             found = evaluated(operator.getitem, self.members(owner), self.plain(key))
             is_list = isinstance(found, list) and isinstance(key, slice)
             return tuple(found) if is_list and isinstance(owner, tuple) else found

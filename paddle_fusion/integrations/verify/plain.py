@@ -30,6 +30,7 @@ from paddle_fusion.integrations.verify.symbols import (
     Pair,
     Raised,
     Traced,
+    Updated,
     traced,
 )
 from paddle_fusion.integrations.verify.twin import ROTARY, detached_copy, is_projection, matrix_shape
@@ -256,7 +257,7 @@ class _Trace(Objects):
                 return value.runs[0]
         raise NotPlain("it changes an argument before handing it on")
 
-    def update_cache(self, cache: Cache, *args: Any, **kwargs: Any) -> tuple[Traced, ...]:
+    def update_cache(self, cache: Cache, *args: Any, **kwargs: Any) -> Updated:
         if kwargs or len(args) not in (3, 4) or args[-1] is None:
             raise NotPlain("it calls the cache's update in another way than (k, v, layer_idx[, a dict])")
         k, v, layer_idx, cache_kwargs = (*args, None)[:4]
@@ -269,7 +270,7 @@ class _Trace(Objects):
         handed_on = [*self.tables, self.symbols.get("cache_position")]
         if any(all(x is not y for y in handed_on) for x in self.entries(cache_kwargs or {}).values()):
             raise NotPlain("it gives the cache values of its own")
-        return _after_past(k), _after_past(v)
+        return Updated(_after_past(k), _after_past(v))
 
     def _rotary(self, rotary: nn.Layer, *args: Any, **kwargs: Any) -> Pair:
         """A form calls it too, with the same positions or length."""

@@ -110,6 +110,13 @@ class Unknown:
     """Whether a tensor needs a gradient. Code may hold that, but not branch on it."""
 
 
+class Updated(Unknown):
+    """What a cache's `update` returns. Code may only unpack it into two names: it may be no pair."""
+
+    def __init__(self, keys: Traced, values: Traced) -> None:
+        self.pair = keys, values
+
+
 class Pair(tuple[Traced, ...]):
     """An argument that callers give as a tuple or as a list."""
 

@@ -31,6 +31,7 @@ from paddle_fusion.integrations.verify.symbols import (
     Raised,
     Traced,
     Unknown,
+    Updated,
     traced,
 )
 
@@ -125,6 +126,8 @@ class Values:
     def members(self, x: Any) -> list[Any]:
         if isinstance(x, Traced):
             return self.operate("unbind", [x, 0], {})
+        if isinstance(x, Updated):
+            raise NotPlain("it takes the result of the cache's update in another way than `k, v = ...`")
         if type(x) in (nn.LayerList, nn.Sequential):
             return list(self.entries(self.guards.in_instance(x, "_sub_layers")).values())
         if isinstance(x, Keywords) or not (type(x) in (list, dict, set, frozenset) or isinstance(x, tuple)):
@@ -193,7 +196,7 @@ class Values:
                 self.conditions[x.name] = x.value
                 return x.value is None
         left, right = self._used(left), self._used(right)
-        if Unknown in (type(left), type(right)) or not any(
+        if any(isinstance(x, Unknown) for x in (left, right)) or not any(
             x is None or isinstance(x, bool | type) for x in (left, right)
         ):
             raise NotPlain("it asks whether two objects are one")
