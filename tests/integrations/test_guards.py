@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
@@ -181,3 +182,27 @@ def test_a_base_class_that_is_added_after_patching():
     before = layer(x).numpy()
     Optional.__bases__ += (Doubling,)
     assert_close(layer(x).numpy(), 2 * before)
+
+
+class Sliced(nn.Layer):
+    def __init__(self, gate=slice(0, 12), up=slice(12, 24), root=np.sqrt, limits=paddle.float32):
+        super().__init__()
+        self.up_gate_proj, self.down_proj = nn.Linear(8, 24), nn.Linear(12, 8)
+        self.gate, self.up, self.root, self.limits = gate, up, root, paddle.finfo(limits)
+
+    def forward(self, x):
+        both = self.up_gate_proj(x)
+        y = self.down_proj(F.silu(both[..., self.gate]) * both[..., self.up])
+        return y if self.root(4) == 2 and self.limits.bits == 32 else -y
+
+
+@pytest.mark.parametrize(
+    "trait",
+    [{"gate": slice(0, None, 2), "up": slice(1, None, 2)}, {"root": np.cbrt}, {"limits": paddle.float16}],
+    ids=["slice", "ufunc", "finfo"],
+)
+def test_siblings_that_differ_inside_a_native_object_are_verified_apart(trait):
+    layers, x = nn.LayerList([Sliced(), Sliced(**trait), Sliced()]), paddle.randn([2, 8])
+    expected = layers[1](x).numpy()
+    assert {"0", "2"} <= pf.patch(layers, verbose=False).replaced.keys()
+    assert_close(layers[1](x).numpy(), expected)

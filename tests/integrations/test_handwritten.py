@@ -443,6 +443,19 @@ def the_mask_maker_is_no_method():
 
 
 @case
+def the_mask_of_an_empty_batch():
+    class Stack(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.LayerList([Mlp()])
+
+        def _update_causal_mask(self):
+            return paddle.zeros([0, 1, 5, 5])
+
+    return Stack(), lambda model: paddle.to_tensor(list(model._update_causal_mask().shape), "float32")
+
+
+@case
 def weights_are_initialised_after_patching():
     def run(model):
         for weight in model.parameters():

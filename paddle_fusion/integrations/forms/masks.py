@@ -147,7 +147,7 @@ def _with_pattern(stack: Layer, original: Any, /, *args: Any, **kwargs: Any) -> 
 def _marked(dense: Any) -> Any:
     """If the mask turns out to be causal, with padding that leaves the first key, it is marked as such."""
     is_additive = isinstance(dense, Tensor) and dense.ndim == 4 and dense.is_floating_point()
-    if is_additive and dense.stop_gradient and 0 < dense.shape[2] <= dense.shape[3]:
+    if is_additive and dense.stop_gradient and 0 not in dense.shape and dense.shape[2] <= dense.shape[3]:
         values = dense.astype("float32")
         last = values[:, :, -1:]
         hidden = either(_later(dense.shape[2], dense), last <= HIDDEN)

@@ -9,10 +9,12 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from types import (
     BuiltinFunctionType,
+    CellType,
     FunctionType,
     MemberDescriptorType,
-    MethodDescriptorType,
+    MethodType,
     ModuleType,
+    SimpleNamespace,
 )
 from typing import Any, NamedTuple
 
@@ -37,6 +39,9 @@ MISSING: Any = _Missing.MISSING
 PLAIN = (bool, int, float, str, bytes, type(None), type(...), np.number, np.bool_, enum.Enum, paddle.dtype)
 OF_EVERY_LAYER = frozenset(vars(Layer()))
 _STORES = ("_parameters", "_sub_layers", "_buffers")  # in the order of Layer.__getattr__
+# Code reaches their contents only through guarded reads, which compare those in turn.
+_TRANSPARENT = {object, SimpleNamespace, dict, OrderedDict, list, tuple, set, partial, MethodType, CellType}
+_IMMUTABLE_TYPE = 1 << 8  # CPython's flag
 
 Reader = Callable[[Any, Any], Any]
 
@@ -248,18 +253,25 @@ def _is_same(found: object, value: object) -> bool:
 
 
 def _likeness(value: object) -> object:
-    """What two layers must share. An object's contents are compared by the reads that follow."""
+    """What two layers must share. Only an object that is known to hide no state may be another one."""
     if isinstance(value, PLAIN):
         return type(value), value
     if isinstance(value, Tensor):
         return Tensor, tuple(value.shape)
     if isinstance(value, FunctionType) and not is_frameworks(value):  # each layer may make its own lambda
         return value.__code__, id(value.__globals__)
-    if isinstance(
-        value, type | ModuleType | FunctionType | BuiltinFunctionType | MethodDescriptorType | property
-    ):
+    if _native_base(type(value)) not in _TRANSPARENT:  # such as a class, a slice or a ufunc
         return id(value)
     return (type(value), len(value)) if isinstance(value, tuple) else type(value)
+
+
+def _native_base(cls: type) -> type:
+    """The nearest of its classes that is written in C."""
+    return next(
+        base
+        for base in cls.__mro__
+        if base.__flags__ & _IMMUTABLE_TYPE or isinstance(vars(base).get("__new__"), BuiltinFunctionType)
+    )
 
 
 def guard_paddle_forward(guards: Guards, cls: type) -> bool:
