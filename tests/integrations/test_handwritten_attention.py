@@ -221,6 +221,66 @@ def test_an_array_of_sizes_does_not_stop_patch(name, array):
     assert_close(layer(rows()).numpy(), expected)
 
 
+class OptionalTables(Attention):
+    def forward(self, x, position_embeddings=None):
+        cos, sin = (None, None) if position_embeddings is None else position_embeddings
+        return self.attend(x, None, None, None if cos is None else (cos, sin))
+
+
+class TablesApart(Attention):
+    def forward(self, x, cos=None, sin=None):
+        if cos is None and sin is not None:
+            return x
+        return self.attend(x, None, None, None if cos is None else (cos, sin))
+
+
+class TablesTwice(Attention):
+    def forward(self, x, cos=None, sin=None, position_embeddings=None):
+        return self.attend(x, None, None, None if cos is None else (cos, sin))
+
+
+@pytest.mark.parametrize(
+    ("cls", "run"),
+    [
+        (OptionalTables, lambda layer: layer(rows(), (None, None))),
+        (TablesApart, lambda layer: layer(rows(), sin=normal(2, 5, HEAD_DIM))),
+        (TablesTwice, lambda layer: layer(rows(), position_embeddings=[normal(2, 5, HEAD_DIM)] * 2)),
+        (Attention, lambda layer: layer(rows()[:, :1], normal(2, 1, 3, 1))),
+    ],
+    ids=["a pair of None", "sin alone", "unused tables", "more mask rows than queries"],
+)
+def test_an_odd_call_is_not_taken_for_a_verified_one(cls, run):
+    layer = cls()
+    expected = run(layer).numpy()
+    pf.patch(layer, verbose=False)
+    assert_close(run(layer).numpy(), expected)
+
+
+class NoneMeansYes(Attention):
+    def result(self, x, use_cache=False):
+        y = self.attend(x, None, None, None)
+        return (y, None) if use_cache is None or use_cache else y
+
+    def forward(self, x, **kwargs):
+        return self.result(x, kwargs.get("use_cache", False))
+
+
+class HandsItOn(NoneMeansYes):
+    def forward(self, x, **kwargs):
+        return self.with_rest(x, **kwargs)
+
+    def with_rest(self, x, use_cache=False, **kwargs):
+        return self.result(x, use_cache)
+
+
+@pytest.mark.parametrize("cls", [NoneMeansYes, HandsItOn])
+def test_an_absent_keyword_is_not_taken_for_none(cls):
+    layer = cls()
+    assert "attention" in pf.patch(layer, verbose=False).replaced[""]
+    assert isinstance(layer(rows()), paddle.Tensor)
+    assert isinstance(layer(rows(), use_cache=None), tuple)
+
+
 def test_a_layer_in_training_mode_compiles_with_no_gradient():
     model = nn.Sequential(Mlp())
     expected = model(rows()).numpy()

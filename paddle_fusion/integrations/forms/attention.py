@@ -292,7 +292,7 @@ class FusedAttention(Form):
             and mask.is_floating_point()
             and (mask.dtype != paddle.float64 or call.x.dtype == paddle.float64)  # or it would promote
         ):
-            mask = sizes[0] in (1, batch), sizes[1] == 1, sizes[2] == length
+            mask = sizes[0] in (1, batch), sizes[1] == 1, sizes[2] == length, sizes[2] <= length
         elif mask is not None:
             mask = False
         indices = None if indices is None else indices.shape[3] if indices.ndim == 4 else 1

@@ -145,7 +145,7 @@ class Signature:
         self.open = any(x.kind is x.VAR_KEYWORD for x in given)
         names = {x.name for x in named[1:]}.union((*_OFTEN_IN_KWARGS, *keywords) * self.open)
         self.in_kwargs = names - {x.name for x in named}
-        self.apart = {"cos", "sin"} <= names  # in place of position_embeddings
+        self.apart = {"cos", "sin"} <= names and "position_embeddings" not in names  # in its place
         spelt = {x: next((n for n in (x, *_SPELLINGS.get(x, ())) if n in names), None) for x in accounted}
         self.names = {ours: theirs for ours, theirs in spelt.items() if theirs}
         self.known = {self.positional[0], *self.names.values(), *("cos", "sin") * self.apart}
@@ -172,7 +172,7 @@ class Signature:
                 return None
         call = Call(self.defaults, **given)
         call.update({ours: call.get(theirs) for ours, theirs in self.names.items()})
-        if self.apart and call["cos"] is not None:
+        if self.apart and not (call["cos"] is None and call["sin"] is None):
             call["position_embeddings"] = call["cos"], call["sin"]
         call.x, call.is_known = call[self.positional[0]], is_known
         return call

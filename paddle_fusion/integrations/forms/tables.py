@@ -66,7 +66,7 @@ def kind_of(source: Any, batch: int, length: int, dtype: paddle.dtype) -> Hashab
     """Whether it is a pair, its rank and its width, and whether it suits the tokens of such an input."""
     x, y = source if type(source) in (tuple, list) and len(source) == 2 else (source, source)
     if not isinstance(x, TENSOR_TYPES):
-        return type(x).__name__
+        return type(source).__name__
     shape = x.shape
     if not (isinstance(y, TENSOR_TYPES) and (y.shape, y.dtype) == (shape, x.dtype)):
         return False

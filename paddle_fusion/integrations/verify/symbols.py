@@ -104,6 +104,7 @@ class Argument:
     name: str
     value: object
     may_be_absent: bool = False  # it is one of the `**kwargs`
+    has_default: bool = False  # if it is absent, some code has put another value than None in its place
 
 
 class Unknown:

@@ -80,11 +80,16 @@ class Values:
         if isinstance(x, LayerIndex):
             return self._found(self.guards.in_instance(x.owner, "layer_idx"))
         if isinstance(x, Argument):
-            self.conditions[x.name] = x.value
+            self._depend_on(x)
             if x.value is Tensor or x.value is int:
                 raise NotPlain(f"it uses {x.name}, which no fused implementation reads")
             return x.value
         return x
+
+    def _depend_on(self, x: Argument) -> None:
+        if x.value is None and x.has_default:  # a call does not tell None from absent, and this code does
+            raise Raised(TypeError)
+        self.conditions[x.name] = x.value
 
     def _found(self, value: object, name: str = "") -> object:
         """A value from outside the function."""
@@ -163,6 +168,8 @@ class Values:
         )
         if value is MISSING and (default is MISSING):
             raise NotPlain("it makes up an entry") if hasattr(entries, "__missing__") else Raised(KeyError)
+        if isinstance(value, Argument) and value.may_be_absent:
+            value.has_default |= default is not None and default is not MISSING
         return default if value is MISSING else value
 
     def contains(self, container: object, key: object) -> bool:
@@ -177,6 +184,9 @@ class Values:
     def truth(self, x: Any) -> bool:
         if isinstance(x, Argument) and x.name in _FLAGS:
             return bool(x.value)
+        if isinstance(x, Argument) and x.value is None:  # as false as any default that it may have
+            self.conditions[x.name] = None
+            return False
         x = self._used(x)
         if isinstance(x, Length | Traced | Cache | Keywords | Unknown):
             raise NotPlain(
@@ -193,7 +203,7 @@ class Values:
     def are_identical(self, left: object, right: object) -> bool:
         for x, other in ((left, right), (right, left)):
             if isinstance(x, Argument) and other is None:
-                self.conditions[x.name] = x.value
+                self._depend_on(x)
                 return x.value is None
         left, right = self._used(left), self._used(right)
         if any(isinstance(x, Unknown) for x in (left, right)) or not any(
@@ -269,10 +279,10 @@ class Values:
     def check_defaults(self, defaults: Mapping[str, object], given: Mapping[str, object]) -> None:
         """Where a keyword that is handed on is absent, the callee's own default takes its place."""
         for name, x in given.items():
-            if isinstance(x, Argument) and x.may_be_absent and defaults.get(name) not in (None, False):
-                if x.value is None:
-                    raise Raised(TypeError)
-                self.conditions[x.name] = x.value
+            if isinstance(x, Argument) and x.may_be_absent and defaults.get(name) is not None:
+                x.has_default = True
+                if defaults[name] is not False:
+                    self._depend_on(x)
 
 
 def step_of(x: object) -> str:
