@@ -29,6 +29,10 @@ class Slotted:
     gain: float = 1.0
 
 
+class Ordinary:
+    gain = 1.0
+
+
 class Dotted(dict):
     def __getattr__(self, name):
         try:
@@ -58,7 +62,7 @@ class Mlp(nn.Layer):
         super().__init__()
         self.fc1, self.fc2, self.act = nn.Linear(8, 12), nn.Linear(12, 8), nn.Silu()
         self.steer, self.after, self.dropout = None, nn.LayerList([nn.Identity()]), nn.Dropout(0.0)
-        self.configs = [Frozen(), Slotted(), Dotted(gain=1.0), SimpleNamespace(gain=1.0)]
+        self.configs = [Frozen(), Slotted(), Dotted(gain=1.0), SimpleNamespace(gain=1.0), Ordinary()]
         self.options, (self.scale, self.change_scale) = {}, closure()
         blocks.randomise(self, 0)
 
@@ -95,6 +99,7 @@ CHANGES = {
     "a dict-like config": lambda x, _: x.configs[2].update(gain=2.0),
     "a key that it lacked": lambda x, _: x.configs[2].update(extra=2.0),
     "a namespace": lambda x, _: setattr(x.configs[3], "gain", 2.0),
+    "a config's dict": lambda x, _: setattr(x.configs[4], "__dict__", {"gain": 2.0}),
     "an attribute that it lacked": lambda x, _: setattr(x, "extra", 2.0),
     "an instance hides its class": lambda x, _: setattr(x, "gain", 2.0),
     "a closure": lambda x, _: x.change_scale(2.0),

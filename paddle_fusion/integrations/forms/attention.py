@@ -292,7 +292,8 @@ class FusedAttention(Form):
             and mask.is_floating_point()
             and (mask.dtype != paddle.float64 or call.x.dtype == paddle.float64)  # or it would promote
         ):
-            mask = sizes[0] in (1, batch), sizes[1] == 1, sizes[2] == length, sizes[2] <= length
+            heads = sizes[1] == 1, sizes[1] == self.heads
+            mask = sizes[0] in (1, batch), heads, sizes[2] == length, sizes[2] <= length
         elif mask is not None:
             mask = False
         indices = None if indices is None else indices.shape[3] if indices.ndim == 4 else 1
@@ -300,12 +301,19 @@ class FusedAttention(Form):
             past = self.rule.takes(past)
         elif past is not None:  # code may tell a subclass, such as a named tuple, from a plain pair
             past = type(past) in (tuple, list) and tuple(
-                [isinstance(x, TENSOR_TYPES) and (x.shape[0], x.dtype) == (batch, call.x.dtype) for x in past]
+                [self._is_past(x, batch, call.x.dtype) for x in past]
             )
         past = past, self.rule.holds_tokens(layer, call) and (length > 1,)
         tables = rotary.kind_of(get(self.positions), batch, length, call.x.dtype)
         flags = get("cu_seqlens") is None, bool(get("use_cache")), bool(get("output_attentions"))
-        return len(shape), tables, mask, indices, past, flags
+        return len(shape), *shape[-1:], tables, mask, indices, past, flags
+
+    def _is_past(self, x: object, batch: int, dtype: paddle.dtype) -> bool:
+        """Whether it has the shape and dtype of this layer's earlier keys or values."""
+        if not isinstance(x, TENSOR_TYPES) or len(shape := x.shape) != 4:
+            return False
+        heads = shape[self.rule.cache_layout.index("h")]
+        return (shape[0], heads, shape[3], x.dtype) == (batch, self.kv_heads, self.head_dim, dtype)
 
     def accepts(self, layer: Layer, call: Call) -> bool:
         if not (

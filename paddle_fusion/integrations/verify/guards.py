@@ -68,6 +68,10 @@ def _attribute(owner: object, name: str) -> object:
     return getattr(owner, name, MISSING)
 
 
+def _own_dict(owner: object, name: str) -> object:
+    return object.__getattribute__(owner, name)
+
+
 def _in_class(cls: type, name: str) -> object:
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), MISSING)
 
@@ -89,7 +93,7 @@ def _members(container: Iterable[object], _: None) -> tuple[object, ...]:
 
 
 def _fixed(owner: Any, key: int | str | None) -> object:
-    """What cannot change: a member of a tuple, a bound method's parts, an object's dict, or the object."""
+    """What cannot change: a member of a tuple, a bound method's parts, or the object."""
     if key is None:
         return owner
     return owner[key] if isinstance(key, int) else object.__getattribute__(owner, key)
@@ -151,7 +155,7 @@ class Guards:
             return self.attribute(owner, name)
         if _in_class(type(owner), "__dict__") is MISSING:
             return MISSING
-        own = self.fixed(owner, "__dict__")
+        own = self._read(_own_dict, owner, "__dict__")
         if (value := self.item(own, name)) is not MISSING or not isinstance(owner, Layer):
             return value
         stores = [store for store in _STORES if name in own[store]]
@@ -236,7 +240,7 @@ def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
                     entries[id(base), key] = vars(base), key, vars(base).get(key, MISSING)
                 if key in vars(base):
                     break
-        elif reader is _attribute or reader is _type:
+        elif reader in (_attribute, _own_dict, _type):
             attributes += owner, key or "__class__", _attribute(owner, key or "__class__")
     attributes += (x for cls in classes for x in (cls, "__mro__", cls.__mro__))  # `__bases__` may be assigned
     flat = tuple(x for entry in entries.values() for x in entry)

@@ -354,6 +354,7 @@ class Objects(Values):
                 x = self._call_layer(part, [x], {})
             return x
         if cls is nn.Dropout:
+            self.guards.skip(layer)  # which also ties its mode to the traced layer's
             self.reads_training = True
             return self.operate("dropout", [x, setting("p"), None, self.training, setting("mode")], {})
         if cls is nn.Softmax:

@@ -71,22 +71,26 @@ class Subject:
         with paddle.no_grad():
             given = [x.arguments(forms[0], paddle.empty([1])) for x in probe.for_tracing()]
             trace = _Trace(self, forms[0], given, paddle.float32, training)
-            matched, dtypes = trace.forms_among(forms), {paddle.float32}
+            matched = trace.forms_among(forms)
             if any(is_hooked(x) for held in self.guards.aliased for x in held.sublayers(include_self=True)):
                 raise NotPlain(
                     "it reaches a hooked layer through a container or a closure"
                 )  # so would a probe
-            uses_weights = trace.uses_weights(matched)
-            for dtype in _HALF:
-                try:
-                    other = _Trace(self, forms[0], given, dtype, training) if trace.reads_dtype else None
-                    if other is None or (other.forms_among(matched) and other.steps == trace.steps):
-                        dtypes.add(dtype)
-                        uses_weights = uses_weights or (other is not None and other.uses_weights(matched))
-                except (NotPlain, Raised):
-                    pass
-        reads = trace.reads_training, trace.reads_mode, trace.compares_dtypes
-        return Finding(matched, trace.conditions, dtypes, *reads, uses_weights)
+            traces = dict.fromkeys((paddle.float32, *_HALF), trace)
+            for dtype in _HALF if trace.reads_dtype else ():
+                traces[dtype] = other = _Trace(self, forms[0], given, dtype, training)
+                if not other.repeats(trace, matched):
+                    del traces[dtype]
+            served = set(traces.values())  # a branch on the dtype may ask more in one of them
+            return Finding(
+                matched,
+                {name: value for x in served for name, value in x.conditions.items()},
+                set(traces),
+                reads_training=any(x.reads_training for x in served),
+                reads_mode=any(x.reads_mode for x in served),
+                compares_dtypes=any(x.compares_dtypes for x in served),
+                uses_weights=any(x.uses_weights(matched) for x in served),
+            )
 
 
 class _Trace(Objects):
@@ -141,11 +145,22 @@ class _Trace(Objects):
                 f"it computes {output.formula!s:.300}, or returns more, "
                 "which differs from the fused implementation"
             )
+        is_turned_by_ids = getattr(self.form, "positions", None) == "position_ids"
+        if ROTARY in self.called and not (is_turned_by_ids and call.get("position_ids") is not None):
+            raise NotPlain(f"it calls {ROTARY}, which may keep state, and drops the result")
         called = [name for name in self.called if is_projection(self.layer._sub_layers[name])]
         for name, due in zip(called, [x for x in matched[0].members if x in called], strict=False):
             if name != due:  # seeded dropout in an adapter would draw other values
                 self._require_plain(name, "has another order of calls for")
         return matched
+
+    def repeats(self, first: _Trace, forms: list[Form]) -> bool:
+        """Whether the forward takes the same steps as in that trace, which has these forms."""
+        try:
+            self.forms_among(forms)
+        except (NotPlain, Raised):
+            return False
+        return self.steps == first.steps
 
     def uses_weights(self, forms: list[Form]) -> bool:
         """Whether the forward, which has these forms, goes otherwise if its attention gives no weights."""

@@ -269,6 +269,8 @@ class Values:
             self.reads_dtype |= "dtype" in named or (name == "softmax" and len(given) > 2)
             if result.dtype not in (self.dtype, paddle.float32):
                 raise NotPlain(f"it computes in {result.dtype}")
+        elif isinstance(result, Traced):  # a constant has a dtype of its own, which may promote 16 bits
+            self.reads_dtype = True
         return result
 
     def note_step(self, name: str, arguments: object, result: Traced | list[Traced]) -> None:

@@ -1,0 +1,134 @@
+"""Hand-written layers with a branch or a call that the usual float32 call never shows."""
+
+import paddle
+import paddle.nn.functional as F
+import pytest
+from paddle import nn
+
+import paddle_fusion as pf
+from paddle_fusion.integrations.serving import fused_forward
+from tests.integrations.test_handwritten import HEAD_DIM, HEADS, WIDTH, Attention, Mlp, normal, rows, turned
+from tests.integrations.tiny import assert_close
+
+
+def is_fused(layer, dtype, **kwargs):
+    """Paddle has no 16-bit matmul on a CPU, so the call is not made."""
+    layer.to(dtype=dtype)
+    return fused_forward(layer).form_for(layer, (rows().astype(dtype),), kwargs)[0] is not None
+
+
+class ClipsInTraining(Mlp):
+    def forward(self, x):
+        hidden = self.act(self.fc1(x))
+        if hidden.dtype == paddle.float16 and self.training:
+            hidden = hidden.clip(-10, 10)
+        return self.fc2(hidden)
+
+
+def test_a_mode_that_is_read_only_in_16_bits():
+    layer = ClipsInTraining()
+    pf.patch(layer, verbose=False)
+    assert not is_fused(layer, "float16")
+    layer.eval()
+    assert is_fused(layer, "float16")
+
+
+class DoublesWithoutIds(Attention):
+    def forward(self, x, position_ids=None):
+        y = self.attend(*self.heads(x))
+        return y + y if x.dtype == paddle.float16 and position_ids is None else y
+
+
+def test_an_argument_that_is_read_only_in_16_bits():
+    layer = DoublesWithoutIds()
+    pf.patch(layer, verbose=False)
+    assert is_fused(layer, "float32")
+    assert not is_fused(layer, "float16")
+    assert is_fused(layer, "float16", position_ids=paddle.zeros([2, 5], "int64"))
+
+
+class Float32Mask(Attention):
+    def forward(self, x):
+        return self.attend(*self.heads(x), paddle.full([x.shape[1], x.shape[1]], -1e9).triu(1))
+
+
+def test_a_float32_constant_promotes_16_bits():
+    layer = Float32Mask()
+    pf.patch(layer, verbose=False)
+    assert is_fused(layer, "float32")
+    assert not is_fused(layer, "float16")
+
+
+class Reshaping(Attention):
+    """Brings each of its arguments into the usual shape."""
+
+    def forward(self, x, attention_mask=None, past_key_value=None):
+        q, k, v = self.heads(x[..., :WIDTH])
+        if attention_mask is not None and attention_mask.shape[1] == 2:
+            attention_mask = attention_mask.repeat_interleave(HEADS // 2, 1)
+        if past_key_value is not None:
+            past = [y.reshape([0, HEADS, -1, HEAD_DIM]) if y.ndim < 4 else y for y in past_key_value]
+            past = [y.expand([-1, HEADS, -1, HEAD_DIM]) for y in past]
+            k, v = paddle.concat([past[0], k], 2), paddle.concat([past[1], v], 2)
+        return self.attend(q, k, v, attention_mask), (k, v)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda layer: layer(normal(2, 5, WIDTH + 8)),
+        lambda layer: layer(rows(), normal(2, 2, 5, 5)),
+        lambda layer: layer(rows(), None, (normal(2, 3 * WIDTH),) * 2),
+        lambda layer: layer(rows(), None, (normal(2, 1, HEADS, HEAD_DIM),) * 2),
+        lambda layer: layer(rows(), None, (normal(2, HEADS, 3, 1),) * 2),
+    ],
+    ids=["a wider input", "a mask for two heads", "a flat past", "a past of one head", "of one channel"],
+)
+def test_a_size_that_the_trace_took_for_constant(run):
+    layer = Reshaping()
+    expected = run(layer)[0].numpy()
+    pf.patch(layer, verbose=False)
+    assert is_fused(layer, "float32", past_key_value=(normal(2, HEADS, 3, HEAD_DIM),) * 2)
+    assert_close(run(layer)[0].numpy(), expected)
+
+
+class CallsForward(Mlp):
+    def __init__(self):
+        super().__init__(F.relu)
+        self.dropout = nn.Dropout(1.0)
+
+    def forward(self, x):
+        return self.dropout.forward(super().forward(x))
+
+
+def test_dropout_that_is_called_as_forward_keeps_its_own_mode():
+    layer = CallsForward()
+    layer.eval()
+    assert "" in pf.patch(layer, verbose=False).replaced
+    layer.dropout.train()
+    assert not layer(rows()).numpy().any()
+
+
+class Growing(nn.Layer):
+    max_seq_len_cached = 0
+
+    def forward(self, x, position_ids):
+        self.max_seq_len_cached = max(self.max_seq_len_cached, int(position_ids.max()) + 1)
+        angles = position_ids.astype("float32")[..., None].tile([1, 1, HEAD_DIM]) / self.max_seq_len_cached
+        return angles.cos(), angles.sin()
+
+
+class DropsItsTables(Attention):
+    def forward(self, x, position_ids, position_embeddings=None):
+        q, k, v = self.heads(x)
+        tables = self.rotary_emb(x, position_ids)
+        tables = tables if position_embeddings is None else position_embeddings
+        return self.attend(turned(q, *tables), turned(k, *tables), v)
+
+
+def test_a_rotary_layer_runs_although_its_tables_are_dropped():
+    layer = DropsItsTables(Growing())
+    layer.rotary_emb.max_seq_len_cached = 8
+    pf.patch(layer, verbose=False)
+    layer(rows(), paddle.full([2, 5], 99, "int64"), (normal(2, 5, HEAD_DIM),) * 2)
+    assert layer.rotary_emb.max_seq_len_cached == 100
