@@ -196,6 +196,44 @@ def test_windows(family):
     assert_same_when_patched(model, prompts(family, BATCH), use_cache=False)
 
 
+def parameter(values):
+    return paddle.create_parameter(
+        values.shape, values.dtype, default_initializer=paddle.nn.initializer.Assign(values.numpy())
+    )
+
+
+def a_pruned_router(model):
+    router = model.model.layers[1].mlp.gate
+    router.weight = parameter(router.weight[:, :4].clone())
+
+
+def a_spare_expert(model):
+    experts = model.model.layers[1].mlp.experts
+    experts.append(copy.deepcopy(experts[0]))
+
+
+def a_row_as_the_heads_bias(model):
+    model.lm_head.bias = parameter(paddle.linspace(0, 1, model.config.vocab_size)[None])
+
+
+def one_gain_for_all_channels(model):
+    model.model.norm.weight = parameter(paddle.full([1], 2.0))
+
+
+@pytest.mark.parametrize(
+    ("family", "edit"),
+    [
+        (tiny.formers_qwen3_moe, a_pruned_router),
+        (tiny.formers_qwen3_moe, a_spare_expert),
+        (tiny.formers_llama, a_row_as_the_heads_bias),
+        (tiny.formers_llama, one_gain_for_all_channels),
+    ],
+)
+def test_weights_of_a_shape_that_the_engine_refuses(family, edit):
+    edit(model := build(family))
+    assert_same_when_patched(model, prompts(family), on_engine=False)
+
+
 def test_blocks_that_share_an_entry_of_the_cache():
     model = build(tiny.formers_llama)
     model.model.layers[1].self_attn.layer_idx = 0

@@ -74,7 +74,9 @@ class ModelDecoder:
         proofs, norm = block_proofs(path, fused), _proof(f"{path.name}.norm", stack.norm, fused).form
         if not isinstance(norm, FusedNorm):
             raise Declined(f"{path.name} does not end in a norm")
-        if norm.operands(stack.norm).weight.dtype != table.dtype:  # the engine computes in the table's
+        if (gain := norm.operands(stack.norm).weight).shape != table.shape[1:]:
+            raise Declined(f"{path.name}.norm does not have a weight for each channel")
+        if gain.dtype != table.dtype:  # the engine computes in the table's
             raise Declined("its embedding and its norms differ in dtype")
         if not ONLY_CPU_EXISTS and paddle_would_convert(table, _weights(path)):
             raise Declined("its weights are on several devices, or auto_cast changes its dtypes")
@@ -167,9 +169,19 @@ def has_plain_head(path: Path) -> bool:
     if isinstance(head, nn.Linear):
         return not why_not_plain(head)
     if type(head).__name__ == "LMHead":  # PaddleFormers', which may leave the product to the loss
-        adds_a_number = getattr(head, "bias", None) is not bias_of(head)
-        return not adds_a_number and not head.config.get("use_fused_head_and_loss_fn", False)
+        return _has_a_plain_bias(head) and not head.config.get("use_fused_head_and_loss_fn", False)
     return type(head).__name__ == "Qwen2LMHead" and bias_of(head) is None  # its forward would add none
+
+
+def _has_a_plain_bias(head: nn.Layer) -> bool:
+    """None, or one value for each token. Paddle would also broadcast a bias, or promote to its dtype."""
+    weight, bias = weight_of(head), bias_of(head)
+    if getattr(head, "bias", None) is not bias:  # such as a number
+        return False
+    if bias is None:
+        return True
+    promotes = bias.dtype != weight.dtype and not isinstance(weight, FrozenWeight)
+    return not promotes and bias.shape in ([size] for size in weight.shape)
 
 
 def _require_plain_layers(path: Path) -> None:

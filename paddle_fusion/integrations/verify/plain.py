@@ -146,7 +146,7 @@ class _Trace(Objects):
                 "which differs from the fused implementation"
             )
         is_turned_by_ids = getattr(self.form, "positions", None) == "position_ids"
-        if ROTARY in self.called and not (is_turned_by_ids and call.get("position_ids") is not None):
+        if ROTARY in self.called and not (is_turned_by_ids and self.given[0]["position_ids"] is not None):
             raise NotPlain(f"it calls {ROTARY}, which may keep state, and drops the result")
         called = [name for name in self.called if is_projection(self.layer._sub_layers[name])]
         for name, due in zip(called, [x for x in matched[0].members if x in called], strict=False):
