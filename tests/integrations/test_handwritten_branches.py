@@ -1,13 +1,27 @@
 """Hand-written layers with a branch or a call that the usual float32 call never shows."""
 
+from functools import cache
+
 import paddle
 import paddle.nn.functional as F
 import pytest
 from paddle import nn
 
 import paddle_fusion as pf
+from paddle_fusion.integrations import DecoderAttention
 from paddle_fusion.integrations.serving import fused_forward
-from tests.integrations.test_handwritten import HEAD_DIM, HEADS, WIDTH, Attention, Mlp, normal, rows, turned
+from tests.integrations.test_handwritten import (
+    HEAD_DIM,
+    HEADS,
+    WIDTH,
+    Attention,
+    Block,
+    Mlp,
+    Rotary,
+    normal,
+    rows,
+    turned,
+)
 from tests.integrations.tiny import assert_close
 
 
@@ -132,3 +146,91 @@ def test_a_rotary_layer_runs_although_its_tables_are_dropped():
     pf.patch(layer, verbose=False)
     layer(rows(), paddle.full([2, 5], 99, "int64"), (normal(2, 5, HEAD_DIM),) * 2)
     assert layer.rotary_emb.max_seq_len_cached == 100
+
+
+class Varying(Rotary):
+    """Beyond position 32, `far` makes its result from cos and sin."""
+
+    def __init__(self, far, near=tuple):
+        super().__init__()
+        self.far, self.near = far, near
+
+    def forward(self, x, position_ids):
+        angles = (position_ids[..., None].astype("float32") * self.inv_freq).tile([1, 1, 2])
+        tables = angles.cos(), angles.sin()
+        return self.far(*tables) if int(position_ids.max()) > 32 else self.near(tables)
+
+
+class TurnsKeysApart(Attention):
+    def forward(self, x, position_ids):
+        q, k, v = self.heads(x)
+        tables = tuple(self.rotary_emb(x, position_ids))
+        if tables[0] is not None:
+            q, k = turned(q, *tables[:2]), turned(k, *tables[-2:])
+        return self.attend(q, k, v)
+
+
+FAR = paddle.arange(40, 45).expand([2, 5])
+
+
+@pytest.mark.parametrize(
+    "far",
+    [
+        lambda cos, sin: (cos * 2, sin * 2, cos / 2, sin / 2),
+        lambda cos, sin: (None, None),
+        lambda cos, sin: (cos, sin[:1, :1, :1]),
+        lambda cos, sin: iter((cos, sin)),
+    ],
+    ids=["four tables", "none", "a broadcast sin", "an iterator"],
+)
+def test_a_rotary_layer_whose_result_changes_form(far):
+    layer = TurnsKeysApart(Varying(far))
+    expected = layer(rows(), FAR).numpy()
+    assert "" in pf.patch(layer, verbose=False).replaced
+    assert_close(layer(rows(), FAR).numpy(), expected)
+
+
+def test_a_rotary_layer_that_always_returns_an_iterator():
+    layer = TurnsKeysApart(Varying(None, iter))
+    assert "does not return a pair" in pf.patch(layer, verbose=False).left[""]
+
+
+def test_a_rule_that_reads_tables_from_position_ids():
+    layer = TurnsKeysApart(Rotary())
+    expected = layer(rows(), FAR).numpy()
+    rule = DecoderAttention("position_ids", lambda x, ids: x.rotary_emb(None, ids), cache_layout="bhsd")
+    assert "with no rule" in pf.patch(layer, rules={TurnsKeysApart: rule}, verbose=False).left[""]
+    assert_close(layer(rows(), FAR).numpy(), expected)
+
+
+def test_a_memoised_mask_maker_keeps_its_methods():
+    class Stack(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.LayerList([Block()])
+
+        @cache  # noqa: B019
+        def _update_causal_mask(self, length):
+            return paddle.full([1, 1, length, length], -1e9).triu(1)
+
+    pf.patch(stack := Stack(), verbose=False)
+    stack._update_causal_mask(5)
+    assert stack._update_causal_mask.cache_info().currsize == 1
+
+
+class Norm(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.weight = self.create_parameter([WIDTH])
+
+    def forward(self, x):
+        return self.weight * x * paddle.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
+
+
+def test_a_norms_weight_is_reshaped_through_its_data():
+    stock, norm = Norm(), Norm()
+    assert pf.patch(norm, verbose=False).replaced[""] == "rms_norm"
+    norm(rows())
+    for layer in (stock, norm):
+        layer.weight.data = paddle.full([1], 2.0)
+    assert_close(norm(rows()).numpy(), stock(rows()).numpy())

@@ -81,6 +81,8 @@ class DecoderAttention:
     caches: ClassVar[tuple[Callable[[], Any] | None, ...]] = (None, GrowingCache)
 
     def plan(self, layer: Layer, plan: Plan) -> str:
+        if self.positions == "position_ids":  # we could not check what `tables` gets from the rotary layer
+            raise Declined(f"its rule names position_ids; with no rule, patch calls its {ROTARY} itself")
         return fuse_attention(layer, plan, self.forms(layer))
 
     def forms(self, layer: Layer) -> list[FusedAttention]:
@@ -423,6 +425,8 @@ class FusedAttention(Form):
         with rotary.declining_misfits(call.is_probe):
             call.tables = self.rule.own_tables(layer, call, qkv)
             if self.positions == "position_ids":
+                if not rotary.is_pair(call.tables):
+                    raise NotVerified(layer._sub_layers.get(ROTARY), call.tables)
                 call.own_tables = call.tables[0].ndim, call.tables[0].shape[-1]
                 broadcasts = call.tables[0].ndim == 3 and call.tables[0].shape[1] == 1 != qkv.shape[1]
                 promotes = call.tables[0].dtype != qkv.dtype

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -133,8 +134,9 @@ class Decoder:
     make_mask: str = "_prepare_decoder_attention_mask"
 
     def plan(self, layer: Layer, plan: Plan) -> str:
-        if not hasattr(inspect.getattr_static(type(layer), self.make_mask, None), "__get__"):
-            raise Declined(f"it has no method {self.make_mask}")
+        method = inspect.getattr_static(type(layer), self.make_mask, None)
+        if not isinstance(method, FunctionType | staticmethod | classmethod):  # ours would hide `cache_clear`
+            raise Declined(f"it has no plain method {self.make_mask}")
         plan.replace(layer, **{self.make_mask: _with_pattern})
         return "attention skips what a causal mask hides"
 

@@ -62,6 +62,15 @@ def has_head_dim(layer: Layer, size: int) -> bool:
     return False
 
 
+def is_pair(tables: object) -> bool:
+    """Whether it is a plain (cos, sin) of one shape and dtype."""
+    if not isinstance(tables, tuple | list) or len(tables) != 2:
+        return False
+    cos, sin = tables
+    are_tensors = isinstance(cos, TENSOR_TYPES) and isinstance(sin, TENSOR_TYPES)
+    return are_tensors and (cos.shape, cos.dtype) == (sin.shape, sin.dtype)
+
+
 def kind_of(source: Any, batch: int, length: int, dtype: paddle.dtype) -> Hashable:
     """Whether it is a pair, its rank and its width, and whether it suits the tokens of such an input."""
     x, y = source if type(source) in (tuple, list) and len(source) == 2 else (source, source)

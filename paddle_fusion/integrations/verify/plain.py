@@ -11,6 +11,7 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_fusion.integrations.forms.form import Call, Form, Signature
+from paddle_fusion.integrations.forms.tables import is_pair
 from paddle_fusion.integrations.overrides import is_hooked
 from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.case import Case, described
@@ -302,6 +303,8 @@ class _Trace(Objects):
         given = rest[0] if is_length else self._positions(ids)
         copy = detached_copy(rotary)
         first, second = run(lambda *y: type(copy).forward(copy, *y), x, given)
+        if not (is_pair(first) and is_pair(second)):
+            raise NotPlain(f"its {ROTARY} does not return a pair (cos, sin)")
         self.tables = list(self._pair(ROTARY, f.TABLE, first, second))
         return Pair(self.tables)
 

@@ -98,7 +98,8 @@ class Verifier:
                 _Trial(subject, twin, forms, outcome, self.errors).search()
             for name in forms[0].members:  # a form would use a bias that is added later
                 if not is_matrix(own_weight(layer, name)):
-                    guards.in_instance(layer, name)
+                    if isinstance(guards.in_instance(layer, name), Tensor):
+                        guards.shape(layer, name)  # which assigning to its `data` changes
                     if is_projection(part := layer._sub_layers.get(name, layer)) and part is not layer:
                         guards.shape(part, "weight")
             if (rotary := layer._sub_layers.get(ROTARY)) in guards.skipped:
