@@ -57,6 +57,7 @@ def test_one_wheel_serves_each_paddle_with_no_compiler(environment, wheel, paddl
         assert done.stderr.count(f"building the custom ops for Paddle {paddle}") == notices
 
 
+@pytest.mark.platforms  # the wheel above is built from it
 def test_the_sdist_installs(environment, sdist):
     environment.copy_paddle()
     environment.install(f"{shutil.copy(sdist, environment.folder)}[cpu]")  # pip caches builds by path
@@ -64,7 +65,7 @@ def test_the_sdist_installs(environment, sdist):
     assert_generates(environment)
 
 
-@pytest.mark.platforms  # pip builds it as it builds the sdist
+@pytest.mark.platforms  # pip builds it as it builds the wheel
 def test_a_git_url_installs(environment, repository):
     environment.copy_paddle()
     environment.install(f"git+{repository.as_uri()}", "paddlepaddle")
