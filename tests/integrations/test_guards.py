@@ -189,6 +189,49 @@ def test_a_base_class_that_is_added_after_patching():
     assert_close(layer(x).numpy(), 2 * before)
 
 
+class Base(nn.Layer):
+    def __init__(self, config=None):
+        super().__init__()
+        self.fc1, self.fc2, self.config = nn.Linear(8, 12), nn.Linear(12, 8), config
+
+    def forward(self, x):
+        return self.fc2(F.silu(self.fc1(x)))
+
+
+def test_a_method_that_super_finds_only_after_patching():
+    class Middle(Base):
+        pass
+
+    class Leaf(Middle):
+        def forward(self, x):
+            return super().forward(x)
+
+    layer, x = Leaf(), paddle.randn([2, 8])
+    assert "" in pf.patch(layer, verbose=False).replaced
+    layer(x)
+    Middle.forward = lambda self, x: x
+    assert layer(x) is x
+
+
+class Bypassed(Base):
+    def forward(self, x):
+        return x if getattr(self.config, "bypass", False) else super().forward(x)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("holder", [type, lambda config: config], ids=["class", "instance"])
+def test_an_alias_that_a_config_gains(holder):
+    from paddleformers.transformers import LlamaConfig
+
+    config = type("Config", (LlamaConfig,), {})(skip=True)
+    holder(config).attribute_map = aliases = {}
+    layer, x = Bypassed(config), paddle.randn([2, 8])
+    assert "" in pf.patch(layer, verbose=False).replaced
+    layer(x)
+    aliases["bypass"] = "skip"
+    assert layer(x) is x
+
+
 class Sliced(nn.Layer):
     def __init__(self, gate=slice(0, 12), up=slice(12, 24), root=np.sqrt, limits=paddle.float32):
         super().__init__()

@@ -149,6 +149,19 @@ class Guards:
         self._read(_attribute if _attribute(cls, name) is value else _in_class, cls, name)
         return value
 
+    def guard_super(self, cls: type, name: str) -> None:
+        """Guards each class between two that define the name: `super()` would find a new definition there."""
+        defining = [index for index, base in enumerate(cls.__mro__) if name in vars(base)]
+        for base in cls.__mro__[min(defining, default=0) : max(defining, default=0)]:
+            self.in_class(base, name)
+
+    def unaliased(self, config: object, name: str) -> str:
+        """The attribute that a library's config reads for this name."""
+        aliases = self.in_instance(config, "attribute_map")
+        if aliases is MISSING:
+            aliases = self.in_class(type(config), "attribute_map")
+        return self.item(aliases, name) if name in self.members(aliases) else name
+
     def in_instance(self, owner: object, name: str) -> Any:
         """From its dict or slot or, for a layer, its parameters, sublayers and buffers."""
         if isinstance(_in_class(type(owner), name), MemberDescriptorType):

@@ -146,7 +146,8 @@ class Walk:
 
     def _attribute(self, x: object, name: str) -> None:
         cls = type(x)
-        name = getattr(cls, "attribute_map", {}).get(name, name)  # a config's aliases
+        if hasattr(cls, "attribute_map"):
+            name = self.guards.unaliased(x, name)
         if name != "forward" and not is_matrix(own_weight(x, name)):
             held = self.guards.in_instance(x, name)
             if held is not MISSING and isinstance(
@@ -158,6 +159,8 @@ class Walk:
             self._method(cls, name)
 
     def _method(self, cls: type, name: str) -> None:
+        if self._calls_super:
+            self.guards.guard_super(cls, name)
         for base in cls.__mro__ if self._calls_super else (cls,):
             if base is cls or name in vars(base):
                 self._value(name, value := self.guards.in_class(base, name))

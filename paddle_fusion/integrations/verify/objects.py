@@ -137,7 +137,8 @@ class Objects(Values):
             self.reads_dtype = True
             return getattr(owner, name)
         if isinstance(owner, Super):
-            mro = type(owner.owner).__mro__
+            self.guards.guard_super(cls := self.guards.type_of(owner.owner), name)
+            mro = cls.__mro__
             rest = (self.guards.in_class(x, name) for x in mro[mro.index(owner.cls) + 1 :] if name in vars(x))
             return self._bound(next(rest, MISSING), owner.owner)
         if isinstance(owner, ModuleType | type):
@@ -203,8 +204,7 @@ class Objects(Values):
         if isinstance(owner, nn.Layer) and not is_frameworks(self.guards.in_class(cls, "__getattr__")):
             raise NotPlain(f"{cls.__name__} has a __getattr__ of its own")  # which finds its sublayers
         if isinstance(lookup, FunctionType):  # the libraries' configs have aliases
-            aliases = self.guards.in_class(cls, "attribute_map")
-            name = self.guards.item(aliases, name) if name in aliases else name
+            name = self.guards.unaliased(owner, name)
         if name.startswith("__") or (isinstance(owner, nn.Layer) and name in OF_EVERY_LAYER):
             raise NotPlain(f"it reads {name}")
         in_class = self.guards.in_class(cls, name)
