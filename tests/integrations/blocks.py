@@ -229,9 +229,8 @@ class Attention(nn.Layer):
         if size := self.reach or self.config.sliding_window or 100 * literal:
             scores = scores + windowed(length, keys, size)
         if self.config.causal_by_itself or how == "strictly causal":
-            scores = scores + paddle.full([length, keys], -1e9).triu(
-                keys - length + (how != "strictly causal")
-            )
+            future = paddle.full([length, keys], -1e9).triu(keys - length + (how != "strictly causal"))
+            scores = scores + future.astype(scores.dtype)
         scores = scores if mask is None else scores + mask
         if how == "sink":
             scores = paddle.concat([scores, self.sinks[:, None, None].expand([*scores.shape[:3], 1])], -1)
