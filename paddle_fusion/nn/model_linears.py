@@ -50,8 +50,12 @@ def _is_irregular(linear: Linear) -> bool:
     weight, bias = weight_of(linear), bias_of(linear)
     if weight.ndim != 2 or bias is None:
         return weight.ndim != 2
-    promotes = bias.dtype != weight.dtype and not isinstance(weight, FrozenWeight)
-    return promotes or bias.shape != [weight.shape[1]]
+    return bias_promotes(weight, bias) or bias.shape != [weight.shape[1]]
+
+
+def bias_promotes(weight: Tensor | FrozenWeight, bias: Tensor) -> bool:
+    """Whether Paddle would promote the product's dtype when it adds this bias."""
+    return bias.dtype != weight.dtype and not isinstance(weight, FrozenWeight)
 
 
 def mixes_dtypes(linear: Layer, x: Tensor) -> bool:

@@ -32,7 +32,7 @@ from paddle_fusion.native.framework import ONLY_CPU_EXISTS
 from paddle_fusion.nn import FusedLinear
 from paddle_fusion.nn.conversions import paddle_would_convert
 from paddle_fusion.nn.frozen import FrozenWeight
-from paddle_fusion.nn.model_linears import merged_operands, mixes_dtypes, why_not_plain
+from paddle_fusion.nn.model_linears import bias_promotes, merged_operands, mixes_dtypes, why_not_plain
 from paddle_fusion.nn.packed import bias_of, frozen_weights, weight_of, weights_in
 from paddle_fusion.ops.linear import GATED
 from paddle_fusion.rotary.config import read_config
@@ -180,8 +180,7 @@ def _has_a_plain_bias(head: nn.Layer) -> bool:
         return False
     if bias is None:
         return True
-    promotes = bias.dtype != weight.dtype and not isinstance(weight, FrozenWeight)
-    return not promotes and bias.shape in ([size] for size in weight.shape)
+    return not bias_promotes(weight, bias) and bias.shape in ([size] for size in weight.shape)
 
 
 def _require_plain_layers(path: Path) -> None:
