@@ -488,6 +488,29 @@ def test_a_list_that_is_edited_between_results(folder, edit):
     assert len(as_when_stock(folder, job)) >= 3
 
 
+@pytest.mark.parametrize("holder", ["array", "PIL", "file", "file URL"])
+def test_an_image_that_is_refilled_between_results(folder, tmp_path, holder):
+    from PIL import Image
+
+    frames = [Image.new("RGB", (56, 56), colour) for colour in ("black", "white", "red")]
+    array, image, path = np.array(frames[0]), frames[0].copy(), tmp_path / "frame.png"
+    source = {"array": array, "PIL": image, "file": str(path), "file URL": f"file://{path}"}[holder]
+
+    def fill(frame):
+        array[:] = frame
+        image.paste(frame)
+        frame.save(path)
+
+    def job(held):
+        results, found = held.predict([{"image": source, "query": "OCR:"}] * 3, **OPTIONS), []
+        for frame in frames:
+            fill(frame)
+            found.append(next(results)["result"])
+        return found
+
+    assert len(set(as_when_stock(folder, job))) > 1
+
+
 @pytest.mark.parametrize("after_patching", [False, True])
 def test_your_own_sampler_reads_its_input_once(folder, after_patching):
     held, _ = predictor(folder)

@@ -20,6 +20,7 @@ from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.generation.rule import predicting, runner_of
 from paddle_fusion.integrations.generation.search import Sampling, Search
 from paddle_fusion.integrations.overrides import Override, is_ours
+from paddle_fusion.integrations.paddlex.read_ahead import Item, ReadAhead
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.verify.guards import Guards
 from paddle_fusion.integrations.verify.known import Walk
@@ -27,7 +28,6 @@ from paddle_fusion.integrations.verify.source import package_of
 from paddle_fusion.nn.penalty import RepetitionPenalty
 
 T = TypeVar("T")
-Item = dict[str, Any]  # an image and a query
 Sampler = Callable[[object], Iterator[list[Item]]]  # an input's items, in batches
 
 _CALLER = "paddle_fusion_caller"  # the option in which a pipeline's caller reaches its predictor
@@ -81,7 +81,8 @@ class Predictor:
         if _why_not_known(predictor):
             return original(data, *args, **kwargs)
         options = dict(zip(_OPTIONS, args, strict=False), **kwargs)
-        return predictor._format_result_dict(list(_texts(predictor, data, len(data), options)), list(data))
+        texts = list(_texts(predictor, ReadAhead(data), len(data), options))
+        return predictor._format_result_dict(texts, list(data))
 
     @staticmethod
     def apply(
@@ -95,40 +96,21 @@ class Predictor:
             yield from _each_step_as(caller, original(input, **options))
             return
         size = _CROPS if isinstance(sampler.batch_size, _Default) else sampler.batch_size
-        for items, still_wanted in _as_it_changes(sampler, input):
-            with closing(_texts(predictor, items, size, dict(options))) as texts:
-                for item, text in zip(still_wanted, texts, strict=False):
+        done = 0
+        while items := list(_items(sampler, input))[done:]:
+            crops, end = ReadAhead(items), done + len(items)
+            with closing(_texts(predictor, crops, size, dict(options))) as texts:
+                for item, text in zip(crops.until_changed(input, done), texts, strict=False):
+                    done += 1
                     columns = predictor._format_result_dict([text], [item])
                     yield predictor.result_class({"result": text} | {key: x[0] for key, x in columns.items()})
+            if done < end:  # the caller changes its input, so waste less on reading ahead
+                size = max(1, size // 2)
 
 
 def _one_crop_at_a_time(sampler: object, original: Sampler, /, inputs: object) -> Iterator[list[Item]]:
     """A batch size above 1 is the engine's. PaddleX's own `process` cannot take crops of different sizes."""
     return ([item] for item in _items(original, inputs))
-
-
-def _as_it_changes(sample: Sampler, inputs: object) -> Iterator[tuple[list[Item], Iterator[Item]]]:
-    """Rounds of the items that are left, each with an iterator that stops at the first one that has changed.
-
-    PaddleX reads a list as it goes, so a caller may edit it between results, as a retry queue does.
-    """
-    done = 0
-
-    def while_unchanged(items: list[Item], copies: list[Item]) -> Iterator[Item]:
-        nonlocal done
-        for index, item in enumerate(items):
-            if index and isinstance(inputs, list) and not _holds(inputs, done, copies[index]):
-                return
-            done += 1
-            yield item
-
-    while items := list(_items(sample, inputs))[done:]:
-        yield items, while_unchanged(items, [dict(item) for item in items])
-
-
-def _holds(inputs: list[object], index: int, item: Item) -> bool:
-    now = inputs[index] if index < len(inputs) else None
-    return isinstance(now, dict) and now.keys() == item.keys() and all(now[k] is x for k, x in item.items())
 
 
 def _items(sample: Sampler, inputs: object) -> Iterator[Item]:
@@ -191,14 +173,14 @@ def _as_caller(caller: Any) -> AbstractContextManager[object]:
 
 
 def _texts(
-    predictor: Any, items: list[Item], batch_size: int, options: dict[str, Any]
+    predictor: Any, crops: ReadAhead, batch_size: int, options: dict[str, Any]
 ) -> Generator[str, None, None]:
     """The caller's own code runs between its steps, so each enters the context anew."""
     caller = options.pop(_CALLER, None)
     sampling = Sampling(*(options.pop(name, None) for name in Sampling._fields))
     Request([0], **{name: x for name, x in sampling._asdict().items() if x is not None})  # refuses bad values
-    with closing(_read(predictor, items, batch_size, sampling, options)) as texts:
-        for _ in items:
+    with closing(_read(predictor, crops, batch_size, sampling, options)) as texts:
+        for _ in crops.items:
             with _as_caller(caller), TemporaryDeviceChanger(predictor.device), paddle.no_grad():
                 text = next(texts)
             yield text
@@ -211,7 +193,7 @@ def _may_ask_twice(model: Layer) -> bool:
 
 
 def _read(
-    predictor: Any, items: list[Item], batch_size: int, sampling: Sampling, options: dict[str, Any]
+    predictor: Any, crops: ReadAhead, batch_size: int, sampling: Sampling, options: dict[str, Any]
 ) -> Generator[str, None, None]:
     """Together as far as the engine serves, and the rest by the predictor's own `process`."""
 
@@ -230,12 +212,12 @@ def _read(
     runner: Any = runner_of(model)
     if not runner:  # PaddleX then warns that it ignores them
         options = options | sampling._asdict()
-    elif min(len(items), batch_size) > 1 and not warns and _may_ask_twice(model):
-        with closing(runner.run_together(model, map(search, items), batch_size)) as results:
+    elif min(len(crops.items), batch_size) > 1 and not warns and _may_ask_twice(model):
+        with closing(runner.run_together(model, map(search, crops), batch_size)) as results:
             for result in results:
                 yield from predictor.processor.postprocess(result, **given("skip_special_tokens"))
                 done += 1
-    for item in items[done:]:
+    for item in crops.items[done:]:
         with predicting(sampling):
             text = type(predictor).process(predictor, [item], **options)["result"][-1]
         yield text
