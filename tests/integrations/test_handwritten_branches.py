@@ -1,5 +1,6 @@
 """Hand-written layers with a branch or a call that the usual float32 call never shows."""
 
+from collections import namedtuple
 from functools import cache
 
 import paddle
@@ -193,6 +194,22 @@ def test_a_rotary_layer_whose_result_changes_form(far):
 def test_a_rotary_layer_that_always_returns_an_iterator():
     layer = TurnsKeysApart(Varying(None, iter))
     assert "does not return a pair" in pf.patch(layer, verbose=False).left[""]
+
+
+def test_a_rotary_layer_that_begins_to_return_a_named_tuple():
+    swapped = namedtuple("Swapped", "sin cos")
+
+    class ByName(Attention):
+        def forward(self, x, position_ids):
+            q, k, v = self.heads(x)
+            tables = self.rotary_emb(x, position_ids)
+            tables = (tables.cos, tables.sin) if hasattr(tables, "cos") else tables
+            return self.attend(turned(q, *tables), turned(k, *tables), v)
+
+    layer = ByName(Varying(lambda cos, sin: swapped(sin, cos)))
+    expected = layer(rows(), FAR).numpy()
+    assert "" in pf.patch(layer, verbose=False).replaced
+    assert_close(layer(rows(), FAR).numpy(), expected)
 
 
 def test_a_rule_that_reads_tables_from_position_ids():

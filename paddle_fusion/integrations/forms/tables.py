@@ -62,9 +62,9 @@ def has_head_dim(layer: Layer, size: int) -> bool:
     return False
 
 
-def is_pair(tables: object) -> bool:
+def is_pair(tables: Any) -> bool:
     """Whether it is a plain (cos, sin) of one shape and dtype."""
-    if not isinstance(tables, tuple | list) or len(tables) != 2:
+    if type(tables) not in (tuple, list) or len(tables) != 2:  # code may tell a named tuple from these
         return False
     cos, sin = tables
     are_tensors = isinstance(cos, TENSOR_TYPES) and isinstance(sin, TENSOR_TYPES)
@@ -73,13 +73,10 @@ def is_pair(tables: object) -> bool:
 
 def kind_of(source: Any, batch: int, length: int, dtype: paddle.dtype) -> Hashable:
     """Whether it is a pair, its rank and its width, and whether it suits the tokens of such an input."""
-    x, y = source if type(source) in (tuple, list) and len(source) == 2 else (source, source)
+    x = source[0] if is_pair(source) else source
     if not isinstance(x, TENSOR_TYPES):
         return type(source).__name__
-    shape = x.shape
-    if not (isinstance(y, TENSOR_TYPES) and (y.shape, y.dtype) == (shape, x.dtype)):
-        return False
-    *outer, width = shape
+    *outer, width = x.shape
     batches: list[list[int]] = [[], [1], [batch]]
     if not x.is_floating_point():
         return x.ndim, width == length and outer[-1:] in batches
