@@ -231,6 +231,7 @@ def one_gain_for_all_channels(model):
 )
 def test_weights_of_a_shape_that_the_engine_refuses(family, edit):
     edit(model := build(family))
+    assert "generate uses the library's decoding loop" in str(pf.patch(copy.deepcopy(model)))
     assert_same_when_patched(model, prompts(family), on_engine=False)
 
 

@@ -79,9 +79,10 @@ class FusedExperts(Form):
         experts = [self._operands(layer, index) for index in range(self._count(layer))]
         if (router := self._router(layer)) is None or any(None in expert for expert in experts):
             raise Declined("its router or one of its experts is not a plain Linear")
-        if len(experts) != weight_of(layer._sub_layers[self.router]).shape[1]:
-            raise Declined("its router does not have one output for each expert")
         return Mixture(router, None, self._routing, experts, self.activation)
+
+    def routes_to_every_expert(self, layer: nn.Layer) -> bool:
+        return self._count(layer) == weight_of(layer._sub_layers[self.router]).shape[1]
 
     @property
     def _routing(self) -> Routing:

@@ -92,6 +92,10 @@ class ModelDecoder:
         ]
         if package_of(type(stack)) == "paddleformers" and set(slots) != set(range(len(slots))):
             raise Declined("its blocks do not each have their own entry in the library's cache")
+        for block, form in zip(stack.layers, (proof.form for proof in proofs), strict=True):
+            mlp = block._sub_layers[form.mlp_name]
+            if isinstance(form.mlp, FusedExperts) and not form.mlp.routes_to_every_expert(mlp):
+                raise Declined("its router does not have one output for each expert")
         shape = shapes.pop()._asdict()
         rope = _rope(stack, proofs, length) | {"interleaved": shape.pop("interleaved")}
         is_scaled = type(stack.embed_tokens).__name__ == "Gemma3TextScaledWordEmbedding"
