@@ -8,7 +8,7 @@ import pytest
 from paddle import nn
 
 import paddle_fusion as pf
-from tests.integrations.test_handwritten import WIDTH, Mlp, rows
+from tests.integrations.handwritten.layers import WIDTH, Mlp, rows
 from tests.integrations.tiny import assert_close
 
 

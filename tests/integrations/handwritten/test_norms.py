@@ -10,7 +10,14 @@ from paddle import nn
 
 import paddle_fusion as pf
 from tests.integrations import blocks
-from tests.integrations.test_handwritten import WIDTH, Attention, Block, normal, rows
+from tests.integrations.handwritten.layers import (
+    WIDTH,
+    Attention,
+    Block,
+    normal,
+    rows,
+    same_when_patched,
+)
 from tests.integrations.tiny import assert_close
 
 
@@ -98,3 +105,31 @@ def test_a_factor_that_a_norm_hides_from_the_probes(scale):
     expected = layer(x).numpy()
     assert "it scales the input of k_norm" in pf.patch(layer, verbose=False).left[""]
     assert_close(layer(x).numpy(), expected)
+
+
+@same_when_patched
+def test_a_norms_bias_is_a_buffer():
+    def run(model):
+        del model.norm2.bias
+        model.norm2.register_buffer("bias", normal(WIDTH))
+        return model(rows())[0]
+
+    return Block(), run
+
+
+class Norm(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.weight = self.create_parameter([WIDTH])
+
+    def forward(self, x):
+        return self.weight * x * paddle.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
+
+
+def test_a_norms_weight_is_reshaped_through_its_data():
+    stock, norm = Norm(), Norm()
+    assert pf.patch(norm, verbose=False).replaced[""] == "rms_norm"
+    norm(rows())
+    for layer in (stock, norm):
+        layer.weight.data = paddle.full([1], 2.0)
+    assert_close(norm(rows()).numpy(), stock(rows()).numpy())

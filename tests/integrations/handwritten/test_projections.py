@@ -1,0 +1,153 @@
+"""Hand-written MLPs, and projections that are not what a Linear's constructor makes."""
+
+import copy
+
+import paddle
+import paddle.nn.functional as F
+import pytest
+from paddle import nn
+
+import paddle_fusion as pf
+from tests.integrations.handwritten.layers import (
+    HEAD_DIM,
+    WIDTH,
+    Attention,
+    Mlp,
+    normal,
+    rows,
+    same_when_patched,
+)
+from tests.integrations.tiny import assert_close
+
+
+@same_when_patched
+def test_the_forward_reads_an_attribute_of_a_projection():
+    class Scaled(Mlp):
+        def forward(self, x):
+            return self.fc2(self.act(self.fc1(x))) * getattr(self.fc2, "multiplier", 1.0)
+
+    layer = Scaled()
+    layer.fc2.multiplier = 0.25
+    return layer, lambda model: model(rows())
+
+
+@same_when_patched
+def test_the_forward_asks_for_the_class_of_a_projection():
+    class Halving(nn.Linear):
+        pass
+
+    class ByClass(Mlp):
+        def forward(self, x):
+            hidden = self.act(self.fc1(x))
+            return self.fc2(hidden * 0.5 if isinstance(self.fc2, Halving) else hidden)
+
+    layer = ByClass()
+    layer.fc2 = Halving(48, WIDTH)
+    return layer, lambda model: model(rows())
+
+
+@same_when_patched
+def test_two_activations_share_a_decorator():
+    return nn.Sequential(Mlp(F.log_sigmoid), Mlp(F.silu), Mlp(F.log_sigmoid)), lambda model: model(rows())
+
+
+@same_when_patched
+def test_a_layout_is_harmless_for_two_rows_only():
+    class Shuffling(Mlp):
+        def forward(self, x):
+            y = self.fc2(self.act(self.fc1(x)))
+            for _ in range(2):
+                y = y.reshape([x.shape[0], 2, -1]).transpose([1, 0, 2]).reshape(x.shape)
+            return y
+
+    return Shuffling(), lambda model: model(normal(3, 5, WIDTH))
+
+
+@same_when_patched
+def test_random_projections_are_called_in_another_order():
+    class Dropping(nn.Linear):
+        def forward(self, x):
+            return super().forward(F.dropout(x, 0.3))
+
+    class UpFirst(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.up, self.down = Dropping(WIDTH, 48), Dropping(WIDTH, 48), nn.Linear(48, WIDTH)
+
+        def forward(self, x):
+            return self.down(self.up(x) * F.silu(self.gate(x)))
+
+    return UpFirst(), lambda model: model(rows())
+
+
+@same_when_patched
+def test_a_bias_is_a_plain_tensor():
+    def run(model):
+        del model.fc1.bias
+        model.fc1.bias = normal(48)
+        return model(rows())
+
+    return Mlp(), run
+
+
+@same_when_patched
+def test_a_bias_broadcasts():
+    def run(model):
+        model.fc2.bias = model.create_parameter([1])
+        return model(rows())
+
+    layer = Mlp()
+    layer.fc1.bias = layer.create_parameter([1, 48])
+    return layer, run
+
+
+@same_when_patched
+def test_a_subclass_of_linear_drops_heads_after_patching():
+    class Elastic(nn.Linear):
+        inputs = outputs = WIDTH
+
+        def forward(self, x):
+            return F.linear(x, self.weight[: self.inputs, : self.outputs], self.bias[: self.outputs])
+
+    class AnyHeads(Attention):
+        def heads(self, x):
+            projections = self.q_proj, self.k_proj, self.v_proj
+            return [p(x).reshape([0, 0, -1, HEAD_DIM]).transpose([0, 2, 1, 3]) for p in projections]
+
+    def run(model):
+        layer = model[1]
+        layer.q_proj.outputs = layer.k_proj.outputs = layer.v_proj.outputs = layer.o_proj.inputs = 16
+        return model(rows())[0]
+
+    layer = AnyHeads()
+    layer.q_proj, layer.k_proj, layer.v_proj, layer.o_proj = (Elastic(WIDTH, WIDTH) for _ in range(4))
+    return nn.Sequential(Mlp(), layer), run
+
+
+@same_when_patched
+def test_a_linear_gets_a_weight_for_each_row():
+    def run(model):
+        model.fc1.weight = model.create_parameter([2, WIDTH, 48])
+        return model(rows())
+
+    return Mlp(), run
+
+
+@same_when_patched
+def test_weights_are_initialised_after_patching():
+    def run(model):
+        for weight in model.parameters():
+            weight.initialize()
+        return model(rows())
+
+    with paddle.LazyGuard():
+        return Mlp(), run
+
+
+@pytest.mark.parametrize("cls", [nn.Linear, nn.Layer])
+def test_a_replaced_call_of_linear_is_not_skipped(cls, monkeypatch):
+    stock = Mlp()
+    layer = copy.deepcopy(stock)
+    assert pf.patch(layer, verbose=False)
+    monkeypatch.setattr(cls, "__call__", lambda self, x: 2 * self.forward(x), raising=False)
+    assert_close(layer(rows()).numpy(), stock(rows()).numpy())
