@@ -326,6 +326,8 @@ class FusedAttention(Form):
             return False
         if not (call.is_known or rotary.has_head_dim(layer, self.head_dim)):
             return False
+        if not call.is_known and call.get(ROW_INDICES) is not None:  # they are never probed with a past
+            return False
         is_packed = self.packed or call.get("cu_seqlens") is not None  # which is probed on one row only
         if 0 in (shape := call.x.shape) or (is_packed and len(shape) == 3 and shape[0] != 1):
             return False

@@ -40,6 +40,13 @@ class _Differs(Declined):
     """On a probe, which may be only a wrong guess at the layer's arguments."""
 
 
+class _Group(NamedTuple):
+    """Calls that are served only if every probe of them matches."""
+
+    kind: Hashable
+    without: frozenset[str]  # the arguments that are None, of those that the code asks about
+
+
 class _Earlier(NamedTuple):
     key: object  # what layers must share, besides what their code reads
     guards: Guards
@@ -146,7 +153,8 @@ class _Trial:
         self.subject, self.signature, self.twin, self.forms = subject, subject.signature, twin, list(forms)
         self.proof, self.errors = proof, errors
         self._findings: dict[str, plain.Finding | NotPlain | Raised] = {}
-        self._unserved: set[Hashable] = set()
+        self._cases: list[tuple[_Group, Case]] = []
+        self._unserved: set[_Group] = set()
         self._exceptions: list[tuple[Probe, str]] = []
         self._refusal = self._misfit = ""
         self._a_form_has_run = False
@@ -161,7 +169,10 @@ class _Trial:
         for (form, _), probe in paths.items():
             for variation in probe.variations(form):
                 self._confirm([form], variation)
-        proof.cases = {kind: cases for kind, cases in proof.cases.items() if kind not in self._unserved}
+        for group, case in self._cases:
+            fails = any(x.kind == group.kind and x.without <= group.without for x in self._unserved)
+            if not fails and case not in proof.cases.setdefault(group.kind, []):
+                proof.cases[group.kind].append(case)
         if not proof.cases:
             reasons = [reason for _, reason in self._exceptions]
             raise self._declined([*reasons, self._refusal or "it differs from the fused implementation"][0])
@@ -183,7 +194,7 @@ class _Trial:
         if call is None:
             self._refusal = f"it needs {', '.join(self.signature.required - self.signature.known)}"
             return None
-        kind = forms[0].kind(self.twin.layer, call)
+        group = _Group(forms[0].kind(self.twin.layer, call), frozenset(probe.without))
         try:
             case = self._case(forms, probe, training=False)
         except Raised as error:  # the layer itself refuses such a call, which is no evidence
@@ -192,12 +203,11 @@ class _Trial:
         except (NotPlain, Declined) as reason:
             if not probe.optional:
                 raise self._declined(str(reason)) from None
-            if not probe.without:
-                self._unserved.add(kind)
-                self._exceptions += [(probe, str(reason))] * (not isinstance(reason, _Differs))
+            self._unserved.add(group)
+            if not (probe.without or isinstance(reason, _Differs)):
+                self._exceptions.append((probe, str(reason)))
             return None
-        if case not in self.proof.cases.setdefault(kind, []):
-            self.proof.cases[kind].append(case)
+        self._cases.append((group, case))
         if not self.proof.is_known and self.proof.trains and self._finding(probe, False).reads_training:
             try:
                 self.proof.trains = self._case([case.form], probe, training=True) == case

@@ -54,7 +54,7 @@ class Rotary(nn.Layer):
 class Attention(nn.Layer):
     def __init__(self, rotary=None):
         super().__init__()
-        self.head_dim = HEAD_DIM
+        self.head_dim, self.layer_idx = HEAD_DIM, 0
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
         if rotary is not None:
             self.rotary_emb = rotary

@@ -16,6 +16,7 @@ from tests.integrations.handwritten.layers import (
     Attention,
     CachingAttention,
     assert_same_call,
+    is_fused,
     normal,
     rows,
     same_when_patched,
@@ -30,8 +31,6 @@ def test_a_cache_object_stores_float16():
             return k.astype("float16"), v.astype("float16")
 
     class Casting(Attention):
-        layer_idx = 0
-
         def forward(self, x, past_key_value=None):
             q, k, v = self.heads(x)
             if past_key_value is not None:
@@ -48,8 +47,6 @@ def test_a_pair_is_returned_beside_a_cache_object():
             return k, v
 
     class Returning(Attention):
-        layer_idx = 0
-
         def forward(self, x, past_key_value=None):
             q, k, v = self.heads(x)
             if past_key_value is not None:
@@ -207,3 +204,30 @@ class PooledKeys:
 
 def test_a_cache_that_gives_one_head_of_keys():
     assert_same_call(CachingAttention(), rows(), None, PooledKeys())
+
+
+class AlignedWithTheFirstKey(Attention):
+    """As a prefill into a preallocated cache needs, unless it is given `cache_position`."""
+
+    def forward(self, x, past_key_value=None, cache_position=None):
+        q, k, v = self.heads(x)
+        if past_key_value is not None:
+            k, v = past_key_value.update(k, v, self.layer_idx)
+        queries, keys = q.shape[2], k.shape[2]
+        diagonal = 1 if cache_position is None else keys - queries + 1
+        return self.attend(q, k, v, paddle.full([queries, keys], -1e9).triu(diagonal))
+
+
+def test_a_causal_mask_whose_alignment_depends_on_an_argument():
+    layer = AlignedWithTheFirstKey()
+    assert_same_call(layer, rows(), Preallocated())
+    pf.patch(layer, verbose=False)
+    assert is_fused(layer, "float32", past_key_value=Preallocated(), cache_position=paddle.arange(5))
+
+
+def test_row_indices_that_the_forward_ignores():
+    class Ignoring(AlignedWithTheFirstKey):
+        def forward(self, x, past_key_value=None, attn_mask_startend_row_indices=None):
+            return super().forward(x, past_key_value)
+
+    assert_same_call(Ignoring(), rows(), Preallocated(), paddle.full([2, 1, 5, 1], 5, "int32"))
