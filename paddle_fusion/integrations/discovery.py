@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator, Mapping
 from importlib import import_module
-from typing import Any
 
 from paddle.nn import Layer
 
@@ -24,7 +23,7 @@ def is_holder(x: object) -> bool:
     return hasattr(x, "__dict__") and any(package_of(cls) in _HOLDER_PACKAGES for cls in type(x).__mro__)
 
 
-def contents(root: object) -> dict[str, Any]:
+def contents(root: object) -> dict[str, object]:
     """By path, the outermost layers in `root`, and the pipelines and predictors on the way to them."""
     if not isinstance(root, Layer) and not is_holder(root):
         raise TypeError(
@@ -47,14 +46,16 @@ def contents(root: object) -> dict[str, Any]:
     return found
 
 
-def _members(x: object) -> list[tuple[Any, Any]]:
+def _members(x: object) -> list[tuple[object, object]]:
     if isinstance(x, list | tuple):
         return list(enumerate(x))
     members = x if isinstance(x, dict) else vars(x)
     return [(name, member) for name, member in members.items() if not isinstance(member, int | str)]
 
 
-def walk(path: str, layer: Layer, parent: Layer | None, seen: set[Layer]) -> Iterator[tuple[str, Layer, Any]]:
+def walk(
+    path: str, layer: Layer, parent: Layer | None, seen: set[Layer]
+) -> Iterator[tuple[str, Layer, Layer | None]]:
     """(path, layer, parent), parents first and each layer once."""
     if layer not in seen:
         seen.add(layer)

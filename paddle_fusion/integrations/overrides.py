@@ -8,7 +8,7 @@ import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import paddle
 from paddle.nn import Layer
@@ -26,13 +26,13 @@ _LAYER_CALLS = [
 class Override(InstanceMethod):
     """Takes the place of `owner`'s method `name`, and calls `function(owner, original method, ...)`."""
 
-    def __init__(self, owner: object, name: str, function: Callable[..., Any]) -> None:
+    def __init__(self, owner: object, name: str, function: Callable[..., object]) -> None:
         self.owner = owner
         self.function = function
         self.name, self.shadowed = name, vars(owner).get(name)
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:  # type: ignore[override]
+    def __wrapped__(self) -> Callable[..., object]:  # type: ignore[override]
         """The class's method is looked up at each call, since it may have been replaced."""
         owner = self.owner
         return self.shadowed or inspect.getattr_static(type(owner), self.name).__get__(owner, type(owner))
@@ -91,12 +91,14 @@ def is_hooked(layer: Layer) -> bool:
     return bool(is_foreign or attributes["_forward_pre_hooks"] or attributes["_forward_post_hooks"])
 
 
-def install(owner: object, name: str, function: Callable[..., Any]) -> None:
+def install(owner: object, name: str, function: Callable[..., object]) -> None:
     vars(owner)[name] = Override(owner, name, function)
     vars(owner).setdefault("__reduce_ex__", Override(owner, "__reduce_ex__", _reduce))
 
 
-def _reduce(owner: object, original: Callable[[int], tuple[Any, ...]], protocol: int) -> tuple[object, ...]:
+def _reduce(
+    owner: object, original: Callable[[int], tuple[object, ...]], protocol: int
+) -> tuple[object, ...]:
     """`copy.copy` would hand a copy the overrides of `owner`, and so it would run `owner` and not itself."""
     create, arguments, *state = original(protocol)
     return _created, (create, arguments), *state
@@ -149,10 +151,10 @@ def shallow_copy(x: T, cls: type | None = None) -> T:
     return other
 
 
-def with_replaced(root: T, replacements: Mapping[str, object]) -> T:
+def with_replaced(root: Layer, replacements: Mapping[str, Layer]) -> Layer:
     """A shallow copy of `root` with other sublayers at these paths, and copies of the layers above them."""
-    other: Any = shallow_copy(root)
-    inner: dict[str, dict[str, Any]] = defaultdict(dict)
+    other = shallow_copy(root)
+    inner: dict[str, dict[str, Layer]] = defaultdict(dict)
     for path, layer in replacements.items():
         name, _, rest = path.partition(".")
         if rest:
@@ -164,7 +166,7 @@ def with_replaced(root: T, replacements: Mapping[str, object]) -> T:
     return other
 
 
-def with_forward(layer: T, forward: Callable[..., Any]) -> T:
+def with_forward(layer: T, forward: Callable[..., object]) -> T:
     """A shallow copy of `layer` that runs `forward`, and no hook."""
     other = shallow_copy(layer)
     vars(other).update(forward=forward, _forward_pre_hooks=OrderedDict(), _forward_post_hooks=OrderedDict())

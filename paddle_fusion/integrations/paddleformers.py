@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial, update_wrapper
-from typing import Any
 
 from paddle import Tensor
 from paddle.nn import Layer
@@ -15,7 +14,8 @@ from paddleformers.nn.attention.interface import ALL_ATTENTION_FUNCTIONS
 from paddleformers.transformers.cache_utils import DynamicCache, DynamicLayer
 
 from paddle_fusion.core.layouts import relayout
-from paddle_fusion.integrations.forms.attention import DecoderAttention, FusedAttention
+from paddle_fusion.integrations.forms.attention import FusedAttention
+from paddle_fusion.integrations.forms.attention_rules import DecoderAttention
 from paddle_fusion.integrations.forms.form import Call, Declined
 from paddle_fusion.integrations.forms.linear_attention import (
     Block,
@@ -31,6 +31,7 @@ from paddle_fusion.integrations.forms.masks import (
     mask_of,
     mask_of_row_indices,
 )
+from paddle_fusion.integrations.forms.past import Past
 from paddle_fusion.integrations.generation.decoder import MAX_TOKENS
 from paddle_fusion.integrations.generation.path import Path
 from paddle_fusion.integrations.generation.rule import Generate
@@ -98,9 +99,9 @@ class _Attention(DecoderAttention):
         return super().sight(layer, call, qkv, keys, packable)
 
     @staticmethod
-    def _entry(layer: Layer, call: Call) -> Any:
+    def _entry(layer: Layer, call: Call) -> DynamicLayer | None:
         """The layer's entry, if it is one that only ever grows."""
-        cache: Any = call.get("past_key_value")
+        cache: DynamicCache = call.get("past_key_value")
         if type(cache) is not DynamicCache or cache.offloading:
             return None
         entries = cache.layers
@@ -126,12 +127,12 @@ class _Attention(DecoderAttention):
     def caches_in_place(self, layer: Layer, call: Call) -> bool:
         return call.get(ROW_INDICES) is None and self._entry(layer, call) is not None
 
-    def past(self, layer: Layer, call: Call) -> Any:
+    def past(self, layer: Layer, call: Call) -> Past | None:
         entry = self._entry(layer, call)
         return (entry.keys, entry.values) if entry is not None and entry.is_initialized else None
 
-    def keep(self, layer: Layer, call: Call, pair: Any) -> Any:
-        entry = self._entry(layer, call)
+    def keep(self, layer: Layer, call: Call, pair: Past) -> None:
+        entry: DynamicLayer = self._entry(layer, call)
         if not entry.is_initialized:
             entry.lazy_initialization(*pair)
         entry.keys, entry.values = pair
@@ -199,7 +200,7 @@ _RULES: dict[str, Rule] = {
 }
 
 
-def rule_for(x: Any, class_name: str) -> Rule | None:
+def rule_for(x: Layer, class_name: str) -> Rule | None:
     if class_name in _RULES:
         return _RULES[class_name]
     if class_name == "GenerationMixin" and "lm_head" in x._sub_layers:

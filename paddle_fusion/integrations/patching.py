@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from paddle import nn
 
@@ -116,7 +116,7 @@ def _patch(
     return report
 
 
-def _owners(found: dict[str, Any]) -> list[Any]:
+def _owners(found: dict[str, object]) -> list[object]:
     return [y for x in found.values() for y in (x.sublayers(True) if isinstance(x, nn.Layer) else [x])]
 
 
@@ -131,7 +131,10 @@ def _checked(rules: object) -> Mapping[type, Rule]:
 
 
 def _plan_model(
-    layers: list[tuple[str, nn.Layer, Any]], given: Mapping[type, Rule], plan: Plan, report: Report
+    layers: list[tuple[str, nn.Layer, nn.Layer | None]],
+    given: Mapping[type, Rule],
+    plan: Plan,
+    report: Report,
 ) -> None:
     rules = {layer: rule_for(layer, given) for _, layer, _ in layers}
     if layers and not any(rules.values()):

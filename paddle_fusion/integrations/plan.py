@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Protocol
 
 from paddle.nn import Layer, Linear
 
@@ -37,8 +37,8 @@ class Plan:
         self.notes: list[str] = []
         self.verifier, self._for_copies = Verifier(), Verifier()
         self.proofs: dict[Layer, Proof] = {}
-        self.methods: list[tuple[Any, str, Callable[..., Any]]] = []
-        self.attributes: list[tuple[Any, str, Any]] = []
+        self.methods: list[tuple[object, str, Callable[..., object]]] = []
+        self.attributes: list[tuple[object, str, object]] = []
         self.linears: list[Linear] = []  # that move to our kernel
         self._packed: list[tuple[Layer, str, FrozenWeight]] = []
 
@@ -66,7 +66,7 @@ class Plan:
     def form_of(self, layer: Layer | None) -> Form | None:
         return self.proofs[layer].form if layer in self.proofs else None
 
-    def replace(self, owner: object, **functions: Callable[..., Any]) -> None:
+    def replace(self, owner: object, **functions: Callable[..., object]) -> None:
         """Each named method will call its `function(owner, original method, ...)`."""
         merged = any(is_merged(x) for x in vars(owner).get("_sub_layers", {}).values())
         for name in functions.keys() & vars(owner).keys():
@@ -140,7 +140,7 @@ def undo(owners: Sequence[object]) -> None:
 def _all_or_nothing(owners: Sequence[object]) -> Iterator[None]:
     parameters = [x for owner in owners for x in vars(owner).get("_parameters", {}).values() if x is not None]
     classes = [(x, type(x)) for x in owners]
-    dicts: list[Any] = [
+    dicts: list[dict[str, object]] = [
         *map(vars, (*owners, *parameters)),
         *(x._parameters for x in owners if isinstance(x, Layer)),
     ]

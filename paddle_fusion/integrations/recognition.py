@@ -10,7 +10,7 @@ from paddle import Tensor, nn
 from paddle.nn.functional import embedding
 
 from paddle_fusion.integrations.forms import tables
-from paddle_fusion.integrations.forms.attention import PROJECTIONS, DecoderAttention, fuse_attention
+from paddle_fusion.integrations.forms.attention_rules import PROJECTIONS, DecoderAttention, fuse_attention
 from paddle_fusion.integrations.forms.block import DecoderBlock
 from paddle_fusion.integrations.forms.experts import AnyExperts, is_mixture
 from paddle_fusion.integrations.forms.form import Call, Declined, Form
@@ -69,7 +69,7 @@ class _OwnRows(DecoderAttention):
     def own_tables(self, layer: nn.Layer, call: Call, qkv: Tensor) -> tables.Tables:
         return layer.rotary_emb(qkv, seq_len=self._keys(layer, call))
 
-    def at_positions(self, tables: tables.Tables, call: Call) -> list[Tensor]:
+    def at_positions(self, tables: tables.Source, call: Call) -> list[Tensor]:
         rows = [x.flatten(0, -2) for x in tables]
         ids = call["position_ids"] % len(rows[0])  # -1, for padding, is the last row
         return [embedding(ids, x) for x in rows]

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
 
 import paddle
 from paddle.nn import Layer
@@ -59,7 +58,7 @@ class FusedForward:
         return vars(self) | {"_verified": None, "_is_new_copy": True}
 
     def __call__(
-        self, layer: Layer, original: Callable[..., Any], /, *args: object, **kwargs: object
+        self, layer: Layer, original: Callable[..., object], /, *args: object, **kwargs: object
     ) -> object:
         form, call = self.form_for(layer, args, kwargs)
         if form is None or call is None:
@@ -86,7 +85,7 @@ class FusedForward:
         )
 
     def form_for(
-        self, layer: Layer, args: tuple[object, ...], kwargs: dict[str, Any]
+        self, layer: Layer, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> tuple[Form, Call] | tuple[None, None]:
         """The form that is verified for such a call. It may still not accept this one."""
         verified = self.verified(layer)

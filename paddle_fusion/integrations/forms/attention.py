@@ -1,14 +1,14 @@
-"""The fused implementation of self-attention, and the rules that describe attention layers to `patch`."""
+"""The fused implementation of self-attention."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from itertools import product
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import paddle
 from paddle import Tensor
@@ -19,20 +19,18 @@ from paddle_fusion.core.layouts import relayout
 from paddle_fusion.core.tensors import TENSOR_TYPES, needs_gradient
 from paddle_fusion.integrations.forms import tables as rotary
 from paddle_fusion.integrations.forms.form import Call, Declined, Expected, Form, NotVerified, Signature
-from paddle_fusion.integrations.forms.linears import are_accounted_for, present, shape_of
+from paddle_fusion.integrations.forms.linears import are_accounted_for, shape_of
 from paddle_fusion.integrations.forms.masks import (
     ROW_INDICES,
     AttentionMask,
     attend,
     attend_with_weights,
     defeats_causal_mask,
-    mask_of,
 )
 from paddle_fusion.integrations.forms.norms import FusedNorm
-from paddle_fusion.integrations.forms.past import cache_after, for_the_caller, pair_of
-from paddle_fusion.integrations.plan import Plan
+from paddle_fusion.integrations.forms.past import Past, cache_after, for_the_caller, is_cache_object, pair_of
 from paddle_fusion.integrations.verify import formula as f
-from paddle_fusion.integrations.verify.probes import GrowingCache, Probe, Tokens
+from paddle_fusion.integrations.verify.probes import Probe, TableFormat, Tokens
 from paddle_fusion.integrations.verify.twin import ROTARY
 from paddle_fusion.nn.model_linears import project
 from paddle_fusion.nn.packed import compute_dtype_of
@@ -40,10 +38,9 @@ from paddle_fusion.ops.head_norms import HeadNorms
 from paddle_fusion.ops.merged_qkv import split_merged
 from paddle_fusion.ops.rope import rope, rope_qkv
 
-_INPUTS = ("q_proj", "k_proj", "v_proj"), ("qkv_proj",), ("qkv",), ("wq", "wk", "wv"), ("query_key_value",)
-_OUTPUTS = "o_proj", "out_proj", "proj", "wo", "dense"
-_HEAD_NORMS = ("q_norm", "k_norm"), ("q_layernorm", "k_layernorm"), ("query_layernorm", "key_layernorm")
-PROJECTIONS = [(*inputs, output) for inputs in _INPUTS for output in _OUTPUTS]
+if TYPE_CHECKING:
+    from paddle_fusion.integrations.forms.attention_rules import DecoderAttention
+
 _ARGUMENTS: tuple[str, ...] = ("attention_mask", "past_key_value", "use_cache", "cu_seqlens", ROW_INDICES)
 _ARGUMENTS += ("position_ids", "cache_position", "token_type_ids", "batch_size", "return_dict")
 
@@ -64,124 +61,6 @@ def gives_weights(layer: Layer, call: Call) -> bool:
     return "tensor" in call.convention.results and _weights_unused.get() is not layer
 
 
-@dataclass(frozen=True)
-class DecoderAttention:
-    """For self-attention with RoPE and a cache, which is an object or a (k, v) pair in `cache_layout`.
-
-    `tables(layer, argument)` gives (cos, sin) from the argument named `positions`. A layer that differs in
-    more overrides one of the short methods below `forms`; `call` has its arguments by name.
-    """
-
-    positions: str = "position_embeddings"
-    tables: rotary.TableReader = rotary.as_given
-    interleaved: bool = False
-    cache_layout: str = "bshd"
-
-    # For probes. None stands for a pair of tensors.
-    caches: ClassVar[tuple[Callable[[], Any] | None, ...]] = (None, GrowingCache)
-
-    def plan(self, layer: Layer, plan: Plan) -> str:
-        if self.positions == "position_ids":  # we could not check what `tables` gets from the rotary layer
-            raise Declined(f"its rule names position_ids; with no rule, patch calls its {ROTARY} itself")
-        return fuse_attention(layer, plan, self.forms(layer))
-
-    def forms(self, layer: Layer) -> list[FusedAttention]:
-        """One for each scale, grouping and causality that the layer may have."""
-        (*inputs, output), size = present(layer, *PROJECTIONS), rotary.head_dim_of(layer)
-        heads = shape_of(layer, output)[0] // size
-        kv_heads = (sum(shape_of(layer, name)[1] for name in inputs) // size - heads) // 2
-        if kv_heads < 1:
-            raise Declined(f"its projections do not divide into heads of {size}")
-        scales = [getattr(layer, name, None) for name in ("scaling", "scale", "softmax_scale")]
-        scales = [*(float(x) for x in scales if isinstance(x, float)), None]
-        groups = dict.fromkeys([1, kv_heads if len(inputs) == 1 else 1])
-        return [
-            FusedAttention(self, tuple(inputs), output, heads, kv_heads, size, count, scale, causal, packed)
-            for count, scale, packed, causal in product(groups, scales, (False, True), (False, True))
-        ]
-
-    def own_tables(self, layer: Layer, call: Call, qkv: Tensor) -> Any:
-        """The rotary tables as the layer has them, or None."""
-        return call.get(self.positions)
-
-    def at_positions(self, tables: Any, call: Call) -> Any:
-        """Their rows for the tokens of this call."""
-        return tables
-
-    def read_tables(self, layer: Layer, source: object, qkv: Tensor) -> rotary.Tables:
-        return self.tables(layer, source)
-
-    def sight(self, layer: Layer, call: Call, qkv: Tensor, keys: int, packable: bool) -> AttentionMask:
-        """Which of `keys` keys each query sees. It may have offsets only if `packable`."""
-        return mask_of(call.get("attention_mask"), qkv.shape[1], keys, call.causal)
-
-    def takes(self, cache: object) -> bool:
-        """Whether a cache object may be of this class."""
-        return hasattr(cache, "update")
-
-    def accepts(self, layer: Layer, call: Call) -> bool:
-        """Otherwise the layer's own forward takes this call."""
-        return True
-
-    def past(self, layer: Layer, call: Call) -> Any:
-        """The pair of earlier keys and values, if it can be had without a change to the cache."""
-        return None if _is_object(past := call.get("past_key_value")) else past
-
-    def holds_tokens(self, layer: Layer, call: Call) -> bool:
-        return call.get("past_key_value") is not None
-
-    def caches_in_place(self, layer: Layer, call: Call) -> bool:
-        return "cache" in call.convention.results and not _is_object(call.get("past_key_value"))
-
-    def keep(self, layer: Layer, call: Call, pair: Any) -> Any:
-        """Hands over the pair that the in-place cache now holds."""
-        return pair
-
-    def extend(self, layer: Layer, call: Call, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """All keys and values, given the new ones, where the cache is not in place."""
-        cache: Any = call.get("past_key_value")
-        if _is_object(cache):
-            if (keys := call.convention.cache_extras) is None:
-                return cache.update(k, v, layer.layer_idx)
-            tables = zip(
-                ("cos", "sin"), call.tables if isinstance(call.tables, list | tuple) else (), strict=False
-            )
-            extras = {"cache_position": call.get("cache_position"), **dict(tables)}
-            return cache.update(k, v, layer.layer_idx, {key: extras.get(key) for key in keys})
-        if (past := self.past(layer, call)) is None:
-            return k, v
-        axis = self.cache_layout.index("s")
-        return paddle.concat([past[0], k], axis), paddle.concat([past[1], v], axis)
-
-
-@dataclass(frozen=True)
-class VisionAttention:
-    """For self-attention with no cache, over [B, S, width] or over [tokens, width] cut up by `cu_seqlens`."""
-
-    positions: str = "rope_emb"
-    tables: rotary.TableReader = rotary.as_given
-
-    def plan(self, layer: Layer, plan: Plan) -> str:
-        return DecoderAttention(self.positions, self.tables).plan(layer, plan)
-
-
-def fuse_attention(layer: Layer, plan: Plan, forms: list[FusedAttention]) -> str:
-    return plan.fuse(layer, with_head_norms(layer, plan, forms))
-
-
-def with_head_norms(layer: Layer, plan: Plan, forms: list[FusedAttention]) -> list[FusedAttention]:
-    """The forms also get the layer's norms of q and k, if both are verified to be one RMSNorm of a head."""
-    for names in _HEAD_NORMS:
-        q, k = (plan.form_of(layer._sub_layers.get(name)) for name in names)
-        if isinstance(q, FusedNorm) and q == k and not q.centred:
-            forms = [replace(form, norm_names=names, norm=q) for form in forms]
-    return forms
-
-
-def _is_object(past: object) -> bool:
-    return past is not None and not isinstance(past, tuple | list)
-
-
 def _like(q: Tensor, x: Tensor, heads: int) -> Tensor:
     """A cache object may give another device or dtype, one row for the whole batch, or one head for all."""
     if isinstance(x, Tensor) and x.shape[0] not in (1, q.shape[0]):
@@ -192,7 +71,7 @@ def _like(q: Tensor, x: Tensor, heads: int) -> Tensor:
 
 
 def returned_cache(call: Call, pair: object) -> object:
-    return past if _is_object(past := call.get("past_key_value")) else pair
+    return past if is_cache_object(past := call.get("past_key_value")) else pair
 
 
 @cache
@@ -270,11 +149,11 @@ class FusedAttention(Form):
 
     def probes(self, layer: Layer, signature: Signature) -> Iterable[Probe]:
         takes, size, width = signature.takes, self.head_dim, shape_of(layer, self.inputs[0])[0]
-        tables: list[Any] = [("pair", rank, size) for rank in (3, 2, 4)]
-        tables += [("pair", 3, size // 2), ("pair", 2, size // 2)]
-        tables += [] if signature.apart else [("angles", 2, size // 2)]
+        tables = [TableFormat("pair", rank, size) for rank in (3, 2, 4)]
+        tables += [TableFormat("pair", rank, size // 2) for rank in (3, 2)]
+        tables += [] if signature.apart else [TableFormat("angles", 2, size // 2)]
         if self.positions == "position_ids":
-            tables = [("ids", 2, 0), ("ids", 3, 0)]
+            tables = [TableFormat("ids", rank) for rank in (2, 3)]
         masks = [*["dense"] * takes("attention_mask"), None, *"124" * takes(ROW_INDICES)]
         shapes = [((2, 9), False), *[((1, 9), True), ((9,), True)] * takes("cu_seqlens")]
         past = takes("past_key_value") or takes("use_cache")
@@ -299,7 +178,7 @@ class FusedAttention(Form):
         elif mask is not None:
             mask = False
         indices = None if indices is None else indices.shape[3] if indices.ndim == 4 else 1
-        if _is_object(past := get("past_key_value")):
+        if is_cache_object(past := get("past_key_value")):
             past = self.rule.takes(past)
         elif past is not None:  # code may tell a subclass, such as a named tuple, from a plain pair
             past = type(past) in (tuple, list) and tuple(
@@ -322,7 +201,7 @@ class FusedAttention(Form):
             are_accounted_for(layer, (*self.inputs, self.output), call) and self.rule.accepts(layer, call)
         ):
             return False
-        if _is_object(past := call.get("past_key_value")) and not self.rule.takes(past):
+        if is_cache_object(past := call.get("past_key_value")) and not self.rule.takes(past):
             return False
         if not (call.is_known or rotary.has_head_dim(layer, self.head_dim)):
             return False
@@ -334,13 +213,13 @@ class FusedAttention(Form):
         # What a query that sees no key gets depends on how the layer adds its two masks up.
         return not (self.causal and defeats_causal_mask(call.get("attention_mask"), call.x.shape[-2]))
 
-    def run(self, layer: Layer, call: Call) -> Any:
+    def run(self, layer: Layer, call: Call) -> object:
         output, pair, weights = self.compute(layer, call, gives_weights(layer, call))
         return call.result(output, returned_cache(call, pair), weights)
 
     def compute(
         self, layer: Layer, call: Call, with_weights: bool = False
-    ) -> tuple[Tensor, Any, Tensor | None]:
+    ) -> tuple[Tensor, Past | None, Tensor | None]:
         """The output, the pair of all keys and values, and the attention weights if they are asked for."""
         if self.packed and call.get("cu_seqlens") is None:
             raise Declined("it has no cu_seqlens")

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import permutations
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import paddle
 from paddle.nn import Layer
@@ -98,7 +98,7 @@ class FusedBlock(Form):
             return nullcontext()
         return weights_unused(layer._sub_layers[self.attention_name])
 
-    def run(self, layer: Layer, call: Call) -> Any:
+    def run(self, layer: Layer, call: Call) -> object:
         x, after = call.x, self.attention_out_norm
         call.norm, call.residual = self.attention_norm.operands(layer), None if after else x
         y, pair, _ = self.attention.compute(layer._sub_layers[self.attention_name], call)

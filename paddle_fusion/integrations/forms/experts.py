@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from itertools import product
-from typing import Any
 
 import paddle
 from paddle import Tensor, nn
@@ -68,7 +68,7 @@ class FusedExperts(Form):
             and not any(why_not_plain(x) or mixes_dtypes(x, call.x) for x in projections)
         )
 
-    def run(self, layer: nn.Layer, call: Call) -> Any:
+    def run(self, layer: nn.Layer, call: Call) -> object:
         y, logits = self._mix(layer, call)
         return call.result(y, tensor=logits)
 
@@ -155,19 +155,16 @@ class AnyExperts:
             if type(x := getattr(holder, name, None)) is int
         ]
         activations = [expert.activation] if expert else GATED
-        form = FusedExperts(
-            names[0],
-            names[2] if shared else None,
-            1,
-            "",
-            True,
-            "",
-            expert,
-            _common_form(shared, plan) if shared else None,
-            bool(shared) and _SHARED_GATE in layer._sub_layers,
+        form = partial(
+            FusedExperts,
+            router=names[0],
+            shared_name=names[2] if shared else None,
+            expert=expert,
+            shared=_common_form(shared, plan) if shared else None,
+            gates_shared=bool(shared) and _SHARED_GATE in layer._sub_layers,
         )
         choices = product(dict.fromkeys(counts), ("softmax", "sigmoid"), (True, False), activations)
-        forms = [replace(form, top_k=k, scoring=s, renormalize=r, activation=a) for k, s, r, a in choices]
+        forms = [form(top_k=k, scoring=s, renormalize=r, activation=a) for k, s, r, a in choices]
         description = plan.fuse(layer, forms)
         if not stacked or is_hooked(experts) or any(plan.sharers(experts, name) for name in _STACKS):
             return description

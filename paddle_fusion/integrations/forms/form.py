@@ -79,7 +79,7 @@ class Call(dict[str, Any]):
     norm: Norm | None = None  # a block's, for the first linear to apply
     residual: Tensor | None = None  # a block's, for the last linear to add
 
-    def result(self, output: Tensor, cache: object = None, tensor: Tensor | None = None) -> Any:
+    def result(self, output: Tensor, cache: object = None, tensor: Tensor | None = None) -> object:
         """As the layer's own forward gives it."""
         if not self.convention.results:
             return output
@@ -97,7 +97,7 @@ class Form:
     keywords: tuple[str, ...] = ()  # those of them that known code takes in its **kwargs
     live: tuple[str, ...] = ()  # attributes that it reads at every call
 
-    def run(self, layer: Layer, call: Call) -> Any:
+    def run(self, layer: Layer, call: Call) -> object:
         raise NotImplementedError
 
     def formulas(self, call: Call) -> Iterable[Expected]:

@@ -18,13 +18,8 @@ from paddle.nn import Layer
 from paddle_fusion.core.portable import flatten
 from paddle_fusion.core.precision import narrow, widen
 from paddle_fusion.core.tensors import needs_gradient, to_device_of
-from paddle_fusion.integrations.forms.attention import (
-    DecoderAttention,
-    FusedAttention,
-    gives_weights,
-    weights_unused,
-    with_head_norms,
-)
+from paddle_fusion.integrations.forms.attention import FusedAttention, gives_weights, weights_unused
+from paddle_fusion.integrations.forms.attention_rules import DecoderAttention, with_head_norms
 from paddle_fusion.integrations.forms.form import Call, Declined, Form, Signature
 from paddle_fusion.integrations.forms.linears import are_accounted_for, present, shape_of
 from paddle_fusion.integrations.forms.masks import ROW_INDICES, attend, attend_with_weights
@@ -32,7 +27,7 @@ from paddle_fusion.integrations.overrides import is_hooked
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.verify.guards import Guards
 from paddle_fusion.integrations.verify.known import Known, Walk
-from paddle_fusion.integrations.verify.probes import Probe, Rows, Tokens, noise
+from paddle_fusion.integrations.verify.probes import Probe, Rows, TableFormat, Tokens, noise
 from paddle_fusion.nn.packed import bias_of, compute_dtype_of
 from paddle_fusion.ops.convolution import causal_conv1d
 from paddle_fusion.ops.delta_rule import gated_delta_rule
@@ -143,7 +138,13 @@ class FusedGatedAttention(Form):
         width, size = shape_of(layer, "qkv_proj")[0], self.attention.head_dim
         return [
             Tokens(
-                (2, 9), width, (1, 3), takes_past=False, tables=("pair", 3, turned), mask=mask, packed=False
+                (2, 9),
+                width,
+                (1, 3),
+                takes_past=False,
+                tables=TableFormat("pair", 3, turned),
+                mask=mask,
+                packed=False,
             )
             for turned in (size, size // 4 * 2)
             for mask in ("dense", None, *"124")
@@ -164,7 +165,7 @@ class FusedGatedAttention(Form):
     def accepts(self, layer: Layer, call: Call) -> bool:
         return call.get("past_key_value") is None and self.attention.accepts(layer, call)
 
-    def run(self, layer: Layer, call: Call) -> tuple[Tensor, Tensor | None]:
+    def run(self, layer: Layer, call: Call) -> object:
         form, size = self.attention, self.attention.head_dim
         runs = layer.qkv_proj(call.x).reshape([0, 0, form.kv_heads, -1])
         gated, k, v = paddle.split(runs, [form.heads // form.kv_heads * 2 * size, size, size], 3)

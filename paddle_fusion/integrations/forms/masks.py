@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -141,12 +142,14 @@ class Decoder:
         return "attention skips what a causal mask hides"
 
 
-def _with_pattern(stack: Layer, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _with_pattern(
+    stack: Layer, original: Callable[..., Tensor], /, *args: object, **kwargs: object
+) -> Tensor:
     return _marked(original(*args, **kwargs))
 
 
 @without_amp
-def _marked(dense: Any) -> Any:
+def _marked(dense: Tensor) -> Tensor:
     """If the mask turns out to be causal, with padding that leaves the first key, it is marked as such."""
     is_additive = isinstance(dense, Tensor) and dense.ndim == 4 and dense.is_floating_point()
     if is_additive and dense.stop_gradient and 0 not in dense.shape and dense.shape[2] <= dense.shape[3]:

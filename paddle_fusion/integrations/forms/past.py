@@ -18,6 +18,8 @@ from paddle_fusion.core.layouts import relayout
 from paddle_fusion.core.tensors import moved_to_device_of
 from paddle_fusion.nn.cache import KVCache
 
+Past = Sequence[Tensor]  # (keys, values)
+
 _HEADROOM = 256  # tokens, and never more than are held
 
 # For each attention layer: the pair that it last handed out, and the cache behind that.
@@ -47,7 +49,7 @@ def for_the_caller(x: Tensor) -> Tensor:
 
 
 def cache_after(
-    layer: Layer, past: Sequence[Tensor] | None, layout: str, qkv: Tensor, heads: int, head_dim: int
+    layer: Layer, past: Past | None, layout: str, qkv: Tensor, heads: int, head_dim: int
 ) -> KVCache:
     """A cache that holds `past`, with room for the tokens of `qkv`."""
     growing = _growing.get()
@@ -65,3 +67,7 @@ def cache_after(
         cache._values = paddle.concat([values, cache._values], axis=2)
         cache.length = held
     return cache
+
+
+def is_cache_object(past: object) -> bool:
+    return past is not None and not isinstance(past, tuple | list)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import TypeAlias
 
 import paddle
 from paddle import Tensor
@@ -21,7 +21,8 @@ from paddle_fusion.integrations.forms.form import Declined, setting
 from paddle_fusion.integrations.verify.twin import is_projection, matrix_shape
 
 Tables = tuple[Tensor, Tensor]
-TableReader = Callable[[Layer, Any], Tables]
+Source: TypeAlias = Tensor | Sequence[Tensor]  # angles, position ids or (cos, sin)
+TableReader = Callable[[Layer, Source], Tables]
 
 
 @contextmanager
@@ -62,7 +63,7 @@ def has_head_dim(layer: Layer, size: int) -> bool:
     return False
 
 
-def is_pair(tables: Any) -> bool:
+def is_pair(tables: Source) -> bool:
     """Whether it is a plain (cos, sin) of one shape and dtype."""
     if type(tables) not in (tuple, list) or len(tables) != 2:  # code may tell a named tuple from these
         return False
@@ -71,7 +72,7 @@ def is_pair(tables: Any) -> bool:
     return are_tensors and (cos.shape, cos.dtype) == (sin.shape, sin.dtype)
 
 
-def kind_of(source: Any, batch: int, length: int, dtype: paddle.dtype) -> Hashable:
+def kind_of(source: Source, batch: int, length: int, dtype: paddle.dtype) -> Hashable:
     """Whether it is a pair, its rank and its width, and whether it suits the tokens of such an input."""
     x = source[0] if is_pair(source) else source
     if not isinstance(x, TENSOR_TYPES):

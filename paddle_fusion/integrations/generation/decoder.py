@@ -21,12 +21,14 @@ from paddle_fusion.integrations.forms import tables
 from paddle_fusion.integrations.forms.block import FusedBlock
 from paddle_fusion.integrations.forms.experts import ROUTERS, FusedExperts
 from paddle_fusion.integrations.forms.form import Declined
+from paddle_fusion.integrations.forms.mlp import FusedMLP
 from paddle_fusion.integrations.forms.norms import FusedNorm
 from paddle_fusion.integrations.generation.path import Path
 from paddle_fusion.integrations.overrides import is_hooked
 from paddle_fusion.integrations.plan import decline_if_parallel
 from paddle_fusion.integrations.serving import FusedForward, fused_forward
 from paddle_fusion.integrations.verify.case import Proof
+from paddle_fusion.integrations.verify.probes import Tokens
 from paddle_fusion.integrations.verify.source import package_of
 from paddle_fusion.native.framework import ONLY_CPU_EXISTS
 from paddle_fusion.nn import FusedLinear
@@ -217,7 +219,9 @@ def _require_plain_settings(path: Path) -> None:
 
 def _shapes(stack: nn.Layer, proof: Proof, last_norm: FusedNorm) -> set[_Shape]:
     """A stack gives its blocks a dense mask. PaddleFormers' gives none if it can, unless it is "eager"."""
-    forms: list[tuple[object, Any]] = [(getattr(probe, "mask", None), form) for probe, form in proof.probes]
+    forms = [
+        (x.mask, form) for x, form in proof.probes if isinstance(x, Tokens) and isinstance(form, FusedBlock)
+    ]
     masked, unmasked = ({id(x): x for mask, x in forms if mask == kind} for kind in ("dense", None))
     if package_of(type(stack)) != "paddleformers" or stack.config._attn_implementation == "eager":
         unmasked = {}
@@ -280,7 +284,7 @@ def _rope(stack: nn.Layer, proofs: list[Proof], length: int) -> dict[str, Any]:
     return rope
 
 
-def _require_tables(rotaries: list[Any], ours: RotaryEmbedding, length: int) -> None:
+def _require_tables(rotaries: list[nn.Layer], ours: RotaryEmbedding, length: int) -> None:
     """Each gives cos and sin of position * inv_freq, times attention_scaling. PaddleX's Qwen2 keeps them."""
     kinds = {getattr(x, "rope_type", "") for x in rotaries}
     if ours.depends_on_length or any("dynamic" in kind or kind == "longrope" for kind in kinds):
@@ -313,7 +317,7 @@ def _layer_weights(block: nn.Layer, form: FusedBlock) -> LayerWeights:
     parts: dict[str, Any] = {name: norm.operands(block).weight for name, norm in form.norms.items()}
     head_norms = form.attention.head_norms(attention)
     parts |= {name: head_norms.get(name) for name in ("q_norm", "k_norm")}
-    dense: Any = form.mlp
+    dense: FusedMLP | FusedExperts | None = form.mlp
     if isinstance(dense, FusedExperts):
         parts["moe"] = dense.mixture(mlp)
         mlp, dense = mlp._sub_layers.get(dense.shared_name), dense.shared

@@ -55,7 +55,7 @@ class _Reached(Exception):
 def prompts_of(model: Layer, path: Path, inputs: Inputs) -> list[Prompt]:
     """Runs the model's forward, its tower included, as far as the stack. No method of it ends there."""
 
-    def stop(*args: Any, **kwargs: Any) -> None:
+    def stop(*args: object, **kwargs: object) -> None:
         _, *names = inspect.signature(type(path.stack).forward).parameters
         raise _Reached(dict(zip(names, args, strict=False), **kwargs))
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import paddle
 from paddle.nn import Layer
@@ -31,6 +31,8 @@ from paddle_fusion.integrations.plan import Plan, decline_if_parallel
 from paddle_fusion.integrations.verify.known import Known
 from paddle_fusion.integrations.verify.source import package_of
 from paddle_fusion.nn.penalty import RepetitionPenalty
+
+T = TypeVar("T")
 
 _MAX_ROWS, _PAGE = 64, 64
 _LIBRARYS_LOOP = (
@@ -96,7 +98,9 @@ class Runner:
     def __reduce__(self) -> tuple[type, tuple[Generate]]:
         return Runner, (self.rule,)
 
-    def __call__(self, model: Layer, original: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+    def __call__(
+        self, model: Layer, original: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> object:
         if paddle.is_grad_enabled():  # so it is called directly, not by `generate`
             inputs = [x for x in kwargs.values() if isinstance(x, paddle.Tensor)]
             if needs_gradient(*model.parameters(), *inputs):  # then so do its scores
@@ -116,7 +120,7 @@ class Runner:
             return bool(self.path.of(model))
         return False
 
-    def run(self, search: Search) -> Any:
+    def run(self, search: Search) -> object:
         try:
             path = self.path.of(search.model)
         except Declined:
@@ -133,7 +137,7 @@ class Runner:
 
     def run_together(
         self, model: Layer, searches: Iterable[Search], batch_size: int
-    ) -> Generator[Any, None, None]:
+    ) -> Generator[tuple[paddle.Tensor, paddle.Tensor], None, None]:
         """The results of searches of one row each, in order, each as soon as it is known.
 
         It ends before the first that the engine cannot serve. An error follows the results before it.
@@ -142,7 +146,7 @@ class Runner:
         submitted: deque[Search] = deque()
         errors: list[Exception] = []
 
-        def until_an_error(items: Iterator[object]) -> Iterator[Any]:
+        def until_an_error(items: Iterator[T]) -> Iterator[T]:
             try:
                 yield from items
             except Exception as error:
@@ -183,13 +187,13 @@ class Runner:
     def _engine(self, decoder: ModelDecoder, rows: int, tokens: int) -> Iterator[Engine]:
         """A call has the engine to itself, so one that overlaps it makes another."""
         weights, engine = decoder.weights(), None
-        sizes: dict[str, Any] = {"batch_size": min(rows, _MAX_ROWS), "cache_tokens": min(tokens, MAX_TOKENS)}
+        rows, tokens, dtype = min(rows, _MAX_ROWS), min(tokens, MAX_TOKENS), weights.embedding.dtype
         with suppress(IndexError):
             engine = self._idle.pop()
         if engine is not None and engine.spec == decoder.spec:
-            engine._wake(weights, **sizes, dtype=weights.embedding.dtype)
+            engine._wake(weights, batch_size=rows, cache_tokens=tokens, dtype=dtype)
         else:
-            engine = Engine(decoder.spec, weights, **sizes, dtype=weights.embedding.dtype)
+            engine = Engine(decoder.spec, weights, batch_size=rows, cache_tokens=tokens, dtype=dtype)
         try:
             yield engine
         finally:
@@ -244,7 +248,7 @@ def _pasts_are_unseen(path: Path, search: Search) -> bool:
     return {type(x) for x in given} <= {*path.helpers, RepetitionPenalty, Draw}
 
 
-def _generate(model: Layer, original: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
+def _generate(model: Layer, original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     """PaddleX's `generate(inputs, ...)` may drop a keyword, and pass on only the entries of `inputs`."""
     inputs, penalty = args[0] if args else kwargs.get("inputs"), kwargs.get("repetition_penalty")
     if isinstance(inputs, Mapping) and penalty is not None and package_of(type(model).generate) == "paddlex":

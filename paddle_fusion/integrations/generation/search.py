@@ -61,7 +61,7 @@ class Search:
     inputs: dict[str, Any]  # the others, which are the model's
 
     @classmethod
-    def of(cls, model: Layer, loop: str, /, *args: Any, **kwargs: Any) -> Search:
+    def of(cls, model: Layer, loop: str, /, *args: object, **kwargs: object) -> Search:
         named = _parameters(model, loop)
         given = dict(zip(named, args, strict=False), **kwargs)
         return cls(model, loop, {key: given.pop(key) for key in named if key in given}, given)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from paddle.nn import Layer
 
 from paddle_fusion.integrations.forms.linears import Head
@@ -38,7 +36,8 @@ _RULES: dict[str, Rule] = {
 }
 
 
-def rule_for(x: Any, class_name: str) -> Rule | None:
+def rule_for(x: Layer, class_name: str) -> Rule | None:
+    """`x` may also be a pipeline or a predictor."""
     if class_name == "GenerationMixin" and "lm_head" in x._sub_layers:
         return Generate(_traps)
     if class_name == "PaddleOCRVLForConditionalGeneration":

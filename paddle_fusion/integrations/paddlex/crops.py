@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import paddle
@@ -29,6 +29,9 @@ from paddle_fusion.integrations.serving import FusedForward, fused_forward
 from paddle_fusion.integrations.verify.guards import Guards
 from paddle_fusion.integrations.verify.known import Known, Walk
 from paddle_fusion.nn.model_linears import PackedLinear
+
+if TYPE_CHECKING:
+    from paddlex.inference.models.doc_vlm.modeling.paddleocr_vl._config import PaddleOCRVLConfig
 
 _BLOCKS = "visual.vision_model.encoder.layers"
 _JOINED = {"input_ids": 1, "attention_mask": 1, "pixel_values": 0, "image_grid_thw": 0}  # along these axes
@@ -95,7 +98,7 @@ def _patches(rows: Iterable[Inputs]) -> int:
     return sum(len(row["pixel_values"]) for row in rows)
 
 
-def _rows(config: Any, inputs: Inputs) -> Iterator[Inputs]:
+def _rows(config: PaddleOCRVLConfig, inputs: Inputs) -> Iterator[Inputs]:
     """Each row of a batch, with the images that its tokens stand for."""
     ids, mask, grids = inputs["input_ids"], inputs["attention_mask"], inputs.get("image_grid_thw")
     if len(ids) == 1:
@@ -119,7 +122,7 @@ def _rows(config: Any, inputs: Inputs) -> Iterator[Inputs]:
         yield row
 
 
-def _is_one_crop(config: Any, row: Inputs) -> bool:
+def _is_one_crop(config: PaddleOCRVLConfig, row: Inputs) -> bool:
     """Whether the row's image and positions are its own, whatever comes before and after it."""
     tensors = {name for name, x in row.items() if isinstance(x, paddle.Tensor)}
     tensors.discard("position_ids")  # the tokenizer gives them, and the model makes its own

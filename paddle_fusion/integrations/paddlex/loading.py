@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from paddle import nn
@@ -27,6 +27,9 @@ from paddle_fusion.native import loader
 from paddle_fusion.nn.frozen import FrozenWeight
 from paddle_fusion.nn.model_linears import holders_of
 
+if TYPE_CHECKING:
+    from paddlex.inference.models.doc_vlm.modeling.paddleocr_vl._config import PaddleOCRVLConfig
+
 _LOCK = threading.RLock()
 _POOLING = re.compile(r"(.*head\.attention\.)([qkv])_proj\.(\w+)")  # stored as one in_proj
 
@@ -36,7 +39,7 @@ def packed_on_loading(weight_dtype: str | None, compute_dtype: str | None) -> It
     """Within the block, and in this thread, PaddleX's predictors load PaddleOCR-VL this way."""
     cls, thread = PaddleOCRVLForConditionalGeneration, threading.current_thread()
 
-    def from_pretrained(folder: Any, *args: object, **options: object) -> nn.Layer:
+    def from_pretrained(folder: str | Path, *args: object, **options: object) -> nn.Layer:
         as_predictors_do = not args and options == {"dtype": "float32", "convert_from_hf": True}
         if (
             as_predictors_do
@@ -104,7 +107,7 @@ def _without_values() -> Iterator[None]:
         helper._state = before
 
 
-def _stored(checkpoint: Checkpoint, config: Any, key: str, shape: list[int]) -> np.ndarray:
+def _stored(checkpoint: Checkpoint, config: PaddleOCRVLConfig, key: str, shape: list[int]) -> np.ndarray:
     """In the checkpoint's dtype, with the outputs along the first axis."""
     rows, *rest = shape
     if pooling := _POOLING.fullmatch(key):

@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import paddle
 from paddle.base import core
 from paddle.nn import Layer
 from paddlex.inference.models.doc_vlm import predictor as stock
+from paddlex.inference.models.doc_vlm.predictor import DocVLMLocalPredictor
 from paddlex.utils.device import TemporaryDeviceChanger
 
-from paddle_fusion.core.dispatch import current_scope, in_scope
+from paddle_fusion.core.dispatch import Scope, current_scope, in_scope
 from paddle_fusion.core.threads import get_num_threads
 from paddle_fusion.engine import Request
 from paddle_fusion.integrations.forms.form import Declined
-from paddle_fusion.integrations.generation.rule import predicting, runner_of
+from paddle_fusion.integrations.generation.rule import Runner, predicting, runner_of
 from paddle_fusion.integrations.generation.search import Sampling, Search
 from paddle_fusion.integrations.overrides import Override, is_ours
 from paddle_fusion.integrations.paddlex.read_ahead import Item, ReadAhead
@@ -32,8 +33,15 @@ Sampler = Callable[[object], Iterator[list[Item]]]  # an input's items, in batch
 
 _CALLER = "paddle_fusion_caller"  # the option in which a pipeline's caller reaches its predictor
 _CROPS = 64  # the engine's batch size, until the user sets one
-_OPTIONS = ("max_new_tokens", "skip_special_tokens", "repetition_penalty", "temperature", "top_p")
-_OPTIONS += ("min_pixels", "max_pixels", "use_cache")  # type: ignore[assignment]
+_OPTIONS = ["max_new_tokens", "skip_special_tokens", "repetition_penalty", "temperature", "top_p"]
+_OPTIONS += ["min_pixels", "max_pixels", "use_cache"]
+
+
+class _Caller(NamedTuple):
+    """What a pipeline's worker thread takes over from the thread that called it."""
+
+    scope: Scope
+    threads: int
 
 
 class _Default(int):
@@ -52,10 +60,10 @@ class Pipeline:
 
     @staticmethod
     def predict(
-        pipeline: object, original: Callable[..., Any], /, *args: object, **kwargs: Any
-    ) -> Iterator[Any]:
+        pipeline: object, original: Callable[..., Iterator[object]], /, *args: object, **kwargs: Any
+    ) -> Iterator[object]:
         if _takes_caller(getattr(pipeline, "vl_rec_model", None)):
-            caller = current_scope(), get_num_threads()
+            caller = _Caller(current_scope(), get_num_threads())
             kwargs["vlm_extra_args"] = {_CALLER: caller, **(kwargs.get("vlm_extra_args") or {})}
         yield from original(*args, **kwargs)
 
@@ -63,7 +71,7 @@ class Pipeline:
 class Predictor:
     """It would read one crop at a time, and ignore the sampling options with a warning."""
 
-    def plan(self, predictor: Any, plan: Plan) -> str:
+    def plan(self, predictor: DocVLMLocalPredictor, plan: Plan) -> str:
         plan.replace(predictor, process=self.process, apply=self.apply)
         if reason := _why_not_known(predictor):
             return f"the backend and thread count reach the model; crops are not batched, as {reason}"
@@ -76,7 +84,12 @@ class Predictor:
 
     @staticmethod
     def process(
-        predictor: Any, original: Callable[..., object], /, data: list[Item], *args: Any, **kwargs: Any
+        predictor: DocVLMLocalPredictor,
+        original: Callable[..., object],
+        /,
+        data: list[Item],
+        *args: object,
+        **kwargs: object,
     ) -> object:
         if _why_not_known(predictor):
             return original(data, *args, **kwargs)
@@ -86,8 +99,12 @@ class Predictor:
 
     @staticmethod
     def apply(
-        predictor: Any, original: Callable[..., Iterator[object]], /, input: object, **options: Any
-    ) -> Iterator[Any]:
+        predictor: DocVLMLocalPredictor,
+        original: Callable[..., Iterator[object]],
+        /,
+        input: object,
+        **options: Any,
+    ) -> Iterator[object]:
         """A finished crop makes room for the next, and its result does not wait for the rest of a batch."""
         sampler = predictor.batch_sampler
         # PaddleX treats an input's own "result" as one more result.
@@ -117,11 +134,11 @@ def _items(sample: Sampler, inputs: object) -> Iterator[Item]:
     return (item for batch in sample(inputs) for item in batch)
 
 
-def _is_ocr(predictor: Any) -> bool:
+def _is_ocr(predictor: DocVLMLocalPredictor) -> bool:
     return stock.is_in_group(predictor.model_name, "PaddleOCR-VL")
 
 
-def _why_not_known(predictor: Any) -> str | None:
+def _why_not_known(predictor: DocVLMLocalPredictor) -> str | None:
     """Of the two methods whose steps are taken here, in another order."""
     walk = Walk(Guards(predictor), lambda _: True)
     for name in ("process", "apply"):
@@ -148,7 +165,7 @@ def _is_paddlexs(owner: object, name: str) -> bool:
     return not is_replaced and package_of(getattr(type(owner), name, None)) == "paddlex"
 
 
-def _takes_caller(predictor: Any) -> bool:
+def _takes_caller(predictor: DocVLMLocalPredictor) -> bool:
     """Whether an option reaches our `apply` through PaddleX's code alone. Other code may refuse it."""
     return (
         isinstance(getattr(predictor, "__dict__", {}).get("apply"), Override)
@@ -157,7 +174,7 @@ def _takes_caller(predictor: Any) -> bool:
     )
 
 
-def _each_step_as(caller: object, results: Iterator[T]) -> Iterator[T]:
+def _each_step_as(caller: _Caller | None, results: Iterator[T]) -> Iterator[T]:
     while True:
         with _as_caller(caller):
             step = list(islice(results, 1))
@@ -166,14 +183,14 @@ def _each_step_as(caller: object, results: Iterator[T]) -> Iterator[T]:
         yield step[0]
 
 
-def _as_caller(caller: Any) -> AbstractContextManager[object]:
+def _as_caller(caller: _Caller | None) -> AbstractContextManager[object]:
     scope, threads = caller or (current_scope(), get_num_threads())
     core.set_num_threads(threads)
     return in_scope(scope)
 
 
 def _texts(
-    predictor: Any, crops: ReadAhead, batch_size: int, options: dict[str, Any]
+    predictor: DocVLMLocalPredictor, crops: ReadAhead, batch_size: int, options: dict[str, Any]
 ) -> Generator[str, None, None]:
     """The caller's own code runs between its steps, so each enters the context anew."""
     caller = options.pop(_CALLER, None)
@@ -193,14 +210,18 @@ def _may_ask_twice(model: Layer) -> bool:
 
 
 def _read(
-    predictor: Any, crops: ReadAhead, batch_size: int, sampling: Sampling, options: dict[str, Any]
+    predictor: DocVLMLocalPredictor,
+    crops: ReadAhead,
+    batch_size: int,
+    sampling: Sampling,
+    options: dict[str, Any],
 ) -> Generator[str, None, None]:
     """Together as far as the engine serves, and the rest by the predictor's own `process`."""
 
     def given(*names: str) -> dict[str, Any]:
         return {name: options[name] for name in names if options.get(name) is not None}
 
-    def search(item: Item) -> Search:
+    def search(runner: Runner, item: Item) -> Search:
         runner.path.of(model)  # the caller may have changed it since the last result
         inputs = predictor._switch_inputs_to_device(predictor.processor.preprocess([item], **pixels))
         with predicting(sampling, deferred=True):
@@ -209,11 +230,11 @@ def _read(
     model, pixels, done = predictor.infer, given("min_pixels", "max_pixels"), 0
     limit = {"max_new_tokens": stock.PADDLEOCR_VL_MAX_NEW_TOKENS} if _is_ocr(predictor) else {}
     warns = pixels and not _is_ocr(predictor)
-    runner: Any = runner_of(model)
+    runner = runner_of(model)
     if not runner:  # PaddleX then warns that it ignores them
         options = options | sampling._asdict()
     elif min(len(crops.items), batch_size) > 1 and not warns and _may_ask_twice(model):
-        with closing(runner.run_together(model, map(search, crops), batch_size)) as results:
+        with closing(runner.run_together(model, (search(runner, x) for x in crops), batch_size)) as results:
             for result in results:
                 yield from predictor.processor.postprocess(result, **given("skip_special_tokens"))
                 done += 1

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import numpy as np
 import paddle
@@ -25,7 +24,7 @@ from paddle_fusion.models.siglip import in_squares
 
 class PositionTable:
     def plan(self, layer: Layer, plan: Plan) -> str:
-        def arguments(like: Tensor) -> list[tuple[Any, ...]]:
+        def arguments(like: Tensor) -> list[tuple[object, ...]]:
             return [(like, *size, True) for size in ((2, 44), (30, 4))]  # fewer and more than the table has
 
         _replace(
@@ -36,7 +35,7 @@ class PositionTable:
 
 class Projector:
     def plan(self, layer: Layer, plan: Plan) -> str:
-        def arguments(like: Tensor) -> list[tuple[Any, ...]]:
+        def arguments(like: Tensor) -> list[tuple[object, ...]]:
             features = [to_device_of(like, noise(count, count, len(like))) for count in (24, 8)]
             return [(features, to_device_of(like, np.array([[1, 4, 6], [2, 2, 2]])))]
 
@@ -47,14 +46,14 @@ class Projector:
 class _Guarded:
     """Runs `function` in place of a known method, while all that the method reads stays the same."""
 
-    def __init__(self, name: str, function: Callable[..., Any], guards: Guards | None = None) -> None:
+    def __init__(self, name: str, function: Callable[..., object], guards: Guards | None = None) -> None:
         self.name, self.function, self.guards = name, function, guards
 
-    def __reduce__(self) -> tuple[type, tuple[str, Callable[..., Any]]]:
+    def __reduce__(self) -> tuple[type, tuple[str, Callable[..., object]]]:
         return _Guarded, (self.name, self.function)
 
     def __call__(
-        self, layer: Layer, original: Callable[..., Any], /, *args: object, **kwargs: object
+        self, layer: Layer, original: Callable[..., object], /, *args: object, **kwargs: object
     ) -> object:
         if self.guards is None:  # in a copy of the model
             with suppress(Declined):
@@ -74,9 +73,9 @@ def _replace(
     layer: Layer,
     plan: Plan,
     name: str,
-    function: Callable[..., Any],
+    function: Callable[..., object],
     like: Tensor,
-    arguments: Callable[[Tensor], list[tuple[Any, ...]]],
+    arguments: Callable[[Tensor], list[tuple[object, ...]]],
 ) -> None:
     guards = _known(layer, name)
     with Twin(layer) as twin:
@@ -97,8 +96,8 @@ def _interpolate(
     original: Callable[..., object],
     /,
     embeddings: Tensor,
-    height: Any,
-    width: Any,
+    height: int | Tensor,
+    width: int | Tensor,
     is_after_patchify: bool = False,
 ) -> Tensor:
     table = layer.position_embedding.weight
@@ -109,7 +108,11 @@ def _interpolate(
 
 
 def _project(
-    layer: Layer, original: Callable[..., object], /, image_features: Any, image_grid_thw: Any
+    layer: Layer,
+    original: Callable[..., object],
+    /,
+    image_features: Tensor | Sequence[Tensor],
+    image_grid_thw: Sequence[Sequence[int]],
 ) -> object:
     if not isinstance(image_features, list | tuple):
         return original(image_features, image_grid_thw)

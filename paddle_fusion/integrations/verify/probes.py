@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import paddle
@@ -18,6 +18,8 @@ from paddle_fusion.integrations.verify.symbols import BATCH, HELD, QUERIES
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+    from paddle_fusion.integrations.forms.attention import FusedAttention
 
 _POOL = 2**20 + 7
 
@@ -78,15 +80,25 @@ class Rows:
 Probe = Rows
 
 
+class CacheObject(Protocol):
+    """As Transformers has them, of [B, heads, S, D]."""
+
+    def update(
+        self, k: Tensor, v: Tensor, layer_idx: int, cache_kwargs: dict[str, Tensor] | None = None
+    ) -> tuple[Tensor, ...]: ...
+
+
 class GrowingCache:
-    """A cache object as Transformers has them, of [B, heads, S, D]."""
+    """A `CacheObject` that records what it is given."""
 
     def __init__(self) -> None:
         self.pair: tuple[Tensor, ...] = ()
         self.extra_keys: tuple[str, ...] | None = None
         self.extras: list[Tensor] = []
 
-    def update(self, k: Tensor, v: Tensor, layer_idx: int, cache_kwargs: Any = None) -> tuple[Tensor, ...]:
+    def update(
+        self, k: Tensor, v: Tensor, layer_idx: int, cache_kwargs: dict[str, Tensor] | None = None
+    ) -> tuple[Tensor, ...]:
         if cache_kwargs is not None:
             self.extra_keys, self.extras = tuple(cache_kwargs), list(cache_kwargs.values())
         held = self.pair
@@ -94,16 +106,24 @@ class GrowingCache:
         return self.pair
 
 
+class TableFormat(NamedTuple):
+    """How a layer may take its rotary tables."""
+
+    kind: Literal["pair", "angles", "ids"]  # (cos, sin), the angles alone, or position ids
+    rank: int
+    width: int = 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tokens(Rows):
     """A call of attention on `shape` = (batch, length) or (length,), after `held` earlier tokens."""
 
     takes_past: bool
-    tables: tuple[str, int, int] | None  # "pair", "angles" or "ids"; the rank; the width
+    tables: TableFormat | None
     mask: str | None  # "dense", "padding", "heads", or a count of FlashMask's indices for each key
     packed: bool
     held: int = 0
-    new_cache: Callable[[], Any] | None = None  # else the past is a pair
+    new_cache: Callable[[], CacheObject] | None = None  # else the past is a pair
     use_cache: bool = True
     optional: bool = True  # its tables and its mask are guesses at what the layer takes
 
@@ -135,16 +155,20 @@ class Tokens(Rows):
             )
             source = {"pair": (cos, sin), "angles": cos, "ids": ids if rank == 3 else ids[0]}[kind]
             given[attention.rule.positions] = paddle.utils.map_structure(tensor, source)
-        past = self.new_cache() if self.new_cache else None
-        if self.held:
-            pair = [noise(seed, batch, attention.kv_heads, self.held, attention.head_dim) for seed in (4, 5)]
-            if past is None:
-                past = [
-                    tensor(x if attention.rule.cache_layout == "bhsd" else x.swapaxes(1, 2)) for x in pair
-                ]
-            else:
-                past.update(*map(tensor, pair), layer_idx)
+        past = self._past(attention, tensor, batch, layer_idx)
         return given | {"past_key_value": past} | dict.fromkeys(self.without)
+
+    def _past(
+        self, attention: FusedAttention, tensor: Callable[[np.ndarray], Tensor], batch: int, layer_idx: int
+    ) -> CacheObject | list[Tensor] | None:
+        cache = self.new_cache() if self.new_cache else None
+        if not self.held:
+            return cache
+        k, v = (noise(seed, batch, attention.kv_heads, self.held, attention.head_dim) for seed in (4, 5))
+        if cache is None:
+            return [tensor(x if attention.rule.cache_layout == "bhsd" else x.swapaxes(1, 2)) for x in (k, v)]
+        cache.update(tensor(k), tensor(v), layer_idx)
+        return cache
 
     def for_tracing(self) -> list[Self]:
         has_past = bool(self.held or self.new_cache)  # a cache object may hold tokens or not
@@ -153,7 +177,9 @@ class Tokens(Rows):
     def path(self) -> Hashable:
         return self.mask, self.takes_past and (self.tables, self.packed, len(self.shape))
 
-    def _mask(self, tensor: Any, batch: int, heads: int, length: int, keys: int) -> dict[str, Tensor]:
+    def _mask(
+        self, tensor: Callable[[np.ndarray], Tensor], batch: int, heads: int, length: int, keys: int
+    ) -> dict[str, Tensor]:
         if self.mask is None:
             return {}
         if self.mask.isdecimal():  # two documents

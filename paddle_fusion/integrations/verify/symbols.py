@@ -8,8 +8,8 @@ cannot be compared or used as an index.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import paddle
@@ -91,8 +91,7 @@ class Traced:
         return [(m, n) for m, n in zip(self.runs[0].shape, self.runs[1].shape, strict=True) if m != n]
 
 
-def traced(shape: list[Any], formula: Formula, dtype: paddle.dtype) -> Traced:
-    """An entry of `shape` is an int, a Length, or its two sizes."""
+def traced(shape: Sequence[int | tuple[int, int] | Length], formula: Formula, dtype: paddle.dtype) -> Traced:
     first, second = (paddle.zeros([Length.of(size).at(run) for size in shape], "float32") for run in range(2))
     return Traced((first, second), formula, dtype)
 

@@ -9,7 +9,7 @@ from paddle import nn
 from paddle.nn import functional
 
 import paddle_fusion as pf
-from paddle_fusion.integrations.verify import plain, verifier
+from paddle_fusion.integrations.verify import plain, trial
 
 WIDTH = 64
 
@@ -43,7 +43,7 @@ def rows(dtype="float32"):
 @pytest.fixture(params=["float32", "TF32"])
 def arithmetic(request, monkeypatch):
     """Under TF32, no two results from the device are the same."""
-    observed, rng = verifier._observed, np.random.default_rng(0)
+    observed, rng = trial._observed, np.random.default_rng(0)
 
     def rounded(result, call):
         error = 0 if call.x.place.is_cpu_place() else 1e-3
@@ -52,7 +52,7 @@ def arithmetic(request, monkeypatch):
         ]
 
     if request.param == "TF32":
-        monkeypatch.setattr(verifier, "_observed", rounded)
+        monkeypatch.setattr(trial, "_observed", rounded)
 
 
 @pytest.mark.parametrize("activation", [functional.gelu, gelu_tanh, quick_gelu])
@@ -84,7 +84,7 @@ def test_the_default_device_and_the_unique_names_that_threads_share_are_kept(ari
         return call
 
     monkeypatch.setattr(plain._Trace, "forms_among", watched(plain._Trace.forms_among))
-    monkeypatch.setattr(verifier, "_observed", watched(verifier._observed))
+    monkeypatch.setattr(trial, "_observed", watched(trial._observed))
     monkeypatch.setattr(threading, "active_count", lambda: 2)
     assert pf.patch(MLP(), verbose=False).replaced[""]
     assert devices == {paddle.get_device()} and len(set(names)) == len(names)
