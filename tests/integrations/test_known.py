@@ -121,3 +121,21 @@ def test_field_97_experts_that_are_not_known_are_left():
     object.__setattr__(experts, "__class__", type("WithCapacity", (type(experts),), {"capacity_factor": 2.0}))
     report = pf.patch(model)
     assert "model.layers.1.mlp" in report.left and "model.layers.2.mlp" in report.replaced
+
+
+@pytest.mark.parametrize(("name", "value"), [("dtype", "bfloat16"), ("fuse_rms_norm", True)])
+def test_a_subclass_that_branches_on_a_setting_which_trial_runs_alter(name, value):
+    from paddleformers.nn.norm import RMSNorm
+    from paddleformers.transformers import LlamaConfig
+
+    class ChoosesItsEps(RMSNorm):
+        def forward(self, x):
+            eps = 1e-3 if getattr(self.config, name) == value else 1e-6
+            return x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + eps) * self.weight
+
+    config = LlamaConfig(hidden_size=32, num_attention_heads=4)
+    setattr(config, name, value)
+    norm, x = ChoosesItsEps(config), paddle.linspace(-0.02, 0.02, 32)[None]
+    expected = norm(x).numpy()
+    pf.patch(norm, verbose=False)
+    tiny.assert_close(norm(x).numpy(), expected)

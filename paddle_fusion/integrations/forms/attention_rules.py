@@ -60,7 +60,7 @@ class DecoderAttention:
         if kv_heads < 1:
             raise Declined(f"its projections do not divide into heads of {size}")
         scales = [getattr(layer, name, None) for name in ("scaling", "scale", "softmax_scale")]
-        scales = [*(float(x) for x in scales if isinstance(x, float)), None]
+        scales = [*(float(x) for x in scales if isinstance(x, float) and _is_testable(x, size)), None]
         groups = dict.fromkeys([1, kv_heads if len(inputs) == 1 else 1])
         return [
             FusedAttention(self, tuple(inputs), output, heads, kv_heads, size, count, scale, causal, packed)
@@ -143,3 +143,8 @@ def with_head_norms(layer: Layer, plan: Plan, forms: list[FusedAttention]) -> li
         if isinstance(q, FusedNorm) and q == k and not q.centred:
             forms = [replace(form, norm_names=names, norm=q) for form in forms]
     return forms
+
+
+def _is_testable(scale: float, head_dim: int) -> bool:
+    """Far from 1 / sqrt(head_dim), a probe's softmax is uniform or one-hot, and so hides a wrong scale."""
+    return 1 / 32 <= abs(scale) * head_dim**0.5 <= 32

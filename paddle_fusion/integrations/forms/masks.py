@@ -27,6 +27,7 @@ from paddle_fusion.ops.flashmask import visible_keys
 
 HIDDEN = -1e4  # the weakest value with which the libraries mask a key
 ROW_INDICES = "attn_mask_startend_row_indices"
+_PATTERN = "_paddle_fusion_pattern"  # the attribute in which a dense mask keeps its `_Pattern`
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class _Pattern(NamedTuple):
 
 
 def _pattern_of(additive: Tensor, queries: int) -> AttentionMask | None:
-    pattern = getattr(additive, "pattern", None)
+    pattern = getattr(additive, _PATTERN, None)
     if pattern is None:
         return None
     if additive.shape[2] != queries or not additive.stop_gradient:  # it broadcasts, or has a gradient
@@ -163,7 +164,7 @@ def _marked(dense: Tensor) -> Tensor:
         most_stray, least_first, least = summary.tolist()  # one wait for the device
         if most_stray == 0 and least_first > HIDDEN:
             keep = None if least > HIDDEN else last > HIDDEN
-            dense.pattern = _Pattern(AttentionMask(keep, causal=True), values.clone(), known_run())
+            setattr(dense, _PATTERN, _Pattern(AttentionMask(keep, causal=True), values.clone(), known_run()))
     return dense
 
 

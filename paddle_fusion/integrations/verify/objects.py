@@ -253,6 +253,8 @@ class Objects(Values):
         if not (inspect.isroutine(function) or isinstance(function, type | np.ufunc)):
             raise Raised(TypeError) if function is None else NotPlain(f"it calls a {type(function).__name__}")
         if function is nn.functional.embedding and len(args) == 2 and isinstance(args[0], Argument):
+            if kwargs:
+                raise NotPlain(f"it calls embedding with {', '.join(kwargs)}")
             return self.gather(args[1], args[0])
         if function in _operation_names():
             return self.operate(_operation_names()[function], args, kwargs)

@@ -19,7 +19,7 @@ from paddle import Tensor
 from paddle_fusion.core.tensors import FLOAT_DTYPES
 from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.formula import Formula, applied
-from paddle_fusion.integrations.verify.symbols import HELD, Length, NotPlain, Raised, Traced
+from paddle_fusion.integrations.verify.symbols import HELD, KEYS, QUERIES, Length, NotPlain, Raised, Traced
 
 WEAKEST_FILL = -6e4  # about float16's lowest. Large scores can overcome a weaker mask, such as -1e4.
 _MOST_TERMS = 40
@@ -52,7 +52,17 @@ def _result(runs: tuple[Tensor, Tensor], formula: Formula | None, dtype: paddle.
         raise NotPlain("its result's rank depends on a length")
     if formula is not None and len(formula.terms) > _MOST_TERMS:
         raise NotPlain("it adds up more terms than any fused implementation")
+    if formula is None:
+        _require_no_fixed_edge(runs)
     return Traced(runs, formula, paddle.bool if runs[0].dtype == paddle.bool else dtype)
+
+
+def _require_no_fixed_edge(runs: tuple[Tensor, Tensor]) -> None:
+    """Of a constant. An edge on an axis of fixed size could be moved to a position that no probe reaches."""
+    for values in map(Tensor.numpy, runs):
+        for axis, (m, n) in enumerate(zip(runs[0].shape, runs[1].shape, strict=True)):
+            if m == n > 1 and (values != values.take([0], axis)).any():
+                raise NotPlain("it builds a mask that varies along an axis of fixed size")
 
 
 def _require_static(*values: object) -> None:
@@ -341,7 +351,8 @@ def _triangle(name: str, x: Traced, diagonal: int | Length = 0) -> Traced:
         {HELD: 1},
     ):
         raise NotPlain("it cuts a triangle that is not the causal one")
-    if offset.multiples.get((1, 1), 0) != (name == "triu"):
+    sizes = list(zip(*(y.shape[-2:] for y in x.runs), strict=True))
+    if offset.multiples.get((1, 1), 0) != (name == "triu") or not set(sizes) <= {QUERIES, KEYS}:
         raise NotPlain("it cuts a triangle that is not the causal one")
     first, second = (getattr(paddle, name)(x.runs[i].astype("float32"), offset.at(i)) for i in range(2))
     return _cast(Traced((first, second), None, x.dtype), x.dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -24,6 +25,7 @@ from paddle_fusion.integrations.verify.rotary import require_rotary
 from paddle_fusion.integrations.verify.symbols import (
     KEYS,
     QUERIES,
+    ROWS,
     Argument,
     Cache,
     Length,
@@ -66,6 +68,7 @@ class Subject:
     signature: Signature
     guards: Guards
     part: Callable[[nn.Layer], Part | None]
+    altered: set[tuple[int, str]]  # as in `Twin`
 
     def traced(self, forms: Sequence[Form], probe: Probe, training: bool) -> Finding:
         """Raises `NotPlain`, or `Raised` if the forward refuses such a call."""
@@ -183,6 +186,11 @@ class _Trace(Objects):
         if not isinstance(entries[0], Traced) or len(tensors) < len(values):
             raise NotPlain("it returns something that no fused implementation does")
         return tensors
+
+    def attribute(self, owner: object, name: str) -> object:
+        if (id(owner), name) in self.subject.altered:
+            raise NotPlain(f"it reads {name}, which has another value in trial runs")
+        return super().attribute(owner, name)
 
     def is_apart(self, layer: nn.Layer) -> bool:
         if layer is self.layer:
@@ -305,6 +313,8 @@ class _Trace(Objects):
         first, second = run(lambda *y: type(copy).forward(copy, *y), x, given)
         if not (is_pair(first) and is_pair(second)):
             raise NotPlain(f"its {ROTARY} does not return a pair (cos, sin)")
+        if is_length:
+            first, second = zip(*map(_with_symbolic_rows, first, second), strict=True)
         self.tables = list(self._pair(ROTARY, f.TABLE, first, second))
         return Pair(self.tables)
 
@@ -317,9 +327,25 @@ class _Trace(Objects):
     def gather(self, table: Traced, ids: Argument) -> Traced:
         if not isinstance(table, Traced) or table.formula != f.TABLE or ids.name != "position_ids":
             raise NotPlain(f"it indexes by {ids.name}")
+        if not self.tables or any(
+            len(x) != math.prod(whole.shape[:-1])
+            for x, whole in zip(table.runs, self.tables[0].runs, strict=True)
+        ):
+            raise NotPlain("it changes the rows of its tables before indexing them")
         rows = traced([*self._positions(ids).shape, *table.shape[1:]], f.TABLE, table.dtype)
         self.note_step("gather", table, rows)
         return rows
+
+
+def _with_symbolic_rows(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """A table of a fixed size has a row for each position too, so code must not slice or count them."""
+    if first.shape != second.shape:
+        return first, second
+    *outer, width = first.shape
+    first, second = (
+        paddle.zeros([*(rows if x > 1 else 1 for x in outer), width], "float32") for rows in ROWS
+    )
+    return first, second
 
 
 def _after_past(x: object) -> Traced:

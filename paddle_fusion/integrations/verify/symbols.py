@@ -18,6 +18,7 @@ from paddle import Tensor
 from paddle_fusion.integrations.verify.formula import MASK, Formula
 
 BATCH, QUERIES, HELD, KEYS = (2, 3), (3, 5), (4, 6), (7, 11)  # in the two runs; KEYS = HELD + QUERIES
+ROWS = (13, 17)  # of a rotary table that does not depend on the call
 
 
 class NotPlain(Exception):

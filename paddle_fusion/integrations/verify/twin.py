@@ -112,6 +112,7 @@ class Twin:
             self.like = self.like.cpu()
         elif first is not None:
             self.like = self.like.to(first.place)
+        self.altered: set[tuple[int, str]] = set()  # the settings that differ here, as (id of owner, name)
         self._seed = 0
         self._copies: list[nn.Layer] = []
         self._settings: list[dict[str, object]] = []
@@ -150,7 +151,7 @@ class Twin:
         self._seed += 3
         if self._copies and is_projection(layer):
             return LowRankLinear(layer, self._seed, self.like)
-        twin = _portable(layer)
+        twin = self._portable(layer)
         self._copies.append(twin)
         vars(twin).pop("forward", None)
         vars(twin).update(_forward_pre_hooks=OrderedDict(), _forward_post_hooks=OrderedDict())
@@ -175,17 +176,20 @@ class Twin:
             values = paddle.concat([period] * whole + [period[:rest]]).reshape(weight.shape)
         return as_parameter(values, False)
 
-
-def _portable(x: T) -> T:
-    """A copy of a layer. That of a library's has a copy of its config too, which asks for no GPU kernel."""
-    twin, is_library = shallow_copy(x), any(package_of(cls) in LIBRARIES for cls in type(x).__mro__)
-    for name, value in vars(x).items():
-        if isinstance(value, MethodType) and value.__self__ is x:
-            vars(twin)[name] = MethodType(value.__func__, twin)
-        elif is_library and isinstance(value, str) and value == "flashmask":
-            vars(twin)[name] = "paddle_fusion"
-        elif is_library and name == "config" and hasattr(value, "attribute_map"):
-            vars(twin)[name] = _portable(value)
-    if is_library:
-        vars(twin).update({k: v for k, v in _PORTABLE.items() if k in vars(x) or not isinstance(x, nn.Layer)})
-    return twin
+    def _portable(self, x: T) -> T:
+        """A copy of a layer. That of a library's has a copy of its config, which asks for no GPU kernel."""
+        twin = shallow_copy(x)
+        settings: dict[str, object] = {}
+        is_library = any(package_of(cls) in LIBRARIES for cls in type(x).__mro__)
+        for name, value in vars(x).items():
+            if isinstance(value, MethodType) and value.__self__ is x:
+                vars(twin)[name] = MethodType(value.__func__, twin)
+            elif is_library and isinstance(value, str) and value == "flashmask":
+                settings[name] = "paddle_fusion"
+            elif is_library and name == "config" and hasattr(value, "attribute_map"):
+                vars(twin)[name] = self._portable(value)
+        if is_library:
+            settings |= {k: v for k, v in _PORTABLE.items() if k in vars(x) or not isinstance(x, nn.Layer)}
+        vars(twin).update(settings)
+        self.altered |= {(id(x), name) for name, value in settings.items() if vars(x).get(name) != value}
+        return twin

@@ -78,16 +78,11 @@ class Verifier:
         try:
             known.require_stock_tensors(guards)
             with Twin(layer) as twin:
-                subject = plain.Subject(
-                    layer, Signature(layer, forms[0].arguments, forms[0].keywords), guards, self.verified.get
-                )
+                signature = Signature(layer, forms[0].arguments, forms[0].keywords)
+                subject = plain.Subject(layer, signature, guards, self.verified.get, twin.altered)
                 Trial(subject, twin, forms, outcome, self.errors).search()
-            for name in forms[0].members:  # a form would use a bias that is added later
-                if not is_matrix(own_weight(layer, name)):
-                    if isinstance(guards.in_instance(layer, name), Tensor):
-                        guards.shape(layer, name)  # which assigning to its `data` changes
-                    if is_projection(part := layer._sub_layers.get(name, layer)) and part is not layer:
-                        guards.shape(part, "weight")
+            for name in forms[0].members:
+                _guard_member(layer, name, guards, outcome.is_known)
             if (rotary := layer._sub_layers.get(ROTARY)) in guards.skipped:
                 require_unshared(rotary, guards)
             for part, name in product(filterfalse(is_projection, guards.skipped), _AROUND_FORWARD):
@@ -115,6 +110,18 @@ class Verifier:
         walk = known.Walk(guards, is_apart, form.live)
         walk.run(layer, "forward")
         return walk
+
+
+def _guard_member(layer: Layer, name: str, guards: Guards, is_known: bool) -> None:
+    """A form reads it, though the layer's own code may not: a norm's bias, say, that is added later."""
+    if is_matrix(own_weight(layer, name)):
+        return
+    if isinstance(guards.in_instance(layer, name), Tensor):
+        guards.shape(layer, name)  # which assigning to its `data` changes
+    if (part := layer._sub_layers.get(name)) is not None and is_projection(part):
+        guards.shape(part, "weight")
+        if not is_known:  # without a bias, a factor may stand on either side of a projection
+            guards.shape(part, "bias")
 
 
 def _has_dropout(walk: known.Walk) -> bool:

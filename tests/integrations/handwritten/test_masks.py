@@ -4,10 +4,12 @@ from functools import cache, partial
 
 import numpy as np
 import paddle
+import pytest
 from paddle import nn
 
 import paddle_fusion as pf
 from tests.integrations.handwritten.layers import (
+    WIDTH,
     Attention,
     Block,
     CachingAttention,
@@ -113,3 +115,28 @@ def test_a_float64_mask():
     mask = np.zeros([2, 1, 5, 5])
     mask[1, :, :2] = np.finfo("float64").min
     assert_same_call(CachingAttention(), rows(), paddle.to_tensor(mask))
+
+
+def from_a_triangle(n):
+    return paddle.ones([n, 33]).tril()[:, 32:]
+
+
+def from_a_concatenation(n):
+    return paddle.concat([paddle.zeros([n, 32]), paddle.ones([n, 1])], 1).reshape([33, n])[:1]
+
+
+@pytest.mark.parametrize("far", [from_a_triangle, from_a_concatenation])
+def test_a_mask_with_an_edge_at_a_fixed_position(far):
+    class HidesFarKeys(Attention):
+        def forward(self, x):
+            n = x.shape[1]
+            hidden = paddle.ones([n, n]).triu(1) + far(n).reshape([1, n])
+            return self.attend(*self.heads(x), hidden * -1e9)
+
+    assert_same_call(HidesFarKeys(), normal(1, 48, WIDTH))
+
+
+def test_a_mask_that_has_attributes_of_the_callers():
+    mask = paddle.zeros([2, 1, 5, 5])
+    mask.pattern = "local"
+    assert_same_call(CachingAttention(), rows(), mask)

@@ -151,3 +151,19 @@ def test_a_replaced_call_of_linear_is_not_skipped(cls, monkeypatch):
     assert pf.patch(layer, verbose=False)
     monkeypatch.setattr(cls, "__call__", lambda self, x: 2 * self.forward(x), raising=False)
     assert_close(layer(rows()).numpy(), stock(rows()).numpy())
+
+
+@same_when_patched
+def test_a_bias_that_is_added_between_two_factors():
+    class Rescaled(Mlp):
+        def forward(self, x):
+            return self.fc2(self.act(self.fc1(x)) / 8) * 8
+
+    def run(model):
+        model(rows())
+        model.fc2.bias = model.create_parameter([WIDTH])
+        return model(rows())
+
+    layer = Rescaled()
+    layer.fc2.bias = None
+    return layer, run

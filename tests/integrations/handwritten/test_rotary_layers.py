@@ -12,12 +12,14 @@ import paddle_fusion as pf
 from paddle_fusion.integrations import DecoderAttention
 from tests.integrations.handwritten.layers import (
     HEAD_DIM,
+    WIDTH,
     Attention,
     CachingAttention,
     Mlp,
     PartlyTurned,
     Rotary,
     assert_same_call,
+    normal,
     positions,
     rows,
     same_when_patched,
@@ -266,3 +268,39 @@ def test_a_rule_that_reads_tables_from_position_ids():
     rule = DecoderAttention("position_ids", lambda x, ids: x.rotary_emb(None, ids), cache_layout="bhsd")
     assert "with no rule" in pf.patch(layer, rules={TurnsKeysApart: rule}, verbose=False).left[""]
     assert_close(layer(rows(), FAR).numpy(), expected)
+
+
+class WholeTable(Rotary):
+    def forward(self, x, seq_len):
+        return [table[0] for table in super().forward(None, paddle.arange(64)[None])]
+
+
+class LookingUp(Attention):
+    def __init__(self, look_up):
+        super().__init__(WholeTable())
+        self.look_up = look_up
+
+    def forward(self, x, position_ids):
+        q, k, v = self.heads(x)
+        cos, sin = (self.look_up(table, position_ids) for table in self.rotary_emb(v, seq_len=k.shape[2]))
+        return self.attend(turned(q, cos, sin), turned(k, cos, sin), v)
+
+
+LOOK_UPS = {
+    "plain": lambda table, ids: table[ids],
+    "stretched": lambda table, ids: paddle.concat([table[:32], table[32:].repeat_interleave(2, 0)])[ids],
+    "periodic": lambda table, ids: table[:16].tile([4, 1])[ids],
+    "with a padding row": lambda table, ids: F.embedding(ids, table, padding_idx=40),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_UPS)
+def test_rows_of_a_table_that_probes_do_not_reach(name):
+    layer = LookingUp(LOOK_UPS[name])
+    assert_same_call(layer, normal(1, 48, WIDTH), paddle.arange(48)[None])
+    assert ("" in pf.patch(layer, verbose=False).replaced) == (name == "plain")
+
+
+def test_a_table_that_is_extended_before_it_is_indexed():
+    layer = LookingUp(lambda table, ids: paddle.concat([table, -table])[ids])
+    assert_same_call(layer, normal(1, 80, WIDTH), paddle.arange(80)[None])

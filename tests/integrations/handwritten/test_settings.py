@@ -20,6 +20,7 @@ from tests.integrations.handwritten.layers import (
     Mlp,
     Rotary,
     Turning,
+    assert_same_call,
     normal,
     positions,
     rows,
@@ -129,3 +130,15 @@ def test_a_layer_in_training_mode_compiles_with_no_gradient():
     assert pf.patch(model, verbose=False)
     with paddle.no_grad():
         assert_close(paddle.jit.to_static(model, full_graph=True)(rows()).numpy(), expected)
+
+
+def test_a_scale_so_small_that_probes_attend_uniformly():
+    class Cold(Attention):
+        scale = 1e-7
+
+        def forward(self, x):
+            q, k, v = self.heads(x)
+            weights = F.softmax(q @ k.transpose([0, 1, 3, 2]) * self.scale * 4)
+            return self.o_proj((weights @ v).transpose([0, 2, 1, 3]).flatten(2))
+
+    assert_same_call(Cold(), rows() * 1000)
