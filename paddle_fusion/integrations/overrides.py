@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import sys
 from collections import OrderedDict, defaultdict
@@ -143,11 +142,12 @@ def remove_all(owner: object) -> None:
                 vars(owner)[name] = method.shadowed
 
 
-def shallow_copy(x: T, cls: type | None = None) -> T:
-    """A new object with x's attributes. Its dicts and lists, such as a layer's sublayers, are its own."""
-    cls = cls or type(x)
-    other = cls.__new__(cls)  # type: ignore[call-overload]
-    vars(other).update({k: copy.copy(v) if isinstance(v, dict | list) else v for k, v in vars(x).items()})
+def shallow_copy(x: T) -> T:
+    """A new object with x's attributes. Plain dicts and lists, such as a layer's sublayers, are copied."""
+    other = object.__new__(type(x))
+    vars(other).update(
+        {k: v.copy() if type(v) in (dict, OrderedDict, list) else v for k, v in vars(x).items()}
+    )
     return other
 
 

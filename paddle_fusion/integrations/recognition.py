@@ -13,7 +13,7 @@ from paddle_fusion.integrations.forms import tables
 from paddle_fusion.integrations.forms.attention_rules import PROJECTIONS, DecoderAttention, fuse_attention
 from paddle_fusion.integrations.forms.block import DecoderBlock
 from paddle_fusion.integrations.forms.experts import AnyExperts, is_mixture
-from paddle_fusion.integrations.forms.form import Call, Declined, Form
+from paddle_fusion.integrations.forms.form import Call, Declined, Form, setting
 from paddle_fusion.integrations.forms.masks import Decoder
 from paddle_fusion.integrations.forms.mlp import activation_forms, mlp_forms
 from paddle_fusion.integrations.forms.norms import norm_forms
@@ -98,6 +98,10 @@ def is_attention(layer: nn.Layer) -> bool:
     return any(layer._sub_layers.keys() >= set(names) for names in PROJECTIONS)
 
 
+def _own_parameters(layer: nn.Layer) -> list[Tensor]:
+    return nn.Layer.parameters(layer, include_sublayers=False)  # a user's override may take no argument
+
+
 def recognise(layer: nn.Layer, attention: AnyAttention) -> Rule | None:
     """Paddle's own layers are taken up only inside one that is recognised: see `recognise_part`."""
     if type(layer).__module__.startswith("paddle.nn."):
@@ -106,10 +110,10 @@ def recognise(layer: nn.Layer, attention: AnyAttention) -> Rule | None:
         return attention
     if is_mixture(layer):
         return AnyExperts()
-    attentions = [x for x in layer.children() if is_attention(x) and not x.parameters(False)]
+    attentions = [x for x in layer.children() if is_attention(x) and not _own_parameters(x)]
     if attentions and sum(bool(norm_forms(x)) for x in layer.children()) > 1:
         return DecoderBlock()
-    if "layers" in layer._sub_layers and (name := next((x for x in _MASK_MAKERS if hasattr(layer, x)), None)):
+    if "layers" in layer._sub_layers and (name := next((x for x in _MASK_MAKERS if setting(layer, x)), None)):
         return Decoder(name)
     try:
         forms = norm_forms(layer) or mlp_forms(layer)

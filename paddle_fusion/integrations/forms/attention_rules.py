@@ -13,7 +13,7 @@ from paddle.nn import Layer
 
 from paddle_fusion.integrations.forms import tables as rotary
 from paddle_fusion.integrations.forms.attention import FusedAttention
-from paddle_fusion.integrations.forms.form import Call, Declined
+from paddle_fusion.integrations.forms.form import Call, Declined, setting
 from paddle_fusion.integrations.forms.linears import present, shape_of
 from paddle_fusion.integrations.forms.masks import (
     AttentionMask,
@@ -59,7 +59,7 @@ class DecoderAttention:
         kv_heads = (sum(shape_of(layer, name)[1] for name in inputs) // size - heads) // 2
         if kv_heads < 1:
             raise Declined(f"its projections do not divide into heads of {size}")
-        scales = [getattr(layer, name, None) for name in ("scaling", "scale", "softmax_scale")]
+        scales = [setting(layer, name) for name in ("scaling", "scale", "softmax_scale")]
         scales = [*(float(x) for x in scales if isinstance(x, float) and _is_testable(x, size)), None]
         groups = dict.fromkeys([1, kv_heads if len(inputs) == 1 else 1])
         return [

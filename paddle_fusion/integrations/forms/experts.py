@@ -12,7 +12,7 @@ from paddle import Tensor, nn
 
 from paddle_fusion.core.precision import narrow, widen
 from paddle_fusion.core.tensors import needs_gradient
-from paddle_fusion.integrations.forms.form import Call, Declined, Form, Signature
+from paddle_fusion.integrations.forms.form import Call, Declined, Form, Signature, setting
 from paddle_fusion.integrations.forms.mlp import FusedMLP
 from paddle_fusion.integrations.overrides import is_hooked
 from paddle_fusion.integrations.plan import Plan
@@ -149,10 +149,7 @@ class AnyExperts:
             raise Declined("its router and experts are not of a known kind")
         expert = None if stacked else _common_form(list(experts), plan)
         counts = [
-            x
-            for holder in (layer, router)
-            for name in _TOP_K
-            if type(x := getattr(holder, name, None)) is int
+            x for holder in (layer, router) for name in _TOP_K if type(x := setting(holder, name)) is int
         ]
         activations = [expert.activation] if expert else GATED
         form = partial(

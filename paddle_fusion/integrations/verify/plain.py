@@ -77,15 +77,16 @@ class Subject:
             trace = _Trace(self, forms[0], given, paddle.float32, training)
             matched = trace.forms_among(forms)
             if any(is_hooked(x) for held in self.guards.aliased for x in held.sublayers(include_self=True)):
-                raise NotPlain(
-                    "it reaches a hooked layer through a container or a closure"
-                )  # so would a probe
+                # So would a probe, and the hook would run.
+                raise NotPlain("it reaches a hooked layer through a container or a closure")
             traces = dict.fromkeys((paddle.float32, *_HALF), trace)
             for dtype in _HALF if trace.reads_dtype else ():
                 traces[dtype] = other = _Trace(self, forms[0], given, dtype, training)
                 if not other.repeats(trace, matched):
                     del traces[dtype]
             served = set(traces.values())  # a branch on the dtype may ask more in one of them
+            if self.guards.aliased and any(x.reads_training for x in served):  # a probe sets only its copy's
+                raise NotPlain("it reads `training`, and reaches a layer through a container or a closure")
             return Finding(
                 matched,
                 {name: value for x in served for name, value in x.conditions.items()},

@@ -16,7 +16,7 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_fusion.core.tensors import to_device_of
-from paddle_fusion.integrations.forms.form import Declined
+from paddle_fusion.integrations.forms.form import Declined, setting
 from paddle_fusion.integrations.overrides import shallow_copy
 from paddle_fusion.integrations.verify.probes import noise
 from paddle_fusion.integrations.verify.source import LIBRARIES, package_of
@@ -117,7 +117,7 @@ class Twin:
         self._copies: list[nn.Layer] = []
         self._settings: list[dict[str, object]] = []
         self.layer = self._copy(layer)
-        indices = [getattr(x, "layer_idx", None) for x in reversed(self._copies)]
+        indices = [setting(x, "layer_idx") for x in reversed(self._copies)]
         self.layer_idx: int = next((x for x in indices if isinstance(x, int)), 0)  # of its entry in a cache
 
     def __enter__(self) -> Twin:

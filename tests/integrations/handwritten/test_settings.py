@@ -142,3 +142,46 @@ def test_a_scale_so_small_that_probes_attend_uniformly():
             return self.o_proj((weights @ v).transpose([0, 2, 1, 3]).flatten(2))
 
     assert_same_call(Cold(), rows() * 1000)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_closure_that_reads_the_mode(training):
+    layer = Mlp()
+    layer.act = lambda x: F.gelu(x) * (0.5 if layer.training else 1.0)
+    layer.training = training
+    expected = layer(rows()).numpy()
+    layer.training = not training
+    pf.patch(layer, verbose=False)
+    layer.training = training
+    assert_close(layer(rows()).numpy(), expected)
+
+
+class OwnParameters(Attention):
+    def parameters(self):
+        return super().parameters()
+
+
+class AbstractSettings(Attention):
+    @property
+    def scale(self):
+        raise NotImplementedError
+
+
+class OwnNew(Attention):
+    def __new__(cls, rotary):
+        return super().__new__(cls)
+
+
+class ReadOnly(dict):
+    def __setitem__(self, key, value):
+        raise TypeError("read-only")
+
+
+@pytest.mark.parametrize("cls", [OwnParameters, AbstractSettings, OwnNew])
+def test_a_layer_that_is_hard_to_inspect_or_copy(cls):
+    block = Block()
+    block.attn = cls(None)
+    block.attn.config = ReadOnly(width=WIDTH)
+    expected = block(rows())[0].numpy()
+    assert "" in pf.patch(block, verbose=False).replaced
+    assert_close(block(rows())[0].numpy(), expected)
