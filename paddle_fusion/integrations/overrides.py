@@ -6,7 +6,9 @@ import inspect
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
+from types import MemberDescriptorType
 from typing import TypeVar
 
 import paddle
@@ -148,6 +150,10 @@ def shallow_copy(x: T) -> T:
     vars(other).update(
         {k: v.copy() if type(v) in (dict, OrderedDict, list) else v for k, v in vars(x).items()}
     )
+    slots = (v for cls in type(x).__mro__ for v in vars(cls).values() if isinstance(v, MemberDescriptorType))
+    for slot in slots:
+        with suppress(AttributeError):  # it is not set
+            slot.__set__(other, slot.__get__(x))
     return other
 
 

@@ -104,14 +104,14 @@ def _own_parameters(layer: nn.Layer) -> list[Tensor]:
 
 def recognise(layer: nn.Layer, attention: AnyAttention) -> Rule | None:
     """Paddle's own layers are taken up only inside one that is recognised: see `recognise_part`."""
-    if type(layer).__module__.startswith("paddle.nn."):
+    if type(layer).__module__.startswith("paddle.nn.") or not callable(type(layer).forward):
         return None
     if is_attention(layer):
         return attention
     if is_mixture(layer):
         return AnyExperts()
-    attentions = [x for x in layer.children() if is_attention(x) and not _own_parameters(x)]
-    if attentions and sum(bool(norm_forms(x)) for x in layer.children()) > 1:
+    attentions = [x for x in nn.Layer.children(layer) if is_attention(x) and not _own_parameters(x)]
+    if attentions and sum(bool(norm_forms(x)) for x in nn.Layer.children(layer)) > 1:
         return DecoderBlock()
     if "layers" in layer._sub_layers and (name := next((x for x in _MASK_MAKERS if setting(layer, x)), None)):
         return Decoder(name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -133,7 +133,7 @@ def _set_by_default(function: Callable[..., object]) -> set[str]:
 class Signature:
     """Turns the arguments of a layer's forward into a `Call`, and back."""
 
-    def __init__(self, layer: Layer, accounted: Iterable[str], keywords: tuple[str, ...] = ()) -> None:
+    def __init__(self, layer: Layer, accounted: Sequence[str], keywords: tuple[str, ...] = ()) -> None:
         _, *given = inspect.signature(type(layer).forward).parameters.values()
         named = [x for x in given if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
         self.positional = [x.name for x in named if x.kind is not x.KEYWORD_ONLY]
@@ -145,7 +145,8 @@ class Signature:
         self.open = any(x.kind is x.VAR_KEYWORD for x in given)
         names = {x.name for x in named[1:]}.union((*_OFTEN_IN_KWARGS, *keywords) * self.open)
         self.in_kwargs = names - {x.name for x in named}
-        self.apart = {"cos", "sin"} <= names and "position_embeddings" not in names  # in its place
+        # Whether two arguments take the place of `position_embeddings`.
+        self.apart = {"cos", "sin"} <= names and "position_embeddings" in set(accounted) - names
         spelt = {x: next((n for n in (x, *_SPELLINGS.get(x, ())) if n in names), None) for x in accounted}
         self.names = {ours: theirs for ours, theirs in spelt.items() if theirs}
         self.known = {self.positional[0], *self.names.values(), *("cos", "sin") * self.apart}

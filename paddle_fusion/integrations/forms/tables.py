@@ -43,7 +43,7 @@ def head_dim_of(layer: Layer) -> int:
     size = _first_number(setting(x, name) for x in holders for name in names)
     if not size:
         heads = _first_number(setting(layer, name) for name in ("num_heads", "num_attention_heads"))
-        projections = [x for x in layer.children() if is_projection(x)]
+        projections = [x for x in Layer.children(layer) if is_projection(x)]
         if heads and projections:
             size = matrix_shape(projections[-1])[0] / heads
     if size < 1 or size % 1:

@@ -13,13 +13,14 @@ import operator
 from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from types import FunctionType
 from typing import Any
 
 from paddle_fusion.integrations.verify import source
 from paddle_fusion.integrations.verify.guards import MISSING
 from paddle_fusion.integrations.verify.objects import Objects, Super
-from paddle_fusion.integrations.verify.symbols import Keywords, NotPlain, Raised, Unknown, Updated
+from paddle_fusion.integrations.verify.symbols import Keywords, Lazy, NotPlain, Raised, Unknown, Updated
 from paddle_fusion.integrations.verify.values import Bound
 
 _MOST_STEPS, _DEEPEST = 5000, 16
@@ -170,7 +171,7 @@ class Interpreter:
             case ast.Raise(ast.Call(error) | (ast.Name() as error)):
                 raise Raised(self._value(error, frame))
             case ast.For(target, members, body, []):
-                for member in self.objects.members(self._value(members, frame)):
+                for member in self.objects.iterate(self._value(members, frame)):
                     self._assign(target, member, frame)
                     self._block(body, frame)
             case ast.With([ast.withitem(ast.Call(function, args, keywords), None)], body):
@@ -220,6 +221,8 @@ class Interpreter:
             ]
             if not caught or self.objects.operations > before:
                 raise
+            if not issubclass(raised.type, AttributeError | LookupError):  # it may be the tracer's own
+                raise NotPlain(f"it catches a {raised.type.__name__}") from None
             self._block(caught[0].body, frame)
         finally:
             if self.objects.operations > before:
@@ -281,10 +284,8 @@ class Interpreter:
             case ast.Compare(left, [op], [right]):
                 return self._binary(op, self._value(left, frame), self._value(right, frame))
             case ast.Compare(left, ops, rights):
-                values = self._values([left, *rights], frame)
-                return all(
-                    objects.truth(self._binary(*x)) for x in zip(ops, values, values[1:], strict=False)
-                )
+                pairs = pairwise(self._value(x, frame) for x in (left, *rights))
+                return all(objects.truth(self._binary(op, *x)) for op, x in zip(ops, pairs, strict=True))
             case ast.IfExp(test, body, orelse):
                 return self._value(body if self._truth(test, frame) else orelse, frame)
             case ast.NamedExpr(target, value):
@@ -294,7 +295,9 @@ class Interpreter:
                 if any(isinstance(x, ast.NamedExpr) for x in ast.walk(node)):
                     raise NotPlain("it assigns within a comprehension")
                 inner = _Frame(frame.function, frame.variables.new_child())
-                return list(self._comprehension(element, loops, inner))
+                outermost = objects.iterate(self._value(loops[0].iter, frame))  # at once, as in Python
+                items = self._comprehension(element, loops, outermost, inner)
+                return list(items) if isinstance(node, ast.ListComp) else Lazy(items)
             case ast.Lambda():
                 return self._closure(node, frame)
             case ast.Call(ast.Name("super"), args, []) if self._variable("super", frame) is super:
@@ -342,15 +345,18 @@ class Interpreter:
         return self.objects.binary(getattr(operator, _BINARY[type(op)]).__name__, left, right)
 
     def _comprehension(
-        self, element: ast.expr, loops: list[ast.comprehension], frame: _Frame
-    ) -> Iterator[Any]:
-        if not loops:
-            yield self._value(element, frame)
-            return
-        for member in self.objects.members(self._value(loops[0].iter, frame)):
-            self._assign(loops[0].target, member, frame)
-            if all(self._truth(test, frame) for test in loops[0].ifs):
-                yield from self._comprehension(element, loops[1:], frame)
+        self, element: ast.expr, loops: list[ast.comprehension], members: Iterator[object], frame: _Frame
+    ) -> Iterator[object]:
+        loop, *inner = loops
+        for member in members:
+            self._assign(loop.target, member, frame)
+            if not all(self._truth(test, frame) for test in loop.ifs):
+                continue
+            if inner:
+                others = self.objects.iterate(self._value(inner[0].iter, frame))
+                yield from self._comprehension(element, inner, others, frame)
+            else:
+                yield self._value(element, frame)
 
     def _closure(self, node: Any, frame: _Frame) -> _Closure:
         names = [x.arg for x in node.args.args]

@@ -30,6 +30,7 @@ from paddle_fusion.integrations.verify.symbols import (
     Argument,
     Cache,
     Keywords,
+    Lazy,
     Length,
     NotPlain,
     Pair,
@@ -40,7 +41,6 @@ from paddle_fusion.integrations.verify.symbols import (
     traced,
 )
 from paddle_fusion.integrations.verify.values import (
-    MOST_OPERATIONS,
     Bound,
     LayerIndex,
     T,
@@ -76,7 +76,7 @@ class Weight:
     """A matrix, of which only these may be read."""
 
     dtype: paddle.dtype
-    shape: tuple[int, ...]
+    shape: list[int]
 
 
 @cache
@@ -151,13 +151,14 @@ class Objects(Values):
         if isinstance(owner, Keywords) and name in ("get", "pop"):
             return Listed(partial(self._keyword, owner, name == "pop"))
         if isinstance(
-            owner, Cache | Length | Argument | LayerIndex | Weight | Keywords | Bound | Listed | Unknown
+            owner,
+            Cache | Length | Argument | LayerIndex | Weight | Keywords | Bound | Listed | Unknown | Lazy,
         ):
             raise NotPlain(f"it reads {name} of an argument or a weight")
         if isinstance(owner, nn.Layer) and self.is_called(owner):
             if name != "weight" or not is_matrix(own_weight(owner, name)):
                 raise NotPlain(f"it reads {name} of a projection")
-            return Weight(self.dtype, self.guards.shape(owner, name))
+            return Weight(self.dtype, list(self.guards.shape(owner, name)))
         if isinstance(owner, nn.Layer) and name == "training" and not self.is_apart(owner):
             self.guards.skip(owner)
             self.reads_training = True
@@ -215,7 +216,7 @@ class Objects(Values):
         if inspect.isdatadescriptor(in_class) and not inspect.ismemberdescriptor(in_class):
             raise NotPlain(f"it reads {name} through a {type(in_class).__name__}")
         if isinstance(owner, nn.Layer) and is_matrix(own_weight(owner, name)):
-            return Weight(self.dtype, self.guards.shape(owner, name))
+            return Weight(self.dtype, list(self.guards.shape(owner, name)))
         if (value := self.guards.in_instance(owner, name)) is not MISSING:
             return self._found(value, name)
         if in_class is not MISSING:
@@ -263,6 +264,8 @@ class Objects(Values):
         if function is paddle.finfo:
             return evaluated(function, *self._symbolic(args))
         if function in _PURE:
+            if function in (sum, max, min, math.prod):
+                args = [self.members(x) if isinstance(x, Lazy | range) else x for x in args]
             return evaluated(
                 function, *map(self.plain, args), **{k: self.plain(x) for k, x in kwargs.items()}
             )
@@ -278,19 +281,19 @@ class Objects(Values):
         return _followed(builtin, *args, **kwargs)
 
     def _builtins(self) -> dict[object, Callable[..., Any]]:
-        members = self.members
+        members, iterate = self.members, self.iterate
         return {
             len: lambda x: x.shape_as_read[0] if isinstance(x, Traced) else len(members(x)),
             tuple: lambda x=(): tuple(members(x)),
             list: lambda x=(): members(x),
             dict: lambda **entries: entries,
-            range: lambda *bounds: _listed(range(*map(self.plain, bounds))),
-            zip: lambda *each, strict=False: list(zip(*map(members, each), strict=False)),
-            enumerate: lambda x: list(enumerate(members(x))),
-            reversed: lambda x: members(x)[::-1],
-            map: lambda function, x: [self.interpret(function, [member], {}) for member in members(x)],
-            any: lambda x: any(map(self.truth, members(x))),
-            all: lambda x: all(map(self.truth, members(x))),
+            range: lambda *bounds: range(*map(self.plain, bounds)),
+            zip: lambda *each, strict=False: Lazy(zip(*map(iterate, each), strict=False)),
+            enumerate: lambda x: Lazy(enumerate(iterate(x))),
+            reversed: lambda x: Lazy(reversed(x if type(x) is list and self._is_own(x) else members(x))),
+            map: lambda function, x: Lazy(self.interpret(function, [y], {}) for y in iterate(x)),
+            any: lambda x: any(map(self.truth, iterate(x))),
+            all: lambda x: all(map(self.truth, iterate(x))),
             getattr: self._getattr,
             hasattr: lambda owner, name: self._getattr(owner, name, MISSING, True) is not MISSING,
             isinstance: self._isinstance,
@@ -318,7 +321,9 @@ class Objects(Values):
         candidates = {Traced: [Tensor], Length: [int], Pair: [tuple, list]}.get(type(x))
         if isinstance(x, Cache) and set(paddle.utils.flatten([classes])) <= {tuple, list}:
             return False
-        is_opaque = classes is None or isinstance(x, Cache | Keywords | Weight | Bound | Listed | Unknown)
+        is_opaque = classes is None or isinstance(
+            x, Cache | Keywords | Weight | Bound | Listed | Unknown | Lazy
+        )
         is_opaque |= isinstance(x, nn.Layer) and self.is_called(x)
         answers = (
             set()
@@ -377,9 +382,3 @@ def _followed(function: Callable[..., T], *args: object, **kwargs: object) -> T:
         return function(*args, **kwargs)
     except TypeError:  # the tracer's functions take only the usual arguments
         raise NotPlain("it makes a call in a way that cannot be traced") from None
-
-
-def _listed(numbers: range) -> list[int]:
-    if len(numbers) > MOST_OPERATIONS:
-        raise NotPlain("it is longer than any fused implementation")
-    return list(numbers)

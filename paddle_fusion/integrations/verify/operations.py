@@ -236,7 +236,8 @@ def _elementwise(formula: Callable[[Formula], Formula], x: Traced, *args: object
 
 
 def _trigonometric(x: Formula) -> Formula:
-    return f.TABLE if x == f.ANGLES else applied("sin", x)
+    """A factor on the angles may be too near 1 for a probe, and still matter at a far position."""
+    return f.TABLE if x == f.ANGLES and not x.is_scaled else applied("sin", x)
 
 
 def _reduced(

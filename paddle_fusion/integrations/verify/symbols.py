@@ -8,7 +8,7 @@ cannot be compared or used as an index.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -116,6 +116,13 @@ class Updated(Unknown):
 
     def __init__(self, keys: Traced, values: Traced) -> None:
         self.pair = keys, values
+
+
+@dataclass(eq=False)
+class Lazy:
+    """A generator, or the result of `zip` and the like. As in Python, it runs when it is read, and once."""
+
+    items: Iterator[object]
 
 
 class Pair(tuple[Traced, ...]):

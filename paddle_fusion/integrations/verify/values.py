@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from types import MethodType
@@ -21,11 +21,13 @@ from paddle_fusion.integrations.verify.guards import (
     Guards,
 )
 from paddle_fusion.integrations.verify.operations import OPERATIONS, WEAKEST_FILL
+from paddle_fusion.integrations.verify.reshapes import Reshapes
 from paddle_fusion.integrations.verify.source import is_frameworks
 from paddle_fusion.integrations.verify.symbols import (
     Argument,
     Cache,
     Keywords,
+    Lazy,
     Length,
     NotPlain,
     Raised,
@@ -45,6 +47,7 @@ _TENSOR_OPERATORS = {
     "ne": "not_equal",
 }
 _CASTS = ("astype", "cast", "to", "type_as", "float")
+_RESHAPES = ("reshape", "reshape_", "view", "flatten")
 _FLAGS = ("use_cache", "output_attentions")  # each kind of call has one truth value of these
 _KEYWORD_SPELLINGS = {"dim": "axis", "keepdims": "keepdim"}
 
@@ -71,6 +74,7 @@ class Values:
         self.operations = 0
         self.reads_dtype = self.compares_dtypes = self.reads_mode = self.reads_training = False
         self.steps: list[str] = []  # the operations that are no casts, with their settings
+        self._reshapes = Reshapes()
 
     def _is_own(self, container: object) -> bool:
         """Whether the traced code has made it."""
@@ -128,7 +132,19 @@ class Values:
             return slice(*map(self._symbolic, (x.start, x.stop, x.step)))
         return x if isinstance(x, Traced | Length | paddle.dtype) else self.plain(x)
 
+    def iterate(self, x: object) -> Iterator[object]:
+        """A loop sees what is appended to its list meanwhile."""
+        if isinstance(x, Lazy):
+            return x.items
+        return iter(x if type(x) is list and self._is_own(x) else self.members(x))
+
     def members(self, x: Any) -> list[Any]:
+        if isinstance(x, Lazy):
+            return list(x.items)
+        if isinstance(x, range):
+            if len(x) > MOST_OPERATIONS:
+                raise NotPlain("it is longer than any fused implementation")
+            return list(x)
         if isinstance(x, Traced):
             return self.operate("unbind", [x, 0], {})
         if isinstance(x, Updated):
@@ -174,7 +190,10 @@ class Values:
 
     def contains(self, container: object, key: object) -> bool:
         if not isinstance(container, dict):
-            return evaluated(operator.contains, self.plain(container), self.plain(key))
+            container, key = self.plain(container), self.plain(key)
+            for member in container if isinstance(container, list | tuple) else ():
+                _require_comparable(member, key)
+            return evaluated(operator.contains, container, key)
         if defined_in(self.guards.type_of(container), "__contains__") is not dict.__contains__:
             raise NotPlain(f"it searches a {type(container).__name__}")
         if isinstance(container, Keywords) and self.plain(key) in container:
@@ -241,6 +260,7 @@ class Values:
             other = self.members(right) if name == "add" else self._repeats(right)
             joined = evaluated(getattr(operator, name), self.members(left), other)
             return joined if isinstance(left, list) else tuple(joined)
+        _require_comparable(left, right)
         return evaluated(getattr(operator, name), self.plain(left), self.plain(right))
 
     def _repeats(self, count: Any) -> int:
@@ -261,6 +281,8 @@ class Values:
             result = OPERATIONS[name](*given, **named)
         except (TypeError, AttributeError):  # the table's functions take only the usual arguments
             raise NotPlain(f"it calls {name} in a way that cannot be traced") from None
+        if name in _RESHAPES:
+            self._reshapes.check(given[0], result)
         if name in _CASTS:
             self.reads_dtype, result.origin = True, given[0].origin
         else:
@@ -285,6 +307,12 @@ class Values:
                 x.has_default = True
                 if defaults[name] is not False:
                     self._depend_on(x)
+
+
+def _require_comparable(left: object, right: object) -> None:
+    """A shape is traced as a list, and in some releases of Paddle it equals a tuple too."""
+    if {type(left), type(right)} == {list, tuple}:
+        raise NotPlain("it compares a list with a tuple")
 
 
 def step_of(x: object) -> str:

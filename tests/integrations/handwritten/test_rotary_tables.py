@@ -4,13 +4,16 @@ from collections import namedtuple
 from types import SimpleNamespace
 
 import paddle
+import pytest
 
 import paddle_fusion as pf
 from tests.integrations.handwritten.layers import (
     HEAD_DIM,
     Attention,
+    Mlp,
     Rotary,
     Turning,
+    assert_same_call,
     normal,
     positions,
     rows,
@@ -90,3 +93,32 @@ def test_the_callers_tables_are_reshaped_in_place():
         return paddle.to_tensor([float(tables[0].ndim)])
 
     return Reshaping(), run
+
+
+class TurningMlp(Mlp):
+    def forward(self, x, cos=None, sin=None):
+        return super().forward(x if cos is None else x * cos[..., :1])
+
+
+class Overridable(Attention):
+    def forward(self, x, position_ids=None, cos=None, sin=None):
+        q, k, v = self.heads(x)
+        tables = self.rotary_emb(x, position_ids) if cos is None else (cos, sin)
+        return self.attend(turned(q, *tables), turned(k, *tables), v)
+
+
+@pytest.mark.parametrize(
+    ("build", "others"), [(TurningMlp, ()), (lambda: Overridable(Rotary()), (positions(),))]
+)
+def test_a_cos_and_a_sin_that_the_form_does_not_take(build, others):
+    assert_same_call(build(), rows(), *others, *Rotary()(None, positions() * 3))
+
+
+def test_a_factor_near_one_on_the_angles():
+    class Interpolating(Attention):
+        def forward(self, x, rotary_pos_emb):
+            angles = (rotary_pos_emb * (1 - 2**-17)).tile([1, 2])[None]
+            q, k, v = self.heads(x)
+            return self.attend(*(turned(y, angles.cos(), angles.sin()) for y in (q, k)), v)
+
+    assert_same_call(Interpolating(), rows(), normal(5, HEAD_DIM // 2) * 1e5)

@@ -185,3 +185,27 @@ def test_a_layer_that_is_hard_to_inspect_or_copy(cls):
     expected = block(rows())[0].numpy()
     assert "" in pf.patch(block, verbose=False).replaced
     assert_close(block(rows())[0].numpy(), expected)
+
+
+def test_a_setting_in_a_slot():
+    class Slotted(Mlp):
+        __slots__ = ("gain",)
+
+        def forward(self, x):
+            return super().forward(x) * getattr(self, "gain", 1.0)
+
+    layer = Slotted()
+    layer.gain = 2.0
+    expected = layer(rows()).numpy()
+    pf.patch(layer, verbose=False)
+    assert_close(layer(rows()).numpy(), expected)
+
+
+@same_when_patched
+def test_attributes_that_hide_those_of_every_layer():
+    class Selecting(Mlp):
+        forward = property(lambda self: super().forward)
+
+    model = nn.Sequential(Selecting(), Mlp())
+    model[1].children = []
+    return model, lambda model: model(rows())
