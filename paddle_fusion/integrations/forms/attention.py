@@ -18,7 +18,15 @@ from paddle_fusion.core.autograd import moved_with_gradient
 from paddle_fusion.core.layouts import relayout
 from paddle_fusion.core.tensors import TENSOR_TYPES, needs_gradient
 from paddle_fusion.integrations.forms import tables as rotary
-from paddle_fusion.integrations.forms.form import Call, Declined, Expected, Form, NotVerified, Signature
+from paddle_fusion.integrations.forms.form import (
+    Call,
+    Declined,
+    Expected,
+    Form,
+    NotVerified,
+    Signature,
+    TableShape,
+)
 from paddle_fusion.integrations.forms.linears import are_accounted_for, shape_of
 from paddle_fusion.integrations.forms.masks import (
     ROW_INDICES,
@@ -308,8 +316,9 @@ class FusedAttention(Form):
             if self.positions == "position_ids":
                 if not rotary.is_pair(call.tables):
                     raise NotVerified(layer._sub_layers.get(ROTARY), call.tables)
-                call.own_tables = call.tables[0].ndim, call.tables[0].shape[-1]
-                broadcasts = call.tables[0].ndim == 3 and call.tables[0].shape[1] == 1 != qkv.shape[1]
+                shape, has_axes = call.tables[0].shape, isinstance(self.rule.tables, rotary.BySection)
+                call.own_tables = TableShape(len(shape), shape[-1], shape[0] if has_axes else None)
+                broadcasts = len(shape) == 3 and shape[1] == 1 != qkv.shape[1]
                 promotes = call.tables[0].dtype != qkv.dtype
                 is_new = broadcasts or promotes or call.own_tables != call.convention.own_tables
                 if is_new and not (call.is_probe or call.is_known):

@@ -47,6 +47,14 @@ def setting(owner: object, name: str) -> object:
     return None
 
 
+class TableShape(NamedTuple):
+    """Of the tables that a layer's own rotary layer gives."""
+
+    rank: int
+    width: int
+    axes: int | None  # of position, in M-RoPE
+
+
 class Convention(NamedTuple):
     """How a layer's own forward hands things over, for one kind of call."""
 
@@ -54,7 +62,7 @@ class Convention(NamedTuple):
     results: tuple[str | None, ...] = ()
     cache_extras: tuple[str, ...] | None = None  # the keys of the dict that it gives a cache's `update`
     pair_is_list: bool = False
-    own_tables: tuple[int, int] | None = None  # the rank and width of those that its rotary layer gives
+    own_tables: TableShape | None = None
     uses_weights: bool = False  # a block needs its attention's weights, though it does not return them
 
 
@@ -74,7 +82,7 @@ class Call(dict[str, Any]):
     is_probe = False
     are_plain = True  # its projections are plain Linears: `accepts` found no LoRA, and it is no probe
     causal = False  # the layer hides later keys by itself, whatever mask it is given
-    own_tables: tuple[int, int] | None = None  # as in `Convention`, once the form has them
+    own_tables: TableShape | None = None  # once the form has them
     tables: Any = None  # the rotary tables, as the layer has them
     norm: Norm | None = None  # a block's, for the first linear to apply
     residual: Tensor | None = None  # a block's, for the last linear to add

@@ -80,7 +80,7 @@ def kind_of(source: Source, batch: int, length: int, dtype: paddle.dtype) -> Has
     *outer, width = x.shape
     batches: list[list[int]] = [[], [1], [batch]]
     if not x.is_floating_point():
-        return x.ndim, width == length and outer[-1:] in batches
+        return x.ndim, width == length and outer[-1:] in batches, *outer[:-1]  # M-RoPE has more axes
     promotes = x.dtype == paddle.float64 and dtype != paddle.float64
     fits = outer[-1:] == [length] and outer[-2:-1] in batches and not promotes
     return x is source, x.ndim, width, fits, x.ndim == 4 and outer[0]

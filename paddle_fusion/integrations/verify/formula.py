@@ -43,6 +43,12 @@ class Formula:
         return " + ".join(terms)
 
     @property
+    def is_one_call(self) -> bool:
+        """Whether it is f(...) alone, with no other term or factor."""
+        factors = [factor for product, _ in self.terms for factor in product]
+        return len(self.terms) == len(factors) == 1 and factors[0].endswith(")") and not self.is_scaled
+
+    @property
     def _counts(self) -> Counter[Product]:
         return Counter(dict(self.terms))
 

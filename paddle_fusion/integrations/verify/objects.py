@@ -370,7 +370,8 @@ class Objects(Values):
             return self.operate("layer_norm", [x, *map(setting, ("_normalized_shape", "weight", "bias"))], {})
         if cls is not nn.Identity and cls not in _PADDLE_LAYERS:
             raise NotPlain(f"it calls a {cls.__name__}")
-        return x if cls is nn.Identity else self.operate(_PADDLE_LAYERS[cls], [x], {})
+        options = {"inplace": True} if vars(layer).get("_inplace") else {}
+        return x if cls is nn.Identity else self.operate(_PADDLE_LAYERS[cls], [x], options)
 
 
 def _paddle_base(layer: nn.Layer) -> type:

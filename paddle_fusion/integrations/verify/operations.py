@@ -93,12 +93,6 @@ def _rearranged(name: str, x: Traced, *args: object, **kwargs: object) -> Traced
     return _result(run(getattr(Tensor, name), x, *args, **kwargs), x.formula, x.dtype)
 
 
-def _reshaped_in_place(x: Traced, *args: object, **kwargs: object) -> Traced:
-    if x.formula in (f.INPUT, f.TABLE, f.ANGLES, f.MASK, f.PAST):
-        raise NotPlain("it reshapes an argument in place")
-    return _rearranged("reshape", x, *args, **kwargs)
-
-
 def _squeezed(x: Traced, axis: object = None) -> Traced:
     axes = range(len(x.shape)) if axis is None else paddle.utils.flatten([axis])
     _require_static([x.shape[index] for index in axes if -len(x.shape) <= index < len(x.shape)])
@@ -233,6 +227,13 @@ def _elementwise(formula: Callable[[Formula], Formula], x: Traced, *args: object
     """Settings such as GELU's `approximate` are for the probes to find."""
     _require_static(args, kwargs)
     return _result(x.runs, formula(_computed(x)), x.dtype)
+
+
+def _activated(name: str, x: Traced, inplace: bool = False) -> Traced:
+    """The trace misses a write. Probes show one to a projection's output, whose signs are mixed."""
+    if inplace and not _computed(x).is_one_call:
+        raise NotPlain(f"it applies {name} in place")
+    return _elementwise(_named(name), x, inplace)
 
 
 def _trigonometric(x: Formula) -> Formula:
@@ -392,7 +393,6 @@ OPERATIONS: dict[str, Operation] = {
     **dict.fromkeys(("astype", "cast", "to", "type_as"), _cast),
     "squeeze": _squeezed,
     "scale": lambda x, scale=1.0: OPERATIONS["multiply"](x, scale),
-    "reshape_": _reshaped_in_place,
     "float": partial(_cast, dtype="float32"),
     "bool": partial(_cast, dtype="bool"),
     "add": partial(_binary, operator.add, _sum),
@@ -405,11 +405,9 @@ OPERATIONS: dict[str, Operation] = {
     "square": partial(_elementwise, lambda x: x * x),
     "rsqrt": partial(_elementwise, f.rsqrt),
     "reciprocal": partial(_elementwise, _named("inverse")),
-    **{
-        x: partial(_elementwise, _named(x))
-        for x in ("sqrt", "sigmoid", "tanh", "erf", "silu", "gelu", "relu")
-    },
-    "swish": partial(_elementwise, _named("silu")),
+    **{x: partial(_elementwise, _named(x)) for x in ("sqrt", "sigmoid", "tanh", "erf", "gelu")},
+    **dict.fromkeys(("silu", "swish"), partial(_activated, "silu")),
+    "relu": partial(_activated, "relu"),
     **dict.fromkeys(("cos", "sin"), partial(_elementwise, _trigonometric)),
     **dict.fromkeys(("mean", "sum"), partial(_reduced, _named("mean"))),
     "var": _variance,

@@ -47,6 +47,7 @@ class Part(Protocol):
     """A sublayer that has been verified already."""
 
     signature: Signature
+    form: Form  # that its parent's forms are made of
 
     def case_for(self, layer: nn.Layer, call: Call, dtype: paddle.dtype, training: bool) -> Case | None: ...
 
@@ -252,6 +253,10 @@ class _Trace(Objects):
         case = part.case_for(layer, call, x.dtype, self.training)
         if case is None:  # then neither is such a call of this layer
             raise Raised(TypeError(f"{name} is not fused for it"))
+        if case.form != part.form and not hasattr(
+            case.form, "positions"
+        ):  # a block tries each of attention's
+            raise NotPlain(f"its {name} has other constants for an input of this rank")
         if x.dtype != self.dtype:
             raise NotPlain(f"it gives {name} another dtype")
         for key in case.conditions:

@@ -47,7 +47,7 @@ _TENSOR_OPERATORS = {
     "ne": "not_equal",
 }
 _CASTS = ("astype", "cast", "to", "type_as", "float")
-_RESHAPES = ("reshape", "reshape_", "view", "flatten")
+_RESHAPES = ("reshape", "view", "flatten")
 _FLAGS = ("use_cache", "output_attentions")  # each kind of call has one truth value of these
 _KEYWORD_SPELLINGS = {"dim": "axis", "keepdims": "keepdim"}
 

@@ -1,10 +1,21 @@
 """Hand-written layers whose loops, generators or reshapes hide a step from probes."""
 
+import paddle
 import paddle.nn.functional as F
 import pytest
+from paddle import nn
 
 import paddle_fusion as pf
-from tests.integrations.handwritten.layers import WIDTH, Mlp, assert_same_call, normal, rows
+from tests.integrations.handwritten.layers import (
+    HEAD_DIM,
+    HEADS,
+    WIDTH,
+    Attention,
+    Mlp,
+    assert_same_call,
+    normal,
+    rows,
+)
 
 
 def generator_read_twice(x):
@@ -84,3 +95,34 @@ def test_a_branch_on_a_weights_shape(shape):
             return super().forward(x.clip(-200, 200) if self.fc1.weight.shape == shape else x)
 
     assert_same_call(ClipsIfSmall(), rows() * 1000)
+
+
+def test_a_reshape_in_place_that_exposes_a_length():
+    class Sharpening(Attention):
+        def forward(self, x):
+            q, k, v = self.heads(x)
+            batch, length, _ = x.shape
+            scores = paddle.matmul(q, k, transpose_y=True) * HEAD_DIM**-0.5
+            scores.reshape_([batch * HEADS, length, length])
+            scores = scores * 1.5 if scores.shape[1] > 32 else scores
+            weights = F.softmax(scores.reshape([batch, HEADS, length, length]))
+            return self.o_proj((weights @ v).transpose([0, 2, 1, 3]).flatten(2))
+
+    assert_same_call(Sharpening(), normal(1, 40, WIDTH))
+
+
+@pytest.mark.skipif(not hasattr(nn.Silu(), "_inplace"), reason="this Paddle has no in-place activations")
+@pytest.mark.parametrize("build", [lambda: nn.Silu(inplace=True), lambda: lambda x: F.silu(x, inplace=True)])
+def test_an_activation_in_place(build):
+    class PositiveGain(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.rectify = self.create_parameter([WIDTH]), [build()]
+
+        def forward(self, x):
+            gain = self.weight * 100
+            self.rectify[0](gain)
+            return x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + 1e-6) * gain / 100
+
+    assert_same_call(PositiveGain(), rows())
+    assert "" in pf.patch(Mlp(build()), verbose=False).replaced

@@ -11,9 +11,11 @@ from paddle import nn
 import paddle_fusion as pf
 from tests.integrations import blocks
 from tests.integrations.handwritten.layers import (
+    HEAD_DIM,
     WIDTH,
     Attention,
     Block,
+    assert_same_call,
     normal,
     rows,
     same_when_patched,
@@ -133,3 +135,25 @@ def test_a_norms_weight_is_reshaped_through_its_data():
     for layer in (stock, norm):
         layer.weight.data = paddle.full([1], 2.0)
     assert_close(norm(rows()).numpy(), stock(rows()).numpy())
+
+
+def test_a_head_norm_whose_eps_depends_on_the_rank():
+    class ByRank(nn.Layer):
+        eps, head_eps = 1e-6, 1e-8
+
+        def __init__(self):
+            super().__init__()
+            self.weight = self.create_parameter([HEAD_DIM], default_initializer=nn.initializer.Constant(1))
+
+        def forward(self, x):
+            eps = self.head_eps if x.ndim == 4 else self.eps
+            return x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + eps) * self.weight
+
+    class Normed(Attention):
+        def forward(self, x):
+            q, k, v = self.heads(x)
+            return self.attend(self.q_norm(q), self.k_norm(k), v)
+
+    layer = Normed()
+    layer.q_norm, layer.k_norm = ByRank(), ByRank()
+    assert_same_call(layer, rows() * 0.002)

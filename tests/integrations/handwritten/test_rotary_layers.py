@@ -1,7 +1,9 @@
 """Hand-written attention that calls its own rotary layer: its arguments and its results."""
 
+import copy
 from collections import namedtuple
 from functools import wraps
+from types import SimpleNamespace
 
 import paddle
 import paddle.nn.functional as F
@@ -304,3 +306,34 @@ def test_rows_of_a_table_that_probes_do_not_reach(name):
 def test_a_table_that_is_extended_before_it_is_indexed():
     layer = LookingUp(lambda table, ids: paddle.concat([table, -table])[ids])
     assert_same_call(layer, normal(1, 80, WIDTH), paddle.arange(80)[None])
+
+
+@pytest.mark.parametrize("from_ids", [True, False])
+@pytest.mark.parametrize("axes", [1, 2, 3, 4])
+def test_any_number_of_position_axes(axes, from_ids):
+    class ByAxes(Rotary):
+        def __init__(self):
+            super().__init__()
+            self.state = SimpleNamespace(axes=3)
+
+        def forward(self, x, position_ids):
+            if position_ids.ndim == 2:
+                position_ids = paddle.stack([position_ids * (i + 1) for i in range(self.state.axes)])
+            angles = (position_ids[..., None].astype("float32") * self.inv_freq).tile([2])
+            return angles.cos(), angles.sin()
+
+    class Sectioned(Attention):
+        mrope_section = (1, 1, 1, 1)
+
+        def forward(self, x, position_ids):
+            q, k, v = self.heads(x)
+            runs = [table.split(HEAD_DIM, -1) for table in self.rotary_emb(x, position_ids)]
+            cos, sin = (paddle.concat([run[i % len(run)] for i, run in enumerate(y)], -1) for y in runs)
+            return self.attend(turned(q, cos, sin), turned(k, cos, sin), v)
+
+    stock = Sectioned(ByAxes())
+    layer = copy.deepcopy(stock)
+    assert "" in pf.patch(layer, verbose=False).replaced
+    layer.rotary_emb.state.axes = stock.rotary_emb.state.axes = axes
+    ids = paddle.stack([positions() * (i + 1) for i in range(axes)]) if from_ids else positions()
+    assert_close(layer(rows(), ids).numpy(), stock(rows(), ids).numpy())
