@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import paddle
 from paddle import Tensor, in_dynamic_mode
 from typing_extensions import dataclass_transform
 
@@ -131,6 +132,8 @@ class Operator:
         if explanation is not None:
             for observe in observers:
                 observe(explanation)
+            if explanation.backend != "cpu" and not in_dynamic_mode():  # our custom ops take parameters
+                call = cls(*map(_in_the_graph, arguments))
         return function(call)
 
     @classmethod
@@ -200,6 +203,14 @@ class Operator:
         for name, place in places[1:]:
             if not place._equals(places[0][1]):
                 raise ValueError(f"{name} is on {place}; expected {places[0][1]}, as {places[0][0]} is")
+
+
+def _in_the_graph(argument: object) -> object:
+    """`to_static` converts only the parameters that its own code reads, and its `*` refuses any other."""
+    if isinstance(argument, tuple):
+        return paddle.utils.map_structure(_in_the_graph, argument)
+    is_parameter = isinstance(argument, paddle.base.framework.EagerParamBase)
+    return paddle.jit.dy2static.Ld(argument) if is_parameter else argument
 
 
 def _tensors_in(x: object) -> list[Tensor]:

@@ -117,7 +117,9 @@ def _patch(
 
 
 def _owners(found: dict[str, object]) -> list[object]:
-    return [y for x in found.values() for y in (x.sublayers(True) if isinstance(x, nn.Layer) else [x])]
+    return [
+        y for x in found.values() for y in (nn.Layer.sublayers(x, True) if isinstance(x, nn.Layer) else [x])
+    ]
 
 
 def _checked(rules: object) -> Mapping[type, Rule]:

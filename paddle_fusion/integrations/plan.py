@@ -18,10 +18,10 @@ from paddle_fusion.integrations.verify.verifier import Verifier
 from paddle_fusion.native import loader
 from paddle_fusion.nn.frozen import FrozenWeight
 from paddle_fusion.nn.merge import is_merged
-from paddle_fusion.nn.model_linears import PackedLinear, holders_of, use_our_kernel
+from paddle_fusion.nn.model_linears import PackedLinear, forward_on_our_kernel, holders_of, use_our_kernel
 from paddle_fusion.nn.packed import freeze, thaw, weight_of
 
-_MOVED_BY_PATCH = "_moved_by_patch"  # marks a layer that `undo` must restore
+_PACKED_BY_PATCH = "_packed_by_patch"  # marks a layer that `undo` must restore
 _PARALLEL_SETTINGS = ("tensor_parallel_degree", "tensor_model_parallel_size")
 
 
@@ -48,7 +48,7 @@ class Plan:
             raise Declined("its sublayers do not fit any fused implementation")
         if len(forms[0].members) > 2 or layer._sub_layers:
             decline_if_parallel(layer)
-        if not all(x._is_initialized() for x in layer.parameters()):
+        if not all(x._is_initialized() for x in Layer.parameters(layer)):
             raise Declined("its weights are not initialised yet")
         for name in forms[0].members:
             part = layer._sub_layers.get(name)
@@ -102,10 +102,11 @@ class Plan:
         with _all_or_nothing(self.owners):
             for owner in self.owners:
                 overrides.remove_all(owner)
-            for linear in self.linears:
-                move_layer(linear)
             for layer, name, weight in self._packed:
-                move_layer(layer, name, weight)
+                set_packed_weight(layer, name, weight)
+            for linear in self.linears:
+                if type(linear) is Linear:  # a packed one has its own class
+                    overrides.install(linear, "forward", forward_on_our_kernel)
             for method in self.methods:
                 overrides.install(*method)
             for attribute in self.attributes:
@@ -114,24 +115,22 @@ class Plan:
         loader.release_free_memory()
 
 
-def move_layer(layer: Layer, name: str = "weight", weight: FrozenWeight | None = None) -> None:
-    """Moves a Linear to our kernel, and gives any layer a packed weight, until `undo`."""
-    if weight is not None or type(layer) is Linear:
-        vars(layer)[_MOVED_BY_PATCH] = True
+def set_packed_weight(layer: Layer, name: str, weight: FrozenWeight) -> None:
+    """Until `undo`. A Linear becomes a `PackedLinear`."""
+    vars(layer)[_PACKED_BY_PATCH] = True
     if type(layer) is Linear:
         use_our_kernel(layer)
-    if weight is not None:
-        weight.replace(weight_of(layer, name))
-        freeze(layer, name, weight)
+    weight.replace(weight_of(layer, name))
+    freeze(layer, name, weight)
 
 
 def undo(owners: Sequence[object]) -> None:
     with _all_or_nothing(owners):
         for owner in owners:
             overrides.remove_all(owner)
-        moved = [x for x in owners if vars(x).pop(_MOVED_BY_PATCH, False)]
-        thaw(moved)
-    for layer in moved:
+        packed = [x for x in owners if vars(x).pop(_PACKED_BY_PATCH, False)]
+        thaw(packed)
+    for layer in packed:
         if isinstance(layer, PackedLinear) and not is_merged(layer):
             object.__setattr__(layer, "__class__", Linear)
 
@@ -162,6 +161,6 @@ def decline_if_parallel(layer: Layer) -> None:
     if (
         split
         or setting(config, "sequence_parallel")
-        or any(getattr(x, "is_distributed", False) for x in layer.parameters())  # pickling drops it
+        or any(getattr(x, "is_distributed", False) for x in Layer.parameters(layer))  # pickling drops it
     ):
         raise Declined("it is tensor- or sequence-parallel")

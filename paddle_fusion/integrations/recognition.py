@@ -98,10 +98,6 @@ def is_attention(layer: nn.Layer) -> bool:
     return any(layer._sub_layers.keys() >= set(names) for names in PROJECTIONS)
 
 
-def _own_parameters(layer: nn.Layer) -> list[Tensor]:
-    return nn.Layer.parameters(layer, include_sublayers=False)  # a user's override may take no argument
-
-
 def recognise(layer: nn.Layer, attention: AnyAttention) -> Rule | None:
     """Paddle's own layers are taken up only inside one that is recognised: see `recognise_part`."""
     if type(layer).__module__.startswith("paddle.nn.") or not callable(type(layer).forward):
@@ -110,7 +106,9 @@ def recognise(layer: nn.Layer, attention: AnyAttention) -> Rule | None:
         return attention
     if is_mixture(layer):
         return AnyExperts()
-    attentions = [x for x in nn.Layer.children(layer) if is_attention(x) and not _own_parameters(x)]
+    attentions = [
+        x for x in nn.Layer.children(layer) if is_attention(x) and not nn.Layer.parameters(x, False)
+    ]
     if attentions and sum(bool(norm_forms(x)) for x in nn.Layer.children(layer)) > 1:
         return DecoderBlock()
     if "layers" in layer._sub_layers and (name := next((x for x in _MASK_MAKERS if setting(layer, x)), None)):

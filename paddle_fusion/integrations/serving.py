@@ -80,6 +80,7 @@ class FusedForward:
         return (
             not call.is_known
             and self._verified is not None
+            and paddle.in_dynamic_mode()
             and paddle.is_grad_enabled()
             and needs_gradient(call.x, *self._verified.plain_weights())
         )
@@ -116,7 +117,7 @@ class FusedForward:
 
     def _verify_copy(self, layer: Layer) -> None:
         with isolated():
-            for part in reversed(layer.sublayers(include_self=True)):
+            for part in reversed(Layer.sublayers(layer, include_self=True)):
                 if (fused := fused_forward(part)) and fused._is_new_copy:
                     fused._verified = fused._verified_again(part)
                     fused._is_new_copy = False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import paddle
 from paddle import Tensor
@@ -15,6 +15,7 @@ from paddle_fusion.native import loader
 from paddle_fusion.native.framework import ONLY_CPU_EXISTS
 from paddle_fusion.nn.conversions import paddle_would_convert
 from paddle_fusion.nn.frozen import FrozenWeight
+from paddle_fusion.nn.instance_method import InstanceMethod
 from paddle_fusion.nn.norm import is_customised, join_norm
 from paddle_fusion.nn.packed import (
     PackedLayer,
@@ -79,15 +80,36 @@ def _is_overridden(linear: Linear) -> bool:
     return hasattr(type(linear), "weight") or hasattr(type(linear), "bias") or hides_a_parameter(linear)
 
 
+def _needs_paddle(linear: Linear, x: Tensor) -> bool:
+    if not _is_paddles_linear() or _is_overridden(linear) or _is_irregular(linear) or is_complex(x):
+        return True
+    return not ONLY_CPU_EXISTS and _would_convert(linear, x)
+
+
+def forward_on_our_kernel(
+    linear: Linear, original: Callable[..., Tensor], /, *args: Tensor, **kwargs: Tensor
+) -> Tensor:
+    """Overrides the forward of one Linear, which so keeps its class: a model may ask `type(x) is Linear`."""
+    if type(linear) is not Linear or len(args) != 1 or kwargs or _needs_paddle(linear, args[0]):
+        return original(*args, **kwargs)
+    return ops.linear(args[0], operands_of(linear))
+
+
+def _is_customised(linear: Linear) -> bool:
+    """Whether calling it may do more than Linear's forward. One borrowed from another Linear runs that."""
+    forward = vars(linear).get("forward")
+    if isinstance(forward, InstanceMethod) and vars(forward).get("function") is forward_on_our_kernel:
+        return bool(linear._forward_pre_hooks or linear._forward_post_hooks) or forward.owner is not linear
+    return is_customised(linear)
+
+
 class PackedLinear(PackedLayer, Linear):
     """A model's Linear on our kernel, with its own parameter or a `FrozenWeight`."""
 
     merged_with = None  # the group that `merge_qkv` has put it in
 
     def forward(self, input: Tensor) -> Tensor:
-        if not _is_paddles_linear() or _is_overridden(self) or _is_irregular(self) or is_complex(input):
-            return super().forward(input)
-        if not ONLY_CPU_EXISTS and _would_convert(self, input):
+        if _needs_paddle(self, input):
             return super().forward(input)
         y = None if self.merged_with is None else self.merged_with.output(self, input)
         return ops.linear(input, operands_of(self)) if y is None else y
@@ -108,7 +130,7 @@ def why_not_plain(layer: object) -> str | None:
         return "its weight or bias is overridden"
     if _is_irregular(layer):
         return "its weight is not a matrix, or its bias not one value of that dtype for each output"
-    return "it has hooks or a forward of its own" if is_customised(layer) else None
+    return "it has hooks or a forward of its own" if _is_customised(layer) else None
 
 
 def holders_of(layers: Iterable[Layer]) -> dict[Tensor | FrozenWeight, list[tuple[Layer, str]]]:

@@ -124,7 +124,8 @@ class Matmul(Operator, name="matmul"):
     def fallback(self) -> Tensor:
         x, bias = self.x, self.bias
         if is_empty(x):
-            return connected_zeros([*x.shape[:-1], self.weight.out_features], x, self.weight.data, bias)
+            y = connected_zeros([*x.shape[:-1], self.weight.out_features], x, self.weight.data, bias)
+            return y if bias is None or is_empty(y) else narrow(widen(y) + widen(bias, y), y)  # no channels
         weight = unpack_in_paddle(self.weight)
         inputs = x if weight.dtype == x.dtype and has_half_matmul(x) else widen(x)
         y = paddle.matmul(inputs, weight.astype(inputs.dtype))

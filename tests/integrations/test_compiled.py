@@ -8,7 +8,7 @@ import pytest
 from paddle import nn
 
 import paddle_fusion as pf
-from tests.integrations.handwritten.layers import WIDTH, Mlp, rows
+from tests.integrations.handwritten.layers import WIDTH, Block, Mlp, rows
 from tests.integrations.tiny import assert_close
 
 
@@ -54,3 +54,13 @@ def test_an_export_has_the_hooks_and_leaves_the_layer_patched(layer, tmp_path):
     hook.remove()
     layer.act = nn.Silu()  # a function of Paddle's may not pickle
     assert_close(pickle.loads(pickle.dumps(layer))(rows()).numpy() + 1, expected)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_block_compiles_on_pure_paddle(trains):
+    block = Block()
+    expected = block(rows())[0].numpy()
+    assert "" in pf.patch(block, verbose=False).replaced
+    with pf.use_backend("paddle"), paddle.set_grad_enabled(trains):
+        found = paddle.jit.to_static(block, full_graph=True)(rows())[0]
+    assert_close(found.numpy(), expected)

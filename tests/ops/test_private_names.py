@@ -24,7 +24,8 @@ from paddle_fusion.core.private_names import ATTRIBUTES, NAMES, ONLY_IN_NEWER_PA
 NOT_PADDLES = {
     *("_asdict", "_fields", "_getframe", "_replace"),  # Python's
     "_private",  # Ray's
-    *("_before_patch", "_lazy_logits", "_moved_by_patch", "_paddle_fusion_tables"),  # our own marks
+    *("_before_patch", "_lazy_logits", "_packed_by_patch"),  # our own marks
+    *("_paddle_fusion_pattern", "_paddle_fusion_tables"),
     *("_col_", "_panels", "_proj", "_token"),  # pieces of text
     # PaddleX's and PaddleFormers'.
     *("_BasePaddleOCRVLPipeline", "_PaddleOCRVLPipeline", "_attn_implementation", "_batch_size"),

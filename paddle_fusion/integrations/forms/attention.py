@@ -234,7 +234,9 @@ class FusedAttention(Form):
         rule, layout, x = self.rule, self.rule.cache_layout, call.x
         inputs = [layer._sub_layers[name] for name in self.inputs]
         # With a gradient, q, k and v keep graphs of their own: a loss may use, or train, only some of them.
-        is_apart = len(inputs) > 1 and paddle.is_grad_enabled() and needs_gradient(x, *layer.parameters())
+        is_apart = (
+            len(inputs) > 1 and paddle.is_grad_enabled() and needs_gradient(x, *Layer.parameters(layer))
+        )
         parts = [
             project(group, x, None, call.norm, are_plain=call.are_plain)
             for group in ([[one] for one in inputs] if is_apart else [inputs])

@@ -63,7 +63,9 @@ class FusedActivation(Form):
 
 def activation_forms(layer: nn.Layer) -> list[Form]:
     name = type(layer).__name__.lower()
-    resembles = any(word in name for word in ("gelu", "silu", "swish", "relu")) and not layer.parameters()
+    resembles = any(word in name for word in ("gelu", "silu", "swish", "relu")) and not nn.Layer.parameters(
+        layer
+    )
     return [FusedActivation(activation) for activation in _ACTIVATIONS if resembles]
 
 

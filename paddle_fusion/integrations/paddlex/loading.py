@@ -20,7 +20,7 @@ from paddlex.inference.models.common.transformers.transformers.model_utils impor
 )
 from paddlex.inference.models.doc_vlm.modeling import PaddleOCRVLForConditionalGeneration
 
-from paddle_fusion.integrations.plan import move_layer
+from paddle_fusion.integrations.plan import set_packed_weight
 from paddle_fusion.models.checkpoint import Checkpoint, as_tensor, widened
 from paddle_fusion.models.folder import weight_files
 from paddle_fusion.native import loader
@@ -80,7 +80,7 @@ def _model(folder: Path, weight_dtype: str | None, compute_dtype: str | None) ->
                 gated = path.endswith("up_gate_proj")
                 weight = FrozenWeight(as_tensor(stored).T, weight_dtype, compute_dtype, gated=gated)
                 weight.name, weight.dtype, weight.stop_gradient = parameter.name, parameter.dtype, False
-                move_layer(layer, "weight", weight)
+                set_packed_weight(layer, "weight", weight)
             else:
                 wide = as_tensor(widened(stored))
                 (wide.T if is_matrix else wide).contiguous()._share_underline_tensor_to(parameter)

@@ -82,7 +82,7 @@ class Verified:
         self.proof, self.form, self.guards = proof, proof.form, guards
         self.signature = Signature(layer, self.form.arguments, self.form.keywords)
         self._skipped = [x for x in guards.skipped if x is not layer]
-        self._slots = [(x, name) for x in layer.sublayers(include_self=True) for name in x._parameters]
+        self._slots = [(x, name) for x in Layer.sublayers(layer, include_self=True) for name in x._parameters]
         self._attributes = [vars(x) for x in self._skipped]
         self._forwards: list[object] | None = None  # the parts' own, when they were last found to be ours
 

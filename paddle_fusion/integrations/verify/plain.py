@@ -77,7 +77,11 @@ class Subject:
             given = [x.arguments(forms[0], paddle.empty([1])) for x in probe.for_tracing()]
             trace = _Trace(self, forms[0], given, paddle.float32, training)
             matched = trace.forms_among(forms)
-            if any(is_hooked(x) for held in self.guards.aliased for x in held.sublayers(include_self=True)):
+            if any(
+                is_hooked(x)
+                for held in self.guards.aliased
+                for x in nn.Layer.sublayers(held, include_self=True)
+            ):
                 # So would a probe, and the hook would run.
                 raise NotPlain("it reaches a hooked layer through a container or a closure")
             traces = dict.fromkeys((paddle.float32, *_HALF), trace)

@@ -77,7 +77,7 @@ def detached_copy(rotary: nn.Layer) -> nn.Layer:
         other = copy.deepcopy(other)
     except Exception as error:
         raise Declined(f"its {ROTARY} cannot be copied: {error!r:.100}") from error
-    for part in other.sublayers():
+    for part in nn.Layer.sublayers(other):
         part._forward_pre_hooks.clear()
         part._forward_post_hooks.clear()
     return other

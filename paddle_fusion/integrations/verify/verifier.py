@@ -45,13 +45,13 @@ class Verifier:
 
     def verify(self, layer: Layer, forms: Sequence[Form]) -> Verified:
         """Raises `Declined` if no form may replace the layer's forward."""
-        if any(map(hides_a_parameter, layer.sublayers(include_self=True))):
+        if any(map(hides_a_parameter, Layer.sublayers(layer, include_self=True))):
             raise Declined("an attribute hides one of its parameters")
         shapes = {name: weight.shape for name, weight in weights_in(layer).items()}
         for name in shapes:
             if not any(f"{name}.".startswith(f"{member}.") for member in forms[0].members):
                 raise Declined(f"its {name.removesuffix('.weight')} is not part of any fused implementation")
-        parts = [id(x.proof) for x in map(self.verified.get, layer.sublayers()) if x]
+        parts = [id(x.proof) for x in map(self.verified.get, Layer.sublayers(layer)) if x]
         key = type(layer), forms, parts, shapes
         alike = ((x.guards.moved_to(layer), x.outcome) for x in self._earlier if x.key == key)
         guards, outcome = next((x for x in alike if x[0]), None) or self._first(layer, forms, key)

@@ -1,5 +1,7 @@
 """Hand-written layers whose loops, generators or reshapes hide a step from probes."""
 
+from functools import partial
+
 import paddle
 import paddle.nn.functional as F
 import pytest
@@ -112,7 +114,7 @@ def test_a_reshape_in_place_that_exposes_a_length():
 
 
 @pytest.mark.skipif(not hasattr(nn.Silu(), "_inplace"), reason="this Paddle has no in-place activations")
-@pytest.mark.parametrize("build", [lambda: nn.Silu(inplace=True), lambda: lambda x: F.silu(x, inplace=True)])
+@pytest.mark.parametrize("build", [lambda: nn.Silu(inplace=True), lambda: partial(F.silu, inplace=True)])
 def test_an_activation_in_place(build):
     class PositiveGain(nn.Layer):
         def __init__(self):

@@ -13,6 +13,7 @@ from tests.integrations.handwritten.layers import (
     WIDTH,
     Attention,
     Mlp,
+    assert_same_call,
     normal,
     rows,
     same_when_patched,
@@ -167,3 +168,45 @@ def test_a_bias_that_is_added_between_two_factors():
     layer = Rescaled()
     layer.fc2.bias = None
     return layer, run
+
+
+def test_a_forward_that_looks_for_exactly_linear():
+    class ByType(Mlp):
+        def forward(self, x):
+            for layer in (self.fc1, self.fc2):
+                x = F.tanh(layer(x)) if type(layer) is nn.Linear else layer(x)
+            return x
+
+    assert_same_call(layer := ByType(), rows())
+    pf.patch(layer, verbose=False)
+    with pf.record_backends() as served, paddle.no_grad():
+        layer(rows())
+    assert [(name, count) for (name, _), count in served.items()] == [("linear", 2)]
+
+
+@same_when_patched
+def test_a_linear_that_gets_another_class_or_borrows_a_forward():
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    def run(model):
+        model[0].fc1.__class__ = Doubling
+        model[1].fc2.forward = model[0].fc2.forward
+        return model(rows())
+
+    return nn.Sequential(Mlp(), Mlp()), run
+
+
+@pytest.mark.parametrize("with_gradient", [False, True])
+def test_a_pruned_mlp_still_adds_its_bias(with_gradient):
+    layer = Mlp()
+    layer.fc1, layer.fc2 = nn.Linear(WIDTH, 0), nn.Linear(0, WIDTH)
+    layer.fc2.bias.set_value(normal(WIDTH))
+    assert pf.patch(layer, verbose=False)
+    with paddle.set_grad_enabled(with_gradient):
+        y = layer(rows())
+    assert_close(y.numpy(), normal(WIDTH).expand([2, 5, WIDTH]).numpy())
+    if with_gradient:
+        y.sum().backward()
+        assert layer.fc2.bias.grad.tolist() == [10.0] * WIDTH

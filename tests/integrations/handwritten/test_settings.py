@@ -207,5 +207,5 @@ def test_attributes_that_hide_those_of_every_layer():
         forward = property(lambda self: super().forward)
 
     model = nn.Sequential(Selecting(), Mlp())
-    model[1].children = []
+    model[1].children = model[1].sublayers = model[1].parameters = []
     return model, lambda model: model(rows())
