@@ -11,8 +11,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import paddle
 from paddle import Tensor, in_dynamic_mode
+from paddle.base.framework import EagerParamBase
+from paddle.pir.core import _convert_into_value
 from typing_extensions import dataclass_transform
 
 from paddle_fusion.core import threads
@@ -207,10 +208,7 @@ class Operator:
 
 def _in_the_graph(argument: object) -> object:
     """`to_static` converts only the parameters that its own code reads, and its `*` refuses any other."""
-    if isinstance(argument, tuple):
-        return paddle.utils.map_structure(_in_the_graph, argument)
-    is_parameter = isinstance(argument, paddle.base.framework.EagerParamBase)
-    return paddle.jit.dy2static.Ld(argument) if is_parameter else argument
+    return _convert_into_value(argument) if isinstance(argument, EagerParamBase) else argument
 
 
 def _tensors_in(x: object) -> list[Tensor]:

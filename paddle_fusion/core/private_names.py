@@ -97,6 +97,7 @@ ATTRIBUTES: dict[str, dict[str, object]] = {
     "OpProtoHolder": {"op_proto_map": dict},
     "Place": {"_equals": Callable, "custom_device_type": Callable, "set_place": Callable},
     "PyLayer": {"container": tuple},
+    "Silu": {"_inplace": bool},
     "Softmax": {"_axis": int},
     "Tensor": {
         "__dlpack_c_exchange_api__": object,  # a capsule
@@ -112,5 +113,10 @@ ATTRIBUTES: dict[str, dict[str, object]] = {
 }
 
 # The package looks for these before it uses them, since Paddle 3.0 has none.
-ONLY_IN_NEWER_PADDLES = {"fused_rms_norm_quant", "StaticLayerWrapper", "__dlpack_c_exchange_api__"}
+ONLY_IN_NEWER_PADDLES = {
+    "fused_rms_norm_quant",
+    "StaticLayerWrapper",
+    "__dlpack_c_exchange_api__",
+    "_inplace",
+}
 ONLY_IN_XPU_BUILDS = {"get_xpu_device_count", "get_xpu_device_op_support_types", "get_xpu_device_version"}

@@ -62,6 +62,7 @@ def instances():
         "OpProtoHolder": framework.OpProtoHolder.instance(),
         "Place": tensor.place,
         "PyLayer": saved,
+        "Silu": nn.Silu(),
         "Softmax": nn.Softmax(),
         "Tensor": tensor,
     }
