@@ -72,6 +72,11 @@ class Original:
         return method(*args, **kwargs)
 
 
+def _is_installed(method: object, name: str) -> bool:
+    """A wrapper may have saved an override under a name of its own, such as `_old_forward`."""
+    return isinstance(method, Override) and vars(method).get("name") == name
+
+
 def is_ours(attributes: Mapping[str, object], name: str) -> bool:
     """Whether we put this method in an object's `__dict__`. A borrowed one runs its first owner."""
     method, reduce = attributes.get(name), attributes.get("__reduce_ex__")
@@ -117,7 +122,7 @@ def _set_state(other: object, state: dict[str, object]) -> None:
     getattr(other, "__setstate__", vars(other).update)(state)
     source = _source(other)
     for name, method in list(vars(other).items()) if source is not other else ():
-        if isinstance(method, Override) and vars(method).get("owner") is source:
+        if _is_installed(method, name) and vars(method).get("owner") is source:
             del vars(other)[name]
             if name != "forward":  # which was verified for the first layer alone
                 vars(other)[name] = Override(other, name, method.function)
@@ -138,7 +143,7 @@ def remove_all(owner: object) -> None:
     vars(owner).update(vars(owner).pop(_BEFORE, {}))
     source = _source(owner)
     for name, method in list(vars(owner).items()):
-        if isinstance(method, Override) and (method.owner is owner or method.owner is source):
+        if _is_installed(method, name) and (method.owner is owner or method.owner is source):
             del vars(owner)[name]
             if method.shadowed and method.owner is owner:
                 vars(owner)[name] = method.shadowed

@@ -28,6 +28,11 @@ class _StandIn:
         for name in ("name", "code", "defaults", "kwdefaults", "annotations")
     )
 
+    def __getattr__(self, name: str) -> str:
+        if name != "__qualname__":  # which a class cannot have as a property
+            raise AttributeError(f"a patched method has no {name}")
+        return self.__wrapped__.__qualname__
+
 
 for _name, _mark in vars(untraced(lambda: None)).items():  # the decorator takes only functions
     setattr(_StandIn, _name, _mark)

@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+from functools import partial
+from types import MethodType
 
 import paddle
 import paddle.nn.functional as F
@@ -151,3 +153,16 @@ def test_a_part_still_builds_itself_at_its_first_call():
     assert "norm1" in pf.patch(block, verbose=False).replaced
     block(rows(), use_cache=False)
     assert_close(block.norm1.weight.numpy(), rows()[0, 0].numpy())
+
+
+@pytest.mark.parametrize("action", [partial(pf.patch, verbose=False), pf.unpatch], ids=["patch", "unpatch"])
+@pytest.mark.parametrize("name", ["", "fc1"])
+def test_a_wrapper_keeps_the_forward_that_it_saved(name, action):
+    pf.patch(model := Mlp(), verbose=False)
+    layer = getattr(model, name, model)
+    layer._old_forward = layer.forward
+    layer.forward = MethodType(lambda self, x: self._old_forward(x) * 2, layer)
+    assert layer._old_forward.__qualname__ == type(layer).forward.__qualname__
+    expected = model(rows()).numpy()
+    action(model)
+    assert_close(model(rows()).numpy(), expected)
