@@ -123,6 +123,7 @@ def test_field_97_experts_that_are_not_known_are_left():
     assert "model.layers.1.mlp" in report.left and "model.layers.2.mlp" in report.replaced
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("name", "value"), [("dtype", "bfloat16"), ("fuse_rms_norm", True)])
 def test_a_subclass_that_branches_on_a_setting_which_trial_runs_alter(name, value):
     from paddleformers.nn.norm import RMSNorm
