@@ -141,6 +141,7 @@ def test_field_98_a_change_after_patching_is_obeyed(change, monkeypatch, cpu_onl
         lambda x: x.mlp.register_forward_post_hook(lambda layer, inputs, y: y * 2),
     ],
 )
+@pytest.mark.slow
 def test_a_block_obeys_a_change_to_one_of_its_parts(change):
     stock, block, x = plain(), patched(plain()), paddle.randn([1, 3, 32])
     for each in (stock, block):

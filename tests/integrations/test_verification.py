@@ -122,6 +122,7 @@ def test_dropout_however_rare_is_fused_outside_training_only():
 
 
 @pytest.mark.parametrize("variant", ["qk norm", "four norms", "unit offset"])
+@pytest.mark.slow
 def test_the_blocks_of_newer_families_are_fused(variant):
     assert pf.patch(Block(config_for(0, variant))).replaced.keys() >= PARTS
 
