@@ -2,11 +2,8 @@
 
 import copy
 import itertools
-import json
-import shutil
 import threading
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,103 +12,11 @@ import pytest
 from paddle.base import core
 
 import paddle_fusion as pf
-from tests.docs.ocr_models import write_reader
 from tests.integrations import tiny
+from tests.integrations.predictors import OPTIONS, PAGE, paddleocr, pipeline, predictor, read_with
 from tools.benchmarks.ocr_page.reader import Layout
-from tools.paddleocr_vl_folder import NAME, V1, V1_6
 
 pytestmark = pytest.mark.integration
-
-PAGE = np.random.default_rng(0).integers(0, 256, [56, 84, 3], "uint8")
-OPTIONS = {"max_new_tokens": 12, "min_pixels": 28 * 28, "max_pixels": 28 * 28 * 8}
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return str(write_reader(tmp_path_factory.mktemp("model"), V1))
-
-
-def published_tensor_names(text_layers, vision_layers):
-    tower = "visual.vision_model"
-    text = ["input_layernorm", "post_attention_layernorm", *(f"self_attn.{x}_proj" for x in "qkvo")]
-    text += [f"mlp.{x}_proj" for x in ("gate", "up", "down")]
-    vision = ["layer_norm1", "layer_norm2", "mlp.fc1", "mlp.fc2"]
-    vision += [f"self_attn.{x}_proj" for x in ("q", "k", "v", "out")]
-    plain = ["model.embed_tokens", "model.norm", "lm_head"]
-    plain += [f"{tower}.embeddings.{x}position_embedding" for x in ("", "packing_")]
-    plain += [f"model.layers.{i}.{x}" for i in range(text_layers) for x in text]
-    biased = [f"mlp_AR.{x}" for x in ("pre_norm", "linear_1", "linear_2")]
-    biased += [f"{tower}.embeddings.patch_embedding", f"{tower}.post_layernorm"]
-    biased += [f"{tower}.encoder.layers.{i}.{x}" for i in range(vision_layers) for x in vision]
-    biased += [f"{tower}.head.{x}" for x in ("attention.out_proj", "layernorm", "mlp.fc1", "mlp.fc2")]
-    pooling = {f"{tower}.head.{x}" for x in ("probe", "attention.in_proj_weight", "attention.in_proj_bias")}
-    return {f"{x}.weight" for x in plain + biased} | {f"{x}.bias" for x in biased} | pooling
-
-
-def test_the_folder_has_the_published_tensors(folder):
-    from safetensors import safe_open
-
-    assert len(published_tensor_names(18, 27)) == 620
-    with safe_open(f"{folder}/model.safetensors", "numpy") as file:
-        assert set(file.keys()) == published_tensor_names(2, 2)
-        assert {file.get_slice(name).get_dtype() for name in file.offset_keys()} == {"BF16"}
-        assert file.get_slice("model.layers.0.self_attn.q_proj.weight").get_shape() == [4 * 24, 64]
-
-
-def test_the_folder_gives_the_published_prompt(tmp_path):
-    from paddlex import create_model
-    from tokenizers import Tokenizer
-
-    processor = create_model(V1_6.name, model_dir=str(write_reader(tmp_path, V1_6)), device="cpu").processor
-    ids = processor.preprocess([{"image": PAGE, "query": "OCR:"}], 28, 10**4)["input_ids"][0].tolist()
-    image = ["<|IMAGE_START|>", *["<|IMAGE_PLACEHOLDER|>"] * 6, "<|IMAGE_END|>"]
-    task = ["O", "CR", ":", "<0x0A>", "Assistant", ":", "<0x0A>"]
-    fast = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
-    assert list(map(fast.id_to_token, ids)) == ["<|begin_of_sentence|>", "User", ":", "▁", *image, *task]
-    assert fast.encode(fast.decode(ids, skip_special_tokens=False)).ids == ids
-    answer = fast.encode("<fcel>a é<nl><|IMAGE_END|></s>").ids
-    assert processor.postprocess([[answer]]) == [fast.decode(answer)] == ["<fcel>a é<nl>"]
-
-
-def predictor(folder):
-    from paddlex import create_model
-
-    held = create_model(NAME, model_dir=folder, device="cpu")
-    query = {"image": PAGE, "query": "OCR:"}
-    return held, lambda **options: next(iter(held.predict(query, **OPTIONS, **options)))["result"]
-
-
-def read_with(held, **options):
-    (page,) = held.predict(PAGE, **OPTIONS, **options)
-    return page["parsing_res_list"][0].content
-
-
-def pipeline(folder):
-    from paddlex import create_pipeline
-
-    config = {
-        "pipeline_name": "PaddleOCR-VL",
-        "use_doc_preprocessor": False,
-        "use_layout_detection": False,
-        "use_queues": True,  # the model then runs in another thread
-        "SubModules": {"VLRecognition": {"model_name": NAME, "model_dir": folder}},
-    }
-    held = create_pipeline(config=config, device="cpu")
-    return held, lambda **options: read_with(held, **options)
-
-
-def paddleocr(folder):
-    from paddleocr import PaddleOCRVL
-
-    held = PaddleOCRVL(
-        pipeline_version="v1",
-        vl_rec_model_dir=folder,
-        use_layout_detection=False,
-        use_doc_orientation_classify=False,
-        use_doc_unwarping=False,
-        device="cpu",
-    )
-    return held, lambda **options: read_with(held, **options)
 
 
 @pytest.mark.parametrize("load", [predictor, pipeline, paddleocr])
@@ -392,53 +297,6 @@ def test_a_pipeline_on_several_devices_has_an_engine_on_each(folder):
     assert max(steps) == 3 and len(steps) <= 2 * OPTIONS["max_new_tokens"]
 
 
-@pytest.mark.parametrize("load", [predictor, paddleocr])
-@pytest.mark.parametrize("dtypes", [{}, {"weight_dtype": "bfloat16"}, {"compute_dtype": "INT8"}], ids=str)
-def test_loading_into_packed_weights_gives_the_patched_model(folder, load, dtypes, monkeypatch):
-    from paddlex.inference.models.common.transformers.transformers import model_utils
-
-    def weights(held):
-        model = held if load is predictor else held.paddlex_pipeline.vl_rec_model
-        return {name: x.numpy().tobytes() for name, x in model.infer.state_dict().items()}
-
-    (expected, read), readers = load(folder), []
-    pf.patch(expected, **dtypes)
-
-    def create(folder):
-        held, read = load(folder)
-        readers.append(read)
-        return held
-
-    with monkeypatch.context() as context:
-        context.delattr(model_utils, "load_state_dict")
-        found = pf.load(create, folder, **dtypes)
-    assert readers[0]() == read() and weights(found) == weights(expected)
-    for held in (found, expected):
-        pf.unpatch(held)
-    assert readers[0]() == read() and weights(found) == weights(expected)
-
-
-def test_loading_names_what_is_wrong_and_leaves_paddlex_as_it_was(folder, tmp_path):
-    from paddlex import create_model
-
-    broken = shutil.copytree(folder, tmp_path / "broken")
-    config = json.loads((broken / "config.json").read_text())
-    (broken / "config.json").write_text(json.dumps(config | {"intermediate_size": 80}))
-    with pytest.raises(ValueError, match=r"gate_proj.weight has shape \[96, 64\]"):
-        pf.load(create_model, NAME, model_dir=str(broken), device="cpu", weight_dtype="int8")
-    held, _ = predictor(folder)
-    assert type(held.infer.lm_head) is paddle.nn.Linear
-    with pytest.raises(TypeError, match="`patch` takes"):
-        pf.load(held)
-
-
-@pytest.mark.parametrize("create", ["lambda: paddle.nn.Linear(4, 4)", "PaddleOCRVL, **options"])
-def test_field_77_load_is_the_first_to_import_the_model_code(create, folder, run_python):
-    options = {"pipeline_version": "v1", "vl_rec_model_dir": folder, "use_layout_detection": False}
-    imports = "import paddle, paddle_fusion as pf" + "; from paddleocr import PaddleOCRVL" * ("OCR" in create)
-    run_python("-c", f"{imports}; options = {options}; pf.load({create}, compute_dtype='int8')")
-
-
 def as_when_stock(folder, job):
     stock, ours = (job(prepare(predictor(folder)[0])) for prepare in (lambda x: x, tiny.patched))
     assert ours == stock
@@ -526,21 +384,3 @@ def test_your_own_sampler_reads_its_input_once(folder, after_patching):
 def test_an_input_that_has_a_result_is_still_read(folder):
     found = as_when_stock(folder, lambda held: texts(held, [CROPS[0] | {"result": "old"}], max_new_tokens=2))
     assert found[-1] != "old"
-
-
-def test_a_layer_that_another_thread_builds_during_loading_has_values(folder, monkeypatch):
-    from paddlex import create_model
-    from paddlex.inference.models.doc_vlm.modeling import PaddleOCRVLForConditionalGeneration as Model
-
-    def has_values():
-        return paddle.nn.Linear(2, 2).weight._is_initialized()
-
-    def watched(model, config):
-        with ThreadPoolExecutor(1) as pool:
-            seen.extend([has_values(), pool.submit(has_values).result()])
-        build(model, config)
-
-    build, seen = Model.__init__, []
-    monkeypatch.setattr(Model, "__init__", watched)
-    pf.load(create_model, NAME, model_dir=folder, device="cpu")
-    assert seen == [False, True]
