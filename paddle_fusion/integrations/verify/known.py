@@ -296,7 +296,7 @@ def _names_in(function: FunctionType, code: CodeType) -> _Names:
     local = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
     names = _Names(source.fingerprint(node), set(), set(), set())
     for x in (x for statement in body for x in ast.walk(statement)):
-        if isinstance(x, ast.Attribute) and x.attr in OPERATIONS:
+        if isinstance(x, ast.Attribute) and (x.attr in OPERATIONS or x.attr == "reshape_"):
             names.operations.add(x.attr)
         path = _path(x)
         if path and path[0] not in local and path[0] in function.__globals__:
