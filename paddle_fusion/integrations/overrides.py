@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from types import MemberDescriptorType
-from typing import TypeVar
+from typing import TypeGuard, TypeVar
 
 import paddle
 from paddle.nn import Layer
@@ -72,7 +72,7 @@ class Original:
         return method(*args, **kwargs)
 
 
-def _is_installed(method: object, name: str) -> bool:
+def _is_installed(method: object, name: str) -> TypeGuard[Override]:
     """A wrapper may have saved an override under a name of its own, such as `_old_forward`."""
     return isinstance(method, Override) and vars(method).get("name") == name
 
@@ -82,12 +82,7 @@ def is_ours(attributes: Mapping[str, object], name: str) -> bool:
     method, reduce = attributes.get(name), attributes.get("__reduce_ex__")
     if isinstance(method, UnpackedForward):
         return name == "forward" and vars(method.layer) is attributes
-    return (
-        isinstance(method, Override)
-        and isinstance(reduce, Override)
-        and method.name == name
-        and method.owner is reduce.owner
-    )
+    return _is_installed(method, name) and isinstance(reduce, Override) and method.owner is reduce.owner
 
 
 def is_hooked(layer: Layer) -> bool:
@@ -155,8 +150,8 @@ def shallow_copy(x: T) -> T:
     vars(other).update(
         {k: v.copy() if type(v) in (dict, OrderedDict, list) else v for k, v in vars(x).items()}
     )
-    slots = (v for cls in type(x).__mro__ for v in vars(cls).values() if isinstance(v, MemberDescriptorType))
-    for slot in slots:
+    slotted = (cls for cls in type(x).__mro__ if "__slots__" in vars(cls))
+    for slot in (v for cls in slotted for v in vars(cls).values() if isinstance(v, MemberDescriptorType)):
         with suppress(AttributeError):  # it is not set
             slot.__set__(other, slot.__get__(x))
     return other

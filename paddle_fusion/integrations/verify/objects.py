@@ -290,7 +290,7 @@ class Objects(Values):
             range: lambda *bounds: range(*map(self.plain, bounds)),
             zip: lambda *each, strict=False: Lazy(zip(*map(iterate, each), strict=False)),
             enumerate: lambda x: Lazy(enumerate(iterate(x))),
-            reversed: lambda x: Lazy(reversed(x if type(x) is list and self._is_own(x) else members(x))),
+            reversed: lambda x: Lazy(reversed(self.live_members(x))),
             map: lambda function, x: Lazy(self.interpret(function, [y], {}) for y in iterate(x)),
             any: lambda x: any(map(self.truth, iterate(x))),
             all: lambda x: all(map(self.truth, iterate(x))),

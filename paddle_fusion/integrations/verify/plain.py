@@ -257,9 +257,8 @@ class _Trace(Objects):
         case = part.case_for(layer, call, x.dtype, self.training)
         if case is None:  # then neither is such a call of this layer
             raise Raised(TypeError(f"{name} is not fused for it"))
-        if case.form != part.form and not hasattr(
-            case.form, "positions"
-        ):  # a block tries each of attention's
+        is_attention = hasattr(case.form, "positions")  # a block tries each of its forms
+        if case.form != part.form and not is_attention:
             raise NotPlain(f"its {name} has other constants for an input of this rank")
         if x.dtype != self.dtype:
             raise NotPlain(f"it gives {name} another dtype")

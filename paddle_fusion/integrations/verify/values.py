@@ -133,10 +133,11 @@ class Values:
         return x if isinstance(x, Traced | Length | paddle.dtype) else self.plain(x)
 
     def iterate(self, x: object) -> Iterator[object]:
-        """A loop sees what is appended to its list meanwhile."""
-        if isinstance(x, Lazy):
-            return x.items
-        return iter(x if type(x) is list and self._is_own(x) else self.members(x))
+        return x.items if isinstance(x, Lazy) else iter(self.live_members(x))
+
+    def live_members(self, x: object) -> list[object]:
+        """The code's own list is not copied, so a loop sees what is appended to it meanwhile."""
+        return x if type(x) is list and self._is_own(x) else self.members(x)
 
     def members(self, x: Any) -> list[Any]:
         if isinstance(x, Lazy):
