@@ -12,6 +12,7 @@ from paddle_fusion.integrations.plan import Rule
 from paddle_fusion.integrations.recognition import AnyAttention, recognise
 from paddle_fusion.integrations.verify.source import LIBRARIES, package_of
 
+Placed = tuple[str, Layer, Layer | None]  # (path, layer, parent)
 _HOLDER_PACKAGES = ("paddlex", "paddleocr")
 
 
@@ -53,10 +54,8 @@ def _members(x: object) -> list[tuple[object, object]]:
     return [(name, member) for name, member in members.items() if not isinstance(member, int | str)]
 
 
-def walk(
-    path: str, layer: Layer, parent: Layer | None, seen: set[Layer]
-) -> Iterator[tuple[str, Layer, Layer | None]]:
-    """(path, layer, parent), parents first and each layer once."""
+def walk(path: str, layer: Layer, parent: Layer | None, seen: set[Layer]) -> Iterator[Placed]:
+    """Parents first, and each layer once."""
     if layer not in seen:
         seen.add(layer)
         yield path, layer, parent

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from types import MemberDescriptorType
+from types import FrameType, FunctionType, MemberDescriptorType
 from typing import TypeGuard, TypeVar
 
 import paddle
@@ -31,23 +32,55 @@ class Override(InstanceMethod):
         self.owner = owner
         self.function = function
         self.name, self.shadowed = name, vars(owner).get(name)
+        self._first = self._of_class()
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_first": None}  # pickle cannot name every function
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._first = self._of_class()
+
+    def _of_class(self) -> FunctionType:
+        return inspect.getattr_static(type(self.owner), self.name)
 
     @property
     def __wrapped__(self) -> Callable[..., object]:  # type: ignore[override]
         """The class's method is looked up at each call, since it may have been replaced."""
-        owner = self.owner
-        return self.shadowed or inspect.getattr_static(type(owner), self.name).__get__(owner, type(owner))
+        return self.shadowed or self._of_class().__get__(self.owner, type(self.owner))
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        if (frame := sys._getframe(1)).f_code in _LAYER_CALLS:
-            caller = frame.f_locals["self"]
-            if (
-                caller is not self.owner
-                and vars(caller).get("forward") is self
-                and _source(caller) is self.owner
-            ):
-                return type(caller).forward(caller, *args, **kwargs)
+        frame = sys._getframe(1)
+        layer = frame.f_locals["self"] if frame.f_code in _LAYER_CALLS else None
+        if layer is not self.owner:
+            if layer is not None and vars(layer).get("forward") is self and _source(layer) is self.owner:
+                return type(layer).forward(layer, *args, **kwargs)
+            if self._is_ambiguous(frame):
+                raise RuntimeError(
+                    f"{type(self.owner).__name__}.{self.name} has changed since `patch`, so a saved "
+                    f"`{self.name}` may mean the old code or the new. Change the class before `patch`."
+                )
+        return self.run(*args, **kwargs)
+
+    def run(self, /, *args: object, **kwargs: object) -> object:
         return self.function(self.owner, Original(self), *args, **kwargs)
+
+    def _is_ambiguous(self, caller: FrameType) -> bool:
+        """A bound method keeps the code that its class had when it was read. We cannot tell when that was,
+        unless the caller has just read it, as in `layer.forward(x)`."""
+        if self.shadowed or not paddle.in_dynamic_mode() or self._of_class() is self._first:
+            return False
+        is_installed = vars(self.owner).get(self.name) is self
+        return not (is_installed and caller.f_code not in _LAYER_CALLS and _reads(caller, self.name))
+
+
+def _reads(frame: FrameType, attribute: str) -> bool:
+    """Whether the line that the frame is running names the attribute."""
+    line = [range(start, end) for start, end, number in frame.f_code.co_lines() if number == frame.f_lineno]
+    named = [
+        x for x in dis.get_instructions(frame.f_code) if x.opcode in dis.hasname and x.argval == attribute
+    ]
+    return any(x.offset in offsets for x in named for offsets in line)
 
 
 def _source(x: object) -> object:

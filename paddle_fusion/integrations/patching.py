@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from importlib import import_module
 from importlib.util import find_spec
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import TypeVar
 
 from paddle import nn
 
 from paddle_fusion.core.device import get_env_device
-from paddle_fusion.integrations.discovery import contents, is_from_library, is_holder, rule_for, walk
+from paddle_fusion.integrations.discovery import Placed, contents, is_from_library, is_holder, rule_for, walk
 from paddle_fusion.integrations.forms.experts import ROUTERS, is_mixture
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.forms.linears import AnyLinear
@@ -132,12 +132,8 @@ def _checked(rules: object) -> Mapping[type, Rule]:
     return rules
 
 
-def _plan_model(
-    layers: list[tuple[str, nn.Layer, nn.Layer | None]],
-    given: Mapping[type, Rule],
-    plan: Plan,
-    report: Report,
-) -> None:
+def _plan_model(layers: list[Placed], given: Mapping[type, Rule], plan: Plan, report: Report) -> None:
+    layers = _without_inspected(layers, report)
     rules = {layer: rule_for(layer, given) for _, layer, _ in layers}
     if layers and not any(rules.values()):
         path, model, _ = layers[0]
@@ -185,13 +181,36 @@ def _plan_model(
         entries.update({path: entries.pop(path) for path, _, _ in layers if path in entries})
 
 
+def _without_inspected(layers: list[Placed], report: Report) -> list[Placed]:
+    inspected: set[nn.Layer] = set()
+    for path, layer, _ in layers:
+        if _inspects_forwards(layer):
+            report.left[path] = f"{type(layer).__name__} inspects a layer's `forward`, which patching changes"
+            inspected.update(nn.Layer.sublayers(layer, include_self=True))
+    return [x for x in layers if x[1] not in inspected]
+
+
 def _names_weights(layer: nn.Layer | None) -> bool:
     """Whether a user's class may read a sublayer's `weight` as a tensor, which a packed one is not."""
+    return any("weight" in code.co_names for code in _users_code(layer))
+
+
+def _inspects_forwards(layer: nn.Layer) -> bool:
+    """Whether a user's class may notice that a patched `forward` is an attribute, and no bound method."""
+    return any(
+        ("forward" in code.co_consts and {"vars", "__dict__"} & set(code.co_names))
+        or ("forward" in code.co_names and {"__self__", "__func__"} & set(code.co_names))
+        for code in _users_code(layer)
+    )
+
+
+def _users_code(layer: nn.Layer | None) -> list[CodeType]:
+    """The methods that a user wrote and that may still run."""
     classes = [
         cls for cls in type(layer).__mro__ if package_of(cls) not in LIBRARIES and not is_frameworks(cls)
     ]
     methods = [x for cls in classes for name, x in vars(cls).items() if name != "__init__"]
-    return any("weight" in x.__code__.co_names for x in methods if isinstance(x, FunctionType))
+    return [x.__code__ for x in methods if isinstance(x, FunctionType)]
 
 
 def _plan(path: str, x: object, rule: Rule, plan: Plan, report: Report) -> None:

@@ -53,7 +53,11 @@ class InstanceMethod(_StandIn):
     """
 
     owner: object
-    __call__: Callable[..., object]
+    name = "forward"  # of the attribute; the function may have another
+    run: Callable[..., object]
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        return self.run(*args, **kwargs)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -73,16 +77,17 @@ class InstanceMethod(_StandIn):
 
 
 class _Unbound(_StandIn):
-    """Runs the method on its owner. A copy of a compiled layer shares this, and gets its class's method."""
+    """Runs the method on its owner. A copy of a compiled layer shares this, and gets the class's method as
+    it was at `to_static`. So does the owner, once its class has changed."""
 
     def __init__(self, method: InstanceMethod) -> None:
-        self.method, self.__wrapped__ = method, getattr(type(method.owner), method.__name__)
+        self.method, self.__wrapped__ = method, getattr(type(method.owner), method.name)
 
     def __get__(self, layer: object, cls: type | None = None) -> Callable[..., object]:
         return MethodType(self, layer)
 
     def __call__(self, layer: object, /, *args: object, **kwargs: object) -> object:
-        if layer is self.method.owner:
-            return self.method(*args, **kwargs)
+        if layer is self.method.owner and getattr(type(layer), self.method.name) is self.__wrapped__:
+            return self.method.run(*args, **kwargs)
         method = MethodType(self.__wrapped__, layer)
         return (method if paddle.in_dynamic_mode() else paddle.jit.dy2static.Call(method))(*args, **kwargs)

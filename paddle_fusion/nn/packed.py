@@ -142,7 +142,7 @@ class UnpackedForward(InstanceMethod):
 
     owner = property(attrgetter("layer"))
 
-    def __call__(self, *args: object, **kwargs: object) -> object:
+    def run(self, /, *args: object, **kwargs: object) -> object:
         weights = frozen_weights(self.layer)
         for weight in weights.values():
             _check_not_trained(self.layer, weight)

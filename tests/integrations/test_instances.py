@@ -166,3 +166,71 @@ def test_a_wrapper_keeps_the_forward_that_it_saved(name, action):
     expected = model(rows()).numpy()
     action(model)
     assert_close(model(rows()).numpy(), expected)
+
+
+@pytest.mark.parametrize("change", ["method", "class"])
+@pytest.mark.parametrize("name", ["", "fc1"])
+def test_a_saved_forward_is_refused_once_its_class_has_changed(name, change, monkeypatch):
+    pf.patch(model := Mlp(), verbose=False)
+    layer = getattr(model, name, model)
+    saved, before, cls = layer.forward, layer(rows()), type(layer)
+    borrower = nn.Layer()
+    borrower.forward = saved
+
+    def doubled(self, x, stock=cls.forward):
+        return 2 * stock(self, x)
+
+    if change == "method":
+        monkeypatch.setattr(cls, "forward", doubled)
+    else:
+        object.__setattr__(layer, "__class__", type("Doubled", (cls,), {"forward": doubled}))
+    for result in (layer(rows()), layer.forward(rows()), copy.deepcopy(layer)(rows())):
+        assert_close(result.numpy(), 2 * before.numpy())
+    for stale in (saved, borrower):
+        with pytest.raises(RuntimeError, match="the old code or the new"):
+            stale(rows())
+
+
+@pytest.mark.parametrize("full_graph", [False, True])
+def test_to_static_runs_a_forward_that_changed_after_patching(full_graph, monkeypatch):
+    def doubled(self, x):
+        return x * 2
+
+    pf.patch(model := nn.Sequential(Mlp()), verbose=False)
+    monkeypatch.setattr(Mlp, "forward", doubled)
+    for layer in (model, model[0]):
+        compiled = paddle.jit.to_static(layer, full_graph=full_graph)
+        assert_close(compiled(rows()).numpy(), 2 * rows().numpy())
+
+
+def test_a_compiled_layer_keeps_the_forward_that_it_was_compiled_with(monkeypatch):
+    pf.patch(layer := Mlp(), verbose=False)
+    expected = layer(rows()).numpy()
+    compiled = paddle.jit.to_static(layer, full_graph=False)
+    monkeypatch.setattr(Mlp, "forward", lambda self, x: x * 2)
+    assert_close(compiled(rows()).numpy(), expected)
+
+
+class WrapsOnce(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.mlp = Mlp()
+
+    def forward(self, x):
+        if "forward" not in vars(self.mlp.fc1):
+            self.mlp.fc1.forward = partial(lambda inner, x: 2 * inner(x), self.mlp.fc1.forward)
+        return self.mlp(x)
+
+
+class Rebinds(WrapsOnce):
+    def forward(self, x):
+        return self.mlp.forward.__func__(self.mlp, x)
+
+
+@pytest.mark.parametrize("cls", [WrapsOnce, Rebinds])
+def test_the_sublayers_of_a_layer_that_inspects_forwards_are_left(cls):
+    model = nn.Sequential(cls(), Mlp())
+    expected = copy.deepcopy(model)(rows())
+    report = pf.patch(model, verbose=False)
+    assert "inspects" in report.left["0"] and list(report.replaced) == ["1", "1.fc1", "1.fc2"]
+    assert_close(model(rows()).numpy(), expected.numpy())
