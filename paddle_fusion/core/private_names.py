@@ -74,7 +74,7 @@ NAMES: dict[str, dict[str, object]] = {
 
 # Class -> attribute of its instances -> type.
 ATTRIBUTES: dict[str, dict[str, object]] = {
-    "AmpAttrs": {"_amp_dtype": str, "_amp_level": object},  # an `AmpLevel`
+    "AmpAttrs": {"_amp_dtype": str, "_amp_level": object, "_use_promote": bool},
     "Conv2D": {"_kernel_size": list, "_stride": list},
     "Conv3D": {"_kernel_size": list, "_stride": list},
     "DenseTensor": {"_share_data_with": Callable, "set": Callable},

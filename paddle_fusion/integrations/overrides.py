@@ -13,6 +13,7 @@ from types import FrameType, FunctionType, MemberDescriptorType
 from typing import TypeGuard, TypeVar
 
 import paddle
+from paddle.base.core import set_eval_frame
 from paddle.nn import Layer
 
 from paddle_fusion.nn.instance_method import InstanceMethod
@@ -63,7 +64,11 @@ class Override(InstanceMethod):
         return self.run(*args, **kwargs)
 
     def run(self, /, *args: object, **kwargs: object) -> object:
-        return self.function(self.owner, Original(self), *args, **kwargs)
+        tracer = set_eval_frame(None)  # `to_static` would trace what the fused code calls
+        try:
+            return self.function(self.owner, Original(self), *args, **kwargs)
+        finally:
+            set_eval_frame(tracer)
 
     def _is_ambiguous(self, caller: FrameType) -> bool:
         """A bound method keeps the code that its class had when it was read. We cannot tell when that was,

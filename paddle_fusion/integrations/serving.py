@@ -106,11 +106,7 @@ class FusedForward:
     def verified(self, layer: Layer) -> Verified | None:
         """None if the layer has changed since."""
         if self._is_new_copy:
-            tracer = paddle.base.core.set_eval_frame(None)  # `to_static` would follow what the probes run
-            try:
-                self._verify_copy(layer)
-            finally:
-                paddle.base.core.set_eval_frame(tracer)
+            self._verify_copy(layer)
         if self._verified is None or self._verified in (_checked.get() or ()):
             return self._verified
         return self._verified if self._verified.holds(layer) else None

@@ -24,6 +24,7 @@ from tests.backends.on_device.test_patched_layers import MLP, WIDTH, rows
         ("float16", {"custom_black_list": {"matmul", "matmul_v2", "linear", "linear_v2"}}, False),
         ("float32", {"level": "O2"}, True),  # only its second Linear
         ("float16", {"level": "O2", "custom_black_list": {"matmul_v2", "elementwise_add"}}, False),
+        ("float16", {"level": "O2", "use_promote": False}, False),
         ("float16", {"level": "O2"}, True),
         ("float16", {"level": "O2", "custom_black_list": {"reduce_sum"}}, True),
     ],

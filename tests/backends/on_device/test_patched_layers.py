@@ -10,6 +10,7 @@ from paddle.nn import functional
 
 import paddle_fusion as pf
 from paddle_fusion.integrations.verify import plain, trial
+from tests.integrations.handwritten import layers as handwritten
 
 WIDTH = 64
 
@@ -88,3 +89,12 @@ def test_the_default_device_and_the_unique_names_that_threads_share_are_kept(ari
     monkeypatch.setattr(threading, "active_count", lambda: 2)
     assert pf.patch(MLP(), verbose=False).replaced[""]
     assert devices == {paddle.get_device()} and len(set(names)) == len(names)
+
+
+@paddle.no_grad()
+def test_to_static_keeps_a_fused_layer_on_its_device(seeded):
+    layer, tables = handwritten.Turning(), handwritten.Rotary()(None, handwritten.positions())
+    expected = layer(handwritten.rows(), tables)[0].numpy()
+    assert pf.patch(layer, verbose=False).replaced[""]
+    found = paddle.jit.to_static(layer, full_graph=False)(handwritten.rows(), tables)[0]
+    np.testing.assert_allclose(found.numpy(), expected, atol=2e-5)
