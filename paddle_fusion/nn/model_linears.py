@@ -40,18 +40,18 @@ def _is_paddles_linear() -> bool:
     return Linear.forward is _FORWARD and functional.linear is _LINEAR
 
 
-def is_complex(x: Tensor) -> bool:
+def is_complex(x: Tensor | FrozenWeight) -> bool:
     """Paddle's layers take such an input, and our operators do not."""
     return isinstance(x, TENSOR_TYPES) and x.dtype in (paddle.complex64, paddle.complex128)
 
 
 @untraced
 def _is_irregular(linear: Linear) -> bool:
-    """Whether Paddle would broadcast the weight or the bias, or promote the result to the bias's dtype."""
+    """Whether Paddle would broadcast the weight or the bias, or promote the result to its dtype."""
     weight, bias = weight_of(linear), bias_of(linear)
-    if weight.ndim != 2 or bias is None:
-        return weight.ndim != 2
-    return bias_promotes(weight, bias) or bias.shape != [weight.shape[1]]
+    if weight.ndim != 2 or is_complex(weight):
+        return True
+    return bias is not None and (bias_promotes(weight, bias) or bias.shape != [weight.shape[1]])
 
 
 def bias_promotes(weight: Tensor | FrozenWeight, bias: Tensor) -> bool:
@@ -129,7 +129,7 @@ def why_not_plain(layer: object) -> str | None:
     if _is_overridden(layer):
         return "its weight or bias is overridden"
     if _is_irregular(layer):
-        return "its weight is not a matrix, or its bias not one value of that dtype for each output"
+        return "its weight is not a real matrix, or its bias not one value of that dtype for each output"
     return "it has hooks or a forward of its own" if _is_customised(layer) else None
 
 

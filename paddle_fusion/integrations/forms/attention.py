@@ -205,6 +205,8 @@ class FusedAttention(Form):
         return (shape[0], heads, shape[3], x.dtype) == (batch, self.kv_heads, self.head_dim, dtype)
 
     def accepts(self, layer: Layer, call: Call) -> bool:
+        if 0 in (shape := call.x.shape):
+            return False
         if not (
             are_accounted_for(layer, (*self.inputs, self.output), call) and self.rule.accepts(layer, call)
         ):
@@ -216,7 +218,7 @@ class FusedAttention(Form):
         if not call.is_known and call.get(ROW_INDICES) is not None:  # they are never probed with a past
             return False
         is_packed = self.packed or call.get("cu_seqlens") is not None  # which is probed on one row only
-        if 0 in (shape := call.x.shape) or (is_packed and len(shape) == 3 and shape[0] != 1):
+        if is_packed and len(shape) == 3 and shape[0] != 1:
             return False
         # What a query that sees no key gets depends on how the layer adds its two masks up.
         return not (self.causal and defeats_causal_mask(call.get("attention_mask"), call.x.shape[-2]))

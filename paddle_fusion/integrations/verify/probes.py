@@ -196,10 +196,11 @@ class Tokens(Rows):
         return {"attention_mask": tensor(np.where(hidden, np.finfo("float32").min, bias))}
 
     def variations(self, form: Any) -> list[Probe]:
+        """Each kind of call keeps the batch, since one row cannot show code that mixes rows."""
         attention = form.attention
-        one, long = (1, 1)[-len(self.shape) :], (1, 20)[-len(self.shape) :]
+        one, long = (*self.shape[:-1], 1), (*self.shape[:-1], 20)
         varied = partial(replace, self, optional=False)
-        probes = [varied(shape=one), varied(shape=long, use_cache=False), varied(shape=(*self.shape[:-1], 1))]
+        probes = [varied(shape=(1,) * len(one)), varied(shape=long, use_cache=False), varied(shape=one)]
         others = ("padding", "heads") if self.mask == "dense" else ()
         probes += [replace(self, mask=mask, use_cache=x) for mask in others for x in (True, False)]
         for new_cache in attention.rule.caches if self.takes_past else ():

@@ -23,6 +23,7 @@ from paddle_fusion.integrations.verify.twin import Twin
 _SAME = 3e-5
 # On an accelerator, this much may come from TF32, or from another activation or constant. The CPU decides.
 _NEAR = 5e-2
+_MOST_CHANNELS = 2**17  # a probe has up to 40 rows. A longer vector of weights is a table, and no norm's.
 
 
 class _Differs(Declined):
@@ -54,6 +55,8 @@ class Trial:
     def search(self) -> None:
         proof = self.proof
         for probe in self.forms[0].probes(self.subject.layer, self.signature):
+            if probe.width > _MOST_CHANNELS:
+                raise Declined(f"its input would have more than {_MOST_CHANNELS} channels")
             if form := self._confirm(self.forms, probe):
                 self.forms.sort(key=lambda x: x is not form)
                 proof.probes.append((probe, form))

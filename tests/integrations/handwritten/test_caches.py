@@ -231,3 +231,27 @@ def test_row_indices_that_the_forward_ignores():
             return super().forward(x, past_key_value)
 
     assert_same_call(Ignoring(), rows(), Preallocated(), paddle.full([2, 1, 5, 1], 5, "int32"))
+
+
+@pytest.mark.parametrize("mixes", ["with a past", "without use_cache"])
+@paddle.no_grad()
+def test_one_kind_of_call_attends_across_the_batch(mixes):
+    def pooled(x):
+        batch, heads, length, size = x.shape
+        return x.transpose([1, 0, 2, 3]).reshape([1, heads, batch * length, size]).expand([batch, -1, -1, -1])
+
+    class Pooling(Attention):
+        def forward(self, x, past_key_value=None, use_cache=False):
+            q, k, v = self.heads(x)
+            if past_key_value is not None:
+                k = paddle.concat([past_key_value[0], k], 2)
+                v = paddle.concat([past_key_value[1], v], 2)
+            is_plain = past_key_value is None if mixes == "with a past" else use_cache
+            if is_plain or (mixes != "with a past" and past_key_value is not None):
+                return self.attend(q, k, v), (k, v)
+            return self.attend(q, pooled(k), pooled(v)), (k, v)
+
+    stock = Pooling()
+    past = stock(rows(), use_cache=True)[1] if mixes == "with a past" else None
+    pf.patch(layer := copy.deepcopy(stock), verbose=False)
+    assert_close(layer(rows()[:, :1], past)[0].numpy(), stock(rows()[:, :1], past)[0].numpy())

@@ -6,6 +6,7 @@ from paddle import nn
 import paddle_fusion as pf
 from paddle_fusion.integrations.serving import fused_forward
 from tests.integrations.handwritten.layers import (
+    WIDTH,
     Attention,
     Block,
     Mlp,
@@ -97,3 +98,13 @@ def test_a_float32_constant_promotes_16_bits():
     pf.patch(layer, verbose=False)
     assert is_fused(layer, "float32")
     assert not is_fused(layer, "float16")
+
+
+@same_when_patched
+def test_a_weight_becomes_complex():
+    def run(model):
+        weight = paddle.complex(normal(WIDTH, 48), normal(WIDTH, 48, seed=1))
+        model.fc1.weight, model.fc1.bias = paddle.base.framework.EagerParamBase.from_tensor(weight), None
+        return paddle.as_real(model.fc1(rows()))
+
+    return Mlp(), run

@@ -157,3 +157,15 @@ def test_a_head_norm_whose_eps_depends_on_the_rank():
     layer = Normed()
     layer.q_norm, layer.k_norm = ByRank(), ByRank()
     assert_same_call(layer, rows() * 0.002)
+
+
+def test_a_long_table_of_weights_is_not_tried_as_a_norm():
+    class ItemBias(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.weight = self.create_parameter([2**17 + 1])
+
+        def forward(self, ids):
+            return self.weight[ids]
+
+    assert "more than 131072 channels" in pf.patch(ItemBias(), verbose=False).left[""]

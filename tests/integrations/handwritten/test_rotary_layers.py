@@ -337,3 +337,19 @@ def test_any_number_of_position_axes(axes, from_ids):
     layer.rotary_emb.state.axes = stock.rotary_emb.state.axes = axes
     ids = paddle.stack([positions() * (i + 1) for i in range(axes)]) if from_ids else positions()
     assert_close(layer(rows(), ids).numpy(), stock(rows(), ids).numpy())
+
+
+def test_an_empty_batch_has_no_largest_position():
+    class Table(Rotary):
+        def forward(self, x, seq_len):
+            return [table[0] for table in super().forward(None, paddle.arange(seq_len)[None])]
+
+    class Sized(Indexing):
+        def heads(self, x):
+            shape = [*x.shape[:2], WIDTH // HEAD_DIM, HEAD_DIM]
+            return [
+                p(x).reshape(shape).transpose([0, 2, 1, 3]) for p in (self.q_proj, self.k_proj, self.v_proj)
+            ]
+
+    assert "" in pf.patch(layer := Sized(Table()), verbose=False).replaced
+    assert layer(rows()[:0], positions()[:0]).shape == [0, 5, WIDTH]
