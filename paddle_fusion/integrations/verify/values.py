@@ -241,6 +241,7 @@ class Values:
             return (x.at(0), x.at(1)) if isinstance(x, Length) else self.plain(x)
 
         has_lengths = any(isinstance(x, Length) for x in paddle.utils.flatten([left, right]))
+        self.operations += has_lengths  # so that code cannot catch the error, and go another way
         if has_lengths and sizes(left) != sizes(right):
             raise NotPlain("it compares a length")
         return sizes(left) == sizes(right)

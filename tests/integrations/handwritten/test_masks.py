@@ -140,3 +140,20 @@ def test_a_mask_that_has_attributes_of_the_callers():
     mask = paddle.zeros([2, 1, 5, 5])
     mask.pattern = "local"
     assert_same_call(CachingAttention(), rows(), mask)
+
+
+@same_when_patched
+def test_code_catches_its_own_check_of_the_masks_width():
+    class Trimming(Attention):
+        def forward(self, x, attention_mask=None):
+            q, k, v = self.heads(x)
+            if attention_mask is None:
+                return self.attend(q, k, v)
+            try:
+                if attention_mask.shape[-1] != k.shape[2]:
+                    raise IndexError
+            except IndexError:
+                attention_mask = attention_mask[..., -k.shape[2] :]
+            return self.attend(q, k, v, attention_mask)
+
+    return Trimming(), lambda model: model(rows(), normal(2, 1, 5, 8))
