@@ -67,6 +67,7 @@ NAMES: dict[str, dict[str, object]] = {
     "paddle.nn.initializer.lazy_init": {"lazy_init_helper": Callable},
     "paddle.pir": {"Value": type},
     "paddle.pir.core": {"_convert_into_value": Callable, "vartype_to_datatype": dict},
+    "paddle.static": {"setitem": Callable},
     "paddle.utils": {"flatten": Callable, "map_structure": Callable},
     "paddle.utils.cpp_extension.extension_utils": {"load_op_meta_info_and_register_op": Callable},
     "paddle.version": {"commit": str, "full_version": str},

@@ -76,13 +76,16 @@ class FusedForward:
             return original(*args, **kwargs)
 
     def _keeps_its_input(self, call: Call) -> bool:
-        """For backward. Plain code may keep a copy instead, which leaves its caller free to write to it."""
+        """For backward. The original may keep a copy instead, which leaves its caller free to write to it.
+
+        Plain code may copy any input, and Paddle's ops copy a strided one.
+        """
         return (
-            not call.is_known
-            and self._verified is not None
+            paddle.is_grad_enabled()
             and paddle.in_dynamic_mode()
-            and paddle.is_grad_enabled()
-            and needs_gradient(call.x, *self._verified.plain_weights())
+            and not (call.is_known and call.x.is_contiguous())
+            and self._verified is not None
+            and needs_gradient(call.x, *self._verified.weights())
         )
 
     def form_for(

@@ -8,6 +8,7 @@ import paddle_fusion as pf
 from paddle_fusion.ops.blockwise import blocks
 from paddle_fusion.testing import verify
 from tests.ops.helpers import assert_close, is_native, over, randn
+from tests.ops.test_gradients import IN_PLACE
 
 pytestmark = pytest.mark.usefixtures("cpu_only")
 NAMES = [
@@ -173,3 +174,16 @@ def test_an_index_out_of_range_makes_its_row_nan_in_the_fallbacks_graph(operator
     with pf.use_backend("paddle"):
         y = paddle.jit.to_static(run, full_graph=True)(randn(2, 4), paddle.to_tensor([[1], [4]]))
     assert [paddle.isnan(y[0]).any().item(), paddle.isnan(y[1]).all().item()] == [False, True]
+
+
+@pytest.mark.parametrize("kind", IN_PLACE)
+@pytest.mark.parametrize("trainable", [False, True])
+def test_the_result_of_an_in_place_operator_is_used_further(kind, trainable):
+    def doubled(x):
+        return IN_PLACE[kind][0](x * 1.0) * 2
+
+    x = randn(2, 4, trainable=trainable)
+    expected, found = IN_PLACE[kind][1](x) * 2, paddle.jit.to_static(doubled, full_graph=True)(x)
+    assert_close(found, expected)
+    if trainable:
+        assert_close(*(paddle.grad(y.square().sum(), x)[0] for y in (found, expected)))

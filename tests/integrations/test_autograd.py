@@ -10,6 +10,7 @@ from paddle import nn
 
 import paddle_fusion as pf
 from paddle_fusion.core.autograd import Function, record
+from paddle_fusion.integrations import MLP
 
 WIDTH, HEADS, SIZE = 32, 2, 16
 
@@ -325,3 +326,24 @@ def test_a_cast_to_the_weights_dtype_is_kept(dtype):
         return [y / 1e4]
 
     assert_as_stock(CopyingMLP, run)
+
+
+@pytest.mark.parametrize("part", [nn.GELU, nn.Swish, lambda: nn.LayerNorm(16)])
+def test_a_slice_is_written_back_over_itself(part):
+    class Partly(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.fc1, self.act, self.fc2 = nn.Linear(WIDTH, 48), part(), nn.Linear(48, WIDTH)
+
+        def forward(self, x):
+            h = self.fc1(x)
+            h[..., :16] = self.act(h[..., :16])
+            return self.fc2(h)
+
+    def gradient():
+        return paddle.grad(layer(x).square().sum(), layer.fc1.weight)[0].numpy()
+
+    layer, x = Partly(), paddle.randn([2, 5, WIDTH])
+    expected = gradient()
+    assert "act" in pf.patch(layer, rules={Partly: MLP("fc1", None, "fc2")}, verbose=False).replaced
+    np.testing.assert_allclose(gradient(), expected, atol=1e-4 * np.abs(expected).max())

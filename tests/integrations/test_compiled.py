@@ -8,7 +8,7 @@ import pytest
 from paddle import nn
 
 import paddle_fusion as pf
-from tests.integrations.handwritten.layers import WIDTH, Block, Mlp, rows
+from tests.integrations.handwritten.layers import WIDTH, Attention, Block, Mlp, rows
 from tests.integrations.tiny import assert_close
 
 
@@ -64,3 +64,18 @@ def test_a_block_compiles_on_pure_paddle(trains):
     with pf.use_backend("paddle"), paddle.set_grad_enabled(trains):
         found = paddle.jit.to_static(block, full_graph=True)(rows())[0]
     assert_close(found.numpy(), expected)
+
+
+def test_compiled_attention_that_returns_its_weights_has_the_stock_gradients():
+    class Weighing(Attention):
+        def forward(self, x):
+            q, k, v = self.heads(x)
+            weights = nn.functional.softmax(q @ k.mT * self.head_dim**-0.5)
+            return self.o_proj((weights @ v).transpose([0, 2, 1, 3]).flatten(2)), weights
+
+    def gradient(call):
+        return paddle.grad(call(rows())[0].square().sum(), layer.q_proj.weight)[0].numpy()
+
+    expected = gradient(layer := Weighing())
+    assert "" in pf.patch(layer, verbose=False).replaced
+    assert_close(gradient(paddle.jit.to_static(layer, full_graph=True, backend=None)), expected)

@@ -16,6 +16,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
+from paddle_fusion.core.precision import widen
 from paddle_fusion.core.tensors import TENSOR_TYPES
 from paddle_fusion.integrations.forms.form import Declined, setting
 from paddle_fusion.integrations.verify.twin import is_projection, matrix_shape
@@ -98,7 +99,8 @@ def as_given(layer: Layer, tables: Sequence[Tensor]) -> Tables:
 
 
 def from_angles(layer: Layer, angles: Tensor) -> Tables:
-    return as_given(layer, (angles.cos(), angles.sin()))
+    wide = widen(angles)  # a CPU has no 16-bit cos
+    return as_given(layer, (wide.cos(), wide.sin()))
 
 
 def for_adjacent_pairs(layer: Layer, tables: Sequence[Tensor]) -> Tables:

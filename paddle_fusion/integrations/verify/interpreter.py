@@ -226,7 +226,7 @@ class Interpreter:
             self._block(caught[0].body, frame)
         finally:
             if self.objects.operations > before:
-                raise NotPlain("it catches the errors of tensor operations")
+                raise NotPlain("it catches errors that depend on the call")
 
     def _check(self, test: ast.expr, frame: _Frame) -> bool:
         """A condition that can only raise. It may ask whether lengths are equal."""

@@ -38,6 +38,7 @@ from paddle_fusion.integrations.verify.symbols import (
     Traced,
     Unknown,
     Updated,
+    may_be_absent,
     traced,
 )
 from paddle_fusion.integrations.verify.values import (
@@ -286,7 +287,9 @@ class Objects(Values):
             len: lambda x: x.shape_as_read[0] if isinstance(x, Traced) else len(members(x)),
             tuple: lambda x=(): tuple(members(x)),
             list: lambda x=(): members(x),
-            dict: lambda **entries: entries,
+            dict: lambda **entries: (
+                Keywords(entries) if any(map(may_be_absent, entries.values())) else entries
+            ),
             range: lambda *bounds: range(*map(self.plain, bounds)),
             zip: lambda *each, strict=False: Lazy(zip(*map(iterate, each), strict=False)),
             enumerate: lambda x: Lazy(enumerate(iterate(x))),

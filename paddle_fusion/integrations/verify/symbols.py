@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
 import paddle
@@ -105,6 +106,10 @@ class Argument:
     value: object
     may_be_absent: bool = False  # it is one of the `**kwargs`
     has_default: bool = False  # if it is absent, some code has put another value than None in its place
+
+
+def may_be_absent(x: object) -> TypeGuard[Argument]:
+    return isinstance(x, Argument) and x.may_be_absent
 
 
 class Unknown:

@@ -34,6 +34,7 @@ from paddle_fusion.integrations.verify.symbols import (
     Traced,
     Unknown,
     Updated,
+    may_be_absent,
     traced,
 )
 
@@ -71,7 +72,7 @@ class Values:
     def __init__(self, guards: Guards, dtype: paddle.dtype, training: bool) -> None:
         self.guards, self.dtype, self.training = guards, dtype, training
         self.conditions: dict[str, object] = {}
-        self.operations = 0
+        self.operations = 0  # steps that may raise in some calls only, so that code must not catch them
         self.reads_dtype = self.compares_dtypes = self.reads_mode = self.reads_training = False
         self.steps: list[str] = []  # the operations that are no casts, with their settings
         self._reshapes = Reshapes()
@@ -165,6 +166,7 @@ class Values:
     def entries(self, x: Any) -> dict[str, Any]:
         if not isinstance(x, dict):
             raise NotPlain(f"it unpacks a {type(x).__name__}")
+        self.operations += isinstance(x, Keywords)
         if self._is_own(x):
             return dict(x)
         return {key: self._found(self.guards.item(x, key)) for key in self.guards.members(x)}
@@ -176,6 +178,7 @@ class Values:
 
     def _lookup(self, entries: dict[Any, Any], key: object, default: object = MISSING) -> object:
         key = self.plain(key)
+        self.operations += isinstance(entries, Keywords)
         if isinstance(entries, Keywords) and default not in (None, False, MISSING):
             raise NotPlain(f"it gives {key} a default of its own")
         value = (
@@ -185,7 +188,7 @@ class Values:
         )
         if value is MISSING and (default is MISSING):
             raise NotPlain("it makes up an entry") if hasattr(entries, "__missing__") else Raised(KeyError)
-        if isinstance(value, Argument) and value.may_be_absent:
+        if may_be_absent(value):
             value.has_default |= default is not None and default is not MISSING
         return default if value is MISSING else value
 
@@ -241,7 +244,7 @@ class Values:
             return (x.at(0), x.at(1)) if isinstance(x, Length) else self.plain(x)
 
         has_lengths = any(isinstance(x, Length) for x in paddle.utils.flatten([left, right]))
-        self.operations += has_lengths  # so that code cannot catch the error, and go another way
+        self.operations += has_lengths
         if has_lengths and sizes(left) != sizes(right):
             raise NotPlain("it compares a length")
         return sizes(left) == sizes(right)
@@ -305,7 +308,7 @@ class Values:
     def check_defaults(self, defaults: Mapping[str, object], given: Mapping[str, object]) -> None:
         """Where a keyword that is handed on is absent, the callee's own default takes its place."""
         for name, x in given.items():
-            if isinstance(x, Argument) and x.may_be_absent and defaults.get(name) is not None:
+            if may_be_absent(x) and defaults.get(name) is not None:
                 x.has_default = True
                 if defaults[name] is not False:
                     self._depend_on(x)

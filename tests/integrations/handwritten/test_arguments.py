@@ -199,3 +199,32 @@ def test_a_size_that_the_trace_took_for_constant(run):
     pf.patch(layer, verbose=False)
     assert is_fused(layer, "float32", past_key_value=(normal(2, HEADS, 3, HEAD_DIM),) * 2)
     assert_close(run(layer)[0].numpy(), expected)
+
+
+def copied(**kwargs):
+    return dict(**kwargs).get("use_cache", True)
+
+
+def subscripted(**kwargs):
+    try:
+        return kwargs["use_cache"]
+    except KeyError:
+        return True
+
+
+def required(**kwargs):
+    try:
+        return (lambda use_cache, **_: use_cache)(**kwargs)
+    except TypeError:
+        return True
+
+
+@pytest.mark.parametrize("uses_cache", [copied, subscripted, required])
+def test_an_absent_keyword_counts_as_true(uses_cache):
+    class Defaulting(Attention):
+        def forward(self, x, **kwargs):
+            q, k, v = self.heads(x)
+            return self.attend(q, k, v), (k, v) if uses_cache(**kwargs) else None
+
+    pf.patch(layer := Defaulting(), verbose=False)
+    assert len(layer(rows())[1]) == 2

@@ -17,6 +17,7 @@ from tests.integrations.handwritten.layers import (
     positions,
     rows,
     same_when_patched,
+    turned,
 )
 
 
@@ -108,3 +109,15 @@ def test_a_weight_becomes_complex():
         return paddle.as_real(model.fc1(rows()))
 
     return Mlp(), run
+
+
+@same_when_patched
+def test_angles_arrive_in_16_bits():
+    class Widening(Attention):
+        def forward(self, x, rotary_pos_emb):
+            q, k, v = self.heads(x)
+            angles = rotary_pos_emb.astype("float32")
+            tables = [y.tile([1, 2])[None] for y in (angles.cos(), angles.sin())]
+            return self.attend(turned(q, *tables), turned(k, *tables), v)
+
+    return Widening(), lambda model: model(rows(), (9 * normal(5, 4)).astype("bfloat16"))
