@@ -12,14 +12,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from paddle import Tensor, in_dynamic_mode
-from paddle.base.framework import EagerParamBase
-from paddle.pir.core import _convert_into_value
 from typing_extensions import dataclass_transform
 
 from paddle_fusion.core import threads
 from paddle_fusion.core.device import device_of
 from paddle_fusion.core.kernel import Backend, Constraint, DirectCall
-from paddle_fusion.core.tensors import TENSOR_TYPES, is_empty
+from paddle_fusion.core.tensors import TENSOR_TYPES, in_the_graph, is_empty
 from paddle_fusion.native import framework, loader
 
 _MAX_DECISIONS = 2048  # per operator; decoding makes a new signature for every cache length
@@ -133,8 +131,8 @@ class Operator:
         if explanation is not None:
             for observe in observers:
                 observe(explanation)
-            if explanation.backend != "cpu" and not in_dynamic_mode():  # our custom ops take parameters
-                call = cls(*map(_in_the_graph, arguments))
+        if not in_dynamic_mode():
+            call = cls(*map(in_the_graph, arguments))
         return function(call)
 
     @classmethod
@@ -204,11 +202,6 @@ class Operator:
         for name, place in places[1:]:
             if not place._equals(places[0][1]):
                 raise ValueError(f"{name} is on {place}; expected {places[0][1]}, as {places[0][0]} is")
-
-
-def _in_the_graph(argument: object) -> object:
-    """`to_static` converts only the parameters that its own code reads, and its `*` refuses any other."""
-    return _convert_into_value(argument) if isinstance(argument, EagerParamBase) else argument
 
 
 def _tensors_in(x: object) -> list[Tensor]:

@@ -45,6 +45,7 @@ NAMES: dict[str, dict[str, object]] = {
     "paddle.base.core.eager": {
         "PyLayer": type,
         "_add_backward_final_hook": Callable,
+        "_is_run_in_backward": Callable,
         "_run_custom_op": Callable,
     },
     "paddle.base.core.eager.ops": {"empty": Callable, "empty_like": Callable},
@@ -75,7 +76,7 @@ NAMES: dict[str, dict[str, object]] = {
 
 # Class -> attribute of its instances -> type.
 ATTRIBUTES: dict[str, dict[str, object]] = {
-    "AmpAttrs": {"_amp_dtype": str, "_amp_level": object, "_use_promote": bool},
+    "AmpAttrs": {"_amp_dtype": str, "_amp_level": object},  # an `AmpLevel`
     "Conv2D": {"_kernel_size": list, "_stride": list},
     "Conv3D": {"_kernel_size": list, "_stride": list},
     "DenseTensor": {"_share_data_with": Callable, "set": Callable},

@@ -5,15 +5,19 @@ from __future__ import annotations
 import os
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import paddle
 from numpy.typing import ArrayLike
 from paddle import Tensor
+from paddle.pir.core import _convert_into_value
 
 from paddle_fusion.native import framework
 
 TENSOR_TYPES = (Tensor, paddle.pir.Value)
+T = TypeVar("T")
+
 KERNEL_DTYPES = ("float32", "bfloat16", "float16")
 FLOAT_DTYPES = (*KERNEL_DTYPES, "float64")
 INDEX_DTYPES = ("int32", "int64")
@@ -70,6 +74,16 @@ def to_device_of(x: Tensor, array: np.ndarray) -> Tensor:
         on_cpu = framework.ONLY_CPU_EXISTS or x.place.is_cpu_place()
         return on_host(array) if on_cpu else Tensor(np.ascontiguousarray(array), x.place)
     return paddle.assign(array)
+
+
+def in_the_graph(x: T) -> T:
+    """A tensor, or a tuple or list of them, as values of the graph that is under construction.
+
+    `to_static` converts only the tensors that its own code reads. `*` and `clone` fail on any other.
+    """
+    if isinstance(x, tuple | list):
+        return paddle.utils.map_structure(_convert_into_value, x)
+    return _convert_into_value(x)
 
 
 def eagerly() -> AbstractContextManager[None]:

@@ -104,10 +104,12 @@ class Original:
         self._override, self.__name__ = override, override.name
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        method = self._override.__wrapped__
-        if not paddle.in_dynamic_mode():  # `to_static` rewrites the model's own code, and not ours
-            method = paddle.jit.dy2static.Call(method)
-        return method(*args, **kwargs)
+        return models_code(self._override.__wrapped__)(*args, **kwargs)
+
+
+def models_code(function: Callable[..., T]) -> Callable[..., T]:
+    """`to_static` has to rewrite the model's own code, also where ours, which it leaves alone, calls it."""
+    return function if paddle.in_dynamic_mode() else paddle.jit.dy2static.Call(function)
 
 
 def _is_installed(method: object, name: str) -> TypeGuard[Override]:

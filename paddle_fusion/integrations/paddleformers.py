@@ -23,7 +23,7 @@ from paddle_fusion.integrations.forms.linear_attention import (
     FusedGatedNorm,
     GatedAttention,
 )
-from paddle_fusion.integrations.forms.linears import Head
+from paddle_fusion.integrations.forms.linears import Head, has_lora
 from paddle_fusion.integrations.forms.masks import (
     ROW_INDICES,
     AttentionMask,
@@ -180,7 +180,7 @@ def _forward_of(model: Layer, /, *args: object, **kwargs: object) -> object:
 
 
 def _restore_original_model(model: Layer, original: Callable[[], Layer]) -> Layer:
-    thaw(layer for layer in model.sublayers() if "lora_A" in layer._parameters)
+    thaw(layer for layer in model.sublayers() if has_lora(layer))
     return original()
 
 

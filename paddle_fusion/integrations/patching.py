@@ -16,7 +16,7 @@ from paddle_fusion.core.device import get_env_device
 from paddle_fusion.integrations.discovery import Placed, contents, is_from_library, is_holder, rule_for, walk
 from paddle_fusion.integrations.forms.experts import ROUTERS, is_mixture
 from paddle_fusion.integrations.forms.form import Declined
-from paddle_fusion.integrations.forms.linears import AnyLinear
+from paddle_fusion.integrations.forms.linears import AnyLinear, has_lora
 from paddle_fusion.integrations.forms.mlp import FusedMLP
 from paddle_fusion.integrations.plan import Plan, Rule, undo
 from paddle_fusion.integrations.recognition import recognise_part
@@ -153,13 +153,15 @@ def _plan_model(layers: list[Placed], given: Mapping[type, Rule], plan: Plan, re
                 None if name in ROUTERS and (is_mixture(parent) or not rules.get(parent)) else AnyLinear()
             )
 
-    for path, layer, _ in reversed(layers):  # a block's form is made of its parts' forms
-        rule = rules[layer]
-        if rule and not isinstance(rule, AnyLinear):
+    # A layer's form is made of its parts' forms, but how a Linear is packed depends on its parent's form.
+    linears = {x for x, rule in rules.items() if isinstance(rule, AnyLinear) and not has_lora(x)}
+    for path, layer, parent in reversed(layers):
+        if (rule := rules[layer]) and layer not in linears:
+            rule = AnyLinear(is_read=_names_weights(parent)) if isinstance(rule, AnyLinear) else rule
             _plan(path, layer, rule, plan, report)
     for path, layer, parent in layers:
         kind = type(layer).__name__
-        if isinstance(rules[layer], AnyLinear):
+        if layer in linears:
             form = plan.form_of(parent)
             gated = (
                 isinstance(form, FusedMLP)

@@ -53,7 +53,7 @@ class Plan:
         for name in forms[0].members:
             part = layer._sub_layers.get(name)
             is_other = part is not None and is_projection(part) and type(part) not in (Linear, PackedLinear)
-            if is_other and part not in self.proofs:
+            if is_other and not (part in self.proofs and self.proofs[part].form.is_projection):
                 raise Declined(f"its {name} is a {type(part).__name__}: neither a Linear nor known LoRA")
         verified = self.verifier.verify(layer, forms)
         decline_if_slower(layer, verified.form)

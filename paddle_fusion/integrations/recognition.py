@@ -18,6 +18,7 @@ from paddle_fusion.integrations.forms.masks import Decoder
 from paddle_fusion.integrations.forms.mlp import activation_forms, mlp_forms
 from paddle_fusion.integrations.forms.norms import norm_forms
 from paddle_fusion.integrations.forms.vision import PatchConvolution
+from paddle_fusion.integrations.overrides import models_code
 from paddle_fusion.integrations.plan import Plan, Rule
 
 _POSITIONS = ("position_embeddings", "rope_emb", "rotary_pos_emb", "rotary_emb", "rope", "cos_sin")
@@ -48,7 +49,7 @@ class _OwnTables(DecoderAttention):
     """The layer's `rotary_emb(x, position_ids)` gives its tables."""
 
     def own_tables(self, layer: nn.Layer, call: Call, qkv: Tensor) -> tables.Tables:
-        return layer.rotary_emb(qkv, call["position_ids"])
+        return models_code(layer.rotary_emb)(qkv, call["position_ids"])
 
 
 class _OwnRows(DecoderAttention):

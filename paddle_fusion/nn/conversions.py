@@ -29,9 +29,7 @@ def paddle_would_convert(
     if not is_amp_on():
         return False
     amp = core._get_amp_attrs()
-    if amp._amp_level != core.AmpLevel.O2 or not amp._use_promote:
-        return True
-    if any(dtype_name(y) != amp._amp_dtype for y in (x, *held)):
+    if amp._amp_level != core.AmpLevel.O2 or any(dtype_name(y) != amp._amp_dtype for y in (x, *held)):
         return True
     _, in_float32 = core._get_amp_op_list()
     return not in_float32 <= _SUMS | paddle.amp.black_list()[amp._amp_dtype]["O2"]

@@ -7,8 +7,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import paddle
 from paddle import Tensor
-from paddle.pir import Value
-from paddle.pir.core import _convert_into_value
 
 from paddle_fusion.core import checks
 from paddle_fusion.core.device import device_of
@@ -64,8 +62,6 @@ def linear(
 
     With `norm`, x is normalised first.
     """
-    if not isinstance(x, Tensor) and isinstance(x, Value):  # the second test is slow to fail
-        operands = paddle.utils.map_structure(_convert_into_value, operands)  # the graph's parameters
     if norm is None:
         return LinearOp.run(x, *operands, residual, activation)
     return NormedLinear.run(x, *operands, residual, activation, *norm)

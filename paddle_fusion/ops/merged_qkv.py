@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
 from paddle_fusion.core.precision import connected_zeros
-from paddle_fusion.core.tensors import (
-    is_empty,
-    untraced,
-)
+from paddle_fusion.core.tensors import is_empty, size_of, untraced
 
 
 def check_merged(qkv: Tensor, num_heads: int, num_kv_heads: int, groups: int) -> int:
@@ -25,6 +24,11 @@ def check_merged(qkv: Tensor, num_heads: int, num_kv_heads: int, groups: int) ->
     return qkv.shape[2] // heads
 
 
+def split_channels(x: Tensor, count: int) -> Tensor:
+    """[A, B, ...] -> [A, B, count, the rest]. In an empty static tensor, a size of 0 is no copy."""
+    return x.reshape([size_of(x, 0), size_of(x, 1), count, math.prod(x.shape[2:]) // count])
+
+
 @untraced
 def split_merged(
     qkv: Tensor, num_heads: int, num_kv_heads: int, groups: int
@@ -35,9 +39,9 @@ def split_merged(
     if is_empty(qkv):  # Paddle 3.0 crashes in the gradient of an empty split
         q, k, v = (connected_zeros([*qkv.shape[:2], n, head_dim], qkv) for n in counts)
         return q, k, v
-    runs = qkv.reshape([0, 0, groups, qkv.shape[2] // groups])
+    runs = split_channels(qkv, groups)
     if qkv.dtype == paddle.bfloat16 and not qkv.stop_gradient:  # a CPU cannot differentiate a bfloat16 split
         runs = runs.astype("float32")
     parts = paddle.split(runs, [n // groups * head_dim for n in counts], axis=3)
-    q, k, v = (x.reshape([0, 0, n, head_dim]).astype(qkv.dtype) for x, n in zip(parts, counts, strict=True))
+    q, k, v = (split_channels(x, n).astype(qkv.dtype) for x, n in zip(parts, counts, strict=True))
     return q, k, v

@@ -8,7 +8,17 @@ import pytest
 from paddle import nn
 
 import paddle_fusion as pf
-from tests.integrations.handwritten.layers import WIDTH, Attention, Block, Mlp, rows
+from tests.integrations.handwritten.layers import (
+    WIDTH,
+    Attention,
+    Block,
+    Mlp,
+    PartlyTurned,
+    Rotary,
+    Turning,
+    positions,
+    rows,
+)
 from tests.integrations.tiny import assert_close
 
 
@@ -79,3 +89,58 @@ def test_compiled_attention_that_returns_its_weights_has_the_stock_gradients():
     expected = gradient(layer := Weighing())
     assert "" in pf.patch(layer, verbose=False).replaced
     assert_close(gradient(paddle.jit.to_static(layer, full_graph=True, backend=None)), expected)
+
+
+class OffsetNorm(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.weight = self.create_parameter([WIDTH])
+
+    def forward(self, x):
+        return x * paddle.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * (1 + self.weight)
+
+
+class HeldTables(nn.Layer):
+    """`to_static` does not convert the tensors in a tuple that is handed on."""
+
+    def __init__(self):
+        super().__init__()
+        self.part, self.tables = Turning(), Rotary()(None, positions())
+
+    def forward(self, x):
+        return self.part(x, self.tables)[0]
+
+
+class Lookup(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.tables = tuple(x[0] for x in Rotary()(None, paddle.arange(32)[None]))
+
+    def forward(self, x, position_ids):
+        cos, sin = self.tables
+        return cos[position_ids], sin[position_ids]
+
+
+class OwnTables(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.part = PartlyTurned(Lookup())
+
+    def forward(self, x):
+        return self.part(x, positions())
+
+
+@pytest.mark.parametrize("cls", [OffsetNorm, HeldTables, OwnTables])
+def test_compiled_training_reads_tensors_that_only_fused_code_touches(cls):
+    def gradient(call):
+        return paddle.grad(call(rows()).square().sum(), model.parameters()[0])[0].numpy()
+
+    expected = gradient(model := cls())
+    assert {"", "part"} & set(pf.patch(model, verbose=False).replaced)
+    assert_close(gradient(paddle.jit.to_static(model, full_graph=True, backend=None)), expected)
+
+
+def test_compiled_attention_takes_an_empty_batch():
+    assert "" in pf.patch(layer := Attention(), verbose=False).replaced
+    spec = paddle.static.InputSpec([None, 5, WIDTH])
+    assert paddle.jit.to_static(layer, [spec], full_graph=True)(rows()[:0])[0].shape == [0, 5, WIDTH]

@@ -111,6 +111,7 @@ def test_lora_trains_and_merges_in_any_order(weight_dtype, steps):
     if "patch" in steps.partition("wrap")[2]:
         served = f"LoRA, {weight_dtype} weights" if weight_dtype else "LoRA"
         assert sum(text.endswith(served) for text in reports[-1].replaced.values()) == 4
+        assert {"model.model.layers.0.self_attn", "model.model.layers.0.mlp"} <= set(reports[-1].replaced)
     for change in (lambda x: x.eval(), lambda x: x.merge(), lambda x: x.unmerge(), pf.unpatch):
         change(stock), change(model)
         assert_close(tiny.logits(model, inputs), tiny.logits(stock, inputs))

@@ -43,7 +43,7 @@ from paddle_fusion.integrations.verify.twin import ROTARY
 from paddle_fusion.nn.model_linears import project
 from paddle_fusion.nn.packed import compute_dtype_of
 from paddle_fusion.ops.head_norms import HeadNorms
-from paddle_fusion.ops.merged_qkv import split_merged
+from paddle_fusion.ops.merged_qkv import split_channels, split_merged
 from paddle_fusion.ops.rope import rope, rope_qkv
 
 if TYPE_CHECKING:
@@ -305,7 +305,7 @@ class FusedAttention(Form):
         if len(parts) == 1:
             q, k, v = split_merged(parts[0], self.heads, self.kv_heads, self.groups)
         else:
-            q, k, v = (x.reshape([0, 0, x.shape[2] // self.head_dim, self.head_dim]) for x in parts)
+            q, k, v = (split_channels(x, x.shape[2] // self.head_dim) for x in parts)
         if self.norm:
             q, k = HeadNorms(*self.head_norms(layer).values()).applied_to(q, k)
         if cos is not None and sin is not None:  # the caller may write to its own tables before backward

@@ -85,7 +85,7 @@ class FusedBlock(Form):
 
     def accepts(self, layer: Layer, call: Call) -> bool:
         """With a gradient, the block's own forward, which may recompute, calls the fused parts."""
-        trained = layer.training and paddle.is_grad_enabled()  # PaddleX predicts in training mode
+        trained = paddle.is_grad_enabled() and (layer.training or needs_gradient(*Layer.parameters(layer)))
         return (
             not (trained or needs_gradient(call.x))
             and self.attention_norm.operands(layer).weight.dtype == call.x.dtype

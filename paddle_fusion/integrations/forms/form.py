@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from paddle import Tensor
 from paddle.nn import Layer
 
+from paddle_fusion.core.tensors import TENSOR_TYPES
 from paddle_fusion.integrations.verify.formula import Formula
 from paddle_fusion.integrations.verify.probes import Probe, Rows
 from paddle_fusion.ops.linear import Norm
@@ -87,6 +88,11 @@ class Call(dict[str, Any]):
     norm: Norm | None = None  # a block's, for the first linear to apply
     residual: Tensor | None = None  # a block's, for the last linear to add
 
+    def tensors(self) -> list[Tensor]:
+        """Those among the arguments, and in their pairs. A cache object is not looked into."""
+        members = (y for x in self.values() for y in (x if type(x) in (tuple, list) else [x]))
+        return [x for x in members if isinstance(x, TENSOR_TYPES)]
+
     def result(self, output: Tensor, cache: object = None, tensor: Tensor | None = None) -> object:
         """As the layer's own forward gives it."""
         if not self.convention.results:
@@ -104,6 +110,7 @@ class Form:
     arguments: tuple[str, ...] = ()  # those after the input that it accounts for
     keywords: tuple[str, ...] = ()  # those of them that known code takes in its **kwargs
     live: tuple[str, ...] = ()  # attributes that it reads at every call
+    is_projection = False  # other forms may call its layer in the place of a Linear
 
     def run(self, layer: Layer, call: Call) -> object:
         raise NotImplementedError

@@ -33,6 +33,10 @@ def shape_of(layer: nn.Layer, projection: str) -> list[int]:
     return matrix_shape(layer._sub_layers[projection])
 
 
+def has_lora(layer: nn.Layer) -> bool:
+    return "lora_A" in layer._parameters
+
+
 def are_accounted_for(layer: nn.Layer, names: Iterable[str], call: Call) -> bool:
     """Whether these projections are plain Linears or known LoRA. Any other may give any shape or dtype."""
     for name in names:
@@ -53,7 +57,7 @@ class AnyLinear:
 
     def plan(self, layer: nn.Layer, plan: Plan) -> str:
         is_tied = bool(plan.sharers(layer))
-        if not is_tied and "lora_A" in layer._parameters:
+        if not is_tied and has_lora(layer):
             description = plan.fuse(layer, [FusedLoRA()])
             plan.replace(
                 layer, **{name: _merge_unrounded for name in ("merge", "unmerge") if hasattr(layer, name)}
@@ -85,6 +89,7 @@ class FusedLoRA(Form):
     """x @ weight + bias + dropout(x) @ A @ B * scaling, whose last term may be merged or switched off."""
 
     description = "fused linear under LoRA"
+    is_projection = True
     members = ("weight", "bias", "lora_A", "lora_B")
     live = ("merged", "disable_lora", "scaling", "lora_dropout", "name")
 

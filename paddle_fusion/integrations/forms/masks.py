@@ -51,6 +51,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, visible: AttentionMask, **options: A
     return out.reshape([*q.shape[:2], q.shape[2] * q.shape[3]])
 
 
+@without_amp
 def attend_with_weights(
     q: Tensor, k: Tensor, v: Tensor, visible: AttentionMask, scale: float | None
 ) -> tuple[Tensor, Tensor]:

@@ -76,7 +76,7 @@ def is_pair(tables: Source) -> bool:
 def kind_of(source: Source, batch: int, length: int, dtype: paddle.dtype) -> Hashable:
     """Whether it is a pair, its rank and its width, and whether it suits the tokens of such an input."""
     x = source[0] if is_pair(source) else source
-    if not isinstance(x, TENSOR_TYPES):
+    if not isinstance(x, TENSOR_TYPES) or x.ndim == 0:
         return type(source).__name__
     *outer, width = x.shape
     batches: list[list[int]] = [[], [1], [batch]]

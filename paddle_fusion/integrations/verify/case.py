@@ -46,16 +46,12 @@ class Case:
             return True
         if self.one_dtype and paddle.get_default_dtype() == "float64":  # a mask that it builds may have that
             return False
-        tensors = paddle.utils.flatten(list(call.values())) if self.one_dtype else ()
+        tensors = call.tensors() if self.one_dtype else ()
         return (
             dtype in self.dtypes
             and all(described(call.get(name)) is value for name, value in self.conditions.items())
             and (not self.eager_only or paddle.in_dynamic_mode())
-            and all(
-                x.dtype == call.x.dtype
-                for x in tensors
-                if isinstance(x, TENSOR_TYPES) and x.is_floating_point()
-            )
+            and all(x.dtype == call.x.dtype for x in tensors if x.is_floating_point())
         )
 
 

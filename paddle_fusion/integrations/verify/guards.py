@@ -64,6 +64,10 @@ def _item(entries: dict[Any, object], key: Hashable) -> object:
     return MISSING if isinstance(value, InstanceMethod) and is_ours(entries, str(key)) else value
 
 
+def _has(entries: dict[str, object], key: str) -> bool:
+    return key in entries
+
+
 def _attribute(owner: object, name: str) -> object:
     return getattr(owner, name, MISSING)
 
@@ -117,6 +121,10 @@ class Guards:
 
     def item(self, entries: dict[Any, Any], key: Hashable) -> Any:
         return self._read(_item, entries, key)
+
+    def has(self, owner: object, name: str) -> bool:
+        """Whether it has such an attribute of its own, of any value."""
+        return self._read(_has, self._read(_own_dict, owner, "__dict__"), name)
 
     def attribute(self, owner: object, name: str) -> Any:
         """Of a function, a cell or the like, where reading runs no Python code."""
@@ -238,7 +246,7 @@ def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
     for reader, owner, key, value in reads:
         if reader is _members or (reader is _item and type(owner) in (dict, OrderedDict) and not owner):
             containers[id(owner)] = owner  # while a dict stays empty, it lacks every key
-        elif reader is _item:
+        elif reader in (_item, _has):
             entries[id(owner), key] = owner, key, dict.get(owner, key, MISSING)
         elif reader is _shape:  # not the weight itself, which packing must be able to free
             stores = owner._parameters, vars(owner), owner._buffers

@@ -165,6 +165,7 @@ class Objects(Values):
             self.reads_training = True
             return self.training
         if isinstance(owner, nn.Layer) and name == "layer_idx" and name in vars(owner):
+            self.guards.has(owner, name)
             return LayerIndex(owner)
         return self._of_instance(owner, name)
 

@@ -38,10 +38,15 @@ def is_projection(layer: nn.Layer) -> bool:
 
 
 def matrix_shape(projection: nn.Layer) -> list[int]:
-    """[in, out], which under an adapter is that of the largest weight."""
+    """[in, out]. A layer with no `weight` is never fused, but its parent's rule first asks for its shape."""
     if isinstance(projection, LowRankLinear):
         return [len(projection.down), projection.up.shape[1]]
-    shapes = [list(x.shape) for x in weights_in(projection).values() if x.ndim == 2]
+    weights = weights_in(projection)
+    shapes = [
+        list(x.shape)
+        for name, x in weights.items()
+        if x.ndim == 2 and (name == "weight" or "weight" not in weights)
+    ]
     if not shapes:
         raise Declined(f"its {type(projection).__name__} has no matrix of weights")
     return max(shapes, key=lambda shape: shape[0] * shape[1])

@@ -98,7 +98,7 @@ class Verifier:
         def is_apart(part: Layer) -> bool:
             if part is layer._sub_layers.get(ROTARY):
                 require_rotary(part, guards)
-            elif part in self.verified:
+            elif part in self.verified and not is_projection(part):
                 if not self.verified[part].proof.is_known:
                     raise Declined(f"its {type(part).__name__} is not known code")
                 guards.skip(part)

@@ -10,6 +10,7 @@ from paddle.nn import functional
 import paddle_fusion as pf
 from paddle_fusion.core.amp import without_amp
 from paddle_fusion.core.autograd import moved_with_gradient
+from paddle_fusion.integrations.forms.masks import AttentionMask, attend_with_weights
 from paddle_fusion.integrations.serving import fused_forward
 from paddle_fusion.integrations.verify.isolation import isolated
 from tests.backends.on_device.contract import INFERENCE_ONLY
@@ -24,7 +25,7 @@ from tests.backends.on_device.test_patched_layers import MLP, WIDTH, rows
         ("float16", {"custom_black_list": {"matmul", "matmul_v2", "linear", "linear_v2"}}, False),
         ("float32", {"level": "O2"}, True),  # only its second Linear
         ("float16", {"level": "O2", "custom_black_list": {"matmul_v2", "elementwise_add"}}, False),
-        ("float16", {"level": "O2", "use_promote": False}, False),
+        ("float16", {"level": "O2", "use_promote": False}, True),
         ("float16", {"level": "O2"}, True),
         ("float16", {"level": "O2", "custom_black_list": {"reduce_sum"}}, True),
     ],
@@ -244,3 +245,13 @@ def test_a_wider_bias_promotes_the_result(cpu_only):
     layer.fc2.bias = layer.create_parameter([WIDTH], dtype="float64")
     pf.patch(layer, verbose=False)
     assert layer(rows()).dtype == paddle.float64
+
+
+def test_attention_weights_are_computed_outside_auto_cast(simulated):
+    """Without promotion, O2 would compute these scores in float16, where they overflow."""
+    if simulated in INFERENCE_ONLY:
+        pytest.skip("it lacks the kernels for attention's weights")
+    q, k = (paddle.to_tensor(np.full([1, 3, heads, 8], 200, "float16")) for heads in (4, 2))
+    with paddle.amp.auto_cast(level="O2", use_promote=False):
+        _, weights = attend_with_weights(q, k, k, AttentionMask(), None)
+    np.testing.assert_allclose(weights.numpy(), 1 / 3, atol=1e-3)

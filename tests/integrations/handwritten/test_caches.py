@@ -255,3 +255,13 @@ def test_one_kind_of_call_attends_across_the_batch(mixes):
     past = stock(rows(), use_cache=True)[1] if mixes == "with a past" else None
     pf.patch(layer := copy.deepcopy(stock), verbose=False)
     assert_close(layer(rows()[:, :1], past)[0].numpy(), stock(rows()[:, :1], past)[0].numpy())
+
+
+@same_when_patched
+def test_a_cache_object_is_a_dict():
+    class Entries(dict):
+        def update(self, k, v, layer_idx):
+            self[layer_idx] = k, v
+            return k, v
+
+    return CachingAttention(), lambda model: model(rows(), None, Entries({1: None, "seen": 0}))

@@ -210,3 +210,33 @@ def test_a_pruned_mlp_still_adds_its_bias(with_gradient):
     if with_gradient:
         y.sum().backward()
         assert layer.fc2.bias.grad.tolist() == [10.0] * WIDTH
+
+
+@same_when_patched
+def test_an_mlp_with_linear_in_its_name_is_no_projection():
+    class NonLinear(Mlp):
+        def __init__(self, outputs):
+            super().__init__()
+            self.fc1, self.fc2 = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, outputs)
+
+    layer = Attention()
+    layer.q_proj, layer.k_proj, layer.v_proj = (NonLinear(WIDTH) for _ in range(3))
+    layer.o_proj = NonLinear(2 * WIDTH)
+    return layer, lambda model: model(rows())[0]
+
+
+@same_when_patched
+def test_only_one_layer_of_a_class_has_an_index():
+    class Residual(Mlp):
+        def forward(self, x):
+            return super().forward(x) if hasattr(self, "layer_idx") else x + super().forward(x)
+
+    layers = nn.LayerList([Residual(), Residual()])
+    layers[1].layer_idx = 1
+
+    def run(model):
+        first = model[0](rows())
+        del model[1].layer_idx
+        return first + model[1](rows())
+
+    return layers, run

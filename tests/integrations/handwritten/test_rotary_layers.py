@@ -353,3 +353,12 @@ def test_an_empty_batch_has_no_largest_position():
 
     assert "" in pf.patch(layer := Sized(Table()), verbose=False).replaced
     assert layer(rows()[:0], positions()[:0]).shape == [0, 5, WIDTH]
+
+
+@same_when_patched
+def test_a_position_is_a_scalar():
+    class Widening(Rotary):
+        def forward(self, x, position_ids):
+            return super().forward(x, paddle.atleast_2d(position_ids))
+
+    return PartlyTurned(Widening()), lambda model: model(rows()[:, :1], paddle.to_tensor(5))
