@@ -45,7 +45,6 @@ NAMES: dict[str, dict[str, object]] = {
     "paddle.base.core.eager": {
         "PyLayer": type,
         "_add_backward_final_hook": Callable,
-        "_is_run_in_backward": Callable,
         "_run_custom_op": Callable,
     },
     "paddle.base.core.eager.ops": {"empty": Callable, "empty_like": Callable},

@@ -6,16 +6,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Literal
 
 import paddle
-from paddle.base import core
 from paddle.nn import Layer
 
 from paddle_fusion.core.amp import is_amp_on
 from paddle_fusion.core.tensors import TENSOR_TYPES, in_the_graph, needs_gradient
 from paddle_fusion.integrations.forms.form import Call, Form, NotVerified
-from paddle_fusion.integrations.overrides import installed, is_hooked, with_forward, with_replaced
+from paddle_fusion.integrations.overrides import installed, with_forward, with_replaced
+from paddle_fusion.integrations.recompute import Path, repeatable
 from paddle_fusion.integrations.verify.case import Verified
 from paddle_fusion.integrations.verify.isolation import isolated
 from paddle_fusion.integrations.verify.verifier import Verifier
@@ -55,7 +54,6 @@ class FusedForward:
         self._verified: Verified | None = verified
         self._forms = list(dict.fromkeys(form for _, form in verified.proof.probes))
         self._for_copies, self._is_new_copy = for_copies, False
-        self._first_pass: Literal["fused", "changed"] | None = None
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_verified": None, "_is_new_copy": True}
@@ -63,18 +61,16 @@ class FusedForward:
     def __call__(
         self, layer: Layer, original: Callable[..., object], /, *args: object, **kwargs: object
     ) -> object:
-        if not paddle.in_dynamic_mode():
-            args, kwargs = (
-                tuple(map(in_the_graph, args)),
-                {name: in_the_graph(x) for name, x in kwargs.items()},
-            )
         form, call = self.form_for(layer, args, kwargs)
-        is_fused = form is not None and call is not None and form.accepts(layer, call)
-        is_fused = self._as_in_the_first_pass(layer, is_fused)
-        if form is None or call is None:
+        path = Path.ORIGINAL
+        if form is not None and call is not None:
+            path = Path.FUSED if form.accepts(layer, call) else Path.ASIDE
+        if paddle.is_grad_enabled():
+            path = repeatable(layer, path)
+        if form is None or call is None or path is Path.ORIGINAL:
             _check_again()
             return original(*args, **kwargs)
-        if is_fused:
+        if path is Path.FUSED:
             if self._keeps_its_input(call):
                 call.x = call.x.clone()
             try:
@@ -84,24 +80,6 @@ class FusedForward:
         _check_again()
         with form.stepping_aside(layer, call):
             return original(*args, **kwargs)
-
-    def _as_in_the_first_pass(self, layer: Layer, can_fuse: bool) -> bool:
-        """Whether to fuse. A non-reentrant `recompute` calls the layer again in backward, and matches the
-        saved tensors of the two passes by their order. A hook may have come or gone between them."""
-        if not paddle.is_grad_enabled():
-            self._first_pass = None
-            return can_fuse
-        is_changed = not can_fuse and (
-            self.verified(layer) is None or any(map(is_hooked, Layer.sublayers(layer)))
-        )
-        if not core.eager._is_run_in_backward():
-            self._first_pass = "fused" if can_fuse else "changed" if is_changed else None
-        elif is_changed and self._first_pass == "fused":
-            raise RuntimeError(
-                f"a patched {type(layer).__name__} has changed or gained a hook since its forward pass, so "
-                "`recompute` cannot repeat that pass. Change it after backward, or pass use_reentrant=True."
-            )
-        return can_fuse and self._first_pass != "changed"
 
     def _keeps_its_input(self, call: Call) -> bool:
         """For backward. The original may keep a copy instead, which leaves its caller free to write to it.
@@ -123,6 +101,9 @@ class FusedForward:
         verified = self.verified(layer)
         if verified is None:
             return None, None
+        if not paddle.in_dynamic_mode():
+            args = tuple(map(in_the_graph, args))
+            kwargs = {name: in_the_graph(x) for name, x in kwargs.items()}
         call = verified.signature.bind(args, kwargs, verified.proof.is_known)
         if call is None or not isinstance(call.x, TENSOR_TYPES) or is_complex(call.x):
             return None, None

@@ -144,3 +144,24 @@ def test_compiled_attention_takes_an_empty_batch():
     assert "" in pf.patch(layer := Attention(), verbose=False).replaced
     spec = paddle.static.InputSpec([None, 5, WIDTH])
     assert paddle.jit.to_static(layer, [spec], full_graph=True)(rows()[:0])[0].shape == [0, 5, WIDTH]
+
+
+def test_a_compiled_original_forward_appends_to_its_callers_list():
+    class Tapped(Mlp):
+        def forward(self, x, taps=None):
+            if taps is not None:
+                taps.append(x)
+            return super().forward(x)
+
+    class Parent(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.mlp = Tapped()
+
+        def forward(self, x):
+            taps = []
+            return self.mlp(x, taps) + len(taps)
+
+    expected = (model := Parent())(rows()).numpy()
+    assert "mlp" in pf.patch(model, verbose=False).replaced
+    assert_close(paddle.jit.to_static(model, full_graph=True)(rows()).numpy(), expected)

@@ -1,6 +1,8 @@
 """A non-reentrant `recompute` needs a layer to save the same tensors in both of its passes."""
 
+import paddle
 import pytest
+from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_fusion as pf
@@ -14,10 +16,30 @@ def test_a_hook_is_removed_before_backward():
         hook = layer.fc1.register_forward_post_hook(lambda *_: None)
         y = recompute(layer, rows(), use_reentrant=False)
         hook.remove()
+        y = y + recompute(layer, 2 * rows(), use_reentrant=False)  # which takes the other path
         y.square().sum().backward()
         return layer.fc1.weight.grad.numpy()
 
     layer = Mlp()
+    expected = gradient()
+    assert "" in pf.patch(layer, verbose=False).replaced
+    assert_close(gradient(), expected)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_fused_call_comes_between_forward_and_backward(use_reentrant):
+    def gradient():
+        paddle.seed(0)
+        (x := rows()).stop_gradient = False
+        layer.train()
+        y = recompute(layer, x, use_reentrant=use_reentrant)
+        layer.eval()
+        y = y + layer(x)
+        layer.train()
+        y.square().sum().backward()
+        return x.grad.numpy()
+
+    layer = Mlp(nn.Sequential(nn.Silu(), nn.Dropout(0.1)))
     expected = gradient()
     assert "" in pf.patch(layer, verbose=False).replaced
     assert_close(gradient(), expected)

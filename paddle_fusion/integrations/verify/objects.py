@@ -15,6 +15,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from paddle_fusion.core.tensors import TENSOR_TYPES
 from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.guards import (
     MISSING,
@@ -35,6 +36,7 @@ from paddle_fusion.integrations.verify.symbols import (
     NotPlain,
     Pair,
     Raised,
+    TensorClass,
     Traced,
     Unknown,
     Updated,
@@ -301,7 +303,7 @@ class Objects(Values):
             getattr: self._getattr,
             hasattr: lambda owner, name: self._getattr(owner, name, MISSING, True) is not MISSING,
             isinstance: self._isinstance,
-            type: lambda x: {tuple: tuple, Traced: Tensor}.get(type(x)) or self._isinstance(x, None),
+            type: lambda x: {tuple: tuple, Traced: TensorClass()}.get(type(x)) or self._isinstance(x, None),
             dict.get: lambda entries, key, default=None: self._lookup(entries, key, default),
             dict.__getitem__: self._lookup,
             paddle.in_dynamic_mode: self._in_dynamic_mode,
@@ -329,6 +331,7 @@ class Objects(Values):
             x, Cache | Keywords | Weight | Bound | Listed | Unknown | Lazy
         )
         is_opaque |= isinstance(x, nn.Layer) and self.is_called(x)
+        is_opaque |= isinstance(x, Traced) and _tells_tensors_apart(paddle.utils.flatten([classes]))
         answers = (
             set()
             if is_opaque
@@ -376,6 +379,11 @@ class Objects(Values):
             raise NotPlain(f"it calls a {cls.__name__}")
         options = {"inplace": True} if vars(layer).get("_inplace") else {}
         return x if cls is nn.Identity else self.operate(_PADDLE_LAYERS[cls], [x], options)
+
+
+def _tells_tensors_apart(classes: list[type]) -> bool:
+    """A traced tensor may be a parameter, or a value of a static graph."""
+    return Tensor not in classes and any(isinstance(x, type) and issubclass(x, TENSOR_TYPES) for x in classes)
 
 
 def _paddle_base(layer: nn.Layer) -> type:

@@ -116,6 +116,10 @@ class Unknown:
     """Whether a tensor needs a gradient. Code may hold that, but not branch on it."""
 
 
+class TensorClass(Unknown):
+    """`type(x)` of a tensor, which may be that of a parameter or of a static graph's value."""
+
+
 class Updated(Unknown):
     """What a cache's `update` returns. Code may only unpack it into two names: it may be no pair."""
 

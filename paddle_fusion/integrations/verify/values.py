@@ -31,6 +31,7 @@ from paddle_fusion.integrations.verify.symbols import (
     Length,
     NotPlain,
     Raised,
+    TensorClass,
     Traced,
     Unknown,
     Updated,
@@ -228,6 +229,8 @@ class Values:
             if isinstance(x, Argument) and other is None:
                 self._depend_on(x)
                 return x.value is None
+            if isinstance(x, TensorClass) and (other is tuple or other is list):
+                return False
         left, right = self._used(left), self._used(right)
         if any(isinstance(x, Unknown) for x in (left, right)) or not any(
             x is None or isinstance(x, bool | type) for x in (left, right)

@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
+from paddle.base.framework import EagerParamBase
 
 import paddle_fusion as pf
 from tests.integrations.handwritten.layers import (
@@ -157,3 +158,14 @@ def test_code_catches_its_own_check_of_the_masks_width():
             return self.attend(q, k, v, attention_mask)
 
     return Trimming(), lambda model: model(rows(), normal(2, 1, 5, 8))
+
+
+@pytest.mark.parametrize(
+    "is_learned", [lambda x: isinstance(x, EagerParamBase), lambda x: type(x) is not paddle.Tensor]
+)
+def test_a_learned_mask_is_told_by_its_class(is_learned):
+    class Scaling(Attention):
+        def forward(self, x, attention_mask):
+            return self.attend(*self.heads(x), attention_mask * (5 if is_learned(attention_mask) else 1))
+
+    assert_same_call(Scaling(), rows(), EagerParamBase.from_tensor(normal(2, 1, 5, 5)))
