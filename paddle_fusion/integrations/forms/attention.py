@@ -322,7 +322,7 @@ class FusedAttention(Form):
                     raise NotVerified(layer._sub_layers.get(ROTARY), call.tables)
                 shape, has_axes = call.tables[0].shape, isinstance(self.rule.tables, rotary.BySection)
                 call.own_tables = TableShape(len(shape), shape[-1], shape[0] if has_axes else None)
-                broadcasts = len(shape) == 3 and shape[1] == 1 != qkv.shape[1]
+                broadcasts = shape[-2:-1] == [1] and qkv.shape[1] != 1 and len(shape) < 4
                 promotes = call.tables[0].dtype != qkv.dtype
                 is_new = broadcasts or promotes or call.own_tables != call.convention.own_tables
                 if is_new and not (call.is_probe or call.is_known):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import gc
 import inspect
-from types import FunctionType, ModuleType
+from functools import partial
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 
 from paddle import nn
 
@@ -12,6 +14,7 @@ from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.verify import known, source
 from paddle_fusion.integrations.verify.guards import OF_EVERY_LAYER, PLAIN, Guards
 from paddle_fusion.integrations.verify.twin import ROTARY
+from paddle_fusion.nn.instance_method import InstanceMethod
 
 
 def require_rotary(rotary: nn.Layer, guards: Guards) -> None:
@@ -44,21 +47,58 @@ def require_rotary(rotary: nn.Layer, guards: Guards) -> None:
     ]
     if x is None or any(isinstance(y, ast.Name) and y.id == x and y not in harmless for y in nodes):
         raise Declined(f"its {ROTARY} reads more of its input than the dtype")
-    _require_no_outside_state(forward, type(rotary), set())
+    _checked_functions(rotary)
 
 
 def require_unshared(rotary: nn.Layer, guards: Guards) -> None:
     """Guards are checked before it runs, so it must not write to an object that its attention has read."""
     held = [x for name, x in vars(rotary).items() if name not in OF_EVERY_LAYER and not isinstance(x, PLAIN)]
     if any(map(guards.has_found, held)):
-        functions: set[FunctionType] = set()
-        _require_no_outside_state(inspect.unwrap(type(rotary).forward), type(rotary), functions)
-        own = [source.definition(x) for x in functions if source.package_of(x) not in source.LIBRARIES]
+        own = [
+            source.definition(x)
+            for x in _checked_functions(rotary)
+            if source.package_of(x) not in source.LIBRARIES
+        ]
         if any(_writes_to_a_held_object(node) for x in own for node in ast.walk(x)):
             raise Declined(f"its {ROTARY} writes to an object that it may share with its attention")
 
 
-def _require_no_outside_state(function: FunctionType, cls: type, seen: set[FunctionType]) -> None:
+def _checked_functions(rotary: nn.Layer) -> set[FunctionType]:
+    """All that the layer may run: its forward, and the functions and helper objects that it holds."""
+    held = [x for x in _held(rotary) if not source.is_stock(x)]
+    if any(isinstance(x, type) and not issubclass(x, tuple) for x in held):  # a copy would share it
+        raise Declined(f"its {ROTARY} holds a class from outside itself")
+    classes = [cls for x in (rotary, *held) for cls in type(x).__mro__ if not source.is_frameworks(cls)]
+    entries = [type(rotary).forward, *held]
+    entries += [vars(cls).get(name) for cls in classes for name in ("forward", "__call__")]
+    seen: set[FunctionType] = set()
+    for function in (inspect.unwrap(x) for x in entries if isinstance(x, FunctionType)):
+        if not source.is_frameworks(function):
+            _require_no_outside_state(function, classes, seen)
+    return seen
+
+
+def _held(rotary: nn.Layer) -> list[object]:
+    """The layer, and all that it holds. A copy of it would share the functions among these."""
+    found: list[object] = [rotary]
+    seen = {id(rotary)}
+    for x in found:
+        for member in _members(x):
+            if id(member) not in seen and not isinstance(member, (*PLAIN, InstanceMethod)):
+                seen.add(id(member))
+                found.append(member)
+    return found
+
+
+def _members(x: object) -> list[object]:
+    if isinstance(x, nn.Layer):
+        return [y for name, y in vars(x).items() if name == "_sub_layers" or name not in OF_EVERY_LAYER]
+    if isinstance(x, list | tuple | dict | set | partial | MethodType | SimpleNamespace):
+        return [y for y in gc.get_referents(x) if y is not type(x)]
+    return [] if source.is_frameworks(type(x)) else list(getattr(x, "__dict__", {}).values())
+
+
+def _require_no_outside_state(function: FunctionType, classes: list[type], seen: set[FunctionType]) -> None:
     """Verification runs a copy of the layer, so it must change nothing that the copy shares with it."""
     if function in seen or (seen and source.package_of(function) in source.LIBRARIES):
         return
@@ -73,12 +113,11 @@ def _require_no_outside_state(function: FunctionType, cls: type, seen: set[Funct
         return
     scope = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
     values = [scope.get(y.id) for y in nodes if isinstance(y, ast.Name) and y.id not in own]
-    classes = [x for x in cls.__mro__ if not source.is_frameworks(x)]
     values += [vars(x).get(y.attr) for y in nodes if isinstance(y, ast.Attribute) for x in classes]
     for value in (*values, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
         value = value.fget if isinstance(value, property) else getattr(value, "__func__", value)
         if isinstance(value, FunctionType) and not source.is_frameworks(inspect.unwrap(value)):
-            _require_no_outside_state(inspect.unwrap(value), cls, seen)
+            _require_no_outside_state(inspect.unwrap(value), classes, seen)
         elif not (_is_stateless(value) or any(value is x for x in classes)):
             raise Declined(f"its {ROTARY} uses a {type(value).__name__} from outside itself")
 
@@ -108,6 +147,6 @@ def _written_by(node: ast.AST) -> set[str]:
     """{"a"} for the target of `a.b[0] = ...`."""
     if not (isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store)):
         return set()
-    while isinstance(node, ast.Attribute | ast.Subscript):
+    while isinstance(node, ast.Attribute | ast.Subscript) and getattr(node, "attr", "") != "__class__":
         node = node.value
     return {node.id if isinstance(node, ast.Name) else ""}

@@ -258,7 +258,7 @@ def test_a_rotary_layer_that_begins_to_return_a_named_tuple():
             tables = (tables.cos, tables.sin) if hasattr(tables, "cos") else tables
             return self.attend(turned(q, *tables), turned(k, *tables), v)
 
-    layer = ByName(Varying(lambda cos, sin: swapped(sin, cos)))
+    layer = ByName(Varying(swapped))
     expected = layer(rows(), FAR).numpy()
     assert "" in pf.patch(layer, verbose=False).replaced
     assert_close(layer(rows(), FAR).numpy(), expected)
@@ -362,3 +362,17 @@ def test_a_position_is_a_scalar():
             return super().forward(x, paddle.atleast_2d(position_ids))
 
     return PartlyTurned(Widening()), lambda model: model(rows()[:, :1], paddle.to_tensor(5))
+
+
+@same_when_patched
+def test_a_table_without_a_batch_axis_shrinks_to_one_row():
+    class Shrinking(Rotary):
+        def forward(self, x, position_ids):
+            count = None if position_ids.max() > 0 else 1
+            return [table[0, :count] for table in super().forward(None, position_ids)]
+
+    class Unbatched(PartlyTurned):
+        def turn(self, x, cos, sin):
+            return turned(x, cos[None], sin[None])
+
+    return Unbatched(Shrinking()), lambda model: model(rows(), positions() * 0)

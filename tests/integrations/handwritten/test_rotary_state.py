@@ -182,3 +182,33 @@ def test_a_rotary_layer_runs_although_its_tables_are_dropped():
     pf.patch(layer, verbose=False)
     layer(rows(), paddle.full([2, 5], 99, "int64"), (normal(2, 5, HEAD_DIM),) * 2)
     assert layer.rotary_emb.max_seq_len_cached == 100
+
+
+class Counter(nn.Layer):
+    calls = 0
+
+    def forward(self):
+        self.__class__.calls += 1
+
+
+@pytest.mark.parametrize("helper", ["lambda", "list of lambdas", "sublayer", "class"])
+def test_trial_runs_do_not_reach_state_through_a_helper(helper, monkeypatch):
+    class Counting(Rotary):
+        def __init__(self):
+            super().__init__()
+            self.calls, count = 0, lambda: self.advance()
+            self.count = {"lambda": count, "list of lambdas": [count], "sublayer": Counter()}.get(
+                helper, Counter
+            )
+            self.is_listed = helper == "list of lambdas"
+
+        def advance(self):
+            self.calls += 1
+
+        def forward(self, x, position_ids):
+            (self.count[0] if self.is_listed else self.count)()
+            return super().forward(None, position_ids)
+
+    monkeypatch.setattr(Counter, "calls", 0)
+    assert "outside itself" in pf.patch(layer := PartlyTurned(Counting()), verbose=False).left[""]
+    assert layer.rotary_emb.calls == Counter.calls == 0
