@@ -159,6 +159,7 @@ def test_each_of_several_layers_that_are_alike_has_guards_of_its_own():
 
 
 @paddle.no_grad()
+@pytest.mark.slow
 def test_a_copy_is_fused_and_guarded_by_itself(native):
     block, x = patched(plain()), paddle.randn([1, 3, 32])
     twin, expected = copy.deepcopy(block), block(x, TABLES)[0].numpy()

@@ -127,6 +127,7 @@ def test_the_blocks_of_newer_families_are_fused(variant):
     assert pf.patch(Block(config_for(0, variant))).replaced.keys() >= PARTS
 
 
+@pytest.mark.slow
 def test_layers_of_one_class_are_verified_apart():
     stack = nn.LayerList([plain() for _ in range(3)])
     stack[1].self_attn.reach = 4096
@@ -164,6 +165,7 @@ def test_probing_leaves_no_trace():
 
 
 @paddle.no_grad()
+@pytest.mark.slow
 def test_arguments_mean_what_they_do_to_the_layer():
     class Caching(blocks.Attention):
         def forward(self, hidden_states, position_embeddings, use_cache=True, **kwargs):
@@ -188,6 +190,7 @@ def test_field_100_attention_gives_its_weights_to_any_caller_that_may_use_them()
     assert "rope_qkv" in {name for name, _ in served}
 
 
+@pytest.mark.slow
 def test_a_block_that_drops_the_weights_trains_without_them():
     block = patched(plain(gives_weights=True))
     block.train()
