@@ -16,7 +16,7 @@ from paddle.nn import Layer
 
 from paddle_fusion.core.autograd import moved_with_gradient
 from paddle_fusion.core.layouts import relayout
-from paddle_fusion.core.tensors import TENSOR_TYPES, needs_gradient
+from paddle_fusion.core.tensors import TENSOR_TYPES, UNKNOWN, needs_gradient
 from paddle_fusion.integrations.forms import tables as rotary
 from paddle_fusion.integrations.forms.form import (
     Call,
@@ -37,6 +37,7 @@ from paddle_fusion.integrations.forms.masks import (
 )
 from paddle_fusion.integrations.forms.norms import FusedNorm
 from paddle_fusion.integrations.forms.past import Past, cache_after, for_the_caller, is_cache_object, pair_of
+from paddle_fusion.integrations.serving import fused_forward
 from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.probes import Probe, TableFormat, Tokens
 from paddle_fusion.integrations.verify.twin import ROTARY
@@ -277,7 +278,7 @@ class FusedAttention(Form):
             is_shared = "cache" in call.convention.results or call.get("past_key_value") is not None
             if is_shared:
                 k, v = for_the_caller(k), for_the_caller(v)
-            k, v = pair = tuple(rule.extend(layer, call, k, v))
+            k, v = pair = self._extended(layer, call, k, v)
             if is_shared and needs_gradient(q, k, v, call.get("attention_mask")):
                 k, v = k.clone(), v.clone()  # the caller may write to its cache before backward
             k, v = (relayout(y, layout, "bshd") for y in (k, v))
@@ -297,6 +298,20 @@ class FusedAttention(Form):
                 out = attend(q, k, v, visible, **scores)
         out, output = out if x.ndim == 3 else out[0], layer._sub_layers[self.output]
         return project([output], out, call.residual, are_plain=call.are_plain), pair, weights
+
+    def _extended(self, layer: Layer, call: Call, k: Tensor, v: Tensor) -> Past:
+        """All keys and values. Plain code was traced with a cache that keeps the heads and the settings."""
+        fused = (
+            None if call.is_known or not is_cache_object(call.get("past_key_value")) else fused_forward(layer)
+        )
+        guarded = fused and fused.verified(layer)
+        k, v = self.rule.extend(layer, call, k, v)
+        if guarded and not guarded.holds(layer):
+            raise RuntimeError(f"the cache's update changed a setting that {type(layer).__name__} reads")
+        for heads in (x.shape[self.rule.cache_layout.index("h")] for x in (k, v) if fused):
+            if heads not in (1, self.kv_heads, self.heads, UNKNOWN):
+                raise ValueError(f"the cache gave {heads} heads; expected the layer's {self.kv_heads}, or 1")
+        return k, v
 
     def split_heads(
         self, layer: Layer, parts: list[Tensor], cos: Tensor | None, sin: Tensor | None

@@ -40,7 +40,8 @@ def require_rotary(rotary: nn.Layer, guards: Guards) -> None:
             known.require(name, source.fingerprint(source.definition(forward)))
         forward = vars(forward)["__wrapped__"]
     node = source.definition(forward)
-    x = node.args.args[1].arg if len(node.args.args) > 1 else None
+    taken = [*node.args.posonlyargs, *node.args.args]
+    x = taken[1].arg if len(taken) > 1 else None
     nodes = list(ast.walk(node))
     harmless = [
         y.value for y in nodes if isinstance(y, ast.Attribute) and y.attr in ("dtype", "place", "device")
@@ -52,14 +53,13 @@ def require_rotary(rotary: nn.Layer, guards: Guards) -> None:
 
 def require_unshared(rotary: nn.Layer, guards: Guards) -> None:
     """Guards are checked before it runs, so it must not write to an object that its attention has read."""
-    held = [x for name, x in vars(rotary).items() if name not in OF_EVERY_LAYER and not isinstance(x, PLAIN)]
-    if any(map(guards.has_found, held)):
-        own = [
-            source.definition(x)
-            for x in _checked_functions(rotary)
-            if source.package_of(x) not in source.LIBRARIES
-        ]
-        if any(_writes_to_a_held_object(node) for x in own for node in ast.walk(x)):
+    held = {
+        name: x for name, x in vars(rotary).items() if name not in OF_EVERY_LAYER and not isinstance(x, PLAIN)
+    }
+    private = {f"self.{name}" for name, x in held.items() if not any(map(guards.has_found, _held(x)))}
+    if len(private) < len(held):
+        own = [x for x in _checked_functions(rotary) if source.package_of(x) not in source.LIBRARIES]
+        if any(_may_write_to_shared(node, private) for x in own for node in ast.walk(source.definition(x))):
             raise Declined(f"its {ROTARY} writes to an object that it may share with its attention")
 
 
@@ -78,10 +78,9 @@ def _checked_functions(rotary: nn.Layer) -> set[FunctionType]:
     return seen
 
 
-def _held(rotary: nn.Layer) -> list[object]:
-    """The layer, and all that it holds. A copy of it would share the functions among these."""
-    found: list[object] = [rotary]
-    seen = {id(rotary)}
+def _held(root: object) -> list[object]:
+    """`root`, and all that it holds. A copy of it would share the functions among these."""
+    found, seen = [root], {id(root)}
     for x in found:
         for member in _members(x):
             if id(member) not in seen and not isinstance(member, (*PLAIN, InstanceMethod)):
@@ -130,16 +129,19 @@ def _is_stateless(value: object) -> bool:
     return isinstance(value, PLAIN) or (callable(value) and source.is_frameworks(value))
 
 
-def _writes_to_a_held_object(node: ast.AST) -> bool:
-    """As `self.config.scale = ...` does. Its own attributes and caches, and local tensors, do not count."""
-    if isinstance(node, ast.Name):
-        return node.id == "setattr"
-    if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-        return ast.unparse(node.value) != "self"
-    is_item = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
-    if is_item or (isinstance(node, ast.Attribute) and node.attr in ("update", "setdefault", "pop")):
-        owner = ast.unparse(node.value)  # type: ignore[attr-defined]
-        return owner.startswith("self.") and "cache" not in owner
+def _may_write_to_shared(node: ast.AST, private: set[str]) -> bool:
+    """As `config.scale = ...` does. Its own attributes, `private` containers and tensors' slices do not."""
+    match node:
+        case ast.Name(name):
+            return name == "setattr"
+        case ast.Attribute(owner, _, ast.Store()):
+            return ast.unparse(owner) != "self"
+        case ast.Subscript(_, ast.Tuple(), ast.Store()):
+            return False
+        case ast.Subscript(owner, _, ast.Store()) | ast.Attribute(
+            owner, "update" | "setdefault" | "pop" | "append"
+        ):
+            return ast.unparse(owner) not in private
     return False
 
 

@@ -265,3 +265,22 @@ def test_a_cache_object_is_a_dict():
             return k, v
 
     return CachingAttention(), lambda model: model(rows(), None, Entries({1: None, "seen": 0}))
+
+
+def test_a_cache_that_changes_a_setting_is_refused():
+    class Rescaling:
+        def update(self, k, v, layer_idx):
+            layer.fill = -2e9
+            return k, v
+
+    layer = CachingAttention(causal=True)
+    assert "" in pf.patch(layer, verbose=False).replaced
+    with pytest.raises(RuntimeError, match="changed a setting"):
+        layer(rows(), None, Rescaling())
+
+
+def test_a_cache_that_gives_other_heads_is_refused():
+    layer = CachingAttention()
+    assert "" in pf.patch(layer, verbose=False).replaced
+    with pytest.raises(ValueError, match="gave 2 heads"):
+        layer(rows(), None, SimpleNamespace(update=lambda k, v, _: (k[:, :2], v[:, :2])))

@@ -212,3 +212,35 @@ def test_trial_runs_do_not_reach_state_through_a_helper(helper, monkeypatch):
     monkeypatch.setattr(Counter, "calls", 0)
     assert "outside itself" in pf.patch(layer := PartlyTurned(Counting()), verbose=False).left[""]
     assert layer.rotary_emb.calls == Counter.calls == 0
+
+
+class WritesThroughAlias(Rotary):
+    def forward(self, x, position_ids):
+        settings = self.rope_cache
+        settings["gain"] = 1.0
+        return super().forward(None, position_ids)
+
+
+class WritesToSharedCache(Rotary):
+    def forward(self, x, position_ids):
+        self.rope_cache["gain"] = 1.0
+        return super().forward(None, position_ids)
+
+
+@pytest.mark.parametrize("cls", [WritesThroughAlias, WritesToSharedCache])
+def test_a_write_to_shared_settings_is_found_under_any_name(cls):
+    class Gaining(PartlyTurned):
+        def turn(self, x, cos, sin):
+            return turned(x, cos, sin) * self.settings["gain"]
+
+    layer = Gaining(cls())
+    layer.settings = layer.rotary_emb.rope_cache = {"gain": 1.0}
+    assert "may share" in pf.patch(layer, verbose=False).left[""]
+
+
+def test_a_positional_only_input_is_not_read_either():
+    class Measuring(Rotary):
+        def forward(self, x, /, position_ids, unused=None):
+            return super().forward(None, position_ids * x.shape[2])
+
+    assert "reads more of its input" in pf.patch(PartlyTurned(Measuring()), verbose=False).left[""]
