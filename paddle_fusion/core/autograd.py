@@ -50,7 +50,11 @@ class Function:
     # The outputs' gradients, None for an unused one -> the inputs', of which only the trained need one.
     backward: Callable[..., Gradients]
 
+    has_backward = True  # false if no input needs a gradient
+
     def save(self, *tensors: Tensor | None) -> None:
+        if not self.has_backward:  # a save that no graph owns cuts a non-reentrant `recompute` short
+            return
         aliases = [None if x is None else self._alias(x) for x in tensors]
         self._versions = [None if x is None else (weakref.ref(x), x.inplace_version) for x in aliases]
         kept = [x for x in aliases if x is not None]
@@ -95,6 +99,7 @@ def record(function: Function, *inputs: Tensor | None) -> Sequence[Tensor]:
     """`function.forward(*inputs)`, with `function.backward` as its gradient."""
     trained = {i: x for i, x in enumerate(inputs) if x is not None and not x.stop_gradient}
     if not (trained and framework.is_grad_enabled()):
+        function.has_backward = False
         return function.forward(*inputs)
     with paddle.no_grad():
         results = function.forward(*inputs)

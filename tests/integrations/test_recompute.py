@@ -6,7 +6,7 @@ from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 
 import paddle_fusion as pf
-from tests.integrations.handwritten.layers import Block, Mlp, rows
+from tests.integrations.handwritten.layers import Block, Mlp, Rotary, Turning, positions, rows
 from tests.integrations.tiny import assert_close
 
 
@@ -74,3 +74,17 @@ def test_a_hook_that_is_added_before_backward_is_an_error(run_python):
         print("refused")
     """
     assert "refused" in run_python("-c", script).stdout
+
+
+def test_the_keys_need_no_gradient():
+    def gradient():
+        layer.clear_gradients()
+        recompute(layer, rows(), tables, use_reentrant=False)[0].square().sum().backward()
+        return layer.q_proj.weight.grad.numpy()
+
+    layer, tables = Turning(), Rotary()(None, positions())
+    for parameter in layer.k_proj.parameters():
+        parameter.stop_gradient = True
+    expected = gradient()
+    assert "" in pf.patch(layer, verbose=False).replaced
+    assert_close(gradient(), expected)

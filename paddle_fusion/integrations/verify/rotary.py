@@ -65,7 +65,7 @@ def require_unshared(rotary: nn.Layer, guards: Guards) -> None:
 
 def _checked_functions(rotary: nn.Layer) -> set[FunctionType]:
     """All that the layer may run: its forward, and the functions and helper objects that it holds."""
-    held = [x for x in _held(rotary) if not source.is_stock(x)]
+    held = [x for x in _held(_used_attributes(rotary)) if not source.is_stock(x)]
     if any(isinstance(x, type) and not issubclass(x, tuple) for x in held):  # a copy would share it
         raise Declined(f"its {ROTARY} holds a class from outside itself")
     classes = [cls for x in (rotary, *held) for cls in type(x).__mro__ if not source.is_frameworks(cls)]
@@ -76,6 +76,27 @@ def _checked_functions(rotary: nn.Layer) -> set[FunctionType]:
         if not source.is_frameworks(function):
             _require_no_outside_state(function, classes, seen)
     return seen
+
+
+def _used_attributes(rotary: nn.Layer) -> list[object]:
+    """Not those that only `__init__` names, such as the `rope_init_fn` that made its frequencies."""
+    classes = [cls for cls in type(rotary).__mro__ if not source.is_frameworks(cls)]
+    methods = [
+        x for cls in classes for name, x in vars(cls).items() if name != "__init__" and hasattr(x, "__get__")
+    ]
+    functions = [x.fget if isinstance(x, property) else getattr(x, "__func__", x) for x in methods]
+    if any(source.package_of(cls) in source.LIBRARIES for cls in classes) or any(
+        not source.is_frameworks(x) for x in functions if hasattr(x, "__wrapped__")
+    ):
+        return _members(rotary)  # a library's decorator may name them
+    text = " ".join(
+        ast.unparse(source.definition(inspect.unwrap(x))) for x in functions if isinstance(x, FunctionType)
+    )
+    return [
+        x
+        for name, x in vars(rotary).items()
+        if name == "_sub_layers" or (name not in OF_EVERY_LAYER and name in text)
+    ]
 
 
 def _held(root: object) -> list[object]:
@@ -130,17 +151,15 @@ def _is_stateless(value: object) -> bool:
 
 
 def _may_write_to_shared(node: ast.AST, private: set[str]) -> bool:
-    """As `config.scale = ...` does. Its own attributes, `private` containers and tensors' slices do not."""
+    """As `config.scale = ...` does. Its own attributes, `private` containers and local tensors do not."""
     match node:
         case ast.Name(name):
             return name == "setattr"
         case ast.Attribute(owner, _, ast.Store()):
             return ast.unparse(owner) != "self"
-        case ast.Subscript(_, ast.Tuple(), ast.Store()):
-            return False
-        case ast.Subscript(owner, _, ast.Store()) | ast.Attribute(
-            owner, "update" | "setdefault" | "pop" | "append"
-        ):
+        case ast.Subscript(ast.Name(), key, ast.Store()):
+            return isinstance(key, ast.Constant) and isinstance(key.value, str)
+        case ast.Subscript(owner, _, ast.Store()) | ast.Attribute(owner, "update" | "setdefault" | "pop"):
             return ast.unparse(owner) not in private
     return False
 

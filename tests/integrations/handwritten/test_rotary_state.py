@@ -1,6 +1,7 @@
 """Hand-written rotary layers that keep state, in themselves or outside."""
 
 import copy
+import warnings
 from types import SimpleNamespace
 
 import paddle
@@ -244,3 +245,24 @@ def test_a_positional_only_input_is_not_read_either():
             return super().forward(None, position_ids * x.shape[2])
 
     assert "reads more of its input" in pf.patch(PartlyTurned(Measuring()), verbose=False).left[""]
+
+
+def test_a_function_that_only_the_constructor_calls_and_local_writes_are_harmless():
+    def initial(settings):
+        warnings.warn(f"{settings} are experimental", stacklevel=1)
+
+    class Configured(Rotary):
+        def forward(self, x, position_ids):
+            tables = []
+            tables.append(position_ids * self.settings["gain"])
+            tables[:1] = [position_ids]
+            return super().forward(None, tables[0])
+
+    class Gaining(PartlyTurned):
+        def turn(self, x, cos, sin):
+            return turned(x, cos, sin) * self.settings["gain"]
+
+    layer = Gaining(Configured())
+    layer.rotary_emb.rope_init_fn = initial
+    layer.settings = layer.rotary_emb.settings = {"gain": 1.0}
+    assert "" in pf.patch(layer, verbose=False).replaced
