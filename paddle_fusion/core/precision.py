@@ -72,9 +72,8 @@ def overwrite(x: Tensor, result: Tensor) -> Tensor:
     """Writes `result` into `x`, through any strides, keeping the graph."""
     if 0 in x.shape:
         return x
-    if not isinstance(
-        x, Tensor
-    ):  # in a static graph the write is a new value, and `x` would skip its gradient
+    # In a static graph the write is a new value, and `x` would skip its gradient.
+    if not isinstance(x, Tensor):
         return paddle.static.setitem(x, ..., result)
     x[...] = moved_with_gradient(x, result)  # or else `x` would move
     return x

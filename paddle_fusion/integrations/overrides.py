@@ -16,7 +16,7 @@ import paddle
 from paddle.base.core import set_eval_frame
 from paddle.nn import Layer
 
-from paddle_fusion.nn.instance_method import InstanceMethod
+from paddle_fusion.nn.instance_method import InstanceMethod, models_code
 from paddle_fusion.nn.packed import UnpackedForward
 
 T = TypeVar("T")
@@ -105,11 +105,6 @@ class Original:
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         return models_code(self._override.__wrapped__)(*args, **kwargs)
-
-
-def models_code(function: Callable[..., T]) -> Callable[..., T]:
-    """`to_static` has to rewrite the model's own code, also where ours, which it leaves alone, calls it."""
-    return function if paddle.in_dynamic_mode() else paddle.jit.dy2static.Call(function)
 
 
 def _is_installed(method: object, name: str) -> TypeGuard[Override]:

@@ -18,8 +18,8 @@ from paddle_fusion.integrations.forms.masks import Decoder
 from paddle_fusion.integrations.forms.mlp import activation_forms, mlp_forms
 from paddle_fusion.integrations.forms.norms import norm_forms
 from paddle_fusion.integrations.forms.vision import PatchConvolution
-from paddle_fusion.integrations.overrides import models_code
 from paddle_fusion.integrations.plan import Plan, Rule
+from paddle_fusion.nn.instance_method import models_code
 
 _POSITIONS = ("position_embeddings", "rope_emb", "rotary_pos_emb", "rotary_emb", "rope", "cos_sin")
 _MASK_MAKERS = (

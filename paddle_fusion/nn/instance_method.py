@@ -7,10 +7,13 @@ import sys
 from collections.abc import Callable
 from operator import attrgetter
 from types import FrameType, MethodType
+from typing import TypeVar
 
 import paddle
 
 from paddle_fusion.core.tensors import untraced
+
+T = TypeVar("T")
 
 # Paddle 3.0's `to_static` overwrites a sublayer's forward, unless `__func__` raises TypeError.
 _IS_OLD_PADDLE = not hasattr(paddle.jit.dy2static.convert_call_func, "StaticLayerWrapper")
@@ -36,6 +39,11 @@ class _StandIn:
 
 for _name, _mark in vars(untraced(lambda: None)).items():  # the decorator takes only functions
     setattr(_StandIn, _name, _mark)
+
+
+def models_code(function: Callable[..., T]) -> Callable[..., T]:
+    """`to_static` has to rewrite the model's own code, also where ours, which it leaves alone, calls it."""
+    return function if paddle.in_dynamic_mode() else paddle.jit.dy2static.Call(function)
 
 
 def _is_compiling(frame: FrameType) -> bool:
@@ -89,5 +97,4 @@ class _Unbound(_StandIn):
     def __call__(self, layer: object, /, *args: object, **kwargs: object) -> object:
         if layer is self.method.owner and getattr(type(layer), self.method.name) is self.__wrapped__:
             return self.method.run(*args, **kwargs)
-        method = MethodType(self.__wrapped__, layer)
-        return (method if paddle.in_dynamic_mode() else paddle.jit.dy2static.Call(method))(*args, **kwargs)
+        return models_code(MethodType(self.__wrapped__, layer))(*args, **kwargs)
