@@ -59,8 +59,10 @@ def require_unshared(rotary: nn.Layer, guards: Guards) -> None:
     private = {f"self.{name}" for name, x in held.items() if not any(map(guards.has_found, _held(x)))}
     if len(private) < len(held):
         own = [x for x in _checked_functions(rotary) if source.package_of(x) not in source.LIBRARIES]
-        if any(_may_write_to_shared(node, private) for x in own for node in ast.walk(source.definition(x))):
-            raise Declined(f"its {ROTARY} writes to an object that it may share with its attention")
+        for function in map(source.definition, own):
+            unshared = private | _new_locals(function)
+            if any(_may_write_to_shared(node, unshared) for node in ast.walk(function)):
+                raise Declined(f"its {ROTARY} writes to an object that it may share with its attention")
 
 
 def _checked_functions(rotary: nn.Layer) -> set[FunctionType]:
@@ -89,9 +91,13 @@ def _used_attributes(rotary: nn.Layer) -> list[object]:
         not source.is_frameworks(x) for x in functions if hasattr(x, "__wrapped__")
     ):
         return _members(rotary)  # a library's decorator may name them
-    text = " ".join(
-        ast.unparse(source.definition(inspect.unwrap(x))) for x in functions if isinstance(x, FunctionType)
-    )
+    definitions = [source.definition(inspect.unwrap(x)) for x in functions if isinstance(x, FunctionType)]
+    nodes = [y for x in definitions for y in ast.walk(x)]
+    selves = {y.arg for x in definitions for y in (*x.args.posonlyargs, *x.args.args)[:1]}
+    owners = [x.value for x in nodes if isinstance(x, ast.Attribute) and x.attr != "__dict__"]
+    if any(isinstance(x, ast.Name) and x.id in selves and x not in owners for x in nodes):
+        return _members(rotary)  # it hands itself to code that may name them
+    text = " ".join(map(ast.unparse, definitions))
     return [
         x
         for name, x in vars(rotary).items()
@@ -151,17 +157,33 @@ def _is_stateless(value: object) -> bool:
 
 
 def _may_write_to_shared(node: ast.AST, private: set[str]) -> bool:
-    """As `config.scale = ...` does. Its own attributes, `private` containers and local tensors do not."""
+    """As `config.scale = ...` does. Its own attributes, `private` objects and tensors' slices do not."""
     match node:
         case ast.Name(name):
             return name == "setattr"
         case ast.Attribute(owner, _, ast.Store()):
             return ast.unparse(owner) != "self"
-        case ast.Subscript(ast.Name(), key, ast.Store()):
-            return isinstance(key, ast.Constant) and isinstance(key.value, str)
+        case ast.Subscript(ast.Name(), ast.Slice() | ast.Tuple(), ast.Store()):
+            return False
         case ast.Subscript(owner, _, ast.Store()) | ast.Attribute(owner, "update" | "setdefault" | "pop"):
             return ast.unparse(owner) not in private
     return False
+
+
+def _new_locals(function: ast.AST) -> set[str]:
+    """Those that only ever name an object which the function has made, and so are no aliases."""
+    nodes = list(ast.walk(function))
+    new = [y for x in nodes if isinstance(x, ast.Assign) and _is_new(x.value) for y in x.targets]
+    bound = [x for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)]
+    others = {x.id for x in bound if x not in new} | {x.arg for x in nodes if isinstance(x, ast.arg)}
+    return {x.id for x in bound} - others
+
+
+def _is_new(value: ast.expr) -> bool:
+    if isinstance(value, ast.Call):
+        name = ast.unparse(value.func)
+        return name.startswith(("paddle.", "np.")) or name.endswith((".clone", ".copy", ".astype"))
+    return isinstance(value, ast.List | ast.Dict | ast.ListComp | ast.BinOp)
 
 
 def _written_by(node: ast.AST) -> set[str]:

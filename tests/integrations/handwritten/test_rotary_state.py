@@ -222,13 +222,20 @@ class WritesThroughAlias(Rotary):
         return super().forward(None, position_ids)
 
 
+class WritesByKey(Rotary):
+    def forward(self, x, position_ids):
+        settings, key = self.rope_cache, "gain"
+        settings[key] = 1.0
+        return super().forward(None, position_ids)
+
+
 class WritesToSharedCache(Rotary):
     def forward(self, x, position_ids):
         self.rope_cache["gain"] = 1.0
         return super().forward(None, position_ids)
 
 
-@pytest.mark.parametrize("cls", [WritesThroughAlias, WritesToSharedCache])
+@pytest.mark.parametrize("cls", [WritesThroughAlias, WritesByKey, WritesToSharedCache])
 def test_a_write_to_shared_settings_is_found_under_any_name(cls):
     class Gaining(PartlyTurned):
         def turn(self, x, cos, sin):
@@ -266,3 +273,23 @@ def test_a_function_that_only_the_constructor_calls_and_local_writes_are_harmles
     layer.rotary_emb.rope_init_fn = initial
     layer.settings = layer.rotary_emb.settings = {"gain": 1.0}
     assert "" in pf.patch(layer, verbose=False).replaced
+
+
+def advance(rotary):
+    rotary.step()
+
+
+def test_trial_runs_do_not_reach_state_through_a_function_that_is_given_the_layer():
+    class Stepping(Rotary):
+        def __init__(self):
+            super().__init__()
+            self.seen = []
+            self.step = lambda: self.seen.append(1)
+
+        def forward(self, x, position_ids):
+            advance(self)
+            return super().forward(None, position_ids)
+
+    layer = PartlyTurned(Stepping())
+    assert "outside itself" in pf.patch(layer, verbose=False).left[""]
+    assert not layer.rotary_emb.seen
