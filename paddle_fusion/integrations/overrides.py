@@ -180,10 +180,10 @@ def remove_all(owner: object) -> None:
 
 
 def shallow_copy(x: T) -> T:
-    """A new object with x's attributes. Plain dicts and lists, such as a layer's sublayers, are copied."""
+    """A new object with x's attributes. Plain containers, such as a layer's sublayers, are copied."""
     other = object.__new__(type(x))
     vars(other).update(
-        {k: v.copy() if type(v) in (dict, OrderedDict, list) else v for k, v in vars(x).items()}
+        {k: v.copy() if type(v) in (dict, OrderedDict, list, set) else v for k, v in vars(x).items()}
     )
     slotted = (cls for cls in type(x).__mro__ if "__slots__" in vars(cls))
     for slot in (v for cls in slotted for v in vars(cls).values() if isinstance(v, MemberDescriptorType)):

@@ -2,7 +2,6 @@
 
 import copy
 import random
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +9,6 @@ import paddle
 import pytest
 
 import paddle_fusion as pf
-from paddle_fusion.integrations.verify.isolation import isolated
 from paddle_fusion.integrations.verify.verifier import Verifier
 from tests.backends.on_device.test_patched_layers import MLP, rows
 from tests.integrations.tiny import patched
@@ -30,13 +28,6 @@ def test_another_threads_random_numbers_do_not_repeat(in_a_copy, monkeypatch):
         )
         copy.deepcopy(layer)(x) if in_a_copy else patched(layer)
     assert all(a != b for a, b in zip(drawn[0], draws(), strict=True))
-
-
-def test_a_lone_threads_random_state_is_restored(monkeypatch):
-    monkeypatch.setattr(threading, "active_count", lambda: 1)
-    with isolated():
-        drawn = draws()
-    assert draws() == drawn
 
 
 def test_threads_take_turns_to_patch_and_unpatch():

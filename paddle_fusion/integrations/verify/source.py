@@ -118,20 +118,20 @@ def _imports(text: str) -> set[tuple[str, str]]:
 
 @lru_cache(16)
 def _compiled(text: str) -> list[CodeType]:
-    return list(_nested(compile(_parsed(text), "", "exec", dont_inherit=True)))
+    return list(nested(compile(_parsed(text), "", "exec", dont_inherit=True)))
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)
 
 
 def _summary(code: CodeType) -> list[tuple[object, ...]]:
     """Its names and numbers. The bytecode itself differs between a module and a notebook's cell."""
-    numbers = [[x for x in part.co_consts if isinstance(x, int | float)] for part in _nested(code)]
-    return [(part.co_names, part.co_varnames, x) for part, x in zip(_nested(code), numbers, strict=True)]
+    numbers = [[x for x in part.co_consts if isinstance(x, int | float)] for part in nested(code)]
+    return [(part.co_names, part.co_varnames, x) for part, x in zip(nested(code), numbers, strict=True)]
 
 
 def _tokens(node: object) -> Iterator[str]:

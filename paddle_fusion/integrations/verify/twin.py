@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import zlib
 from collections import OrderedDict
@@ -33,8 +32,11 @@ _PORTABLE = {"fuse_rms_norm": False, "use_fused_rms_norm": False, "dtype": "floa
 
 
 def is_projection(layer: nn.Layer) -> bool:
-    """A Linear, or a layer that takes the place of one."""
-    return any(word in cls.__name__.lower() for cls in type(layer).__mro__ for word in ("linear", "lora"))
+    """A Linear, or a layer that takes the place of one. A `LinearScalingRotaryEmbedding` has no weights."""
+    if isinstance(layer, nn.Linear | LowRankLinear):
+        return True
+    is_named = any(word in cls.__name__.lower() for cls in type(layer).__mro__ for word in ("linear", "lora"))
+    return is_named and bool(weights_in(layer))
 
 
 def matrix_shape(projection: nn.Layer) -> list[int]:
@@ -71,20 +73,10 @@ class LowRankLinear(nn.Layer):
 
 
 def detached_copy(rotary: nn.Layer) -> nn.Layer:
-    """Whatever its forward keeps, it keeps in the copy. The libraries' keep things only in themselves."""
+    """It changes only its own attributes (see `rotary`), so whatever it keeps, it keeps in the copy."""
     other = shallow_copy(rotary)
     vars(other).pop("forward", None)
     vars(other).update(_forward_pre_hooks=OrderedDict(), _forward_post_hooks=OrderedDict())
-    if package_of(type(rotary)) in LIBRARIES:
-        other._buffers.update({name: x.clone() for name, x in other._buffers.items() if x is not None})
-        return other
-    try:
-        other = copy.deepcopy(other)
-    except Exception as error:
-        raise Declined(f"its {ROTARY} cannot be copied: {error!r:.100}") from error
-    for part in nn.Layer.sublayers(other):
-        part._forward_pre_hooks.clear()
-        part._forward_post_hooks.clear()
     return other
 
 

@@ -18,7 +18,7 @@ from paddle_fusion.integrations.forms.form import Declined, Form, Signature
 from paddle_fusion.integrations.verify import known, plain, source
 from paddle_fusion.integrations.verify.case import Proof, Verified
 from paddle_fusion.integrations.verify.guards import Guards, is_matrix, own_weight
-from paddle_fusion.integrations.verify.rotary import require_rotary, require_unshared
+from paddle_fusion.integrations.verify.rotary import require_rotary
 from paddle_fusion.integrations.verify.trial import Trial
 from paddle_fusion.integrations.verify.twin import ROTARY, Twin, is_projection
 from paddle_fusion.nn.packed import hides_a_parameter, weights_in
@@ -83,8 +83,6 @@ class Verifier:
                 Trial(subject, twin, forms, outcome, self.errors).search()
             for name in forms[0].members:
                 _guard_member(layer, name, guards, outcome.is_known)
-            if (rotary := layer._sub_layers.get(ROTARY)) in guards.skipped:
-                require_unshared(rotary, guards)
             for part, name in product(filterfalse(is_projection, guards.skipped), _AROUND_FORWARD):
                 if not source.is_frameworks(guards.in_class(guards.type_of(part), name)):
                     raise Declined(f"{type(part).__name__} has a {name} of its own")

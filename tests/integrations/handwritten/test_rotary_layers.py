@@ -232,7 +232,7 @@ FAR = paddle.arange(40, 45).expand([2, 5])
         lambda cos, sin: (cos * 2, sin * 2, cos / 2, sin / 2),
         lambda cos, sin: (None, None),
         lambda cos, sin: (cos, sin[:1, :1, :1]),
-        lambda cos, sin: iter((cos, sin)),
+        lambda cos, sin: reversed((sin, cos)),
     ],
     ids=["four tables", "none", "a broadcast sin", "an iterator"],
 )
@@ -244,12 +244,12 @@ def test_a_rotary_layer_whose_result_changes_form(far):
 
 
 def test_a_rotary_layer_that_always_returns_an_iterator():
-    layer = TurnsKeysApart(Varying(None, iter))
+    layer = TurnsKeysApart(Varying(max, reversed))
     assert "does not return a pair" in pf.patch(layer, verbose=False).left[""]
 
 
 def test_a_rotary_layer_that_begins_to_return_a_named_tuple():
-    swapped = namedtuple("Swapped", "sin cos")
+    swapped = namedtuple("Swapped", "sin cos")(*Rotary()(None, FAR))
 
     class ByName(Attention):
         def forward(self, x, position_ids):
@@ -258,7 +258,7 @@ def test_a_rotary_layer_that_begins_to_return_a_named_tuple():
             tables = (tables.cos, tables.sin) if hasattr(tables, "cos") else tables
             return self.attend(turned(q, *tables), turned(k, *tables), v)
 
-    layer = ByName(Varying(swapped))
+    layer = ByName(Varying(lambda cos, sin: swapped))
     expected = layer(rows(), FAR).numpy()
     assert "" in pf.patch(layer, verbose=False).replaced
     assert_close(layer(rows(), FAR).numpy(), expected)
