@@ -17,7 +17,7 @@ from typing_extensions import dataclass_transform
 from paddle_fusion.core import threads
 from paddle_fusion.core.device import device_of
 from paddle_fusion.core.kernel import Backend, Constraint, DirectCall
-from paddle_fusion.core.tensors import TENSOR_TYPES, in_the_graph, is_empty
+from paddle_fusion.core.tensors import TENSOR_TYPES, in_the_graph, is_auto_parallel, is_empty
 from paddle_fusion.native import framework, loader
 
 _MAX_DECISIONS = 2048  # per operator; decoding makes a new signature for every cache length
@@ -174,6 +174,9 @@ class Operator:
         return decision
 
     def _decide(self, forced: str | None) -> Decision:
+        for name, x in self.tensors():
+            if is_auto_parallel(x):
+                raise TypeError(f"{name} is an auto-parallel DistTensor; expected an ordinary tensor")
         self.check()
         self._check_one_place()
         threads.update_default()

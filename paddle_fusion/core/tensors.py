@@ -37,6 +37,11 @@ def is_empty(x: Tensor) -> bool:
     return 0 in x.shape
 
 
+def is_auto_parallel(*values: object) -> bool:
+    """Whether one is a DistTensor, as `paddle.distributed.shard_tensor` makes. No kernel can read those."""
+    return any(isinstance(x, Tensor) and x.is_dist() for x in values)
+
+
 def size_of(x: Tensor, axis: int) -> int | Tensor:
     """An axis's size: an int, or a scalar tensor where a static graph does not know it."""
     size = x.shape[axis]

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from paddle.nn import Layer, Linear
 
+from paddle_fusion.core.tensors import is_auto_parallel
 from paddle_fusion.integrations import overrides
 from paddle_fusion.integrations.forms.form import Declined, Form, setting
 from paddle_fusion.integrations.forms.stock_kernels import decline_if_slower
@@ -46,7 +47,7 @@ class Plan:
         """The layer's forward will run those of `forms` that are verified for it."""
         if not forms:
             raise Declined("its sublayers do not fit any fused implementation")
-        if len(forms[0].members) > 2 or layer._sub_layers:
+        if len(forms[0].members) > 2 or layer._sub_layers or is_auto_parallel(*layer._parameters.values()):
             decline_if_parallel(layer)
         if not all(x._is_initialized() for x in Layer.parameters(layer)):
             raise Declined("its weights are not initialised yet")
@@ -156,11 +157,12 @@ def _all_or_nothing(owners: Sequence[object]) -> Iterator[None]:
 
 
 def decline_if_parallel(layer: Layer) -> None:
-    config = setting(layer, "config")
+    config, parameters = setting(layer, "config"), Layer.parameters(layer)
     split = any(isinstance(x := setting(config, name), int) and x > 1 for name in _PARALLEL_SETTINGS)
     if (
         split
         or setting(config, "sequence_parallel")
-        or any(getattr(x, "is_distributed", False) for x in Layer.parameters(layer))  # pickling drops it
+        or any(getattr(x, "is_distributed", False) for x in parameters)  # pickling drops it
+        or is_auto_parallel(*parameters)
     ):
         raise Declined("it is tensor- or sequence-parallel")

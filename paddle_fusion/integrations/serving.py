@@ -11,7 +11,7 @@ import paddle
 from paddle.nn import Layer
 
 from paddle_fusion.core.amp import is_amp_on
-from paddle_fusion.core.tensors import TENSOR_TYPES, in_the_graph, needs_gradient
+from paddle_fusion.core.tensors import TENSOR_TYPES, in_the_graph, is_auto_parallel, needs_gradient
 from paddle_fusion.integrations.forms.form import Call, Form, NotVerified
 from paddle_fusion.integrations.overrides import installed, with_forward, with_replaced
 from paddle_fusion.integrations.recompute import Path, repeatable
@@ -106,6 +106,8 @@ class FusedForward:
             kwargs = {name: in_the_graph(x) for name, x in kwargs.items()}
         call = verified.signature.bind(args, kwargs, verified.proof.is_known)
         if call is None or not isinstance(call.x, TENSOR_TYPES) or is_complex(call.x):
+            return None, None
+        if is_auto_parallel(*call.tensors(), *verified.parameters()):
             return None, None
         if not ONLY_CPU_EXISTS and _may_convert(verified, call):
             return None, None

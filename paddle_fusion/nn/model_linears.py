@@ -10,7 +10,7 @@ from paddle import Tensor
 from paddle.nn import Layer, Linear, functional
 
 from paddle_fusion.core import checks
-from paddle_fusion.core.tensors import TENSOR_TYPES, untraced
+from paddle_fusion.core.tensors import TENSOR_TYPES, is_auto_parallel, untraced
 from paddle_fusion.native import loader
 from paddle_fusion.native.framework import ONLY_CPU_EXISTS
 from paddle_fusion.nn.conversions import paddle_would_convert
@@ -83,6 +83,8 @@ def _is_overridden(linear: Linear) -> bool:
 def _needs_paddle(linear: Linear, x: Tensor) -> bool:
     if not _is_paddles_linear() or _is_overridden(linear) or _is_irregular(linear) or is_complex(x):
         return True
+    if is_auto_parallel(x, *linear._parameters.values()):
+        return not isinstance(weight_of(linear), FrozenWeight)  # for which the operator names the cause
     return not ONLY_CPU_EXISTS and _would_convert(linear, x)
 
 

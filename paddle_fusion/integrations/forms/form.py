@@ -88,9 +88,10 @@ class Call(dict[str, Any]):
     norm: Norm | None = None  # a block's, for the first linear to apply
     residual: Tensor | None = None  # a block's, for the last linear to add
 
-    def tensors(self) -> list[Tensor]:
+    def tensors(self, names: Iterable[str] | None = None) -> list[Tensor]:
         """Those among the arguments, and in their pairs. A cache object is not looked into."""
-        members = (y for x in self.values() for y in (x if type(x) in (tuple, list) else [x]))
+        values: Iterable[Any] = self.values() if names is None else map(self.get, names)
+        members = (y for x in values for y in (x if type(x) in (tuple, list) else [x]))
         return [x for x in members if isinstance(x, TENSOR_TYPES)]
 
     def result(self, output: Tensor, cache: object = None, tensor: Tensor | None = None) -> object:

@@ -153,7 +153,9 @@ def _with_pattern(
 @without_amp
 def _marked(dense: Tensor) -> Tensor:
     """If the mask turns out to be causal, with padding that leaves the first key, it is marked as such."""
-    is_additive = isinstance(dense, Tensor) and dense.ndim == 4 and dense.is_floating_point()
+    is_additive = (
+        isinstance(dense, Tensor) and dense.is_dense() and dense.ndim == 4 and dense.is_floating_point()
+    )
     if is_additive and dense.stop_gradient and 0 not in dense.shape and dense.shape[2] <= dense.shape[3]:
         values = dense.astype("float32")
         last = values[:, :, -1:]

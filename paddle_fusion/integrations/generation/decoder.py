@@ -203,6 +203,7 @@ def _require_plain_layers(path: Path) -> None:
 def _require_plain_settings(path: Path) -> None:
     stack, config = path.stack, path.stack.config
     decline_if_parallel(stack)
+    decline_if_parallel(path.outer["lm_head"])
     lacking = {
         "is_encoder_decoder": path.outer[""].config.is_encoder_decoder,
         "an embedding's max_norm": getattr(stack.embed_tokens, "_max_norm", None),

@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from paddle_fusion.core.tensors import dtype_name, to_device_of
+from paddle_fusion.core.tensors import dtype_name, is_auto_parallel, to_device_of
 from paddle_fusion.engine import Generation
 from paddle_fusion.engine.request import LibraryRequest
 from paddle_fusion.integrations.forms.form import Declined
@@ -102,6 +102,8 @@ class Search:
         options, eos = self.options, self.options["eos_token_id"]
         if self.loop not in ("greedy_search", "sample") or options.get("min_tokens_to_keep", 1) > 1:
             raise Declined("it keeps several candidates")
+        if is_auto_parallel(*self.model_inputs.values()):
+            raise Declined("its inputs are auto-parallel")
         lacking = [name for name in _LOOP_OPTIONS if options.get(name)]
         lacking += [name for name in _LOOP_FLAGS if self.inputs.get(name)]
         if lacking := lacking + [name for name in _LOOP_INPUTS if self.inputs.get(name) is not None]:

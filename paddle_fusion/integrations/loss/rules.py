@@ -191,7 +191,8 @@ def _walk_model(model: nn.Layer, guards: Guards) -> None:
 
 def _head(head: nn.Layer, hidden: Tensor, *args: object, **kwargs: object) -> LazyLogits | Tensor:
     weight = head.weight
-    is_plain = isinstance(weight, Tensor) and weight.is_dense() and weight.dtype == hidden.dtype
+    is_plain = isinstance(weight, Tensor) and weight.dtype == hidden.dtype
+    is_plain = is_plain and weight.is_dense() and hidden.is_dense()
     # With few tokens the logits are smaller than the copy of the weight that would stand for them.
     pays = hidden.shape[-1] / _STOCK_COPIES < math.prod(hidden.shape[:-1]) <= MAX_ROWS
     if is_plain and pays and hidden.place.is_cpu_place() and dtype_name(hidden) in KERNEL_DTYPES:

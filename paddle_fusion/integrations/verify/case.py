@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import paddle
@@ -40,13 +41,15 @@ class Case:
     dtypes: frozenset[paddle.dtype] | None = None  # None for any
     eager_only: bool = False
     one_dtype: bool = False  # for the mask, the tables and the past too
+    promoting: frozenset[str] = frozenset()  # arguments whose wider dtype would spread to the output
 
     def covers(self, call: Call, dtype: paddle.dtype) -> bool:
         if self.dtypes is None:
             return True
         if self.one_dtype and paddle.get_default_dtype() == "float64":  # a mask that it builds may have that
             return False
-        tensors = call.tensors() if self.one_dtype else ()
+        is_half = call.x.dtype in (paddle.bfloat16, paddle.float16)
+        tensors = call.tensors() if self.one_dtype else call.tensors(self.promoting) if is_half else ()
         return (
             dtype in self.dtypes
             and all(described(call.get(name)) is value for name, value in self.conditions.items())
@@ -79,6 +82,7 @@ class Verified:
         self.signature = Signature(layer, self.form.arguments, self.form.keywords)
         self._skipped = [x for x in guards.skipped if x is not layer]
         self._slots = [(x, name) for x in Layer.sublayers(layer, include_self=True) for name in x._parameters]
+        self._stores = list({id(x): x._parameters.values() for x, _ in self._slots}.values())
         self._attributes = [vars(x) for x in self._skipped]
         self._forwards: list[object] | None = None  # the parts' own, when they were last found to be ours
 
@@ -99,6 +103,10 @@ class Verified:
 
     def weights(self) -> list[Tensor | FrozenWeight]:
         return [x for slot in self._slots if (x := weight_of(*slot)) is not None]
+
+    def parameters(self) -> Iterator[Tensor | None]:
+        """Quicker than `weights`, and without the packed ones."""
+        return chain.from_iterable(self._stores)
 
     def plain_weights(self) -> list[Tensor | FrozenWeight]:
         """Plain code's, which were traced with the input's dtype. Empty for known code."""

@@ -16,7 +16,7 @@ from paddle_fusion.integrations.forms.tables import is_pair
 from paddle_fusion.integrations.overrides import is_hooked
 from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.case import Case, described
-from paddle_fusion.integrations.verify.guards import Guards
+from paddle_fusion.integrations.verify.guards import PLAIN, Guards
 from paddle_fusion.integrations.verify.interpreter import Interpreter
 from paddle_fusion.integrations.verify.objects import Objects
 from paddle_fusion.integrations.verify.operations import run
@@ -60,6 +60,7 @@ class Finding:
     reads_training: bool
     reads_mode: bool
     compares_dtypes: bool
+    promoting: set[str]
     uses_weights: bool
 
 
@@ -99,6 +100,7 @@ class Subject:
                 reads_training=any(x.reads_training for x in served),
                 reads_mode=any(x.reads_mode for x in served),
                 compares_dtypes=any(x.compares_dtypes for x in served),
+                promoting=trace.promoting_arguments(matched),
                 uses_weights=any(x.uses_weights(matched) for x in served),
             )
 
@@ -111,6 +113,7 @@ class _Trace(Objects):
         self.subject, self.layer, self.form, self.given = subject, subject.layer, form, given
         self.symbols = {name: self._symbol(name, x, given[1][name]) for name, x in given[0].items()}
         self.called: list[str] = []
+        self.promoting: set[str] | None = None  # those of attention, as a part
         self.gives_weights, self.got_weights = True, False  # of attention, as a part
         self.tables = (
             list(x) if isinstance(x := self.symbols.get(getattr(form, "positions", "")), Pair) else []
@@ -171,6 +174,24 @@ class _Trace(Objects):
         except (NotPlain, Raised):
             return False
         return self.steps == first.steps
+
+    def promoting_arguments(self, forms: list[Form]) -> set[str]:
+        """The mask and the tables, unless the forward casts back to 16 bits after either is float32."""
+        if self.promoting is not None:
+            return self.promoting
+        names = [name for name in ("attention_mask", getattr(self.form, "positions", "")) if self._of(name)]
+        return {name for name in names if not (self.reads_dtype and self._casts_back(name, forms))}
+
+    def _casts_back(self, name: str, forms: list[Form]) -> bool:
+        other = _Trace(self.subject, self.form, self.given, paddle.float16, self.training)
+        for x in other._of(name):
+            x.dtype = paddle.float32
+        return other.repeats(self, forms)
+
+    def _of(self, name: str) -> list[Traced]:
+        """The tensors in an argument."""
+        symbol = self.symbols.get(name)
+        return [x for x in (symbol if isinstance(symbol, Pair) else [symbol]) if isinstance(x, Traced)]
 
     def uses_weights(self, forms: list[Form]) -> bool:
         """Whether the forward, which has these forms, goes otherwise if its attention gives no weights."""
@@ -250,6 +271,9 @@ class _Trace(Objects):
         if x.formula.is_scaled:  # no form does, and a norm shows it only on inputs as small as its eps
             raise NotPlain(f"it scales the input of {name}")
         self.check_defaults(part.signature.defaults, kwargs)
+        for key in part.form.arguments:  # the layer's form hands on only the layer's own arguments
+            if isinstance(value := symbolic.get(key), PLAIN) and not isinstance(value, bool | None):
+                raise NotPlain(f"its {name} gets {key}={value!r}")
         call = part.signature.bind(
             tuple(self._concrete(value, x) for value in args),
             {key: self._concrete(value, x) for key, value in kwargs.items()},
@@ -268,6 +292,8 @@ class _Trace(Objects):
         self.reads_training = self.reads_dtype = True
         self.reads_mode |= case.eager_only
         self.compares_dtypes |= case.one_dtype
+        if is_attention:
+            self.promoting = set(case.promoting)
         output, other = Traced(x.runs, f.applied(name, x.formula), x.dtype), Traced(x.runs, f.PAST, x.dtype)
         past = self.symbols.get("past_key_value")
         self.got_weights |= "tensor" in case.convention.results

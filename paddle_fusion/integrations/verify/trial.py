@@ -141,6 +141,7 @@ class Trial:
             frozenset(found.dtypes),
             eager_only=found.reads_mode,
             one_dtype=found.compares_dtypes or bool(hands_out),
+            promoting=frozenset(found.promoting),
         )
 
     def _matched(self, twin: Twin, forms: Sequence[Form], probe: Probe, training: bool) -> Case:

@@ -228,3 +228,29 @@ def test_an_absent_keyword_counts_as_true(uses_cache):
 
     pf.patch(layer := Defaulting(), verbose=False)
     assert len(layer(rows())[1]) == 2
+
+
+@paddle.no_grad()
+def test_a_default_of_the_attention_reaches_its_cache():
+    class Positioned(Attention):
+        def forward(self, x, past_key_value=None, cache_position=0):
+            q, k, v = self.heads(x)
+            if past_key_value is not None:
+                k, v = past_key_value.update(k, v, self.layer_idx, {"cache_position": cache_position})
+            return self.attend(q, k, v)
+
+    class Holding(Block):
+        def forward(self, x, past_key_value=None):
+            x = x + self.attn(self.norm1(x), past_key_value)
+            return x + self.mlp(self.norm2(x))
+
+    class Cache:
+        def update(self, k, v, index, extras):
+            self.extras = extras
+            return k, v
+
+    block, cache = Holding(), Cache()
+    block.attn = Positioned()
+    assert "attn" in pf.patch(block, verbose=False).replaced
+    block(rows(), cache)
+    assert cache.extras == {"cache_position": 0}

@@ -121,3 +121,35 @@ def test_angles_arrive_in_16_bits():
             return self.attend(turned(q, *tables), turned(k, *tables), v)
 
     return Widening(), lambda model: model(rows(), (9 * normal(5, 4)).astype("bfloat16"))
+
+
+def test_a_wider_mask_or_tables_are_fused_only_if_the_forward_casts_back():
+    class Promoting(Attention):
+        def forward(self, x, attention_mask=None, position_embeddings=None):
+            q, k, v = self.heads(x)
+            q, k = (turned(y, *position_embeddings) for y in (q, k))
+            weights = nn.functional.softmax(q @ k.transpose([0, 1, 3, 2]) * 8**-0.5 + attention_mask)
+            return self.o_proj((self.cast(weights, q) @ v).transpose([0, 2, 1, 3]).flatten(2))
+
+        def cast(self, weights, q):
+            return weights
+
+    class Casting(Promoting):
+        def cast(self, weights, q):
+            return weights.astype(q.dtype)
+
+    class Holding(Block):
+        def forward(self, x, attention_mask, position_embeddings):
+            x = x + self.attn(self.norm1(x), attention_mask, position_embeddings)
+            return x + self.mlp(self.norm2(x))
+
+    def fuses(layer, mask, tables):
+        mask, tables = normal(2, 1, 5, 5).astype(mask), [normal(2, 5, 8).astype(tables)] * 2
+        return is_fused(layer, "float16", attention_mask=mask, position_embeddings=tables)
+
+    block = Holding()
+    block.attn = Casting()
+    pf.patch(nn.LayerList([promoting := Promoting(), block]), verbose=False)
+    for layer in (promoting, block.attn, block):
+        assert fuses(layer, "float16", "float16") and not fuses(layer, "float16", "float32")
+        assert fuses(layer, "float32", "float16") == (layer is not promoting)
