@@ -343,4 +343,6 @@ class FusedAttention(Form):
                 if is_new and not (call.is_probe or call.is_known):
                     raise NotVerified(layer._sub_layers.get(ROTARY), call.tables)
             cos, sin = self.rule.read_tables(layer, self.rule.at_positions(call.tables, call), qkv)
+            if call.is_probe and cos.ndim == 4 and cos.shape[2] != 1:
+                raise ValueError("`rope` takes [batch, tokens, 1, width]")
         return moved_with_gradient(qkv, cos), moved_with_gradient(qkv, sin)

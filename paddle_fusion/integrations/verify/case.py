@@ -41,15 +41,14 @@ class Case:
     dtypes: frozenset[paddle.dtype] | None = None  # None for any
     eager_only: bool = False
     one_dtype: bool = False  # for the mask, the tables and the past too
-    promoting: frozenset[str] = frozenset()  # arguments whose wider dtype would spread to the output
+    promoting: frozenset[str] = frozenset()  # arguments whose dtype may spread to the output
 
     def covers(self, call: Call, dtype: paddle.dtype) -> bool:
         if self.dtypes is None:
             return True
         if self.one_dtype and paddle.get_default_dtype() == "float64":  # a mask that it builds may have that
             return False
-        is_half = call.x.dtype in (paddle.bfloat16, paddle.float16)
-        tensors = call.tensors() if self.one_dtype else call.tensors(self.promoting) if is_half else ()
+        tensors = call.tensors(None if self.one_dtype else self.promoting)
         return (
             dtype in self.dtypes
             and all(described(call.get(name)) is value for name, value in self.conditions.items())

@@ -16,7 +16,7 @@ import enum
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import NoReturn, TypeGuard
 
 from paddle import Tensor, nn
@@ -73,7 +73,8 @@ class Effects:
         self._called: set[str] = set()
         self._has_augmented_assignment = False
 
-    def check(self) -> None:
+    def check(self) -> set[str]:
+        """The attributes that the layer may assign."""
         for name in ("__call__", "__getattr__", "__getattribute__", "__setattr__", "register_buffer"):
             if not source.is_frameworks(self.guards.in_class(self.cls, name)):
                 raise Declined(f"has a {name} of its own")
@@ -86,6 +87,7 @@ class Effects:
             raise Declined(f"replaces its own {min(self._stored & self._called)}")
         if self._has_augmented_assignment and any(isinstance(x, list) for x in self._values.values()):
             raise Declined("has an augmented assignment, which may change a list in place")
+        return self._stored
 
     def _function(self, function: object, roles: list[_Role | None], named: dict[str, _Role | None]) -> None:
         """`roles` and `named` are those of its arguments."""
@@ -131,7 +133,7 @@ class Effects:
         match node:
             case ast.Call():
                 self._call(node, scope)
-            case ast.Attribute(_, name) if name.startswith("__"):
+            case ast.Attribute(_, name) | ast.Name(name) if name.startswith("__"):  # Python may mangle it
                 _refuse(f"reads {name}", scope)
             case ast.Attribute(owner, name) if _role(owner, scope) is _Role.INPUT:
                 if name not in ("dtype", "place", "device") or not isinstance(node.ctx, ast.Load):
@@ -211,7 +213,7 @@ class Effects:
                 return self._pure_call(node, scope)
             case callee, _:
                 _refuse(f"calls {ast.unparse(callee)}", scope)
-        if _is_pure(function):
+        if _is_pure(function) and not bound:  # `Layer.to`, unlike `Tensor.to`, works in place
             return self._pure_call(node, scope)
         if not _is_readable(function):
             _refuse(f"calls {ast.unparse(node.func)}", scope)
@@ -305,7 +307,11 @@ def _is_readable(function: object) -> TypeGuard[FunctionType]:
 def _is_pure(function: object) -> bool:
     if isinstance(function, type) and issubclass(function, Exception):
         return source.is_frameworks(function)
-    is_listed = callable(function) and getattr(function, "__name__", "").lstrip("_") in _PURE
+    is_listed = (
+        callable(function)
+        and not isinstance(function, MethodType)
+        and getattr(function, "__name__", "").lstrip("_") in _PURE
+    )
     return is_listed and source.package_of(function) in ("paddle", "numpy", "math", "builtins")
 
 

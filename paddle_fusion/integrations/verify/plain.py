@@ -158,7 +158,8 @@ class _Trace(Objects):
                 f"it computes {output.formula!s:.300}, or returns more, "
                 "which differs from the fused implementation"
             )
-        is_turned_by_ids = getattr(self.form, "positions", None) == "position_ids"
+        is_attention = getattr(self.form, "attention", None) is self.form  # a block's form calls no rotary
+        is_turned_by_ids = is_attention and getattr(self.form, "positions", None) == "position_ids"
         if ROTARY in self.called and not (is_turned_by_ids and self.given[0]["position_ids"] is not None):
             raise NotPlain(f"it calls {ROTARY}, which may keep state, and drops the result")
         called = [name for name in self.called if is_projection(self.layer._sub_layers[name])]

@@ -17,20 +17,22 @@ from paddle_fusion.integrations.verify.twin import ROTARY
 
 
 def require_rotary(rotary: nn.Layer, guards: Guards) -> None:
-    """Its settings and frequencies fix the tables' shape. Cached tables may grow, but not in width."""
+    """Guards what fixes the tables' shape, so that layers with other tables are verified apart.
+
+    What it caches or rescales has no guard. A form checks the tables themselves at each call.
+    """
     guards.skip(rotary)
-    settings = [name for name, x in vars(rotary).items() if isinstance(x, PLAIN)]
-    names = [name for name in (*settings, *rotary._buffers) if name not in OF_EVERY_LAYER]
-    cached = [name for name in names if "cache" in name]
-    for name in names:
-        if name not in cached:
-            guards.in_instance(rotary, name)
-        elif rotary._buffers.get(name) is not None:
-            guards.width(rotary, name)
+    settings = {name for name, x in vars(rotary).items() if isinstance(x, PLAIN)} - OF_EVERY_LAYER
+    changing = {name for name in settings if "cache" in name or name == "attention_scaling"}
+    stored: set[str] = set()
     try:
-        known.Walk(guards, lambda _: False, cached).run(rotary, "forward")
+        known.Walk(guards, lambda _: False, {*changing, *rotary._buffers}).run(rotary, "forward")
     except Declined:
         try:
-            Effects(rotary, guards).check()
+            stored = Effects(rotary, guards).check()
         except Declined as reason:
             raise Declined(f"its {ROTARY} {reason}") from None
+    for name in sorted(settings - changing - stored):
+        guards.in_instance(rotary, name)
+    for name in sorted(rotary._buffers.keys() - stored):
+        guards.width(rotary, name)

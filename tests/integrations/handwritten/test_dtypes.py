@@ -153,3 +153,12 @@ def test_a_wider_mask_or_tables_are_fused_only_if_the_forward_casts_back():
     for layer in (promoting, block.attn, block):
         assert fuses(layer, "float16", "float16") and not fuses(layer, "float16", "float32")
         assert fuses(layer, "float32", "float16") == (layer is not promoting)
+
+
+def test_the_output_is_cast_to_the_masks_dtype():
+    class Narrowing(Attention):
+        def forward(self, x, attention_mask):
+            return self.attend(*self.heads(x), attention_mask).astype(attention_mask.dtype)
+
+    assert "" in pf.patch(layer := Narrowing(), verbose=False).replaced
+    assert layer(rows(), paddle.zeros([2, 1, 5, 5], "float16")).dtype == paddle.float16

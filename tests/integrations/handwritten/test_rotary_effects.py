@@ -13,6 +13,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
+from paddle.distributed.fleet.utils import recompute
 
 import paddle_fusion as pf
 from tests.integrations.handwritten.layers import HEAD_DIM, PartlyTurned, Rotary, positions, rows
@@ -110,10 +111,32 @@ def test_the_usual_rotary_layers_are_fused_and_keep_their_state(rotary):
     assert "" in pf.patch(layer, verbose=False).replaced
     assert layer.state_dict().keys() == stock.state_dict().keys()
     assert layer.rotary_emb._buffers.keys() == stock.rotary_emb._buffers.keys()
-    with pf.record_backends() as served:
-        for ids in (positions(), positions() * 20, positions()):
+    for ids in (positions(), positions() * 20, positions()):
+        with pf.record_backends() as served:
             assert_close(layer(rows(), ids).numpy(), stock(rows(), ids).numpy())
-    assert any("attention" in name for name, _ in served)
+        assert any("attention" in name for name, _ in served)
+
+
+def librarys_dynamic():
+    from paddleformers.transformers.llama import configuration, modeling
+
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    sizes = {"hidden_size": 4 * HEAD_DIM, "num_attention_heads": 4, "max_position_embeddings": 16}
+    config = configuration.LlamaConfig(**sizes)
+    config.rope_parameters = rope
+    return modeling.LlamaRotaryEmbedding(config)
+
+
+@pytest.mark.parametrize("rotary", [Dynamic, pytest.param(librarys_dynamic, marks=pytest.mark.integration)])
+def test_frequencies_change_in_the_first_pass_of_a_recompute(rotary):
+    def gradient(layer):
+        recompute(layer, rows(), positions() * 20, use_reentrant=False).square().sum().backward()
+        return layer.q_proj.weight.grad.numpy()
+
+    stock = PartlyTurned(rotary())
+    layer = copy.deepcopy(stock)
+    assert "" in pf.patch(layer, verbose=False).replaced
+    assert_close(gradient(layer), gradient(stock))
 
 
 SEEN = []
@@ -178,6 +201,10 @@ DEEDS = {
     "setattr(self.config, 'width', 1)": "calls setattr",
     "self.__class__.calls = 1": "stores a value elsewhere",
     "self.__dict__": "reads __dict__",
+    "self.to(dtype=x.dtype)": "calls self.to",
+    "super().astype(x.dtype)": "calls super().astype",
+    "self.convert('float16')": "calls self.convert",
+    "__private = 1": "reads __private",
     "self.training = False": "assigns to its training",
     "self.inv_freq.scale_(2.0)": "calls self.inv_freq.scale_",
     "paddle.cos(self.inv_freq, out=self.inv_freq)": "may write to an argument",
@@ -214,6 +241,7 @@ def test_a_rotary_layer_that_may_reach_further_is_neither_run_nor_fused(deed, de
     rotary.helper, rotary.helpers, rotary.bound = lambda: remember(), [remember], Config().save
     rotary.parts, rotary.memoised = SimpleNamespace(cos=remember, inner=Watched()), functools.cache(remember)
     rotary.counts, rotary.iterator, rotary.cached = defaultdict(int), iter([1]), math.cos
+    rotary.convert = rotary.to
     assert DEEDS[deed] in pf.patch(PartlyTurned(rotary), verbose=False).left[""]
     assert (SEEN, rotary.config, rotary.counts, list(rotary.iterator)) == ([], Config(), {}, [1])
 

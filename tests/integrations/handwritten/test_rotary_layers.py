@@ -376,3 +376,16 @@ def test_a_table_without_a_batch_axis_shrinks_to_one_row():
             return turned(x, cos[None], sin[None])
 
     return Unbatched(Shrinking()), lambda model: model(rows(), positions() * 0)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_tables_with_a_head_axis_before_the_tokens_are_no_fault_of_ours():
+    class WithHeads(Rotary):
+        def forward(self, x, position_ids):
+            return [table.unsqueeze(1) for table in super().forward(x, position_ids)]
+
+    class Squeezing(PartlyTurned):
+        def turn(self, x, cos, sin):
+            return turned(x, cos.squeeze(1), sin.squeeze(1))
+
+    assert_same_call(Squeezing(WithHeads()), rows(), positions())

@@ -125,3 +125,17 @@ def test_a_rotary_layer_runs_although_its_tables_are_dropped():
     pf.patch(layer, verbose=False)
     layer(rows(), paddle.full([2, 5], 99, "int64"), (normal(2, 5, HEAD_DIM),) * 2)
     assert layer.rotary_emb.max_seq_len_cached == 100
+
+
+@paddle.no_grad()
+def test_a_block_runs_a_rotary_layer_of_its_own():
+    class Counting(TurningBlock):
+        def forward(self, x, position_ids):
+            self.rotary_emb(x, position_ids)
+            return super().forward(x, position_ids)
+
+    block = Counting(PartlyTurning())
+    block.rotary_emb = OneRowAtZero()
+    assert "attn" in pf.patch(block, verbose=False).replaced
+    block(rows(), positions())
+    assert block.rotary_emb.cached_calls == 1
