@@ -113,6 +113,7 @@ class _Trace(Objects):
         self.subject, self.layer, self.form, self.given = subject, subject.layer, form, given
         self.symbols = {name: self._symbol(name, x, given[1][name]) for name, x in given[0].items()}
         self.called: list[str] = []
+        self.hands_out = isinstance(self.symbols.get("past_key_value"), Cache)  # more than its output
         self.promoting: set[str] | None = None  # those of attention, as a part
         self.gives_weights, self.got_weights = True, False  # of attention, as a part
         self.tables = (
@@ -144,6 +145,7 @@ class _Trace(Objects):
         result = self.forward(self.layer, [self.symbols["x"]], signature.spell(self.symbols))
         output, *others = self._tensors(result)
         self.note_step("return", result, [])
+        self.hands_out |= bool(others)
         if any(x.dtype != self.dtype for x in (output, *others)):
             raise NotPlain("its result has another dtype than its input")
         call = signature.bind((self.given[0]["x"],), signature.spell(self.given[0]))
@@ -181,7 +183,8 @@ class _Trace(Objects):
         if self.promoting is not None:
             return self.promoting
         names = [name for name in ("attention_mask", getattr(self.form, "positions", "")) if self._of(name)]
-        return {name for name in names if not (self.reads_dtype and self._casts_back(name, forms))}
+        may_cast = self.reads_dtype and not (self.compares_dtypes or self.hands_out)  # see `one_dtype`
+        return {name for name in names if not (may_cast and self._casts_back(name, forms))}
 
     def _casts_back(self, name: str, forms: list[Form]) -> bool:
         other = _Trace(self.subject, self.form, self.given, paddle.float16, self.training)
