@@ -13,6 +13,7 @@ from typing import TypeVar
 from paddle import nn
 
 from paddle_fusion.core.device import get_env_device
+from paddle_fusion.core.tensors import is_auto_parallel
 from paddle_fusion.integrations.discovery import Placed, contents, is_from_library, is_holder, rule_for, walk
 from paddle_fusion.integrations.forms.experts import ROUTERS, is_mixture
 from paddle_fusion.integrations.forms.form import Declined
@@ -133,6 +134,10 @@ def _checked(rules: object) -> Mapping[type, Rule]:
 
 
 def _plan_model(layers: list[Placed], given: Mapping[type, Rule], plan: Plan, report: Report) -> None:
+    if any(is_auto_parallel(*layer._parameters.values()) for _, layer, _ in layers):
+        # Its other layers would get DistTensors as gradients.
+        report.left[layers[0][0]] = f"{type(layers[0][1]).__name__} has auto-parallel weights"
+        return
     layers = _without_inspected(layers, report)
     rules = {layer: rule_for(layer, given) for _, layer, _ in layers}
     if layers and not any(rules.values()):

@@ -47,7 +47,7 @@ class Plan:
         """The layer's forward will run those of `forms` that are verified for it."""
         if not forms:
             raise Declined("its sublayers do not fit any fused implementation")
-        if len(forms[0].members) > 2 or layer._sub_layers or is_auto_parallel(*layer._parameters.values()):
+        if len(forms[0].members) > 2 or layer._sub_layers:
             decline_if_parallel(layer)
         if not all(x._is_initialized() for x in Layer.parameters(layer)):
             raise Declined("its weights are not initialised yet")

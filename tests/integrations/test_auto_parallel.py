@@ -8,7 +8,7 @@ import pytest
 
 import paddle_fusion as pf
 from tests.integrations import tiny
-from tests.integrations.handwritten.layers import WIDTH, Block, Mlp, rows
+from tests.integrations.handwritten.layers import WIDTH, Block, Mlp, PartlyTurned, Rotary, positions, rows
 from tests.integrations.tiny import assert_close
 
 
@@ -42,9 +42,20 @@ def test_a_block_runs_its_own_forward(what):
     assert_close(run(tiny.patched(copy.deepcopy(stock))), run(stock))
 
 
-def test_sharded_weights_are_neither_fused_nor_packed():
-    report = pf.patch(dist.shard_layer(Mlp(), mesh()), "bfloat16", verbose=False)
-    assert not report and "parallel" in report.left["fc1"]
+def test_a_model_with_a_sharded_head_is_left_whole_and_trains():
+    model = paddle.nn.Sequential(Mlp(), dist.shard_layer(Mlp(), mesh()))
+    report = pf.patch(model, "bfloat16", verbose=False)
+    assert not report and "auto-parallel" in report.left[""]
+    model(rows()).square().mean().backward()
+    assert model[0].fc1.weight.grad.numpy().any()
+
+
+@paddle.no_grad()
+def test_a_rotary_layer_gives_sharded_tables():
+    stock = PartlyTurned(Rotary())
+    layer = tiny.patched(copy.deepcopy(stock))
+    layer.rotary_emb.inv_freq = sharded(layer.rotary_emb.inv_freq)
+    assert_close(layer(rows(), positions()).numpy(), stock(rows(), positions()).numpy())
 
 
 def test_packed_weights_refuse_a_sharded_input():

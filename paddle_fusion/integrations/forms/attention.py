@@ -16,7 +16,7 @@ from paddle.nn import Layer
 
 from paddle_fusion.core.autograd import moved_with_gradient
 from paddle_fusion.core.layouts import relayout
-from paddle_fusion.core.tensors import TENSOR_TYPES, UNKNOWN, needs_gradient
+from paddle_fusion.core.tensors import TENSOR_TYPES, UNKNOWN, is_auto_parallel, needs_gradient
 from paddle_fusion.integrations.forms import tables as rotary
 from paddle_fusion.integrations.forms.form import (
     Call,
@@ -333,7 +333,7 @@ class FusedAttention(Form):
         with rotary.declining_misfits(call.is_probe):
             call.tables = self.rule.own_tables(layer, call, qkv)
             if self.positions == "position_ids":
-                if not rotary.is_pair(call.tables):
+                if not rotary.is_pair(call.tables) or is_auto_parallel(*call.tables):
                     raise NotVerified(layer._sub_layers.get(ROTARY), call.tables)
                 shape, has_axes = call.tables[0].shape, isinstance(self.rule.tables, rotary.BySection)
                 call.own_tables = TableShape(len(shape), shape[-1], shape[0] if has_axes else None)

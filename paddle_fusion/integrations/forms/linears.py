@@ -56,7 +56,6 @@ class AnyLinear:
     is_read: bool = False  # code that is not accounted for reads its weight
 
     def plan(self, layer: nn.Layer, plan: Plan) -> str:
-        decline_if_parallel(layer)
         is_tied = bool(plan.sharers(layer))
         if not is_tied and has_lora(layer):
             description = plan.fuse(layer, [FusedLoRA()])

@@ -47,6 +47,10 @@ class Rows:
     optional: bool = field(default=False, kw_only=True)  # a difference leaves only such calls to the layer
     without: tuple[str, ...] = field(default=(), kw_only=True)  # the arguments that are None
 
+    @property
+    def has_past(self) -> bool:
+        return False
+
     def __str__(self) -> str:
         return f"an input of {[*self.shape, self.width]}"
 
@@ -127,6 +131,11 @@ class Tokens(Rows):
     use_cache: bool = True
     optional: bool = True  # its tables and its mask are guesses at what the layer takes
 
+    @property
+    def has_past(self) -> bool:
+        """A cache object counts, whether or not it holds tokens."""
+        return bool(self.held or self.new_cache)
+
     def __str__(self) -> str:
         past = f" after {self.held}" * bool(self.held)
         return f"{self.shape[-1]} token(s){past}, with {'a' if self.mask else 'no'} mask"
@@ -171,8 +180,8 @@ class Tokens(Rows):
         return cache
 
     def for_tracing(self) -> list[Self]:
-        has_past = bool(self.held or self.new_cache)  # a cache object may hold tokens or not
-        return [replace(x, held=held * has_past) for x, held in zip(super().for_tracing(), HELD, strict=True)]
+        runs = zip(super().for_tracing(), HELD, strict=True)
+        return [replace(x, held=held * self.has_past) for x, held in runs]
 
     def path(self) -> Hashable:
         return self.mask, self.takes_past and (self.tables, self.packed, len(self.shape))

@@ -92,7 +92,10 @@ class Trial:
         group = _Group(forms[0].kind(self.twin.layer, call), frozenset(probe.without))
         try:
             case = self._case(forms, probe, training=False)
-        except Raised as error:  # the layer itself refuses such a call, which is no evidence
+        except Raised as error:  # it may refuse only these values, so its kind of call is not verified
+            # A layer that takes no past rightly refuses a mask that is wide enough for one.
+            if self.signature.takes("past_key_value") or not probe.has_past:
+                self._unserved.add(group)
             self._refusal = self._refusal or f"its forward refuses {probe}: {error}"
             return None
         except (NotPlain, Declined) as reason:

@@ -12,6 +12,7 @@ from paddle import nn
 
 import paddle_fusion as pf
 from paddle_fusion.integrations import DecoderAttention
+from paddle_fusion.integrations.verify.probes import GrowingCache
 from tests.integrations.handwritten.layers import (
     HEAD_DIM,
     WIDTH,
@@ -389,3 +390,29 @@ def test_tables_with_a_head_axis_before_the_tokens_are_no_fault_of_ours():
             return turned(x, cos.squeeze(1), sin.squeeze(1))
 
     assert_same_call(Squeezing(WithHeads()), rows(), positions())
+
+
+def test_a_kind_of_call_is_not_fused_if_the_layer_refuses_one_of_its_probes():
+    class Short(Rotary):
+        def forward(self, x, position_ids):
+            assert position_ids.max() < 10
+            return super().forward(x, position_ids)
+
+    class TopLeft(Attention):
+        def forward(self, x, position_ids, past_key_value=None):
+            q, k, v = self.heads(x)
+            tables = self.rotary_emb(x, position_ids)
+            q, k = turned(q, *tables), turned(k, *tables)
+            if past_key_value is not None:
+                k, v = past_key_value.update(k, v, self.layer_idx)
+            return self.attend(q, k, v, paddle.triu(paddle.full([q.shape[2], k.shape[2]], -1e9), 1))
+
+    def answer():
+        cache = GrowingCache()
+        cache.update(normal(2, 4, 3, HEAD_DIM), normal(2, 4, 3, HEAD_DIM, seed=1), 0)
+        return layer(rows(), positions(), cache).numpy()
+
+    layer = TopLeft(Short())
+    expected = answer()
+    pf.patch(layer, verbose=False)
+    assert_close(answer(), expected)
