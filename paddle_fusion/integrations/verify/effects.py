@@ -38,13 +38,21 @@ _PURE = set(
     unsqueeze values view where zeros zeros_like zip
     """.split()  # noqa: SIM905
 )
-_SYNTAX = (ast.Assign, ast.AnnAssign, ast.Return, ast.Expr, ast.If, ast.For, ast.While, ast.With, ast.Assert)
-_SYNTAX += (ast.Raise, ast.Pass, ast.Break, ast.Continue, ast.Constant, ast.JoinedStr, ast.FormattedValue)  # type: ignore[assignment]
-_EXPRESSIONS = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.NamedExpr, ast.Slice)
-_DISPLAYS = (ast.Tuple, ast.List, ast.Dict, ast.Starred, ast.ListComp, ast.GeneratorExp)
+# Syntax that does nothing but evaluate its parts, or assign to them.
+_SYNTAX = (
+    *(ast.Assign, ast.Return, ast.Expr, ast.Pass, ast.Assert, ast.Raise, ast.With, ast.withitem),
+    *(ast.If, ast.IfExp, ast.For, ast.While, ast.Break, ast.Continue),
+    *(ast.Name, ast.Constant, ast.JoinedStr, ast.FormattedValue, ast.NamedExpr, ast.Subscript, ast.Slice),
+    *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.operator, ast.unaryop, ast.boolop, ast.cmpop),
+    *(ast.Tuple, ast.List, ast.Dict, ast.Starred, ast.ListComp, ast.GeneratorExp, ast.comprehension),
+    ast.expr_context,
+)
 _CONTAINERS = (tuple, list, dict, OrderedDict)
-_NEVER_RUN = ("__init__", "__post_init__", "__new__", "__repr__", "__eq__", "__hash__", "__getnewargs__")
-_NEVER_RUN += ("__setattr__", "__delattr__", "__setitem__", "__delitem__", "__deepcopy__", "__replace__")  # type: ignore[assignment]
+# A config's special methods that need no check: they write or construct, or `dataclass` generates them.
+_UNCHECKED = (
+    *("__init__", "__post_init__", "__new__", "__getnewargs__", "__deepcopy__", "__replace__"),
+    *("__setattr__", "__delattr__", "__setitem__", "__delitem__", "__repr__", "__eq__", "__hash__"),
+)
 
 
 class _Role(enum.Enum):
@@ -164,13 +172,7 @@ class Effects:
                 self._visit([*taken.defaults, *taken.kw_defaults, *body], scope)
             case ast.AnnAssign(target, _, value):
                 self._visit([target, value], scope)
-            case (
-                ast.Name() | ast.expr_context() | ast.operator() | ast.unaryop() | ast.boolop() | ast.cmpop()
-            ):
-                pass
-            case ast.Subscript() | ast.withitem() | ast.comprehension():
-                self._visit(ast.iter_child_nodes(node), scope)
-            case _ if isinstance(node, (*_SYNTAX, *_EXPRESSIONS, *_DISPLAYS)):
+            case _ if isinstance(node, _SYNTAX):
                 self._visit(ast.iter_child_nodes(node), scope)
             case _:
                 _refuse(f"has code that cannot be followed, {type(node).__name__}", scope)
@@ -271,7 +273,7 @@ class Effects:
             if name in self._names and type(member).__name__ in ("member_descriptor", "_tuplegetter"):
                 self._hold([getattr(value, name, None)])
             elif name in self._names or (
-                name.startswith("__") and callable(member) and name not in _NEVER_RUN
+                name.startswith("__") and callable(member) and name not in _UNCHECKED
             ):
                 self._hold([member.fget if isinstance(member, property) else _unbound(member)[0]])
         return None
