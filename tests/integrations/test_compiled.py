@@ -16,6 +16,7 @@ from tests.integrations.handwritten.layers import (
     PartlyTurned,
     Rotary,
     Turning,
+    normal,
     positions,
     rows,
 )
@@ -165,3 +166,30 @@ def test_a_compiled_original_forward_appends_to_its_callers_list():
     expected = (model := Parent())(rows()).numpy()
     assert "mlp" in pf.patch(model, verbose=False).replaced
     assert_close(paddle.jit.to_static(model, full_graph=True)(rows()).numpy(), expected)
+
+
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_a_causal_mask_and_its_weights_at_a_dynamic_length(is_causal):
+    class Continuing(Attention):
+        def forward(self, x, past_key_value=None):
+            q, k, v = self.heads(x)
+            mask = paddle.triu(paddle.full([q.shape[2], q.shape[2]], -1e9), 1)
+            if past_key_value is not None:  # either way, one token sees every key
+                seen = paddle.zeros([q.shape[2], past_key_value[0].shape[2]])
+                mask = paddle.concat([seen, mask if self.is_causal else mask.transpose([1, 0])], 1)
+                k, v = paddle.concat([past_key_value[0], k], 2), paddle.concat([past_key_value[1], v], 2)
+            weights = nn.functional.softmax(q @ k.transpose([0, 1, 3, 2]) * self.head_dim**-0.5 + mask)
+            return self.o_proj((weights @ v).transpose([0, 2, 1, 3]).flatten(2)), weights
+
+        def heads(self, x):
+            projections = self.q_proj, self.k_proj, self.v_proj
+            return [p(x).reshape([0, 0, 4, 8]).transpose([0, 2, 1, 3]) for p in projections]
+
+    layer, past = Continuing(), (normal(2, 4, 3, 8), normal(2, 4, 3, 8, seed=1))
+    layer.is_causal = is_causal
+    expected = layer(rows(), past)
+    assert "" in pf.patch(layer, verbose=False).replaced
+    spec = [paddle.static.InputSpec([None, None, WIDTH]), (paddle.static.InputSpec([None, 4, None, 8]),) * 2]
+    found = paddle.jit.to_static(layer, spec, full_graph=True)(rows(), past)
+    for x, y in zip(found, expected, strict=True):
+        assert_close(x.numpy(), y.numpy())

@@ -193,7 +193,7 @@ class FusedAttention(Form):
             past = type(past) in (tuple, list) and tuple(
                 [self._is_past(x, batch, call.x.dtype) for x in past]
             )
-        past = past, self.rule.holds_tokens(layer, call) and (length > 1,)
+        past = past, self.rule.holds_tokens(layer, call) and (length != 1,)  # a dynamic one may be any
         tables = rotary.kind_of(get(self.positions), batch, length, call.x.dtype)
         flags = get("cu_seqlens") is None, bool(get("use_cache")), bool(get("output_attentions"))
         return len(shape), *shape[-1:], tables, mask, indices, past, flags

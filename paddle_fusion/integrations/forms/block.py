@@ -15,6 +15,7 @@ from paddle_fusion.core.tensors import needs_gradient
 from paddle_fusion.integrations.forms.attention import FusedAttention, returned_cache, weights_unused
 from paddle_fusion.integrations.forms.experts import FusedExperts
 from paddle_fusion.integrations.forms.form import Call, Declined, Expected, Form, Signature
+from paddle_fusion.integrations.forms.linears import shape_of
 from paddle_fusion.integrations.forms.mlp import FusedMLP
 from paddle_fusion.integrations.forms.norms import FusedNorm
 from paddle_fusion.integrations.plan import Plan
@@ -130,6 +131,9 @@ class DecoderBlock:
                 f"its parts are {', '.join(parts)}; the fused implementation has two or four norms, "
                 "attention and an MLP"
             )
+        for name, form in parts.items():
+            if not _keeps_its_width(layer._sub_layers[name], form):
+                raise Declined(f"the output of its {name} broadcasts into the residual")
         probes, ways = zip(*plan.proofs[layer._sub_layers[attentions[0]]].probes, strict=True)
         forms = [
             FusedBlock(attentions[0], attention, *mlps[0], list(probes), *order)
@@ -137,3 +141,9 @@ class DecoderBlock:
             for attention in dict.fromkeys(ways)
         ]
         return plan.fuse(layer, forms)
+
+
+def _keeps_its_width(part: Layer, form: Form | None) -> bool:
+    if isinstance(form, FusedAttention):
+        return shape_of(part, form.inputs[0])[0] == shape_of(part, form.output)[1]
+    return not isinstance(form, FusedMLP) or shape_of(part, form.first[0])[0] == shape_of(part, form.last)[1]

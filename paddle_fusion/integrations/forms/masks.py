@@ -17,7 +17,13 @@ from paddle.nn import Layer
 from paddle_fusion.core.amp import without_amp
 from paddle_fusion.core.portable import either, flatten, masked_fill
 from paddle_fusion.core.precision import widen
-from paddle_fusion.core.tensors import moved_to_device_of, needs_gradient, to_device_of, values_are_cheap
+from paddle_fusion.core.tensors import (
+    count_up,
+    needs_gradient,
+    size_of,
+    to_device_of,
+    values_are_cheap,
+)
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.serving import known_run
@@ -62,8 +68,9 @@ def attend_with_weights(
     if mask is not None and mask.dtype == paddle.bool:
         mask = masked_fill(mask.astype("float32") * 0, ~mask, -math.inf)
     if visible.causal:
-        later = paddle.full([q.shape[1], k.shape[1]], -math.inf, "float32")
-        later = moved_to_device_of(q, later.triu(k.shape[1] - q.shape[1] + 1))
+        queries, keys = size_of(q, 1), size_of(k, 1)
+        is_later = count_up(keys, q)[None] > count_up(queries, q)[:, None] + (keys - queries)
+        later = masked_fill(is_later.astype("float32"), is_later, -math.inf)
         mask = later if mask is None else widen(mask) + later
     k, v = (_repeated(x, q.shape[2]) for x in (k, v))
     out, weights = attention_and_weights(q, k, v, mask, scale)

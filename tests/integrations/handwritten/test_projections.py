@@ -12,6 +12,7 @@ from tests.integrations.handwritten.layers import (
     HEAD_DIM,
     WIDTH,
     Attention,
+    Block,
     Mlp,
     assert_same_call,
     normal,
@@ -240,3 +241,13 @@ def test_only_one_layer_of_a_class_has_an_index():
         return first + model[1](rows())
 
     return layers, run
+
+
+@pytest.mark.parametrize(("part", "name", "inputs"), [("attn", "o_proj", WIDTH), ("mlp", "fc2", 48)])
+@paddle.no_grad()
+def test_a_branch_broadcasts_into_the_residual(part, name, inputs):
+    block = Block()
+    setattr(getattr(block, part), name, nn.Linear(inputs, 1))
+    expected = block(rows(), use_cache=False)[0].numpy()
+    assert part in pf.patch(block, verbose=False).replaced
+    assert_close(block(rows(), use_cache=False)[0].numpy(), expected)
