@@ -1,16 +1,19 @@
 """Known code is known by its source, whole, and a change to any of it is obeyed."""
 
 import ast
+import math
 from importlib import import_module
 
+import numpy as np
 import paddle
 import pytest
 
 import paddle_fusion as pf
 from paddle_fusion.integrations.serving import fused_forward
 from paddle_fusion.integrations.verify import known
-from paddle_fusion.integrations.verify.source import fingerprint
+from paddle_fusion.integrations.verify.source import fingerprint, is_frameworks
 from tests.integrations import tiny
+from tests.integrations.handwritten.layers import Block, rows
 from tests.integrations.tiny import assert_close, build, logits, patched, prompts
 from tools import known_code
 
@@ -140,3 +143,49 @@ def test_a_subclass_that_branches_on_a_setting_which_trial_runs_alter(name, valu
     expected = norm(x).numpy()
     pf.patch(norm, verbose=False)
     tiny.assert_close(norm(x).numpy(), expected)
+
+
+def gradients(model):
+    model.train()
+    ids = paddle.arange(3, 17).reshape([2, 7])
+    model(ids, labels=ids)[0].backward()
+    return {name: x.grad.numpy() for name, x in model.named_parameters() if x.grad is not None}
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("name", ["MLP", "LLamaAttention", "apply_rotary_pos_emb"])
+def test_known_code_is_frozen_by_a_decorator(name, monkeypatch):
+    stock, model = build(tiny.formers_llama), build(tiny.formers_llama)
+    owner = type(model.model.layers[0].mlp) if name == "MLP" else getattr(import_module(LLAMA), name)
+    owner, name = (owner, "forward") if isinstance(owner, type) else (import_module(LLAMA), name)
+    monkeypatch.setattr(owner, name, paddle.no_grad()(getattr(owner, name)))
+    found, expected = gradients(patched(model)), gradients(stock)
+    assert found.keys() == expected.keys() < dict(model.named_parameters()).keys()
+    for name in found:
+        assert_close(found[name], expected[name])
+
+
+def test_one_of_paddles_layers_is_frozen_by_a_decorator(monkeypatch):
+    monkeypatch.setattr(paddle.nn.LayerNorm, "forward", paddle.no_grad()(paddle.nn.LayerNorm.forward))
+    block = patched(Block())
+    block(rows())[0].sum().backward()
+    assert block.norm1.weight.grad is None and block.mlp.fc1.weight.grad is not None
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("array", [paddle.to_tensor, np.array])
+def test_a_setting_of_known_code_is_an_array_that_is_written_to(array):
+    def answer(change):
+        attention = (model := build(tiny.formers_llama)).model.layers[0].self_attn
+        attention.scaling = array([attention.scaling], "float32")
+        change(model)
+        attention.scaling[0] = 1.0
+        return logits(model, prompts(tiny.formers_llama))
+
+    assert_close(answer(patched), answer(lambda _: None))
+
+
+def test_a_users_module_with_the_name_of_one_of_pythons_is_not_trusted(tmp_path):
+    exec("def clip(x): ...", scope := {"__name__": "trace", "__file__": str(tmp_path / "trace.py")})
+    assert not is_frameworks(scope["clip"])
+    assert all(map(is_frameworks, (ast.parse, ast.NodeVisitor, math.cos, len)))

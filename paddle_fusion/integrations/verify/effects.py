@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import NoReturn, TypeGuard
 
+import paddle
 from paddle import Tensor, nn
 
 from paddle_fusion.integrations.forms.form import Declined
@@ -307,6 +308,8 @@ def _is_readable(function: object) -> TypeGuard[FunctionType]:
 
 
 def _is_pure(function: object) -> bool:
+    if function is paddle.to_tensor:
+        return source.is_stock(function)  # PaddleFormers replaces it
     if isinstance(function, type) and issubclass(function, Exception):
         return source.is_frameworks(function)
     is_listed = (

@@ -24,7 +24,7 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.integrations.overrides import is_ours
-from paddle_fusion.integrations.verify.source import is_frameworks
+from paddle_fusion.integrations.verify.source import is_frameworks, is_rewrapped
 from paddle_fusion.native import loader
 from paddle_fusion.nn.frozen import FrozenWeight
 from paddle_fusion.nn.instance_method import InstanceMethod
@@ -301,9 +301,13 @@ def _native_base(cls: type) -> type:
 
 def guard_paddle_forward(guards: Guards, cls: type) -> bool:
     """Guards one of Paddle's own layers, and the functions that it calls. False if one is not Paddle's."""
-    if not all(is_frameworks(guards.in_class(cls, name)) for name in ("forward", "__call__")):
+    if not all(_is_untouched(guards.in_class(cls, name)) for name in ("forward", "__call__")):
         return False
     forward = inspect.unwrap(cls.forward)  # type: ignore[attr-defined]
     scopes = forward.__globals__, vars(paddle.nn.functional)
     called = [guards.item(x, name) for x in scopes for name in forward.__code__.co_names if name in x]
-    return all(is_frameworks(x) for x in called if callable(x))
+    return all(_is_untouched(x) for x in called if callable(x))
+
+
+def _is_untouched(function: object) -> bool:
+    return is_frameworks(function) and not is_rewrapped(function)

@@ -11,6 +11,7 @@ import ast
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from enum import Enum
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -41,6 +42,9 @@ RECORD = Path(__file__).with_name("known.json")
 _PADDLE_LAYERS = (nn.LayerNorm, nn.Dropout, nn.Identity, nn.Embedding, nn.Conv2D, nn.Conv3D, nn.LayerList)
 _PADDLE_LAYERS += (nn.Sequential, nn.Silu, nn.Swish, nn.GELU, nn.ReLU, nn.Linear, nn.Conv1D)  # type: ignore[assignment]
 _HELD_FUNCTIONS = ("silu", "swish", "swiglu", "gelu", "relu")
+# The attributes that are tensors in reviewed code, by their endings. Forms and the engine read these anew.
+_TENSORS = ("weight", "bias", "A_log", "embed_scale", "inv_freq", "cos_cached", "sin_cached")
+_ARITHMETIC = ("__float__", "__index__", "__add__", "__radd__", "__mul__", "__rmul__", "__rtruediv__")
 # Reviewed code reaches a layer or a config only under these names.
 _OWNERS = ("self", "cls", "module", "model", "layer", "super")
 _LOOKUP = ("__call__", "__getattr__", "__getattribute__")
@@ -174,13 +178,15 @@ class Walk:
             if not self.is_apart(value) and all(value is not x for x in self._objects):
                 self.guards.skip(value)
                 self._layer(value)
-        elif isinstance(value, PLAIN):
+        elif isinstance(value, PLAIN) and (is_frameworks(type(value)) or isinstance(value, Enum)):
             self.settings[name].append(value)
         elif isinstance(value, list | tuple | set | dict):
             for member in self.guards.members(value):
                 self._held(name, self.guards.item(value, member) if isinstance(value, dict) else member)
-        elif isinstance(value, Tensor | FrozenWeight):
+        elif isinstance(value, Tensor | FrozenWeight) and name.endswith(_TENSORS):
             return
+        elif any(hasattr(type(value), x) for x in _ARITHMETIC):  # probes would take it for a constant
+            raise Declined(f"its {name} is a {type(value).__name__}, where a plain setting is expected")
         elif callable(value):
             function = self.guards.fixed(value, "__func__") if isinstance(value, MethodType) else value
             if isinstance(value, MethodType) and all(value.__self__ is not x for x in self._objects):
@@ -209,6 +215,8 @@ class Walk:
             self._attention_registry(value)
         elif not callable(value):
             return
+        elif source.is_rewrapped(value):
+            raise Declined(f"{name} has been wrapped in a decorator")
         elif package_of(value) in LIBRARIES:
             if isinstance(value, FunctionType):
                 self._function(value)

@@ -9,6 +9,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 from types import CodeType, FunctionType
 
@@ -17,9 +18,10 @@ from paddle_fusion.integrations.forms.form import Declined
 Definition = ast.FunctionDef | ast.Lambda
 
 LIBRARIES = ("paddlex", "paddleformers")  # each has a module of the same name in `integrations`
-_FRAMEWORK = {"paddle", "paddle_fusion", "numpy", "einops", "decorator", *sys.stdlib_module_names} - {
-    "unittest"
-}
+_FRAMEWORK = {"paddle", "paddle_fusion", "numpy", "einops", "decorator"}
+_PYTHON = sys.stdlib_module_names - {"unittest"}
+_PYTHONS_FOLDER = str(Path(ast.__file__).parent)
+_DESCRIPTORS = ("@staticmethod", "@classmethod", "@property")
 _NOT_CODE = ("annotation", "returns", "type_comment", "kind")
 
 
@@ -31,11 +33,28 @@ def package_of(thing: object) -> str:
 
 def is_frameworks(thing: object) -> bool:
     """Whether it is part of Paddle, NumPy or Python, which are trusted to do what their names say."""
-    return package_of(thing) in _FRAMEWORK
+    if (package := package_of(thing)) not in _PYTHON:
+        return package in _FRAMEWORK
+    names = thing.__globals__ if isinstance(thing, FunctionType) else vars(sys.modules.get(package, sys))
+    path = str(names.get("__file__"))  # a user's own module may be named `trace`, say
+    return path.startswith(_PYTHONS_FOLDER) or not path.endswith(".py")
 
 
 def is_stock(thing: object) -> bool:
-    return is_frameworks(thing) or package_of(thing) in LIBRARIES
+    return (is_frameworks(thing) or package_of(thing) in LIBRARIES) and not is_rewrapped(thing)
+
+
+def is_rewrapped(thing: object) -> bool:
+    """Whether a function has more decorators than its source, as after `f = paddle.no_grad()(f)`."""
+    wrappers = 0
+    while not isinstance(thing, type) and "__wrapped__" in getattr(thing, "__dict__", ()):
+        thing, wrappers = vars(thing)["__wrapped__"], wrappers + 1
+    if not (wrappers and isinstance(thing, FunctionType)):
+        return bool(wrappers)
+    code = thing.__code__  # which starts at the first decorator
+    lines = map(str.strip, linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :])
+    above = takewhile(lambda line: not line.startswith("def "), lines)
+    return wrappers > sum(line.startswith("@") and line not in _DESCRIPTORS for line in above)
 
 
 def where(function: FunctionType, line: int) -> str:
