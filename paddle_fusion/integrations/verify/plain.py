@@ -78,13 +78,7 @@ class Subject:
             given = [x.arguments(forms[0], paddle.empty([1])) for x in probe.for_tracing()]
             trace = _Trace(self, forms[0], given, paddle.float32, training)
             matched = trace.forms_among(forms)
-            if any(
-                is_hooked(x)
-                for held in self.guards.aliased
-                for x in nn.Layer.sublayers(held, include_self=True)
-            ):
-                # So would a probe, and the hook would run.
-                raise NotPlain("it reaches a hooked layer through a container or a closure")
+            self._require_harmless_aliases()
             traces = dict.fromkeys((paddle.float32, *_HALF), trace)
             for dtype in _HALF if trace.reads_dtype else ():
                 traces[dtype] = other = _Trace(self, forms[0], given, dtype, training)
@@ -103,6 +97,16 @@ class Subject:
                 promoting=trace.promoting_arguments(matched),
                 uses_weights=any(x.uses_weights(matched) for x in served),
             )
+
+    def _require_harmless_aliases(self) -> None:
+        """A copy of the layer would reach the real ones, and so run their hooks or change their state."""
+        reached = {x for held in self.guards.aliased for x in nn.Layer.sublayers(held, include_self=True)}
+        if any(map(is_hooked, reached)):
+            raise NotPlain("it reaches a hooked layer through a container or a closure")
+        if reached and any(
+            x._sub_layers.get(ROTARY) in reached for x in nn.Layer.sublayers(self.layer, True)
+        ):
+            raise NotPlain(f"it reaches its {ROTARY} through a container, a closure or a saved method")
 
 
 class _Trace(Objects):

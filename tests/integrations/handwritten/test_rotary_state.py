@@ -139,3 +139,29 @@ def test_a_block_runs_a_rotary_layer_of_its_own():
     assert "attn" in pf.patch(block, verbose=False).replaced
     block(rows(), positions())
     assert block.rotary_emb.cached_calls == 1
+
+
+@pytest.mark.parametrize("route", ["dict", "lambda", "method"])
+def test_a_rotary_layer_that_is_reached_through_a_saved_method_runs_once_for_each_call(route):
+    class Widening(OneRowAtZero):
+        def forward(self, x, position_ids):
+            tables = super().forward(x, position_ids)
+            return [y.astype("float64" if position_ids.max() > 50 else "float32") for y in tables]
+
+    class Dispatching(Attention):
+        def __init__(self):
+            super().__init__(Widening())
+            self.routes = {"eager": self.eager}
+            self.route = {"lambda": lambda *args: self.eager(*args), "method": self.eager}.get(route)
+
+        def eager(self, x, position_ids):
+            q, k, v = self.heads(x)
+            tables = [y.astype(x.dtype) for y in self.rotary_emb(x, position_ids)]
+            return self.attend(turned(q, *tables), turned(k, *tables), v)
+
+        def forward(self, x, position_ids):
+            return (self.routes["eager"] if self.route is None else self.route)(x, position_ids)
+
+    pf.patch(layer := Dispatching(), verbose=False)
+    layer(rows(), positions() * 20)
+    assert layer.rotary_emb.cached_calls == 1
