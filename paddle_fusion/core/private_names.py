@@ -31,7 +31,6 @@ NAMES: dict[str, dict[str, object]] = {
         "_get_phi_kernel_name": Callable,
         "_get_registered_phi_kernels": Callable,
         "_has_grad": Callable,
-        "default_cpu_generator": Callable,
         "eval_frame_skip_file_prefix": Callable,
         "get_all_op_names": Callable,
         "get_custom_device_count": Callable,

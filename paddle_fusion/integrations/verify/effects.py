@@ -13,6 +13,7 @@ import ast
 import builtins
 import dis
 import enum
+import inspect
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -262,7 +263,7 @@ class Effects:
             return
         if isinstance(value, FunctionType):
             return self._function(value, [], {})
-        cls = type(value)
+        cls, fields = type(value), getattr(type(value), "_fields", ())  # a named tuple's
         bases = [x for x in cls.__mro__ if not source.is_stock(x)]
         native = next(x for x in cls.__mro__ if source.is_frameworks(x))
         if native not in (object, SimpleNamespace, *_CONTAINERS):
@@ -271,7 +272,7 @@ class Effects:
             self._hold([*value, *(dict.values(value) if isinstance(value, dict) else ())])
         self._hold(x for name, x in getattr(value, "__dict__", {}).items() if name in self._names)
         for name, member in (x for base in bases for x in vars(base).items()):
-            if name in self._names and type(member).__name__ in ("member_descriptor", "_tuplegetter"):
+            if name in self._names and (inspect.ismemberdescriptor(member) or name in fields):
                 self._hold([getattr(value, name, None)])
             elif name in self._names or (
                 name.startswith("__") and callable(member) and name not in _UNCHECKED
