@@ -19,6 +19,7 @@ from paddle_fusion.core.portable import either, flatten, masked_fill
 from paddle_fusion.core.precision import widen
 from paddle_fusion.core.tensors import (
     count_up,
+    moved_to_device_of,
     needs_gradient,
     size_of,
     to_device_of,
@@ -70,7 +71,7 @@ def attend_with_weights(
     if visible.causal:
         queries, keys = size_of(q, 1), size_of(k, 1)
         is_later = count_up(keys, q)[None] > count_up(queries, q)[:, None] + (keys - queries)
-        later = masked_fill(is_later.astype("float32"), is_later, -math.inf)
+        later = moved_to_device_of(q, masked_fill(is_later.astype("float32"), is_later, -math.inf))
         mask = later if mask is None else widen(mask) + later
     k, v = (_repeated(x, q.shape[2]) for x in (k, v))
     out, weights = attention_and_weights(q, k, v, mask, scale)
