@@ -5,7 +5,6 @@ import pytest
 from tests.docs.figures import assert_sound, number, tables
 
 
-@pytest.mark.platforms
 @pytest.mark.model
 def test_the_page_benchmark_counts_the_bytes_that_a_token_reads(run_python, cpu_only):
     pytest.importorskip("matplotlib", reason="needs the extra `bench`")
