@@ -207,8 +207,16 @@ def with_replaced(root: Layer, replacements: Mapping[str, Layer]) -> Layer:
     return other
 
 
+def unhooked_copy(layer: T) -> T:
+    """A shallow copy of `layer` that runs its class's forward, and no hook."""
+    other = shallow_copy(layer)
+    vars(other).pop("forward", None)
+    vars(other).update(_forward_pre_hooks=OrderedDict(), _forward_post_hooks=OrderedDict())
+    return other
+
+
 def with_forward(layer: T, forward: Callable[..., object]) -> T:
     """A shallow copy of `layer` that runs `forward`, and no hook."""
-    other = shallow_copy(layer)
-    vars(other).update(forward=forward, _forward_pre_hooks=OrderedDict(), _forward_post_hooks=OrderedDict())
+    other = unhooked_copy(layer)
+    vars(other)["forward"] = forward
     return other

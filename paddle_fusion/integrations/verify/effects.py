@@ -89,8 +89,9 @@ class Effects:
             if not source.is_frameworks(self.guards.in_class(self.cls, name)):
                 raise Declined(f"has a {name} of its own")
         self._function(self.guards.in_class(self.cls, "forward"), [_Role.LAYER, _Role.INPUT], {})
-        size = None
-        while size != (size := (len(self._values), len(self._names))):
+        checked = None
+        while checked != (found := (len(self._values), len(self._names))):  # checking a value may find more
+            checked = found
             for value in list(self._values.values()):
                 self._value(value)
         if self._stored & self._called:
@@ -298,9 +299,8 @@ def _undecorated(function: object) -> object:
     if not (wrapped and isinstance(function, FunctionType) and source.is_frameworks(function)):
         return function
     held = [x.cell_contents for x in function.__closure__ or () if x.cell_contents is not wrapped]
-    is_paddles = all(
-        source.is_frameworks(getattr(x, "func", x)) for x in held
-    )  # a context manager has `func`
+    # A context manager keeps its generator function in `func`.
+    is_paddles = all(source.is_frameworks(getattr(x, "func", x)) for x in held)
     return _undecorated(wrapped) if is_paddles else function
 
 

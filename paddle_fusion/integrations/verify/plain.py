@@ -13,7 +13,7 @@ from paddle import Tensor, nn
 
 from paddle_fusion.integrations.forms.form import Call, Form, Signature
 from paddle_fusion.integrations.forms.tables import is_pair
-from paddle_fusion.integrations.overrides import is_hooked
+from paddle_fusion.integrations.overrides import is_hooked, unhooked_copy
 from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.case import Case, described
 from paddle_fusion.integrations.verify.guards import PLAIN, Guards
@@ -36,7 +36,7 @@ from paddle_fusion.integrations.verify.symbols import (
     Updated,
     traced,
 )
-from paddle_fusion.integrations.verify.twin import ROTARY, detached_copy, is_projection, matrix_shape
+from paddle_fusion.integrations.verify.twin import ROTARY, is_projection, matrix_shape
 from paddle_fusion.integrations.verify.values import LayerIndex
 from paddle_fusion.nn.model_linears import why_not_plain
 
@@ -352,7 +352,7 @@ class _Trace(Objects):
         if [*names[: len(args)], *kwargs] != [*names[:1], *(["seq_len"] if is_length else names[1:2])]:
             raise NotPlain(f"it gives {ROTARY} its positions or its length under another name")
         given = rest[0] if is_length else self._positions(ids)
-        copy = detached_copy(rotary)
+        copy = unhooked_copy(rotary)
         first, second = run(lambda *y: type(copy).forward(copy, *y), x, given)
         if not (is_pair(first) and is_pair(second)):
             raise NotPlain(f"its {ROTARY} does not return a pair (cos, sin)")

@@ -16,7 +16,7 @@ from paddle import Tensor, nn
 
 from paddle_fusion.core.tensors import to_device_of
 from paddle_fusion.integrations.forms.form import Declined, setting
-from paddle_fusion.integrations.overrides import shallow_copy
+from paddle_fusion.integrations.overrides import shallow_copy, unhooked_copy
 from paddle_fusion.integrations.verify.probes import noise
 from paddle_fusion.integrations.verify.source import LIBRARIES, package_of
 from paddle_fusion.nn.frozen import FrozenWeight, as_parameter
@@ -72,14 +72,6 @@ class LowRankLinear(nn.Layer):
         return nn.functional.linear(x @ self.down, self.up, self.bias)
 
 
-def detached_copy(rotary: nn.Layer) -> nn.Layer:
-    """It changes only its own attributes (see `rotary`), so whatever it keeps, it keeps in the copy."""
-    other = shallow_copy(rotary)
-    vars(other).pop("forward", None)
-    vars(other).update(_forward_pre_hooks=OrderedDict(), _forward_post_hooks=OrderedDict())
-    return other
-
-
 class RandomTables(nn.Layer):
     """Tables shaped as those of `rotary`. Real ones hardly turn some channels, which hides a difference.
 
@@ -88,7 +80,7 @@ class RandomTables(nn.Layer):
 
     def __init__(self, rotary: nn.Layer, like: Tensor) -> None:
         super().__init__()
-        self.rotary, self.like = detached_copy(rotary), like
+        self.rotary, self.like = unhooked_copy(rotary), like  # it changes only its own attributes
 
     def forward(self, *args: object, **kwargs: object) -> tuple[Tensor, ...]:
         tables = self.rotary(*args, **kwargs)
