@@ -1,6 +1,9 @@
 """`--ray`, on two nodes on loopback."""
 
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -25,21 +28,32 @@ def cluster(monkeypatch):
     cluster.shutdown()
 
 
-def workers():
+def kill_a_busy_worker(finished):
+    """Returns whether it found one. Ray names a worker's process after the task that it is running."""
     import psutil
 
-    return [x for x in psutil.Process().children(recursive=True) if x.name().startswith("ray::_read")]
+    while not finished.wait(0.01):
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if process.name().startswith("ray::_read"):
+                    process.kill()
+                    return True
+    return False
 
 
 def test_the_output_is_one_machines_although_a_worker_is_killed(cluster, tiny_folder, tmp_path):
     path, options = scans(tmp_path / "a.tif", 100), {"model": tiny_folder, "max_new_tokens": 12}
-    found, killed = [], False
-    for result in documents.convert(path, ray=cluster.address, **options):
-        found.append(result)
-        if not killed and len(found) > 5 and len(busy := workers()) == 2:
-            busy[0].kill()
-            killed = True
-    assert killed and found == list(documents.convert(path, **options)) and not ray.is_initialized()
+    results, finished = documents.convert(path, ray=cluster.address, **options), threading.Event()
+    found = [next(results) for _ in range(5)]
+    with ThreadPoolExecutor(1) as pool:
+        killed = pool.submit(kill_a_busy_worker, finished)
+        try:
+            found += results
+        finally:
+            finished.set()
+    assert killed.result()
+    assert found == list(documents.convert(path, **options))
+    assert not ray.is_initialized()
 
 
 def test_a_cluster_that_is_not_there_is_named(convert, tmp_path):
