@@ -14,6 +14,7 @@ from paddle_fusion.native import loader
 
 ROOT = Path(__file__).parents[1]
 ON_CPU = pf.get_env_device() == "cpu"
+BACKENDS = ("paddle", "cpu" if ON_CPU else "auto")
 
 
 def pytest_configure():
@@ -42,7 +43,7 @@ def native(cpu_only):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no native backend: {failure}")
 
 
-@pytest.fixture(params=["paddle", "cpu" if ON_CPU else "auto"])
+@pytest.fixture(params=BACKENDS)
 def backend(request):
     """Forces each backend in turn. On an accelerator, "auto" lets its kernels serve what they can."""
     if request.param == "cpu":

@@ -33,7 +33,7 @@ def test_the_chief_cases_on_device(simulate, device):
 @pytest.mark.integration
 @pytest.mark.parametrize(
     "device",
-    [x if x in ("mlu", "iluvatar_gpu") else pytest.param(x, marks=pytest.mark.platforms) for x in DEVICES],
+    [x if x == "iluvatar_gpu" else pytest.param(x, marks=pytest.mark.platforms) for x in DEVICES],
 )
 def test_a_patched_model_on_device(simulate, device):
     simulate(device, *PYTEST, f"{ON_DEVICE}/test_patched_model.py", "-m", "integration")

@@ -16,6 +16,7 @@ import paddle_fusion as pf
 from paddle_fusion.engine import Engine
 from paddle_fusion.engine.step import Stepper
 from tests.integrations import tiny
+from tests.integrations.pairs import on_each_backend
 from tests.integrations.test_logits import BATCH, VARIANTS, each_prompt
 from tests.integrations.tiny import build, patched, prompts
 
@@ -50,7 +51,7 @@ def assert_same_when_patched(model, inputs, on_engine=True, **options):
     return found[0].numpy()
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@on_each_backend(tiny.FAMILIES)
 def test_every_family(family, backend):
     stock, model = build(family), patched(build(family))
     for inputs in each_prompt(family):

@@ -7,6 +7,7 @@ import pytest
 import paddle_fusion as pf
 from paddle_fusion.integrations.generation import rule
 from tests.integrations import tiny
+from tests.integrations.pairs import each_pair, on_each_backend
 from tests.integrations.tiny import assert_close, build, generate, logits, patched, prompts
 
 pytestmark = pytest.mark.integration
@@ -31,7 +32,7 @@ def assert_same_prefill_and_decoding(model, *batches, **options):
         np.testing.assert_array_equal(found_ids, ids)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@on_each_backend(tiny.FAMILIES)
 def test_prefill_and_cached_decoding(family, backend):
     assert_same_prefill_and_decoding(build(family), *each_prompt(family))
 
@@ -235,8 +236,7 @@ def test_the_penalty_counts_padding_as_in_stock(family, strategy):
     assert first_token(patched(build(family)), *padded) == first_token(build(family), *padded) != token
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.parametrize("weight_dtype", ["bfloat16", "float16"])
+@each_pair(tiny.FAMILIES, "weight_dtype", ["bfloat16", "float16"])
 def test_16_bit_weights_equal_stock_on_weights_that_they_hold_exactly(family, weight_dtype):
     model, inputs = build(family), prompts(family)
     for parameter in model.parameters():
@@ -256,8 +256,7 @@ def test_int8_weights_are_near(family):
     assert 1e-4 < error < 0.1
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.parametrize("compute", ["bfloat16", "int8"])
+@each_pair(tiny.FAMILIES, "compute", ["bfloat16", "int8"])
 def test_narrow_arithmetic_is_near(family, compute):
     model, inputs = build(family), prompts(family)
     expected = logits(model, inputs)

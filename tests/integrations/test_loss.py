@@ -15,6 +15,7 @@ from paddle.distributed.fleet.utils import recompute
 import paddle_fusion as pf
 from tests.distributed.test_ranks import launch
 from tests.integrations import data_parallel, tiny
+from tests.integrations.pairs import each_pair
 from tests.integrations.test_training import assert_same_gradients
 from tests.integrations.tiny import assert_close, build, patched, prompts
 
@@ -51,8 +52,7 @@ def assert_trains_alike(models, loss_of, is_fused=True):
     assert_same_gradients(results[1][1], results[0][1])
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("options", [{"return_dict": True}, {}], ids=str)
+@each_pair(FAMILIES, "options", [{"return_dict": True}, {}])
 def test_every_family(family, options):
     def loss_of(model):
         result = model(**batch(family), **options)

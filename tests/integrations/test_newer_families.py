@@ -6,6 +6,7 @@ import pytest
 
 import paddle_fusion as pf
 from tests.integrations import tiny
+from tests.integrations.pairs import on_each_backend
 from tests.integrations.test_generate import assert_same, assert_same_when_patched, run
 from tests.integrations.test_logits import BATCH, assert_same_prefill_and_decoding
 from tests.integrations.tiny import assert_close, build, logits, patched, prompts
@@ -24,7 +25,7 @@ def test_every_block_is_fused_and_keeps_its_logits(family):
     ]
 
 
-@each_family
+@on_each_backend(tiny.NEWER)
 def test_generate_runs_on_the_engine(family, backend):
     assert_same_when_patched(build(family), prompts(family, BATCH))
 

@@ -11,6 +11,7 @@ import pytest
 import paddle_fusion as pf
 from paddle_fusion.nn.frozen import FrozenWeight
 from tests.integrations import tiny
+from tests.integrations.pairs import each_pair
 from tests.integrations.tiny import assert_close, build, generate, logits, patched, prompts
 from tests.nn.test_frozen import N, twos
 
@@ -82,8 +83,7 @@ def test_unpatch_after_narrowing_leaves_only_the_rounding(family):
     assert rounded >= 8
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.parametrize("weight_dtype", [None, "bfloat16"])
+@each_pair(tiny.FAMILIES, "weight_dtype", [None, "bfloat16"])
 def test_checkpoints_pass_both_ways(family, weight_dtype, tmp_path):
     stock, model, inputs = build(family), patched(build(family), weight_dtype), prompts(family)
     layouts = ([(name, x.shape, x.dtype) for name, x in m.state_dict().items()] for m in (stock, model))

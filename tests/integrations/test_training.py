@@ -7,6 +7,7 @@ from paddle.distributed.fleet.utils import recompute
 
 import paddle_fusion as pf
 from tests.integrations import tiny
+from tests.integrations.pairs import each_pair, on_each_backend
 from tests.integrations.tiny import assert_close, build, patched, prompts
 
 pytestmark = pytest.mark.integration
@@ -58,7 +59,7 @@ def test_the_same_loss_curve_over_50_steps(family):
     np.testing.assert_allclose(found, expected, rtol=1e-3)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@on_each_backend(tiny.FAMILIES)
 def test_gradients_reach_the_original_parameters(family, backend):
     model, inputs = build(family), prompts(family) if family is tiny.ocr_vl else prompts(family, PADDED)
     expected, parameters = gradients(model, inputs), [id(x) for x in model.parameters()]
@@ -198,8 +199,7 @@ def test_paddleocr_vls_own_recompute():
     assert_same_gradients(gradients(model, inputs), expected)
 
 
-@pytest.mark.parametrize("use_cache", [False, True])
-@pytest.mark.parametrize("family", tiny.FAMILIES + tiny.NEWER)
+@each_pair(tiny.FAMILIES + tiny.NEWER, "use_cache", [False, True])
 def test_non_reentrant_recompute_of_a_whole_model(family, use_cache):
     inputs, model = prompts(family) | {"use_cache": use_cache}, patched(build(family))
     found = gradients(model, inputs, lambda *args: recompute(loss_of, *args, use_reentrant=False))

@@ -27,4 +27,4 @@ def test_attention(simulated):
     block.eval()
     block.self_attn._supports_sdpa = True
     has_kernel = any(12 in kernel.head_sizes for kernel in ATTENTION.get(simulated, ()))
-    assert is_left(block.to(dtype="float16")) == (not has_kernel)
+    assert is_left(block.self_attn.to(dtype="float16")) == (not has_kernel)
