@@ -8,9 +8,10 @@ from importlib import import_module
 
 from paddle.nn import Layer
 
+from paddle_fusion.core.origins import package_of
 from paddle_fusion.integrations.plan import Rule
 from paddle_fusion.integrations.recognition import AnyAttention, recognise
-from paddle_fusion.integrations.verify.source import LIBRARIES, package_of
+from paddle_fusion.integrations.verify.source import LIBRARIES
 
 Placed = tuple[str, Layer, Layer | None]  # (path, layer, parent)
 _HOLDER_PACKAGES = ("paddlex", "paddleocr")

@@ -14,6 +14,7 @@ from paddleformers.nn.attention.interface import ALL_ATTENTION_FUNCTIONS
 from paddleformers.transformers.cache_utils import DynamicCache, DynamicLayer
 
 from paddle_fusion.core.layouts import relayout
+from paddle_fusion.core.origins import package_of
 from paddle_fusion.integrations.forms.attention import FusedAttention
 from paddle_fusion.integrations.forms.attention_rules import DecoderAttention
 from paddle_fusion.integrations.forms.form import Call, Declined
@@ -38,7 +39,6 @@ from paddle_fusion.integrations.generation.rule import Generate
 from paddle_fusion.integrations.loss.rules import Criterion, plan_loss
 from paddle_fusion.integrations.plan import Plan, Rule
 from paddle_fusion.integrations.recognition import AnyAttention, AnyOf
-from paddle_fusion.integrations.verify.source import package_of
 from paddle_fusion.nn.packed import thaw
 
 NAME = "paddle_fusion"

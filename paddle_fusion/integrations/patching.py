@@ -13,6 +13,7 @@ from typing import TypeVar
 from paddle import nn
 
 from paddle_fusion.core.device import get_env_device
+from paddle_fusion.core.origins import is_frameworks, package_of
 from paddle_fusion.core.tensors import is_auto_parallel
 from paddle_fusion.integrations.discovery import Placed, contents, is_from_library, is_holder, rule_for, walk
 from paddle_fusion.integrations.forms.experts import ROUTERS, is_mixture
@@ -23,7 +24,7 @@ from paddle_fusion.integrations.plan import Plan, Rule, undo
 from paddle_fusion.integrations.recognition import recognise_part
 from paddle_fusion.integrations.report import Report
 from paddle_fusion.integrations.verify.isolation import LOCK, isolated
-from paddle_fusion.integrations.verify.source import LIBRARIES, is_frameworks, package_of
+from paddle_fusion.integrations.verify.source import LIBRARIES
 from paddle_fusion.integrations.verify.twin import is_projection
 from paddle_fusion.nn.packed import dtypes_named, weights_in
 from paddle_fusion.ops.compute import arithmetic_for

@@ -10,6 +10,7 @@ from paddle import Tensor
 from paddle.nn import Layer, Linear, functional
 
 from paddle_fusion.core import checks
+from paddle_fusion.core.origins import is_original
 from paddle_fusion.core.tensors import TENSOR_TYPES, is_auto_parallel, untraced
 from paddle_fusion.native import loader
 from paddle_fusion.native.framework import ONLY_CPU_EXISTS
@@ -31,8 +32,8 @@ from paddle_fusion.ops import linear as ops
 from paddle_fusion.ops.activation import ACTIVATIONS
 
 _FORWARD, _LINEAR, _CALL = (
-    x if x.__globals__["__name__"].startswith("paddle.") else None
-    for x in (Linear.forward, functional.linear, Linear.__call__)
+    x if is_original(x, name) else None
+    for x, name in ((Linear.forward, "forward"), (functional.linear, "linear"), (Linear.__call__, "__call__"))
 )
 
 

@@ -9,9 +9,10 @@ import paddle
 import pytest
 
 import paddle_fusion as pf
+from paddle_fusion.core.origins import is_frameworks
 from paddle_fusion.integrations.serving import fused_forward
 from paddle_fusion.integrations.verify import known
-from paddle_fusion.integrations.verify.source import fingerprint, is_frameworks
+from paddle_fusion.integrations.verify.source import fingerprint
 from tests.integrations import tiny
 from tests.integrations.handwritten.layers import Block, rows
 from tests.integrations.tiny import assert_close, build, logits, patched, prompts

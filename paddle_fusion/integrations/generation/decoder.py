@@ -15,6 +15,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.base.framework import EagerParamBase
 
+from paddle_fusion.core.origins import package_of
 from paddle_fusion.core.tensors import dtype_name
 from paddle_fusion.engine import DecoderSpec, DecoderWeights, LayerWeights
 from paddle_fusion.integrations.forms import tables
@@ -29,7 +30,6 @@ from paddle_fusion.integrations.plan import decline_if_parallel
 from paddle_fusion.integrations.serving import FusedForward, fused_forward
 from paddle_fusion.integrations.verify.case import Proof
 from paddle_fusion.integrations.verify.probes import Tokens
-from paddle_fusion.integrations.verify.source import package_of
 from paddle_fusion.native.framework import ONLY_CPU_EXISTS
 from paddle_fusion.nn import FusedLinear
 from paddle_fusion.nn.conversions import paddle_would_convert

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import paddle
 from paddle.nn import Layer
 
+from paddle_fusion.core.origins import package_of
 from paddle_fusion.core.tensors import needs_gradient
 from paddle_fusion.engine import Engine, Generation, Request
 from paddle_fusion.integrations.forms.form import Declined
@@ -29,7 +30,6 @@ from paddle_fusion.integrations.generation.stack import plan_stack
 from paddle_fusion.integrations.overrides import installed, with_forward, with_replaced
 from paddle_fusion.integrations.plan import Plan, decline_if_parallel
 from paddle_fusion.integrations.verify.known import Known
-from paddle_fusion.integrations.verify.source import package_of
 from paddle_fusion.nn.penalty import RepetitionPenalty
 
 T = TypeVar("T")

@@ -15,6 +15,7 @@ from paddlex.inference.models.doc_vlm.predictor import DocVLMLocalPredictor
 from paddlex.utils.device import TemporaryDeviceChanger
 
 from paddle_fusion.core.dispatch import Scope, current_scope, in_scope
+from paddle_fusion.core.origins import package_of
 from paddle_fusion.core.threads import get_num_threads
 from paddle_fusion.engine import Request
 from paddle_fusion.integrations.forms.form import Declined
@@ -25,7 +26,6 @@ from paddle_fusion.integrations.paddlex.read_ahead import Item, ReadAhead
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.verify.guards import Guards
 from paddle_fusion.integrations.verify.known import Walk
-from paddle_fusion.integrations.verify.source import package_of
 from paddle_fusion.nn.penalty import RepetitionPenalty
 
 T = TypeVar("T")

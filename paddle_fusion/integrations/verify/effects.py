@@ -23,6 +23,7 @@ from typing import NoReturn, TypeGuard
 import paddle
 from paddle import Tensor, nn
 
+from paddle_fusion.core.origins import is_frameworks, is_original, package_of, unwrapped
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.verify import source
 from paddle_fusion.integrations.verify.guards import MISSING, OF_EVERY_LAYER, PLAIN, Guards
@@ -86,7 +87,7 @@ class Effects:
     def check(self) -> set[str]:
         """The attributes that the layer may assign."""
         for name in ("__call__", "__getattr__", "__getattribute__", "__setattr__", "register_buffer"):
-            if not source.is_frameworks(self.guards.in_class(self.cls, name)):
+            if not is_original(self.guards.in_class(self.cls, name), name):
                 raise Declined(f"has a {name} of its own")
         self._function(self.guards.in_class(self.cls, "forward"), [_Role.LAYER, _Role.INPUT], {})
         checked = None
@@ -248,7 +249,7 @@ class Effects:
 
     def _read(self, name: str) -> None:
         """An attribute of the layer. Its value is not guarded, since the layer may replace it."""
-        if isinstance(in_class := self.guards.in_class(self.cls, name), property):
+        if type(in_class := self.guards.in_class(self.cls, name)) is property:
             self._function(in_class.fget, [_Role.LAYER], {})
         elif hasattr(type(in_class), "__get__"):
             raise Declined(f"reads {name} through a {type(in_class).__name__}")
@@ -265,8 +266,8 @@ class Effects:
         if isinstance(value, FunctionType):
             return self._function(value, [], {})
         cls, fields = type(value), getattr(type(value), "_fields", ())  # a named tuple's
-        bases = [x for x in cls.__mro__ if not source.is_stock(x)]
-        native = next(x for x in cls.__mro__ if source.is_frameworks(x))
+        bases = [x for x in cls.__mro__ if not source.is_trusted(x)]
+        native = next(x for x in cls.__mro__ if is_frameworks(x))
         if native not in (object, SimpleNamespace, *_CONTAINERS):
             raise Declined(f"uses a {cls.__name__}")
         if isinstance(value, _CONTAINERS):
@@ -288,7 +289,7 @@ def _role(node: ast.expr, scope: _Scope) -> _Role | None:
 
 def _unbound(member: object) -> tuple[object, list[_Role | None]]:
     """A class's function, and the roles of the arguments that binding it to the layer adds."""
-    if isinstance(member, staticmethod):
+    if type(member) is staticmethod:
         return member.__func__, []
     return member, [_Role.LAYER]
 
@@ -296,29 +297,31 @@ def _unbound(member: object) -> tuple[object, list[_Role | None]]:
 def _undecorated(function: object) -> object:
     """Without Paddle's decorators, such as `no_grad()` and `auto_cast(False)`."""
     wrapped = getattr(function, "__wrapped__", None)
-    if not (wrapped and isinstance(function, FunctionType) and source.is_frameworks(function)):
+    if not (wrapped and isinstance(function, FunctionType) and is_frameworks(function)):
         return function
     held = [x.cell_contents for x in function.__closure__ or () if x.cell_contents is not wrapped]
     # A context manager keeps its generator function in `func`.
-    is_paddles = all(source.is_frameworks(getattr(x, "func", x)) for x in held)
+    is_paddles = all(is_frameworks(getattr(x, "func", x)) for x in held)
     return _undecorated(wrapped) if is_paddles else function
 
 
 def _is_readable(function: object) -> TypeGuard[FunctionType]:
-    return isinstance(function := _undecorated(function), FunctionType) and not source.is_frameworks(function)
+    return isinstance(function := _undecorated(function), FunctionType) and not is_frameworks(function)
 
 
 def _is_pure(function: object) -> bool:
     if function is paddle.to_tensor:
-        return source.is_stock(function)  # PaddleFormers replaces it
+        return source.is_stock(function, "to_tensor")  # PaddleFormers replaces it
     if isinstance(function, type) and issubclass(function, Exception):
-        return source.is_frameworks(function)
+        return is_frameworks(function)
     is_listed = (
         callable(function)
         and not isinstance(function, MethodType)
         and getattr(function, "__name__", "").lstrip("_") in _PURE
     )
-    return is_listed and source.package_of(function) in ("paddle", "numpy", "math", "builtins")
+    return is_listed and all(
+        package_of(x) in ("paddle", "numpy", "math", "builtins") for x in unwrapped(function)
+    )
 
 
 def _refuse(deed: str, scope: _Scope) -> NoReturn:

@@ -23,8 +23,9 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
+from paddle_fusion.core.origins import is_frameworks, is_original
+from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.overrides import is_ours
-from paddle_fusion.integrations.verify.source import is_frameworks, is_rewrapped
 from paddle_fusion.native import loader
 from paddle_fusion.nn.frozen import FrozenWeight
 from paddle_fusion.nn.instance_method import InstanceMethod
@@ -103,6 +104,12 @@ def _fixed(owner: Any, key: int | str | None) -> object:
     return owner[key] if isinstance(key, int) else object.__getattribute__(owner, key)
 
 
+def _refuse_proxy(value: object) -> None:
+    """One such as a wrapt decorator passes `isinstance` and `==` for the thing whose behaviour it changes."""
+    if value.__class__ is not type(value):
+        raise Declined(f"it uses a {value.__class__.__name__} through a {type(value).__name__}")
+
+
 class _Read(NamedTuple):
     reader: Reader
     owner: Any
@@ -128,6 +135,7 @@ class Guards:
 
     def attribute(self, owner: object, name: str) -> Any:
         """Of a function, a cell or the like, where reading runs no Python code."""
+        _refuse_proxy(owner)
         return self._read(_attribute, owner, name)
 
     def fixed(self, owner: object, key: int | str) -> Any:
@@ -208,7 +216,8 @@ class Guards:
             self._reads.append(read := _Read(reader, owner, key, reader(owner, key)))
             self._seen[reader, id(owner), key], self._quick = read.value, None
             self._found.add(id(read.value))
-        return self._seen[reader, id(owner), key]
+        _refuse_proxy(value := self._seen[reader, id(owner), key])
+        return value
 
     def include(self, other: Guards) -> None:
         for read in other._reads[1:]:
@@ -301,13 +310,9 @@ def _native_base(cls: type) -> type:
 
 def guard_paddle_forward(guards: Guards, cls: type) -> bool:
     """Guards one of Paddle's own layers, and the functions that it calls. False if one is not Paddle's."""
-    if not all(_is_untouched(guards.in_class(cls, name)) for name in ("forward", "__call__")):
+    if not all(is_original(guards.in_class(cls, name), name) for name in ("forward", "__call__")):
         return False
     forward = inspect.unwrap(cls.forward)  # type: ignore[attr-defined]
     scopes = forward.__globals__, vars(paddle.nn.functional)
-    called = [guards.item(x, name) for x in scopes for name in forward.__code__.co_names if name in x]
-    return all(_is_untouched(x) for x in called if callable(x))
-
-
-def _is_untouched(function: object) -> bool:
-    return is_frameworks(function) and not is_rewrapped(function)
+    used = [(guards.item(x, name), name) for x in scopes for name in forward.__code__.co_names if name in x]
+    return all(is_original(x, name) for x, name in used if callable(x))

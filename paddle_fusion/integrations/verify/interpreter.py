@@ -17,6 +17,7 @@ from itertools import pairwise
 from types import FunctionType
 from typing import Any
 
+from paddle_fusion.core.origins import is_frameworks
 from paddle_fusion.integrations.verify import source
 from paddle_fusion.integrations.verify.guards import MISSING
 from paddle_fusion.integrations.verify.objects import Objects, Super
@@ -74,7 +75,7 @@ class Interpreter:
             return self.call(function.function, [function.owner, *args], kwargs)
         if isinstance(function, _Closure):
             return self._enter(function.node, function.frame, function.defaults, args, kwargs)
-        if not isinstance(function, FunctionType) or source.is_frameworks(function):
+        if not isinstance(function, FunctionType) or is_frameworks(function):
             return self.objects.call(function, args, kwargs)
         return self.run(function, args, kwargs)
 

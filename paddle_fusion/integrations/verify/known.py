@@ -1,7 +1,8 @@
 """Known code: library classes that we have reviewed and test, recognised by fingerprints of their source.
 
 The check starts at a layer's methods and follows every name that they use, on any branch. It passes only if
-each function that it reaches is recorded in known.json or is part of Paddle, NumPy or Python.
+each function that it reaches is recorded in known.json, with the place where it was found, or is the function
+of that name in Paddle, NumPy or Python.
 `tools/known_code.py` writes known.json.
 """
 
@@ -12,13 +13,22 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from enum import Enum
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from pathlib import Path
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Generic, NamedTuple, TypeVar
+from types import (
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Generic, NamedTuple, TypeGuard, TypeVar
 
 from paddle import Tensor, nn
 
+from paddle_fusion.core.origins import is_frameworks, is_named, is_rewrapped, package_of, unwrapped
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.verify import source
 from paddle_fusion.integrations.verify.guards import (
@@ -31,7 +41,7 @@ from paddle_fusion.integrations.verify.guards import (
     own_weight,
 )
 from paddle_fusion.integrations.verify.operations import OPERATIONS
-from paddle_fusion.integrations.verify.source import LIBRARIES, is_frameworks, package_of
+from paddle_fusion.integrations.verify.source import LIBRARIES
 from paddle_fusion.nn.frozen import FrozenWeight
 
 T = TypeVar("T")
@@ -49,6 +59,14 @@ _ARITHMETIC = ("__float__", "__index__", "__add__", "__radd__", "__mul__", "__rm
 _OWNERS = ("self", "cls", "module", "model", "layer", "super")
 _LOOKUP = ("__call__", "__getattr__", "__getattribute__")
 _ATTENTION_FUNCTIONS = ("eager", "sdpa", "flashmask", "paddle_fusion")
+# The libraries' own names for Paddle's functions.
+_RENAMED = {
+    "origin_to_tensor": "to_tensor",
+    "fused_swiglu": "swiglu",
+    "fused_rope": "fused_rotary_position_embedding",
+    "flash_attn_varlen_func": "flash_attn_unpadded",
+}
+_FIELDS = (GetSetDescriptorType, MemberDescriptorType)  # such as `__dict__` and slots
 
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
 _OPERATORS = [f"__{side}{name}__" for name in _BINARY for side in ("", "r")]
@@ -57,7 +75,10 @@ _OPERATORS += ["__neg__", "__invert__", "__getitem__", "__setitem__"]
 
 @cache
 def recorded() -> dict[str, str]:
-    """The fingerprint of each known function, and "class" for each known class, by module and name."""
+    """The fingerprint of each known function, and "class" for each known class, by module and name.
+
+    A function that is also found elsewhere, such as where it is imported, has an entry "function as place".
+    """
     return json.loads(RECORD.read_text("utf-8"))
 
 
@@ -69,7 +90,7 @@ def require(name: str, fingerprint: str) -> None:
 def require_stock_tensors(guards: Guards, names: Iterable[str] = _OPERATORS) -> None:
     """Known and plain code both rely on what Tensor's operators and methods do."""
     for name in names:
-        if hasattr(Tensor, name) and not source.is_stock(guards.in_class(Tensor, name)):
+        if hasattr(Tensor, name) and not source.is_stock(guards.in_class(Tensor, name), name):
             raise Declined(f"Tensor.{name} has been replaced")
 
 
@@ -96,7 +117,7 @@ class Walk:
         self._live = {"training", "layer_idx", *OF_EVERY_LAYER, *live}
         self._objects: list[object] = []
         self._names: set[str] = set()
-        self._functions: set[FunctionType] = set()
+        self._functions: set[tuple[FunctionType, str]] = set()
         self._calls_super = False
 
     def run(self, layer: nn.Layer, *methods: str) -> None:
@@ -126,7 +147,7 @@ class Walk:
     def _layer(self, layer: nn.Layer) -> None:
         cls = self.guards.type_of(layer)
         if cls not in _PADDLE_LAYERS:
-            require(f"{cls.__module__}.{cls.__qualname__}", "class")
+            require(_full_name(cls), "class")
         self._enter(layer)
         self._method(cls, "forward")
         if isinstance(layer, _PADDLE_LAYERS):  # Paddle's own forward is not walked
@@ -167,10 +188,8 @@ class Walk:
             self.guards.guard_super(cls, name)
         for base in cls.__mro__ if self._calls_super else (cls,):
             if base is cls or name in vars(base):
-                self._value(name, value := self.guards.in_class(base, name))
                 owner = next((x for x in base.__mro__ if name in vars(x)), object)
-                if package_of(owner) in LIBRARIES and _is_misplaced(value, f"{owner.__qualname__}.{name}"):
-                    raise Declined(f"{owner.__name__}.{name} has been replaced by another function")
+                self._value(f"{_full_name(owner)}.{name}", self.guards.in_class(base, name))
 
     def _held(self, name: str, value: object) -> None:
         """An attribute of an instance."""
@@ -196,49 +215,42 @@ class Walk:
                 and getattr(value, "__name__", "") not in _HELD_FUNCTIONS
             ):
                 raise Declined(f"its {name} is not known code")
-            self._value(name, function)
+            self._value(_full_name(function), function)
         elif all(value is not x for x in self._objects):
             self._enter(value)
 
-    def _value(self, name: str, value: object, user: FunctionType | None = None) -> None:
-        """An attribute of a class, or a global that the function `user` names."""
-        if isinstance(value, property | staticmethod | classmethod | MethodType | partial):
-            inner = (
-                "fget"
-                if isinstance(value, property)
-                else "func"
-                if isinstance(value, partial)
-                else "__func__"
-            )
-            self._value(name, getattr(value, inner), user)
+    def _value(self, place: str, value: object, user: FunctionType | None = None) -> None:
+        """An attribute of a class, or a global that the function `user` names. `place` is its full name."""
+        name = place.rpartition(".")[2]
+        if type(value) in (property, staticmethod, classmethod, MethodType):
+            self._value(place, getattr(value, "fget" if type(value) is property else "__func__"), user)
         elif hasattr(type(value), "_global_mapping"):
             self._attention_registry(value)
-        elif not callable(value):
-            return
-        elif source.is_rewrapped(value):
+        elif is_rewrapped(value):
             raise Declined(f"{name} has been wrapped in a decorator")
-        elif package_of(value) in LIBRARIES:
-            if isinstance(value, FunctionType):
-                self._function(value)
-            elif isinstance(value, type):
-                self.classes.add(value)
-        elif is_frameworks(value):  # it may wrap other code, as `paddle.no_grad()` does
-            self._value(name, None if isinstance(value, type) else getattr(value, "__wrapped__", None), user)
-        elif not (user and (name, package_of(value)) in source.imported_names(user)):  # a vendor's kernel
+        elif type(value) is FunctionType and package_of(value) in LIBRARIES:
+            self._function(value, place)
+        elif is_frameworks(value) and (inner := unwrapped(value)[1:]):  # as under `paddle.no_grad()`
+            self._value(place, inner[0], user)
+        elif not _belongs(value, name, user):
             raise Declined(f"{name} has been replaced by code from {package_of(value)}")
+        elif isinstance(value, type) and package_of(value) in LIBRARIES:
+            self.classes.add(value)
 
     def _attention_registry(self, registry: object) -> None:
         local = self.guards.in_instance(registry, "_local_mapping")
         for entries in (local, self.guards.in_class(type(registry), "_global_mapping")):
-            for name in _ATTENTION_FUNCTIONS:
-                self._value(f"the attention function {name!r}", self.guards.item(entries, name))
+            for name in _ATTENTION_FUNCTIONS:  # ours is named attention_forward
+                self._value(f"{name}.attention_forward", self.guards.item(entries, name))
 
-    def _function(self, function: FunctionType) -> None:
-        if function in self._functions:
+    def _function(self, function: FunctionType, place: str) -> None:
+        if (function, place) in self._functions:
             return
-        self._functions.add(function)
+        self._functions.add((function, place))
         names = _names_in(function, self.guards.attribute(function, "__code__"))
-        require(f"{function.__globals__['__name__']}.{function.__qualname__}", names.fingerprint)
+        require(defined := _full_name(function), names.fingerprint)
+        if place != defined:
+            require(f"{defined} as {place}", "place")
         require_stock_tensors(self.guards, sorted(names.operations))
         self._names |= names.attributes
         self._calls_super |= "super" in function.__code__.co_names
@@ -246,18 +258,16 @@ class Walk:
         cells = [self.guards.attribute(cell, "cell_contents") for cell in function.__closure__ or ()]
         wrapped = [x for x in cells if isinstance(x, FunctionType) and package_of(x) in LIBRARIES]
         for value in wrapped or cells:
-            self._value(function.__name__, value)
+            self._value(place, value)
         for first, *rest in sorted(names.dotted):
-            name, value = first, self.guards.item(function.__globals__, first)
-            while rest and isinstance(value, ModuleType | type) and value is not MISSING:
-                if isinstance(value, ModuleType) and not _is_followed(value):
-                    break
+            where, value = (
+                f"{function.__globals__['__name__']}.{first}",
+                self.guards.item(function.__globals__, first),
+            )
+            while rest and (isinstance(value, type) or _is_followed(value)):
                 name = rest.pop(0)
-                value = self.guards.in_namespace(value, name)
-            self._value(name, value, function)
-            is_librarys = isinstance(value, partial) or package_of(value) in LIBRARIES
-            if name == first and is_librarys and _is_misplaced(value, name):
-                raise Declined(f"{name} has been replaced by another function")
+                where, value = f"{_full_name(value)}.{name}", self.guards.in_namespace(value, name)
+            self._value(where, value, function)
 
 
 class Known(Generic[T]):
@@ -284,17 +294,37 @@ class Known(Generic[T]):
         return last[2]
 
 
-def _is_misplaced(value: object, name: str) -> bool:
-    """Whether it is a function that was defined under another name, and so is not known in this place."""
-    value = getattr(value, "__func__", value)
-    if isinstance(value, partial | BuiltinFunctionType):
-        return True
-    defined = value.__qualname__ if isinstance(value, FunctionType) else name
-    return not f".{defined}".endswith((f".{name}", ".<locals>.wrapper"))  # a decorator may not copy the name
+def _belongs(value: object, name: str, user: FunctionType | None) -> bool:
+    """Whether a value whose code is not followed is one that reviewed code may find under this name."""
+    imports = source.imports(user, name) if user else []
+    if isinstance(value, ModuleType):
+        return _is_followed(value) or any(x.package == value.__name__.partition(".")[0] for x in imports)
+    if not callable(value):  # data, unless it stands in for a module or a method
+        acts = type(value) is SimpleNamespace or hasattr(type(value), "__get__")
+        return type(value) in _FIELDS or (source.is_trusted(type(value)) and not acts)
+    is_namesake = any(is_named(value, x) for x in (_RENAMED.get(name, name), *(x.name for x in imports)))
+    if package_of(value) in LIBRARIES:  # a class, or an object such as a logger
+        return (is_namesake or not user) if isinstance(value, type) else not isinstance(value, nn.Layer)
+    if is_frameworks(value):
+        return is_namesake
+    return any(x.package == package_of(value) for x in imports)  # such as a vendor's kernel
 
 
-def _is_followed(module: ModuleType) -> bool:
-    return module.__name__.partition(".")[0] in ("paddle", "math", *LIBRARIES)
+def _is_followed(value: object) -> TypeGuard[ModuleType]:
+    """Whether it is a module whose members are checked."""
+    return isinstance(value, ModuleType) and value.__name__.partition(".")[0] in (
+        "paddle",
+        "math",
+        *LIBRARIES,
+    )
+
+
+def _full_name(thing: object) -> str:
+    """Of a module, a function or a class, with the module that defines it."""
+    if isinstance(thing, ModuleType):
+        return thing.__name__
+    module = getattr(thing, "__globals__", {}).get("__name__") or getattr(thing, "__module__", None)
+    return f"{module}.{getattr(thing, '__qualname__', type(thing).__name__)}"
 
 
 @lru_cache(4096)

@@ -15,6 +15,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from paddle_fusion.core.origins import is_original, package_of
 from paddle_fusion.core.tensors import TENSOR_TYPES
 from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.guards import (
@@ -26,7 +27,7 @@ from paddle_fusion.integrations.verify.guards import (
     own_weight,
 )
 from paddle_fusion.integrations.verify.operations import OPERATIONS, sliced
-from paddle_fusion.integrations.verify.source import LIBRARIES, is_frameworks, is_stock, package_of
+from paddle_fusion.integrations.verify.source import LIBRARIES, is_stock
 from paddle_fusion.integrations.verify.symbols import (
     Argument,
     Cache,
@@ -85,12 +86,9 @@ class Weight:
 @cache
 def _operation_names() -> dict[object, str]:
     modules = paddle, paddle.tensor, nn.functional, paddle.incubate.nn.functional
-    found = {
-        getattr(module, name, None): name for module in modules for name in OPERATIONS if name != "rms_norm"
-    }
-    return {x: name for x, name in found.items() if inspect.isroutine(x) and is_stock(x)} | {
-        rms_norm: "rms_norm"
-    }
+    found = [(getattr(x, name, None), name) for x in modules for name in OPERATIONS if name != "rms_norm"]
+    names = {x: name for x, name in found if inspect.isroutine(x) and is_stock(x, name)}
+    return names | {rms_norm: "rms_norm"}
 
 
 class Objects(Values):
@@ -190,7 +188,7 @@ class Objects(Values):
             return self.operate("swapaxes", [x, -1, -2], {})
         if name in facts:
             return facts[name]
-        if name not in OPERATIONS or not is_stock(self.guards.in_class(Tensor, name)):
+        if name not in OPERATIONS or not is_stock(self.guards.in_class(Tensor, name), name):
             raise NotPlain(f"it uses Tensor.{name}")
         return Listed(lambda *args, **kwargs: self.operate(name, [x, *args], kwargs))
 
@@ -206,7 +204,9 @@ class Objects(Values):
         lookup = self.guards.in_class(cls, "__getattribute__")
         if getattr(lookup, "__objclass__", None) not in _USUAL_LOOKUP and package_of(lookup) not in LIBRARIES:
             raise NotPlain(f"{cls.__name__} has a __getattribute__ of its own")
-        if isinstance(owner, nn.Layer) and not is_frameworks(self.guards.in_class(cls, "__getattr__")):
+        if isinstance(owner, nn.Layer) and not is_original(
+            self.guards.in_class(cls, "__getattr__"), "__getattr__"
+        ):
             raise NotPlain(f"{cls.__name__} has a __getattr__ of its own")  # which finds its sublayers
         if isinstance(lookup, FunctionType):  # the libraries' configs have aliases
             name = self.guards.unaliased(owner, name)
@@ -214,7 +214,7 @@ class Objects(Values):
             raise NotPlain(f"it reads {name}")
         in_class = self.guards.in_class(cls, name)
         if type(in_class) is property:
-            return self.interpret(in_class.fget, [owner], {})
+            return self.interpret(self.guards.fixed(in_class, "fget"), [owner], {})
         if name in getattr(cls, "_fields", ()) and isinstance(owner, tuple):
             return self._found(self.guards.fixed(owner, cls._fields.index(name)))  # type: ignore[attr-defined]
         if inspect.isdatadescriptor(in_class) and not inspect.ismemberdescriptor(in_class):
@@ -234,8 +234,8 @@ class Objects(Values):
         return self._bound(self.guards.in_class(self.guards.type_of(owner), name), owner)
 
     def _bound(self, value: object, owner: object) -> object:
-        if isinstance(value, staticmethod):
-            return value.__func__
+        if type(value) is staticmethod:
+            return self.guards.fixed(value, "__func__")
         if isinstance(value, FunctionType | MethodDescriptorType | WrapperDescriptorType):
             return Bound(value, owner)
         if value is MISSING or hasattr(type(value), "__get__"):
@@ -243,7 +243,9 @@ class Objects(Values):
         return self._found(value)
 
     def require_neutral(self, manager: object, args: list[Any], kwargs: dict[str, Any]) -> None:
-        if manager is not paddle.amp.auto_cast or self.plain([*args, *kwargs.values()]) != [False]:
+        if not _is_paddles(manager, paddle.amp, "auto_cast") or self.plain([*args, *kwargs.values()]) != [
+            False
+        ]:
             raise NotPlain(f"it runs under {getattr(manager, '__name__', 'a context manager')}")
 
     def call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -257,7 +259,11 @@ class Objects(Values):
             return self.interpret(inner, [*self.members(given), *args], self.entries(named) | kwargs)
         if not (inspect.isroutine(function) or isinstance(function, type | np.ufunc)):
             raise Raised(TypeError) if function is None else NotPlain(f"it calls a {type(function).__name__}")
-        if function is nn.functional.embedding and len(args) == 2 and isinstance(args[0], Argument):
+        if (
+            _is_paddles(function, nn.functional, "embedding")
+            and len(args) == 2
+            and isinstance(args[0], Argument)
+        ):
             if kwargs:
                 raise NotPlain(f"it calls embedding with {', '.join(kwargs)}")
             return self.gather(args[1], args[0])
@@ -265,7 +271,7 @@ class Objects(Values):
             return self.operate(_operation_names()[function], args, kwargs)
         if function is bool and len(args) == 1:
             return self.truth(args[0])
-        if function is paddle.finfo:
+        if _is_paddles(function, paddle, "finfo"):
             return evaluated(function, *self._symbolic(args))
         if function in _PURE:
             if function in (sum, max, min, math.prod):
@@ -379,6 +385,10 @@ class Objects(Values):
             raise NotPlain(f"it calls a {cls.__name__}")
         options = {"inplace": True} if vars(layer).get("_inplace") else {}
         return x if cls is nn.Identity else self.operate(_PADDLE_LAYERS[cls], [x], options)
+
+
+def _is_paddles(function: object, module: ModuleType, name: str) -> bool:
+    return function is getattr(module, name) and is_original(function, name)
 
 
 def _tells_tensors_apart(classes: list[type]) -> bool:

@@ -1,60 +1,41 @@
-"""Finds a function's source, its fingerprint, and the package that defines it."""
+"""Finds a function's source, its fingerprint, and the imports of its module."""
 
 from __future__ import annotations
 
 import ast
 import hashlib
 import linecache
-import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import takewhile
 from pathlib import Path
 from types import CodeType, FunctionType
+from typing import NamedTuple
 
+from paddle_fusion.core.origins import is_frameworks, is_original, is_rewrapped, package_of, unwrapped
 from paddle_fusion.integrations.forms.form import Declined
 
 Definition = ast.FunctionDef | ast.Lambda
 
 LIBRARIES = ("paddlex", "paddleformers")  # each has a module of the same name in `integrations`
-_FRAMEWORK = {"paddle", "paddle_fusion", "numpy", "einops", "decorator"}
-_PYTHON = sys.stdlib_module_names - {"unittest"}
-_PYTHONS_FOLDER = str(Path(ast.__file__).parent)
-_DESCRIPTORS = ("@staticmethod", "@classmethod", "@property")
 _NOT_CODE = ("annotation", "returns", "type_comment", "kind")
 
 
-def package_of(thing: object) -> str:
-    """The top package in which a function or class was defined, whatever `functools.wraps` claims."""
-    module = thing.__globals__.get("__name__") if isinstance(thing, FunctionType) else None
-    return str(module or getattr(thing, "__module__", None) or type(thing).__module__).partition(".")[0]
+class Import(NamedTuple):
+    package: str  # the top one, if the import is absolute
+    name: str  # before any `as`
 
 
-def is_frameworks(thing: object) -> bool:
-    """Whether it is part of Paddle, NumPy or Python, which are trusted to do what their names say."""
-    if (package := package_of(thing)) not in _PYTHON:
-        return package in _FRAMEWORK
-    names = thing.__globals__ if isinstance(thing, FunctionType) else vars(sys.modules.get(package, sys))
-    path = str(names.get("__file__"))  # a user's own module may be named `trace`, say
-    return path.startswith(_PYTHONS_FOLDER) or not path.endswith(".py")
+def is_stock(thing: object, name: str) -> bool:
+    """Whether it is the framework's own function of this name, or a library's replacement for it."""
+    if any(package_of(x) in LIBRARIES for x in unwrapped(thing)):
+        return all(map(is_trusted, unwrapped(thing))) and not is_rewrapped(thing)
+    return is_original(thing, name)
 
 
-def is_stock(thing: object) -> bool:
-    return (is_frameworks(thing) or package_of(thing) in LIBRARIES) and not is_rewrapped(thing)
-
-
-def is_rewrapped(thing: object) -> bool:
-    """Whether a function has more decorators than its source, as after `f = paddle.no_grad()(f)`."""
-    wrappers = 0
-    while not isinstance(thing, type) and "__wrapped__" in getattr(thing, "__dict__", ()):
-        thing, wrappers = vars(thing)["__wrapped__"], wrappers + 1
-    if not (wrappers and isinstance(thing, FunctionType)):
-        return bool(wrappers)
-    code = thing.__code__  # which starts at the first decorator
-    lines = map(str.strip, linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :])
-    above = takewhile(lambda line: not line.startswith("def "), lines)
-    return wrappers > sum(line.startswith("@") and line not in _DESCRIPTORS for line in above)
+def is_trusted(thing: object) -> bool:
+    """Whether the framework or one of the libraries defines it."""
+    return is_frameworks(thing) or package_of(thing) in LIBRARIES
 
 
 def where(function: FunctionType, line: int) -> str:
@@ -87,9 +68,9 @@ def fingerprint(node: ast.AST) -> str:
     return hashlib.sha256(" ".join(_tokens(node)).encode()).hexdigest()[:16]
 
 
-def imported_names(function: FunctionType) -> set[tuple[str, str]]:
-    """(name, top package) for each absolute import in the function's module."""
-    return _imports(_text(function))
+def imports(function: FunctionType, name: str) -> list[Import]:
+    """Each statement of the function's module that imports something under this name."""
+    return _imports(_text(function)).get(name, [])
 
 
 def _text(function: FunctionType) -> str:
@@ -126,13 +107,13 @@ def _definitions(text: str) -> dict[tuple[str, int], list[Definition]]:
 
 
 @lru_cache(64)
-def _imports(text: str) -> set[tuple[str, str]]:
-    return {
-        (alias.asname or alias.name, (getattr(node, "module", None) or alias.name).partition(".")[0])
-        for node in _statements(_parsed(text))
-        if isinstance(node, ast.Import | ast.ImportFrom)
-        for alias in node.names
-    }
+def _imports(text: str) -> dict[str, list[Import]]:
+    found: dict[str, list[Import]] = defaultdict(list)
+    for node in _statements(_parsed(text)):
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            package = (getattr(node, "module", None) or alias.name).partition(".")[0]
+            found[alias.asname or alias.name.partition(".")[0]].append(Import(package, alias.name))
+    return found
 
 
 @lru_cache(16)

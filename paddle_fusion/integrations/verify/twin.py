@@ -14,11 +14,12 @@ from typing import TypeVar
 import paddle
 from paddle import Tensor, nn
 
+from paddle_fusion.core.origins import package_of
 from paddle_fusion.core.tensors import to_device_of
 from paddle_fusion.integrations.forms.form import Declined, setting
 from paddle_fusion.integrations.overrides import shallow_copy, unhooked_copy
 from paddle_fusion.integrations.verify.probes import noise
-from paddle_fusion.integrations.verify.source import LIBRARIES, package_of
+from paddle_fusion.integrations.verify.source import LIBRARIES
 from paddle_fusion.nn.frozen import FrozenWeight, as_parameter
 from paddle_fusion.nn.packed import bias_of, weight_of, weights_in
 

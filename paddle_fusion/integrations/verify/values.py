@@ -14,6 +14,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from paddle_fusion.core.origins import is_frameworks
 from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.guards import (
     MISSING,
@@ -22,7 +23,6 @@ from paddle_fusion.integrations.verify.guards import (
 )
 from paddle_fusion.integrations.verify.operations import OPERATIONS, WEAKEST_FILL
 from paddle_fusion.integrations.verify.reshapes import Reshapes
-from paddle_fusion.integrations.verify.source import is_frameworks
 from paddle_fusion.integrations.verify.symbols import (
     Argument,
     Cache,

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from paddle import Tensor
 from paddle.nn import Layer
 
+from paddle_fusion.core.origins import is_original, package_of
 from paddle_fusion.integrations.forms.form import Declined, Form, Signature
 from paddle_fusion.integrations.verify import known, plain, source
 from paddle_fusion.integrations.verify.case import Proof, Verified
@@ -73,7 +74,7 @@ class Verifier:
         except Declined as reason:
             guards, unknown = (
                 Guards(layer),
-                f"{reason}, and " * (source.package_of(type(layer)) in source.LIBRARIES),
+                f"{reason}, and " * (package_of(type(layer)) in source.LIBRARIES),
             )
         try:
             known.require_stock_tensors(guards)
@@ -84,7 +85,7 @@ class Verifier:
             for name in forms[0].members:
                 _guard_member(layer, name, guards, outcome.is_known)
             for part, name in product(filterfalse(is_projection, guards.skipped), _AROUND_FORWARD):
-                if not source.is_frameworks(guards.in_class(guards.type_of(part), name)):
+                if not is_original(guards.in_class(guards.type_of(part), name), name):
                     raise Declined(f"{type(part).__name__} has a {name} of its own")
         except Declined as reason:
             self._earlier.append(_Earlier(key, guards, Declined(f"{unknown}{reason}")))
