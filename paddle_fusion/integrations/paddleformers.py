@@ -108,7 +108,7 @@ class _Attention(DecoderAttention):
         if len(entries) == layer.layer_idx and cache.layer_class_to_replicate is DynamicLayer:
             entries.append(DynamicLayer())  # as the cache's own `update` would
         entry = entries[layer.layer_idx] if layer.layer_idx < len(entries) else None
-        return entry if type(entry) is DynamicLayer else None
+        return entry if type(entry) is DynamicLayer and "update" not in vars(entry) else None
 
     def takes(self, cache: object) -> bool:
         """A form skips this class's `update`, and gives no other class all the extras that it may read."""

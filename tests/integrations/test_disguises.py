@@ -1,6 +1,7 @@
 """A replaced function is obeyed, however much the replacement looks like the original."""
 
 import functools
+import inspect
 from importlib import import_module
 from types import MethodType, ModuleType, SimpleNamespace
 from unittest import mock
@@ -12,6 +13,7 @@ from paddle import nn
 from paddle.nn import functional
 
 import paddle_fusion as pf
+from paddle_fusion.integrations.verify.source import nested
 from tests.integrations import tiny
 from tests.integrations.handwritten.layers import Mlp, rows
 from tests.integrations.tiny import assert_close, build, patched, prompts
@@ -168,6 +170,103 @@ SWAPS = {
 @pytest.mark.parametrize("swap", SWAPS.values(), ids=SWAPS)
 def test_trusted_code_in_the_wrong_place(llamas, swap, monkeypatch):
     assert_generates_alike(llamas, lambda: monkeypatch.setattr(*swap()))
+
+
+def mask_from_a_users_utils(patch):
+    """The library imports the original `from ..utils`."""
+    exec(
+        "def mask(*args, **kwargs): return paddle.ones_like(causal(*args, **kwargs))",
+        scope := {"__name__": "utils"},
+    )
+    loop = import_module("paddleformers.generation.utils")
+    scope.update(paddle=paddle, causal=loop._make_causal_mask)
+    patch.setattr(loop, "_make_causal_mask", scope["mask"])
+
+
+def copy_under_the_librarys_decorator(patch):
+    cls = import_module(LLAMA).LlamaRotaryEmbedding
+    original = cls.forward
+
+    def forward(self, x, position_ids):
+        return original(self, x, position_ids / 4)
+
+    forward.__qualname__ = original.__qualname__
+    decorator = import_module("paddleformers.transformers.modeling_rope_utils").dynamic_rope_update
+    copied = decorator(forward)
+    del copied.__wrapped__  # or the count of its decorators would give it away
+    patch.setattr(cls, "forward", copied)
+
+
+def recompiled_under_its_filename(patch):
+    function = import_module(LLAMA).LlamaRotaryEmbedding.forward.__wrapped__
+    old, text = function.__code__, inspect.getsource(import_module(LLAMA))
+    module = compile(
+        text.replace("ids[:, None, :].float()", "ids[:, None, :].float() / 4"), old.co_filename, "exec"
+    )
+    patch.setattr(
+        function, "__code__", next(x for x in nested(module) if x.co_firstlineno == old.co_firstlineno)
+    )
+
+
+def changed_output_class(patch):
+    cls = import_module(LLAMA).BaseModelOutputWithPast
+    finish = cls.__post_init__
+
+    def negate(self):
+        self.last_hidden_state = -self.last_hidden_state
+        finish(self)
+
+    patch.setattr(cls, "__post_init__", negate)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    "change",
+    [
+        mask_from_a_users_utils,
+        copy_under_the_librarys_decorator,
+        recompiled_under_its_filename,
+        changed_output_class,
+    ],
+)
+def test_users_code_that_has_the_librarys_name(llamas, change, monkeypatch):
+    assert_generates_alike(llamas, lambda: change(monkeypatch))
+
+
+def long_prompts_only(attend):
+    def changed(module, query, *args, **kwargs):
+        output, weights = attend(module, query, *args, **kwargs)
+        return output * (2 if query.shape[2] > 100 else 1), weights
+
+    return changed
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("way", ["dict", "subclass", "method"])
+def test_a_replaced_attention_registry(way, monkeypatch):
+    stock, inputs = build(tiny.formers_llama), {"input_ids": paddle.arange(3, 123)[None]}
+    before, cls = tiny.logits(stock, inputs), type(registry := import_module(LLAMA).ALL_ATTENTION_FUNCTIONS)
+    entries = {**registry, "eager": long_prompts_only(registry["eager"])}
+    if way == "method":
+        monkeypatch.setattr(cls, "__getitem__", lambda _, name: entries[name])
+    else:
+        subclass = type("Registry", (cls,), {"__getitem__": lambda _, name: entries[name]})
+        monkeypatch.setattr(f"{LLAMA}.ALL_ATTENTION_FUNCTIONS", entries if way == "dict" else subclass())
+    expected = tiny.logits(stock, inputs)
+    assert abs(expected - before).max() > 0.01
+    assert_close(tiny.logits(patched(stock), inputs), expected)
+
+
+@pytest.mark.integration
+def test_a_cache_entry_with_an_update_of_its_own(llamas):
+    def keys(model):
+        cache = import_module("paddleformers.transformers.cache_utils").DynamicCache(config=model.config)
+        entry, update = cache.layers[0], cache.layers[0].update
+        entry.update = lambda k, *rest: update(2 * k, *rest)
+        tiny.logits(model, prompts(tiny.formers_llama), past_key_values=cache, use_cache=True)
+        return entry.keys.numpy()
+
+    assert_close(keys(llamas[1]), keys(llamas[0]))
 
 
 @pytest.mark.integration

@@ -13,6 +13,7 @@ from paddle.nn import Layer
 
 from paddle_fusion.core.tensors import needs_gradient, to_device_of
 from paddle_fusion.integrations.forms.form import Declined
+from paddle_fusion.integrations.overrides import shallow_copy
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.verify.guards import Guards
 from paddle_fusion.integrations.verify.known import Walk
@@ -77,8 +78,9 @@ def _replace(
     like: Tensor,
     arguments: Callable[[Tensor], list[tuple[object, ...]]],
 ) -> None:
-    guards = _known(layer, name)
-    with Twin(layer) as twin:
+    guards, used = _known(layer, name), shallow_copy(layer)
+    used._sub_layers.pop("packing_position_embedding", None)  # 150 MB, which neither method reads
+    with Twin(used) as twin:
         original = partial(getattr(type(layer), name), twin.layer)
         for given in arguments(like.astype("float32")):
             results = original(*given), function(twin.layer, original, *given)

@@ -66,6 +66,10 @@ _RENAMED = {
     "fused_rope": "fused_rotary_position_embedding",
     "flash_attn_varlen_func": "flash_attn_unpadded",
 }
+# What PaddleFormers' `dispatch_to` holds: a GPU kernel for the decorated function, and when to use it.
+_DISPATCH = ("dispatch_fn", "cond")
+# What building and reading a `ModelOutput` runs. `dataclass` generates some, which so have no source.
+_OUTPUT_METHODS = ("__init__", "__post_init__", "__getitem__", "__setitem__", "__setattr__", "to_tuple")
 _FIELDS = (GetSetDescriptorType, MemberDescriptorType)  # such as `__dict__` and slots
 
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
@@ -224,7 +228,7 @@ class Walk:
         name = place.rpartition(".")[2]
         if type(value) in (property, staticmethod, classmethod, MethodType):
             self._value(place, getattr(value, "fget" if type(value) is property else "__func__"), user)
-        elif hasattr(type(value), "_global_mapping"):
+        elif name == "ALL_ATTENTION_FUNCTIONS":
             self._attention_registry(value)
         elif is_rewrapped(value):
             raise Declined(f"{name} has been wrapped in a decorator")
@@ -235,11 +239,19 @@ class Walk:
         elif not _belongs(value, name, user):
             raise Declined(f"{name} has been replaced by code from {package_of(value)}")
         elif isinstance(value, type) and package_of(value) in LIBRARIES:
-            self.classes.add(value)
+            self._class(value)
+
+    def _class(self, cls: type) -> None:
+        self.classes.add(cls)
+        for name in (*_OUTPUT_METHODS, *_LOOKUP[1:]) if hasattr(cls, "to_tuple") else ():
+            if not all(map(source.is_trusted, unwrapped(self.guards.in_class(cls, name)))):
+                raise Declined(f"{cls.__name__}.{name} has been replaced")
 
     def _attention_registry(self, registry: object) -> None:
+        require(_full_name(cls := self.guards.type_of(registry)), "class")
+        self._method(cls, "__getitem__")
         local = self.guards.in_instance(registry, "_local_mapping")
-        for entries in (local, self.guards.in_class(type(registry), "_global_mapping")):
+        for entries in (local, self.guards.in_class(cls, "_global_mapping")):
             for name in _ATTENTION_FUNCTIONS:  # ours is named attention_forward
                 self._value(f"{name}.attention_forward", self.guards.item(entries, name))
 
@@ -254,11 +266,10 @@ class Walk:
         require_stock_tensors(self.guards, sorted(names.operations))
         self._names |= names.attributes
         self._calls_super |= "super" in function.__code__.co_names
-        # Beside the function that it wraps, a library's decorator may hold a GPU kernel to dispatch to.
-        cells = [self.guards.attribute(cell, "cell_contents") for cell in function.__closure__ or ()]
-        wrapped = [x for x in cells if isinstance(x, FunctionType) and package_of(x) in LIBRARIES]
-        for value in wrapped or cells:
-            self._value(place, value)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            value = self.guards.attribute(cell, "cell_contents")
+            if name not in _DISPATCH:
+                self._value(place, value)
         for first, *rest in sorted(names.dotted):
             where, value = (
                 f"{function.__globals__['__name__']}.{first}",
@@ -329,7 +340,7 @@ def _full_name(thing: object) -> str:
 
 @lru_cache(4096)
 def _names_in(function: FunctionType, code: CodeType) -> _Names:
-    node = source.definition(function)
+    node = source.current_definition(function, code)
     body = node.body if isinstance(node.body, list) else [node.body]
     local = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
     names = _Names(source.fingerprint(node), set(), set(), set())

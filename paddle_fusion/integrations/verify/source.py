@@ -22,7 +22,7 @@ _NOT_CODE = ("annotation", "returns", "type_comment", "kind")
 
 
 class Import(NamedTuple):
-    package: str  # the top one, if the import is absolute
+    package: str  # the top one; empty if the import is relative
     name: str  # before any `as`
 
 
@@ -111,7 +111,8 @@ def _imports(text: str) -> dict[str, list[Import]]:
     found: dict[str, list[Import]] = defaultdict(list)
     for node in _statements(_parsed(text)):
         for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-            package = (getattr(node, "module", None) or alias.name).partition(".")[0]
+            module = "." * getattr(node, "level", 0) + (getattr(node, "module", None) or alias.name)
+            package = module.partition(".")[0]
             found[alias.asname or alias.name.partition(".")[0]].append(Import(package, alias.name))
     return found
 
