@@ -161,6 +161,7 @@ SWAPS = {
         f"{LLAMA}.rotate_half",
         import_module("paddleformers.transformers.ernie4_5.modeling").rotate_half,
     ),
+    "another of a tensor's methods": lambda: ("paddle.Tensor.cos", paddle.Tensor.sin),
     "a namespace for a module": lambda: (LOOP, paddle_with_argmin(SimpleNamespace())),
     "another module": lambda: (LOOP, paddle_with_argmin(ModuleType("shim"))),
 }

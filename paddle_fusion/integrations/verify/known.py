@@ -40,7 +40,6 @@ from paddle_fusion.integrations.verify.guards import (
     is_matrix,
     own_weight,
 )
-from paddle_fusion.integrations.verify.operations import OPERATIONS
 from paddle_fusion.integrations.verify.source import LIBRARIES
 from paddle_fusion.nn.frozen import FrozenWeight
 
@@ -345,7 +344,7 @@ def _names_in(function: FunctionType, code: CodeType) -> _Names:
     local = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
     names = _Names(source.fingerprint(node), set(), set(), set())
     for x in (x for statement in body for x in ast.walk(statement)):
-        if isinstance(x, ast.Attribute) and (x.attr in OPERATIONS or x.attr == "reshape_"):
+        if isinstance(x, ast.Attribute) and x.attr[0] != "_" and callable(getattr(Tensor, x.attr, None)):
             names.operations.add(x.attr)
         path = _path(x)
         if path and path[0] not in local and path[0] in function.__globals__:
