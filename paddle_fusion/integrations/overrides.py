@@ -75,8 +75,15 @@ class Override(InstanceMethod):
         unless the caller has just read it, as in `layer.forward(x)`."""
         if self.shadowed or not paddle.in_dynamic_mode() or self._of_class() is self._first:
             return False
-        is_installed = vars(self.owner).get(self.name) is self
-        return not (is_installed and caller.f_code not in _LAYER_CALLS and _reads(caller, self.name))
+        if vars(self.owner).get(self.name) is not self or caller.f_code in _LAYER_CALLS:
+            return True
+        return not (_reads(caller, self.name) or self._is_handed_down(caller.f_back))
+
+    def _is_handed_down(self, frame: FrameType | None) -> bool:
+        """Whether the owner's running method passes it to a helper, as decoders do with their mask method."""
+        if frame is None or self.name == "forward":
+            return False
+        return frame.f_locals.get("self") is self.owner and self.name in frame.f_code.co_names
 
 
 def _reads(frame: FrameType, attribute: str) -> bool:

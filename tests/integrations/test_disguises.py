@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import linecache
 from importlib import import_module
 from types import MethodType, ModuleType, SimpleNamespace
 from unittest import mock
@@ -232,6 +233,56 @@ def changed_output_class(patch):
 )
 def test_users_code_that_has_the_librarys_name(llamas, change, monkeypatch):
     assert_generates_alike(llamas, lambda: change(monkeypatch))
+
+
+@pytest.mark.integration
+def test_a_library_file_that_was_edited_to_import_a_users_function(monkeypatch):
+    module, name = import_module(LLAMA), "create_causal_mask_and_row_indices"
+    original, stock = getattr(module, name), build(tiny.formers_llama)
+    exec(f"def {name}(**kwargs): return 0 * original(**kwargs)[0], None", scope := {"__name__": "my_masks"})
+    scope["original"], before = original, tokens(stock)
+    edited = [*inspect.getsourcelines(module)[0], f"from my_masks import {name}\n"]
+    monkeypatch.setitem(linecache.cache, module.__file__, (0, None, edited, module.__file__))
+    monkeypatch.setattr(module, name, scope[name])
+    assert before != tokens(stock) == tokens(patched(stock))
+
+
+@pytest.mark.integration
+def test_a_mask_method_that_the_library_hands_to_a_helper(llamas, monkeypatch):
+    cls, name = type(llamas[0].model), "_prepare_decoder_attention_mask"
+    original = getattr(cls, name)
+    unmasked = staticmethod(lambda *args, **kwargs: 0 * original(*args, **kwargs))
+    assert_generates_alike(llamas, lambda: monkeypatch.setattr(cls, name, unmasked))
+
+
+class Negated(nn.Layer):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *args, **kwargs):
+        return paddle.utils.map_structure(paddle.neg, self.inner(*args, **kwargs))
+
+
+def register_the_decoder_twice(model):
+    model.backbone = model.model
+    model._sub_layers.move_to_end("model")
+
+
+SURGERY = {
+    "the head has an earlier name": lambda model: setattr(model.model, "output_head", model.lm_head),
+    "the decoder has an earlier name": register_the_decoder_twice,
+    "an attribute hides the head": lambda model: vars(model).update(lm_head=Negated(model.lm_head)),
+}
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("first", [True, False], ids=["changed first", "patched first"])
+@pytest.mark.parametrize("change", SURGERY.values(), ids=SURGERY)
+def test_a_sublayer_that_is_not_only_where_it_was_registered(change, first):
+    stock, model = build(tiny.formers_llama), build(tiny.formers_llama)
+    change(stock), change(model if first else patched(model))
+    assert tokens(patched(model) if first else model) == tokens(stock)
 
 
 def long_prompts_only(attend):

@@ -34,10 +34,14 @@ def stacks_in(model: nn.Layer) -> dict[str, nn.Layer]:
 
 
 def known_path(model: nn.Layer, guards: Guards) -> Path:
-    layers, stacks = dict(model.named_sublayers(include_self=True)), stacks_in(model)
+    layers, stacks = dict(model.named_sublayers(include_self=True, remove_duplicate=False)), stacks_in(model)
     if len(stacks) != 1:
         raise Declined("it does not have one layer that holds embed_tokens, layers and norm")
     name, stack = stacks.popitem()
+    if sum(x is stack for x in layers.values()) > 1:
+        raise Declined(f"{name} is also registered under another name")
+    if "lm_head" not in layers:
+        raise Declined("it has no lm_head")
     outer = {
         key: x for key, x in layers.items() if key in ("", "lm_head") or f"{name}.".startswith(f"{key}.")
     }

@@ -58,8 +58,9 @@ _ARITHMETIC = ("__float__", "__index__", "__add__", "__radd__", "__mul__", "__rm
 _OWNERS = ("self", "cls", "module", "model", "layer", "super")
 _LOOKUP = ("__call__", "__getattr__", "__getattribute__")
 _ATTENTION_FUNCTIONS = ("eager", "sdpa", "flashmask", "paddle_fusion")
-# The libraries' own names for Paddle's functions.
+# The libraries' own names for what they import.
 _RENAMED = {
+    "np": "numpy",
     "origin_to_tensor": "to_tensor",
     "fused_swiglu": "swiglu",
     "fused_rope": "fused_rotary_position_embedding",
@@ -165,6 +166,8 @@ class Walk:
                     self._held(name, self.guards.in_instance(layer, name))
         children = self.guards.in_instance(layer, "_sub_layers")
         for name in self.guards.members(children):
+            if self.guards.has(layer, name):  # its code would find the attribute, and ours the sublayer
+                raise Declined(f"an attribute hides its {name}")
             self._held(name, self.guards.item(children, name))
 
     def _enter(self, x: object) -> None:
@@ -222,11 +225,11 @@ class Walk:
         elif all(value is not x for x in self._objects):
             self._enter(value)
 
-    def _value(self, place: str, value: object, user: FunctionType | None = None) -> None:
-        """An attribute of a class, or a global that the function `user` names. `place` is its full name."""
+    def _value(self, place: str, value: object, is_global: bool = False) -> None:
+        """An attribute of a class, or a global that a function names. `place` is its full name."""
         name = place.rpartition(".")[2]
         if type(value) in (property, staticmethod, classmethod, MethodType):
-            self._value(place, getattr(value, "fget" if type(value) is property else "__func__"), user)
+            self._value(place, getattr(value, "fget" if type(value) is property else "__func__"), is_global)
         elif name == "ALL_ATTENTION_FUNCTIONS":
             self._attention_registry(value)
         elif is_rewrapped(value):
@@ -234,8 +237,8 @@ class Walk:
         elif type(value) is FunctionType and package_of(value) in LIBRARIES:
             self._function(value, place)
         elif is_frameworks(value) and (inner := unwrapped(value)[1:]):  # as under `paddle.no_grad()`
-            self._value(place, inner[0], user)
-        elif not _belongs(value, name, user):
+            self._value(place, inner[0], is_global)
+        elif not _belongs(value, name, is_global):
             raise Declined(f"{name} has been replaced by code from {package_of(value)}")
         elif isinstance(value, type) and package_of(value) in LIBRARIES:
             self._class(value)
@@ -277,7 +280,7 @@ class Walk:
             while rest and (isinstance(value, type) or _is_followed(value)):
                 name = rest.pop(0)
                 where, value = f"{_full_name(value)}.{name}", self.guards.in_namespace(value, name)
-            self._value(where, value, function)
+            self._value(where, value, is_global=True)
 
 
 class Known(Generic[T]):
@@ -304,20 +307,17 @@ class Known(Generic[T]):
         return last[2]
 
 
-def _belongs(value: object, name: str, user: FunctionType | None) -> bool:
+def _belongs(value: object, name: str, is_global: bool) -> bool:
     """Whether a value whose code is not followed is one that reviewed code may find under this name."""
-    imports = source.imports(user, name) if user else []
     if isinstance(value, ModuleType):
-        return _is_followed(value) or any(x.package == value.__name__.partition(".")[0] for x in imports)
+        return _is_followed(value) or value.__name__ == _RENAMED.get(name, name)
     if not callable(value):  # data, unless it stands in for a module or a method
         acts = type(value) is SimpleNamespace or hasattr(type(value), "__get__")
         return type(value) in _FIELDS or (source.is_trusted(type(value)) and not acts)
-    is_namesake = any(is_named(value, x) for x in (_RENAMED.get(name, name), *(x.name for x in imports)))
+    is_namesake = is_named(value, _RENAMED.get(name, name))
     if package_of(value) in LIBRARIES:  # a class, or an object such as a logger
-        return (is_namesake or not user) if isinstance(value, type) else not isinstance(value, nn.Layer)
-    if is_frameworks(value):
-        return is_namesake
-    return any(x.package == package_of(value) for x in imports)  # such as a vendor's kernel
+        return (is_namesake or not is_global) if isinstance(value, type) else not isinstance(value, nn.Layer)
+    return is_namesake and (is_frameworks(value) or package_of(value) == "typing")
 
 
 def _is_followed(value: object) -> TypeGuard[ModuleType]:

@@ -1,4 +1,4 @@
-"""Finds a function's source, its fingerprint, and the imports of its module."""
+"""Finds a function's source and its fingerprint."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FunctionType
-from typing import NamedTuple
 
 from paddle_fusion.core.origins import is_frameworks, is_original, is_rewrapped, package_of, unwrapped
 from paddle_fusion.integrations.forms.form import Declined
@@ -19,11 +18,6 @@ Definition = ast.FunctionDef | ast.Lambda
 
 LIBRARIES = ("paddlex", "paddleformers")  # each has a module of the same name in `integrations`
 _NOT_CODE = ("annotation", "returns", "type_comment", "kind")
-
-
-class Import(NamedTuple):
-    package: str  # the top one; empty if the import is relative
-    name: str  # before any `as`
 
 
 def is_stock(thing: object, name: str) -> bool:
@@ -68,11 +62,6 @@ def fingerprint(node: ast.AST) -> str:
     return hashlib.sha256(" ".join(_tokens(node)).encode()).hexdigest()[:16]
 
 
-def imports(function: FunctionType, name: str) -> list[Import]:
-    """Each statement of the function's module that imports something under this name."""
-    return _imports(_text(function)).get(name, [])
-
-
 def _text(function: FunctionType) -> str:
     path = function.__code__.co_filename
     linecache.checkcache(path)
@@ -103,17 +92,6 @@ def _definitions(text: str) -> dict[tuple[str, int], list[Definition]]:
             found[node.name, first_line].append(node)
         elif isinstance(node, ast.Lambda):
             found["<lambda>", node.lineno].append(node)
-    return found
-
-
-@lru_cache(64)
-def _imports(text: str) -> dict[str, list[Import]]:
-    found: dict[str, list[Import]] = defaultdict(list)
-    for node in _statements(_parsed(text)):
-        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-            module = "." * getattr(node, "level", 0) + (getattr(node, "module", None) or alias.name)
-            package = module.partition(".")[0]
-            found[alias.asname or alias.name.partition(".")[0]].append(Import(package, alias.name))
     return found
 
 
