@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import paddle
-from paddle.nn import Layer, Linear
+from paddle.nn import Layer, LayerNorm, Linear
 
 from paddle_fusion.core.device import get_env_device
 from paddle_fusion.core.tensors import to_device_of
@@ -74,7 +74,7 @@ class PackedPrompts:
         if any(is_hooked(x) for part in (model.visual, model.mlp_AR) for x in part.sublayers(True)):
             return None
         blocks = {}
-        for name, block in model.visual.vision_model.encoder.layers.named_children():
+        for name, block in model.visual.vision_model.encoder.layers._sub_layers.items():  # with repeats
             verified = (fused := fused_forward(block)) and fused.verified(block)
             if not (fused and verified and isinstance(verified.form, FusedBlock) and verified.proof.is_known):
                 return None
@@ -84,14 +84,22 @@ class PackedPrompts:
 
 def _known_tower(model: Layer, guards: Guards) -> None:
     """The blocks have proofs of their own, and the pooling head is not called."""
-
-    def is_apart(layer: Layer) -> bool:
-        is_block = "self_attn" in layer._sub_layers
-        return is_block or "probe" in layer._parameters or type(layer) in (Linear, PackedLinear)
-
-    Walk(guards, is_apart).run(guards.in_instance(model, "visual"), "forward")
-    projector = guards.in_instance(model, "mlp_AR")  # its parts get one image at a time
+    visual = _sublayer(guards, model, "visual")
+    tower = _sublayer(guards, visual, "vision_model")
+    blocks = _sublayer(guards, _sublayer(guards, tower, "encoder"), "layers")
+    if guards.type_of(_sublayer(guards, tower, "post_layernorm")) is not LayerNorm:
+        raise Declined("its last layer may mix the patches of several crops")
+    apart = [*blocks._sub_layers.values(), tower._sub_layers.get("head")]
+    Walk(guards, lambda x: x in apart or type(x) in (Linear, PackedLinear)).run(visual, "forward")
+    projector = _sublayer(guards, model, "mlp_AR")  # its parts get one image at a time
     Walk(guards, lambda _: True).run(projector, "forward")
+
+
+def _sublayer(guards: Guards, layer: Layer, name: str) -> Layer:
+    found = guards.in_instance(layer, name)
+    if not isinstance(found, Layer) or found is not layer._sub_layers.get(name):
+        raise Declined(f"its {name} is not a sublayer")
+    return found
 
 
 def _patches(rows: Iterable[Inputs]) -> int:

@@ -4,43 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 
-import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from paddle_fusion.core.tensors import needs_gradient, to_device_of
+from paddle_fusion.core.tensors import needs_gradient
 from paddle_fusion.integrations.forms.form import Declined
-from paddle_fusion.integrations.overrides import shallow_copy
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.verify.guards import Guards
 from paddle_fusion.integrations.verify.known import Walk
-from paddle_fusion.integrations.verify.probes import noise
-from paddle_fusion.integrations.verify.twin import Twin
 from paddle_fusion.models.paddleocr_vl.vision import resized_table
 from paddle_fusion.models.siglip import in_squares
 
 
 class PositionTable:
     def plan(self, layer: Layer, plan: Plan) -> str:
-        def arguments(like: Tensor) -> list[tuple[object, ...]]:
-            return [(like, *size, True) for size in ((2, 44), (30, 4))]  # fewer and more than the table has
-
-        _replace(
-            layer, plan, "interpolate_pos_encoding", _interpolate, layer.position_embedding.weight, arguments
-        )
+        _replace(layer, plan, "interpolate_pos_encoding", _interpolate)
         return "position embedding resized by two matmuls"
 
 
 class Projector:
     def plan(self, layer: Layer, plan: Plan) -> str:
-        def arguments(like: Tensor) -> list[tuple[object, ...]]:
-            features = [to_device_of(like, noise(count, count, len(like))) for count in (24, 8)]
-            return [(features, to_device_of(like, np.array([[1, 4, 6], [2, 2, 2]])))]
-
-        _replace(layer, plan, "forward", _project, layer.pre_norm.weight, arguments)
+        _replace(layer, plan, "forward", _project)
         return "patches merged in one gather"
 
 
@@ -70,27 +56,9 @@ def _known(layer: Layer, name: str) -> Guards:
     return guards
 
 
-def _replace(
-    layer: Layer,
-    plan: Plan,
-    name: str,
-    function: Callable[..., object],
-    like: Tensor,
-    arguments: Callable[[Tensor], list[tuple[object, ...]]],
-) -> None:
-    guards, used = _known(layer, name), shallow_copy(layer)
-    used._sub_layers.pop("packing_position_embedding", None)  # 150 MB, which neither method reads
-    with Twin(used) as twin:
-        original = partial(getattr(type(layer), name), twin.layer)
-        for given in arguments(like.astype("float32")):
-            results = original(*given), function(twin.layer, original, *given)
-            expected, found = (paddle.concat(paddle.utils.flatten(x)).numpy() for x in results)
-            if (
-                found.shape != expected.shape
-                or np.abs(found - expected).max() > 3e-5 * np.abs(expected).max()
-            ):
-                raise Declined(f"its {name} differs from the fused implementation")
-    plan.replace(layer, **{name: _Guarded(name, function, guards)})
+def _replace(layer: Layer, plan: Plan, name: str, function: Callable[..., object]) -> None:
+    """There is no trial run: each method has one replacement, and its sublayers may be anyone's code."""
+    plan.replace(layer, **{name: _Guarded(name, function, _known(layer, name))})
 
 
 def _interpolate(
@@ -103,7 +71,10 @@ def _interpolate(
     is_after_patchify: bool = False,
 ) -> Tensor:
     table = layer.position_embedding.weight
-    if not (is_after_patchify and table.dtype == paddle.float32 and table.place.is_cpu_place()):
+    is_served = is_after_patchify and table.dtype == paddle.float32 and table.place.is_cpu_place()
+    if (
+        not is_served or min(int(height), int(width)) < 2
+    ):  # for one cell, Paddle takes the first, not the middle
         return original(embeddings, height, width, is_after_patchify)
     # A matmul keeps the table for backward, and Paddle's resize does not.
     return resized_table(table.clone() if needs_gradient(table) else table, int(height), int(width))

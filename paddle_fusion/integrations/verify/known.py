@@ -333,7 +333,11 @@ def _full_name(thing: object) -> str:
     """Of a module, a function or a class, with the module that defines it."""
     if isinstance(thing, ModuleType):
         return thing.__name__
-    module = getattr(thing, "__globals__", {}).get("__name__") or getattr(thing, "__module__", None)
+    module = (
+        thing.__globals__.get("__name__")
+        if type(thing) is FunctionType
+        else getattr(thing, "__module__", None)
+    )
     return f"{module}.{getattr(thing, '__qualname__', type(thing).__name__)}"
 
 
