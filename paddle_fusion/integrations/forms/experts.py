@@ -19,7 +19,7 @@ from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.verify.probes import Probe, Rows
 from paddle_fusion.integrations.verify.twin import is_projection
 from paddle_fusion.nn.model_linears import merged_operands, mixes_dtypes, why_not_plain
-from paddle_fusion.nn.packed import operands_of, weight_of
+from paddle_fusion.nn.packed import bias_of, operands_of, weight_of
 from paddle_fusion.ops.decoder import Mixture
 from paddle_fusion.ops.linear import GATED, Operands, epilogue, linear, normalised
 from paddle_fusion.ops.moe import Expert, Routing, mix_experts, route
@@ -59,12 +59,17 @@ class FusedExperts(Form):
         """Which experts run depends on the input's values. A hook would see other rows than it expects."""
         parts = layer._sub_layers
         mlps = [(self.expert, x) for x in parts["experts"]] if self.expert else []
+        if layer.training and paddle.is_grad_enabled():
+            # The library then runs each idle expert on zeros, and adds the result to the first token.
+            biases = (bias_of(x._sub_layers[name]) for form, x in mlps for name in form.members)
+            if any(x is not None for x in biases) or not self.routes_to_every_expert(layer):
+                return False
         mlps += [(self.shared, parts[self.shared_name])] if self.shared else []
-        projections = (x._sub_layers[name] for form, x in mlps for name in form.members)
+        projections = [x._sub_layers[name] for form, x in mlps for name in form.members]
+        projections += [parts[_SHARED_GATE]] if self.gates_shared else []
         return (
             isinstance(call.x, Tensor)
             and self._router(layer) is not None
-            and not (self.gates_shared and is_hooked(parts[_SHARED_GATE]))
             and not any(why_not_plain(x) or mixes_dtypes(x, call.x) for x in projections)
         )
 
@@ -131,7 +136,7 @@ class FusedExperts(Form):
         if self.expert:
             first, second = self.expert.operands(experts[index])
         else:
-            first, second = (operands_of(experts, name, index=index) for name in _STACKS)
+            first, second = (operands_of(experts, name, bias_name="", index=index) for name in _STACKS)
         return first, second  # type: ignore[return-value]
 
 

@@ -199,7 +199,7 @@ class Block:
     """A block runs its own forward, which drops its attention's weights. So they need not be computed."""
 
     def plan(self, block: Layer, plan: Plan) -> str:
-        if "self_attn" in block._sub_layers:
+        if block._sub_layers.get("self_attn") is not None:
             known = Known(_walk_block)
             known.of(block)
             plan.replace(block, forward=partial(_without_weights, known))
@@ -216,6 +216,7 @@ def _without_weights(
     context: AbstractContextManager[None] = nullcontext()
     with suppress(Declined):
         known.of(block)
-        context = context if is_hooked(block.self_attn) else weights_unused(block.self_attn)
+        if (attention := block._sub_layers.get("self_attn")) is not None and not is_hooked(attention):
+            context = weights_unused(attention)
     with context:
         return original(*args, **kwargs)

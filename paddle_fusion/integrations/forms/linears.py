@@ -30,7 +30,9 @@ def present(layer: nn.Layer, *choices: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def shape_of(layer: nn.Layer, projection: str) -> list[int]:
-    return matrix_shape(layer._sub_layers[projection])
+    if (found := layer._sub_layers.get(projection)) is None:
+        raise Declined(f"its {projection} is not a sublayer")
+    return matrix_shape(found)
 
 
 def has_lora(layer: nn.Layer) -> bool:

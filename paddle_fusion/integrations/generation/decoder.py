@@ -251,7 +251,11 @@ def _shape(block: FusedBlock, last_norm: FusedNorm) -> _Shape:
 
 def _window(stack: nn.Layer, block: nn.Layer) -> int | None:
     """Only PaddleFormers' stacks have `has_sliding_layers`. In Qwen3-MoE every block then slides."""
-    kind = getattr(block, "attention_type", "sliding_attention")
+    kind = (
+        "sliding_attention"
+        if type(stack).__name__ == "Qwen3MoeModel"
+        else getattr(block, "attention_type", None)
+    )
     slides = getattr(stack, "has_sliding_layers", False) and kind == "sliding_attention"
     size = (stack.config.sliding_window or 0) if slides else 0
     return size - 1 if size > 0 else None
