@@ -43,9 +43,8 @@ def package_of(thing: object) -> str:
     owner = thing if _is_code(thing) else type(thing)
     if type(thing) in _NATIVE_METHODS:
         owner = getattr(thing, "__objclass__", None)
-    return str(getattr(owner, "__module__", None) or "builtins").partition(".")[
-        0
-    ]  # native code may have none
+    module = getattr(owner, "__module__", None) or "builtins"  # native code may have none
+    return str(module).partition(".")[0]
 
 
 def _is_code(thing: object) -> bool:

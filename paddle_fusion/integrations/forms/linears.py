@@ -30,9 +30,8 @@ def present(layer: nn.Layer, *choices: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def shape_of(layer: nn.Layer, projection: str) -> list[int]:
-    if (found := layer._sub_layers.get(projection)) is None:
-        raise Declined(f"its {projection} is not a sublayer")
-    return matrix_shape(found)
+    (name,) = present(layer, (projection,))
+    return matrix_shape(layer._sub_layers[name])
 
 
 def has_lora(layer: nn.Layer) -> bool:

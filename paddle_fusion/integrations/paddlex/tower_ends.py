@@ -72,9 +72,8 @@ def _interpolate(
 ) -> Tensor:
     table = layer.position_embedding.weight
     is_served = is_after_patchify and table.dtype == paddle.float32 and table.place.is_cpu_place()
-    if (
-        not is_served or min(int(height), int(width)) < 2
-    ):  # for one cell, Paddle takes the first, not the middle
+    # Resized to one cell, Paddle takes the first cell and `resized_table` the middle.
+    if not is_served or min(int(height), int(width)) < 2:
         return original(embeddings, height, width, is_after_patchify)
     # A matmul keeps the table for backward, and Paddle's resize does not.
     return resized_table(table.clone() if needs_gradient(table) else table, int(height), int(width))

@@ -58,6 +58,7 @@ _ARITHMETIC = ("__float__", "__index__", "__add__", "__radd__", "__mul__", "__rm
 _OWNERS = ("self", "cls", "module", "model", "layer", "super")
 _LOOKUP = ("__call__", "__getattr__", "__getattribute__")
 _ATTENTION_FUNCTIONS = ("eager", "sdpa", "flashmask", "paddle_fusion")
+_FOLLOWED = ("paddle", "math", *LIBRARIES)
 # The libraries' own names for what they import.
 _RENAMED = {
     "np": "numpy",
@@ -273,10 +274,8 @@ class Walk:
             if name not in _DISPATCH:
                 self._value(place, value)
         for first, *rest in sorted(names.dotted):
-            where, value = (
-                f"{function.__globals__['__name__']}.{first}",
-                self.guards.item(function.__globals__, first),
-            )
+            where = f"{function.__globals__['__name__']}.{first}"
+            value = self.guards.item(function.__globals__, first)
             while rest and (isinstance(value, type) or _is_followed(value)):
                 name = rest.pop(0)
                 where, value = f"{_full_name(value)}.{name}", self.guards.in_namespace(value, name)
@@ -322,11 +321,7 @@ def _belongs(value: object, name: str, is_global: bool) -> bool:
 
 def _is_followed(value: object) -> TypeGuard[ModuleType]:
     """Whether it is a module whose members are checked."""
-    return isinstance(value, ModuleType) and value.__name__.partition(".")[0] in (
-        "paddle",
-        "math",
-        *LIBRARIES,
-    )
+    return isinstance(value, ModuleType) and value.__name__.partition(".")[0] in _FOLLOWED
 
 
 def _full_name(thing: object) -> str:
