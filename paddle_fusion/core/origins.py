@@ -5,11 +5,14 @@ from __future__ import annotations
 import ast
 import linecache
 import sys
+from collections.abc import Iterator
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 from types import (
     BuiltinFunctionType,
     ClassMethodDescriptorType,
+    CodeType,
     FunctionType,
     MethodDescriptorType,
     WrapperDescriptorType,
@@ -19,6 +22,8 @@ _FRAMEWORK = {"paddle", "paddle_fusion", "numpy", "einops", "decorator"}
 _PYTHON = sys.stdlib_module_names - {"unittest"}
 _PYTHONS_FOLDER = str(Path(ast.__file__).parent)
 _NATIVE_METHODS = (MethodDescriptorType, WrapperDescriptorType, ClassMethodDescriptorType)
+_CACHE = type(cache(len))
+_FLOAT8_SUPPORT = "paddleformers.utils.paddle_patch"  # it wraps a few functions, and changes no other dtype
 _DESCRIPTORS = ("@staticmethod", "@classmethod", "@property")
 # The names under which one of Paddle's functions is found, without their outer underscores.
 _ALIASES = (
@@ -65,7 +70,14 @@ def is_frameworks(thing: object) -> bool:
 def is_original(thing: object, name: str) -> bool:
     """Whether it is the framework's own function of this name, with only its own decorators."""
     layers = unwrapped(thing)
-    return all(map(is_frameworks, layers)) and is_named(layers[-1], name) and not is_rewrapped(thing)
+    is_own = all(is_frameworks(x) or type(x) is _CACHE for x in layers)
+    return is_own and is_named(layers[-1], name) and not is_rewrapped(thing)
+
+
+def is_stock(thing: object, name: str) -> bool:
+    """Whether it is the framework's own function of this name, or PaddleFormers' wrapper for float8."""
+    is_wrapper = type(thing) is FunctionType and thing.__globals__.get("__name__") == _FLOAT8_SUPPORT
+    return is_wrapper or is_original(thing, name)
 
 
 def is_named(thing: object, name: str) -> bool:
@@ -89,3 +101,11 @@ def is_rewrapped(thing: object) -> bool:
     lines = map(str.strip, linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :])
     above = takewhile(lambda line: not line.startswith("def "), lines)
     return len(wrappers) > sum(line.startswith("@") and line not in _DESCRIPTORS for line in above)
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    """The code, and that of each function and comprehension within it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested(constant)

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 import paddle
 from paddle import Tensor
-from paddle.nn import Layer, Linear, functional
+from paddle.nn import Layer, Linear
 
 from paddle_fusion.core import checks
+from paddle_fusion.core.call_graph import has_stock_forward
 from paddle_fusion.core.origins import is_original
 from paddle_fusion.core.tensors import TENSOR_TYPES, is_auto_parallel, untraced
 from paddle_fusion.native import loader
@@ -31,14 +32,7 @@ from paddle_fusion.nn.packed import (
 from paddle_fusion.ops import linear as ops
 from paddle_fusion.ops.activation import ACTIVATIONS
 
-_FORWARD, _LINEAR, _CALL = (
-    x if is_original(x, name) else None
-    for x, name in ((Linear.forward, "forward"), (functional.linear, "linear"), (Linear.__call__, "__call__"))
-)
-
-
-def _is_paddles_linear() -> bool:
-    return Linear.forward is _FORWARD and functional.linear is _LINEAR
+_CALL = Linear.__call__ if is_original(Linear.__call__, "__call__") else None
 
 
 def is_complex(x: Tensor | FrozenWeight) -> bool:
@@ -82,7 +76,7 @@ def _is_overridden(linear: Linear) -> bool:
 
 
 def _needs_paddle(linear: Linear, x: Tensor) -> bool:
-    if not _is_paddles_linear() or _is_overridden(linear) or _is_irregular(linear) or is_complex(x):
+    if not has_stock_forward(Linear) or _is_overridden(linear) or _is_irregular(linear) or is_complex(x):
         return True
     if is_auto_parallel(x, *linear._parameters.values()):
         return not isinstance(weight_of(linear), FrozenWeight)  # for which the operator names the cause
@@ -125,10 +119,15 @@ class PackedLinear(PackedLayer, Linear):
 
 def why_not_plain(layer: object) -> str | None:
     """None if calling `layer` is exactly x @ weight + bias; otherwise, what it may do besides."""
+    if not has_stock_forward(Linear) or Linear.__call__ is not _CALL:
+        return "Paddle's Linear has been monkey-patched"
+    return why_unusual(layer)
+
+
+def why_unusual(layer: object) -> str | None:
+    """The same, for a caller whose guards have just found Paddle's own code unchanged."""
     if type(layer) is not Linear and type(layer) is not PackedLinear:
         return f"it is a {type(layer).__name__}, not a plain paddle.nn.Linear"
-    if not _is_paddles_linear() or Linear.__call__ is not _CALL:
-        return "Paddle's Linear has been monkey-patched"
     if _is_overridden(layer):
         return "its weight or bias is overridden"
     if _is_irregular(layer):

@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
+from paddle_fusion.core.call_graph import has_stock_forward
 from paddle_fusion.nn.packed import bias_of
 from paddle_fusion.ops.linear import Norm
 from paddle_fusion.ops.norm import add_rms_norm, rms_norm
@@ -59,7 +60,7 @@ def _operands_of(norm: paddle.nn.Layer, x: Tensor) -> Norm | None:
     parameters = norm._parameters  # past Layer.__getattr__, which is slow
     if kind is RMSNorm:
         return Norm(parameters["weight"], norm.eps, None, False, norm.weight_offset)
-    if len(norm._normalized_shape) != 1 or parameters.get("weight") is None:
+    if len(norm._normalized_shape) != 1 or parameters.get("weight") is None or not has_stock_forward(kind):
         return None
     return Norm(parameters["weight"], norm._epsilon, bias_of(norm), True)
 

@@ -14,7 +14,7 @@ from paddle import nn
 from paddle.nn import functional
 
 import paddle_fusion as pf
-from paddle_fusion.integrations.verify.source import nested
+from paddle_fusion.core.origins import nested
 from tests.integrations import tiny
 from tests.integrations.handwritten.layers import Mlp, rows
 from tests.integrations.tiny import assert_close, build, patched, prompts

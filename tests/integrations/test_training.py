@@ -149,6 +149,37 @@ def test_field_83_the_adapters_come_off_a_patched_model(weight_dtype):
     assert_close(tiny.logits(model.restore_original_model(), inputs), expected)
 
 
+def with_lora_setting(name, value, patch):
+    model = with_small_update(None)
+    pf.unpatch(model)
+    for layer in model.sublayers():
+        if hasattr(layer, "lora_A"):
+            layer.scaling = 300.0
+            vars(layer).pop(name)
+            setattr(layer, name, value())
+    return patched(model) if patch else model
+
+
+def halve_in_place(x):
+    return x.scale_(0.5)
+
+
+LORA_SETTINGS = {
+    "None for a flag": ("merged", lambda: None),
+    "a tensor for a flag": ("disable_lora", lambda: paddle.to_tensor(True)),
+    "dropout in place": ("lora_dropout", lambda: halve_in_place),
+}
+
+
+@pytest.mark.parametrize(("name", "value"), LORA_SETTINGS.values(), ids=LORA_SETTINGS)
+def test_a_lora_layer_reads_its_settings_as_the_library_does(name, value):
+    found, expected = (
+        tiny.logits(with_lora_setting(name, value, patch), prompts(tiny.formers_llama))
+        for patch in (True, False)
+    )
+    assert_close(found, expected)
+
+
 def freeze_all_but(model, part):
     for name, parameter in model.named_parameters():
         parameter.stop_gradient = part not in name

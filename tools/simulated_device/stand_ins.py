@@ -13,6 +13,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
+from types import FunctionType, ModuleType
 from typing import Any
 
 import paddle
@@ -320,6 +321,15 @@ def _capability(capability: tuple[int, int], device: int | None = None) -> tuple
     return capability
 
 
+def _build_in(module: ModuleType, name: str, function: Callable[..., object]) -> None:
+    """Sets a function that belongs to Paddle's module, as on the real device. `patch` obeys any other."""
+
+    def call(*args: object, **kwargs: object) -> object:
+        return function(*args, **kwargs)
+
+    setattr(module, name, FunctionType(call.__code__, vars(module), name, closure=call.__closure__))
+
+
 def install(device: Device) -> None:
     """Gives the loaded plugin its built-in kernels, and the device type that it stands for."""
     traffic.counters()  # found now, since a program may unset CUSTOM_DEVICE_ROOT
@@ -331,12 +341,12 @@ def install(device: Device) -> None:
         registry.setdefault(name, []).append(f"({backend}, Undefined(AnyLayout), {dtype})")
     for op, dtypes in device.kernels.items():
         name = _NAMES.get(op, op)
-        setattr(_C_ops, name, _on_device(device, op, getattr(_C_ops, name)))
+        _build_in(_C_ops, name, _on_device(device, op, getattr(_C_ops, name)))
         for kernel in (name, f"{name}_grad") if device.gradients else (name,):
             registry.setdefault(kernel, []).extend(
                 f"({backend}, Undefined(AnyLayout), {dtype})" for dtype in dtypes
             )
-    core._get_registered_phi_kernels = lambda kernel_registered_type="function": registry
+    _build_in(core, "_get_registered_phi_kernels", lambda kernel_registered_type="function": registry)
     if device.kind == "xpu":
         ops = {new: old for old, new in _NAMES.items()}
         # The chip's list has the names of Paddle's older ops, such as lookup_table_v2 for embedding.
@@ -353,10 +363,10 @@ def install(device: Device) -> None:
             dtypes |= {dtype for name, dtype in listed if older.get(name, name) == kernel}
             return [_VAR_TYPES[getattr(paddle, dtype)] for dtype in dtypes]  # as xpu_op_list.h declares
 
-        core.get_xpu_device_version = chip_version
-        core.get_xpu_device_op_support_types = chip_dtypes
+        _build_in(core, "get_xpu_device_version", chip_version)
+        _build_in(core, "get_xpu_device_op_support_types", chip_dtypes)
     if device.kind != device.plugin:
-        paddle.device.cuda.get_device_capability = partial(_capability, device.capability)
+        _build_in(paddle.device.cuda, "get_device_capability", partial(_capability, device.capability))
         real = paddle_fusion.core.device._type_of
         paddle_fusion.core.device._type_of = lambda place: (
             device.kind if place.is_custom_place() else real(place)

@@ -18,7 +18,7 @@ from paddle_fusion.integrations.overrides import is_hooked
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.verify.probes import Probe, Rows
 from paddle_fusion.integrations.verify.twin import is_projection
-from paddle_fusion.nn.model_linears import merged_operands, mixes_dtypes, why_not_plain
+from paddle_fusion.nn.model_linears import merged_operands, mixes_dtypes, why_unusual
 from paddle_fusion.nn.packed import bias_of, operands_of, weight_of
 from paddle_fusion.ops.decoder import Mixture
 from paddle_fusion.ops.linear import GATED, Operands, epilogue, linear, normalised
@@ -70,7 +70,7 @@ class FusedExperts(Form):
         return (
             isinstance(call.x, Tensor)
             and self._router(layer) is not None
-            and not any(why_not_plain(x) or mixes_dtypes(x, call.x) for x in projections)
+            and not any(why_unusual(x) or mixes_dtypes(x, call.x) for x in projections)
         )
 
     def run(self, layer: nn.Layer, call: Call) -> object:

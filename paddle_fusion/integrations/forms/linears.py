@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from paddle import Tensor, nn
 
+from paddle_fusion.core.origins import package_of
 from paddle_fusion.integrations.forms.form import Call, Declined, Form, Signature
 from paddle_fusion.integrations.overrides import is_hooked
 from paddle_fusion.integrations.plan import Plan, decline_if_parallel
@@ -14,7 +15,7 @@ from paddle_fusion.integrations.serving import fused_forward
 from paddle_fusion.integrations.verify.probes import Probe, Rows
 from paddle_fusion.integrations.verify.twin import matrix_shape
 from paddle_fusion.nn.frozen import FrozenWeight
-from paddle_fusion.nn.model_linears import mixes_dtypes, why_not_plain
+from paddle_fusion.nn.model_linears import mixes_dtypes, why_not_plain, why_unusual
 from paddle_fusion.nn.packed import bias_of, frozen_weights, operands_of, thaw, weight_of
 from paddle_fusion.ops.linear import linear
 
@@ -42,7 +43,7 @@ def are_accounted_for(layer: nn.Layer, names: Iterable[str], call: Call) -> bool
     """Whether these projections are plain Linears or known LoRA. Any other may give any shape or dtype."""
     for name in names:
         projection = layer._sub_layers[name]
-        if why_not_plain(projection):
+        if why_unusual(projection):
             call.are_plain, fused = False, fused_forward(projection)
             if fused is None or is_hooked(projection) or fused.verified(projection) is None:
                 return False
@@ -100,17 +101,27 @@ class FusedLoRA(Form):
         return [replace(rows, settings={name: False for x in off for name in x.settings}), *off]
 
     def kind(self, layer: nn.Layer, call: Call) -> Hashable:
-        return vars(layer).get("merged", False), vars(layer).get("disable_lora", False)
+        return None  # every probe must match
 
     def accepts(self, layer: nn.Layer, call: Call) -> bool:
         return not mixes_dtypes(layer, call.x)
 
     def run(self, layer: nn.Layer, call: Call) -> Tensor:
-        x, adapted = call.x, None
-        if self.kind(layer, call) == (False, False):
-            dropped = layer.lora_dropout(x) if hasattr(layer, "lora_dropout") else x
-            adapted = dropped @ layer.lora_A @ layer.lora_B * layer.scaling
-        return linear(x, operands_of(layer), adapted)
+        if getattr(layer, "disable_lora", False) or getattr(layer, "merged", False):
+            return linear(call.x, operands_of(layer))
+        if _may_write_to_its_input(layer.lora_dropout):
+            return linear(call.x, operands_of(layer)) + _adapted(layer, call.x)
+        return linear(call.x, operands_of(layer), _adapted(layer, call.x))
+
+
+def _adapted(layer: nn.Layer, x: Tensor) -> Tensor:
+    return layer.lora_dropout(x) @ layer.lora_A @ layer.lora_B * layer.scaling
+
+
+def _may_write_to_its_input(dropout: object) -> bool:
+    if type(dropout) is nn.Dropout:
+        return bool(getattr(dropout, "inplace", False)) or is_hooked(dropout)
+    return isinstance(dropout, nn.Layer) or package_of(dropout) != "paddleformers"  # its `lambda x: x`
 
 
 @dataclass(frozen=True)

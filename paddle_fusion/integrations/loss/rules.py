@@ -27,7 +27,7 @@ from paddle_fusion.integrations.overrides import (
     with_replaced,
 )
 from paddle_fusion.integrations.plan import Plan, decline_if_parallel
-from paddle_fusion.integrations.verify.guards import Guards, guard_paddle_forward
+from paddle_fusion.integrations.verify.guards import Guards, require_paddle_layer
 from paddle_fusion.integrations.verify.known import Known, Walk
 from paddle_fusion.nn.model_linears import why_not_plain
 
@@ -93,8 +93,9 @@ class FusedCriterion:
 
 def _walk_criterion(criterion: nn.Layer, guards: Guards) -> None:
     inner = guards.item(criterion._sub_layers, "loss_func")
-    if guards.type_of(inner) is not nn.CrossEntropyLoss or not guard_paddle_forward(guards, type(inner)):
+    if guards.type_of(inner) is not nn.CrossEntropyLoss:
         raise Declined("its loss_func is not a plain cross entropy")
+    require_paddle_layer(guards, nn.CrossEntropyLoss)
     walk = Walk(guards, lambda x: x is inner, ("dpo_config", "kto_config"))
     walk.run(criterion, "forward")
 

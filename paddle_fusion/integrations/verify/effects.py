@@ -23,7 +23,7 @@ from typing import NoReturn, TypeGuard
 import paddle
 from paddle import Tensor, nn
 
-from paddle_fusion.core.origins import is_frameworks, is_original, package_of, unwrapped
+from paddle_fusion.core.origins import is_frameworks, is_original, is_stock, nested, package_of, unwrapped
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.verify import source
 from paddle_fusion.integrations.verify.guards import MISSING, OF_EVERY_LAYER, PLAIN, Guards
@@ -130,7 +130,7 @@ class Effects:
 
     def _outer(self, function: FunctionType) -> dict[str, object]:
         code, scopes = function.__code__, (function.__globals__, vars(builtins))
-        steps = (y for x in source.nested(code) for y in dis.get_instructions(x))
+        steps = (y for x in nested(code) for y in dis.get_instructions(x))
         names = {x.argval for x in steps if x.opname == "LOAD_GLOBAL"}
         found = {name: self.guards.item(scopes[name not in scopes[0]], name) for name in sorted(names)}
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
@@ -238,8 +238,8 @@ class Effects:
     def _is_method(self, scope: _Scope) -> bool:
         """Whether `super()` there stands for the layer."""
         first = scope.function.__code__.co_varnames[:1]
-        is_stock = scope.outer.get("super") is super and scope.outer.get("__class__") in self.cls.__mro__
-        return is_stock and [scope.roles.get(x) for x in first] == [_Role.LAYER]
+        is_usual = scope.outer.get("super") is super and scope.outer.get("__class__") in self.cls.__mro__
+        return is_usual and [scope.roles.get(x) for x in first] == [_Role.LAYER]
 
     def _store(self, name: str, scope: _Scope) -> None:
         is_special = name in OF_EVERY_LAYER or name.startswith("__") or name == "forward"
@@ -311,7 +311,7 @@ def _is_readable(function: object) -> TypeGuard[FunctionType]:
 
 def _is_pure(function: object) -> bool:
     if function is paddle.to_tensor:
-        return source.is_stock(function, "to_tensor")  # PaddleFormers replaces it
+        return is_stock(function, "to_tensor")  # PaddleFormers replaces it
     if isinstance(function, type) and issubclass(function, Exception):
         return is_frameworks(function)
     is_listed = (

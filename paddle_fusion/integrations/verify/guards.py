@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
@@ -23,6 +22,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
+from paddle_fusion.core.call_graph import CallGraph, call_graph
 from paddle_fusion.core.origins import is_frameworks, is_original
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.overrides import is_ours
@@ -97,6 +97,10 @@ def _members(container: Iterable[object], _: None) -> tuple[object, ...]:
     return tuple(container)
 
 
+def _is_current(graph: CallGraph, _: None) -> bool:
+    return graph.is_current()
+
+
 def _fixed(owner: Any, key: int | str | None) -> object:
     """What cannot change: a member of a tuple, a bound method's parts, or the object."""
     if key is None:
@@ -124,6 +128,7 @@ class Guards:
         self._reads = [_Read(_fixed, root, None, root)]
         self._seen: dict[tuple[Reader, int, Hashable], object] = {}
         self._found = {id(root)}
+        self._graphs: dict[tuple[int, str], CallGraph] = {}
         self._quick: Callable[[], bool] | None = None
 
     def item(self, entries: dict[Any, Any], key: Hashable) -> Any:
@@ -193,6 +198,14 @@ class Guards:
         found = [self.item(self.item(own, store), name) for store in stores[:1] or _STORES]
         return found[0]
 
+    def require_stock(self, function: object, name: str) -> None:
+        """Declines unless it is Paddle's function of this name, and all that it calls is Paddle's too."""
+        if (key := (id(function), name)) not in self._graphs:
+            self._graphs[key] = call_graph(function, name)
+            self._read(_is_current, self._graphs[key], None)
+        if replaced := self._graphs[key].replaced:
+            raise Declined(f"Paddle's {replaced} has been replaced")
+
     def has_found(self, value: object) -> bool:
         return id(value) in self._found
 
@@ -257,6 +270,8 @@ def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
             containers[id(owner)] = owner  # while a dict stays empty, it lacks every key
         elif reader in (_item, _has):
             entries[id(owner), key] = owner, key, dict.get(owner, key, MISSING)
+        elif reader is _is_current:
+            entries |= {(id(x.namespace), x.name): x for x in owner.bindings}
         elif reader is _shape:  # not the weight itself, which packing must be able to free
             stores = owner._parameters, vars(owner), owner._buffers
             store = next((x for x in stores if x.get(key) is not None), stores[0])
@@ -308,11 +323,10 @@ def _native_base(cls: type) -> type:
     )
 
 
-def guard_paddle_forward(guards: Guards, cls: type) -> bool:
-    """Guards one of Paddle's own layers, and the functions that it calls. False if one is not Paddle's."""
-    if not all(is_original(guards.in_class(cls, name), name) for name in ("forward", "__call__")):
-        return False
-    forward = inspect.unwrap(cls.forward)  # type: ignore[attr-defined]
-    scopes = forward.__globals__, vars(paddle.nn.functional)
-    used = [(guards.item(x, name), name) for x in scopes for name in forward.__code__.co_names if name in x]
-    return all(is_original(x, name) for x, name in used if callable(x))
+def require_paddle_layer(guards: Guards, cls: type) -> None:
+    """Declines unless the code that runs one of Paddle's layers, or goes through a list of them, is stock."""
+    if not is_original(guards.in_class(cls, "__call__"), "__call__"):
+        raise Declined(f"{cls.__name__} has a __call__ of its own")
+    for name in ("forward", "__getitem__", "__iter__", "__len__"):
+        if hasattr(cls, name):
+            guards.require_stock(guards.in_class(cls, name), name)

@@ -18,6 +18,7 @@ from types import FunctionType
 from typing import Any
 
 from paddle_fusion.core.origins import is_frameworks
+from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.verify import source
 from paddle_fusion.integrations.verify.guards import MISSING
 from paddle_fusion.integrations.verify.objects import Objects, Super
@@ -140,7 +141,7 @@ class Interpreter:
                 self._statement(statement, frame)
             except Located:
                 raise
-            except NotPlain as reason:
+            except (NotPlain, Declined) as reason:
                 raise Located(f"{reason} ({source.where(frame.function, statement.lineno)})") from None
 
     def _statement(self, node: ast.stmt, frame: _Frame) -> None:

@@ -36,9 +36,9 @@ from paddle_fusion.integrations.verify.guards import (
     OF_EVERY_LAYER,
     PLAIN,
     Guards,
-    guard_paddle_forward,
     is_matrix,
     own_weight,
+    require_paddle_layer,
 )
 from paddle_fusion.integrations.verify.source import LIBRARIES
 from paddle_fusion.nn.frozen import FrozenWeight
@@ -73,9 +73,11 @@ _DISPATCH = ("dispatch_fn", "cond")
 _OUTPUT_METHODS = ("__init__", "__post_init__", "__getitem__", "__setitem__", "__setattr__", "to_tuple")
 _FIELDS = (GetSetDescriptorType, MemberDescriptorType)  # such as `__dict__` and slots
 
-_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
-_OPERATORS = [f"__{side}{name}__" for name in _BINARY for side in ("", "r")]
-_OPERATORS += ["__neg__", "__invert__", "__getitem__", "__setitem__"]
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+_LOGICAL = ("and", "or", "invert", "eq", "ne", "lt", "le", "gt", "ge")
+_OTHERS = ("neg", "getitem", "setitem", "iter", "len", "bool", "int", "float", "index")
+_OPERATORS = [f"__{side}{name}__" for name in _BINARY for side in ("", "r", "i")]
+_OPERATORS += [f"__{name}__" for name in (*_LOGICAL, *_OTHERS)]
 
 
 @cache
@@ -95,8 +97,8 @@ def require(name: str, fingerprint: str) -> None:
 def require_stock_tensors(guards: Guards, names: Iterable[str] = _OPERATORS) -> None:
     """Known and plain code both rely on what Tensor's operators and methods do."""
     for name in names:
-        if hasattr(Tensor, name) and not source.is_stock(guards.in_class(Tensor, name), name):
-            raise Declined(f"Tensor.{name} has been replaced")
+        if (method := guards.in_class(Tensor, name)) is not MISSING:
+            guards.require_stock(method, name)
 
 
 class _Names(NamedTuple):
@@ -156,10 +158,7 @@ class Walk:
         self._enter(layer)
         self._method(cls, "forward")
         if isinstance(layer, _PADDLE_LAYERS):  # Paddle's own forward is not walked
-            if not guard_paddle_forward(
-                self.guards, next(x for x in cls.__mro__ if package_of(x) == "paddle")
-            ):
-                raise Declined(f"a function that {cls.__name__} calls has been replaced")
+            require_paddle_layer(self.guards, next(x for x in cls.__mro__ if package_of(x) == "paddle"))
             if any(self.guards.in_class(cls, name) is not MISSING for name in ("weight", "bias")):
                 raise Declined(f"{cls.__name__} overrides its weight or bias")
             for name, value in vars(layer).items():
@@ -237,6 +236,8 @@ class Walk:
             raise Declined(f"{name} has been wrapped in a decorator")
         elif type(value) is FunctionType and package_of(value) in LIBRARIES:
             self._function(value, place)
+        elif is_global and all(map(_is_paddles_function, unwrapped(value))):
+            self.guards.require_stock(value, _RENAMED.get(name, name))
         elif is_frameworks(value) and (inner := unwrapped(value)[1:]):  # as under `paddle.no_grad()`
             self._value(place, inner[0], is_global)
         elif not _belongs(value, name, is_global):
@@ -317,6 +318,10 @@ def _belongs(value: object, name: str, is_global: bool) -> bool:
     if package_of(value) in LIBRARIES:  # a class, or an object such as a logger
         return (is_namesake or not is_global) if isinstance(value, type) else not isinstance(value, nn.Layer)
     return is_namesake and (is_frameworks(value) or package_of(value) == "typing")
+
+
+def _is_paddles_function(value: object) -> bool:
+    return type(value) is FunctionType and package_of(value) == "paddle"
 
 
 def _is_followed(value: object) -> TypeGuard[ModuleType]:

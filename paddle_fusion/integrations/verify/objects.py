@@ -15,19 +15,19 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from paddle_fusion.core.origins import is_original, package_of
+from paddle_fusion.core.origins import is_original, is_stock, package_of
 from paddle_fusion.core.tensors import TENSOR_TYPES
 from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.guards import (
     MISSING,
     OF_EVERY_LAYER,
     PLAIN,
-    guard_paddle_forward,
     is_matrix,
     own_weight,
+    require_paddle_layer,
 )
 from paddle_fusion.integrations.verify.operations import OPERATIONS, sliced
-from paddle_fusion.integrations.verify.source import LIBRARIES, is_stock
+from paddle_fusion.integrations.verify.source import LIBRARIES
 from paddle_fusion.integrations.verify.symbols import (
     Argument,
     Cache,
@@ -188,8 +188,9 @@ class Objects(Values):
             return self.operate("swapaxes", [x, -1, -2], {})
         if name in facts:
             return facts[name]
-        if name not in OPERATIONS or not is_stock(self.guards.in_class(Tensor, name), name):
+        if name not in OPERATIONS or (method := self.guards.in_class(Tensor, name)) is MISSING:
             raise NotPlain(f"it uses Tensor.{name}")
+        self.guards.require_stock(method, name)
         return Listed(lambda *args, **kwargs: self.operate(name, [x, *args], kwargs))
 
     def _of_instance(self, owner: Any, name: str) -> object:
@@ -266,9 +267,11 @@ class Objects(Values):
         ):
             if kwargs:
                 raise NotPlain(f"it calls embedding with {', '.join(kwargs)}")
+            self.guards.require_stock(function, "embedding")
             return self.gather(args[1], args[0])
-        if function in _operation_names():
-            return self.operate(_operation_names()[function], args, kwargs)
+        if name := _operation_names().get(function):
+            self.guards.require_stock(function, name)
+            return self.operate(name, args, kwargs)
         if function is bool and len(args) == 1:
             return self.truth(args[0])
         if _is_paddles(function, paddle, "finfo"):
@@ -364,8 +367,7 @@ class Objects(Values):
     def _paddle_layer(self, layer: nn.Layer, x: Traced) -> Traced:
         """Paddle's own forward."""
         cls, setting = _paddle_base(layer), partial(self._of_instance, layer)
-        if not guard_paddle_forward(self.guards, cls):
-            raise NotPlain(f"a function that {cls.__name__} calls has been replaced")
+        require_paddle_layer(self.guards, cls)
         for name, value in vars(layer).items():
             if name not in OF_EVERY_LAYER and isinstance(value, PLAIN):
                 setting(name)

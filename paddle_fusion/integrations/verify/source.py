@@ -11,20 +11,13 @@ from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FunctionType
 
-from paddle_fusion.core.origins import is_frameworks, is_original, is_rewrapped, package_of, unwrapped
+from paddle_fusion.core.origins import is_frameworks, nested, package_of
 from paddle_fusion.integrations.forms.form import Declined
 
 Definition = ast.FunctionDef | ast.Lambda
 
 LIBRARIES = ("paddlex", "paddleformers")  # each has a module of the same name in `integrations`
 _NOT_CODE = ("annotation", "returns", "type_comment", "kind")
-
-
-def is_stock(thing: object, name: str) -> bool:
-    """Whether it is the framework's own function of this name, or a library's replacement for it."""
-    if any(package_of(x) in LIBRARIES for x in unwrapped(thing)):
-        return all(map(is_trusted, unwrapped(thing))) and not is_rewrapped(thing)
-    return is_original(thing, name)
 
 
 def is_trusted(thing: object) -> bool:
@@ -98,13 +91,6 @@ def _definitions(text: str) -> dict[tuple[str, int], list[Definition]]:
 @lru_cache(16)
 def _compiled(text: str) -> list[CodeType]:
     return list(nested(compile(_parsed(text), "", "exec", dont_inherit=True)))
-
-
-def nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested(constant)
 
 
 def _summary(code: CodeType) -> list[tuple[object, ...]]:

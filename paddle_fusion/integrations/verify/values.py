@@ -20,6 +20,7 @@ from paddle_fusion.integrations.verify.guards import (
     MISSING,
     PLAIN,
     Guards,
+    require_paddle_layer,
 )
 from paddle_fusion.integrations.verify.operations import OPERATIONS, WEAKEST_FILL
 from paddle_fusion.integrations.verify.reshapes import Reshapes
@@ -153,6 +154,7 @@ class Values:
         if isinstance(x, Updated):
             raise NotPlain("it takes the result of the cache's update in another way than `k, v = ...`")
         if type(x) in (nn.LayerList, nn.Sequential):
+            require_paddle_layer(self.guards, type(x))
             return list(self.entries(self.guards.in_instance(x, "_sub_layers")).values())
         if isinstance(x, Keywords) or not (type(x) in (list, dict, set, frozenset) or isinstance(x, tuple)):
             raise (

@@ -12,13 +12,13 @@ from itertools import filterfalse, product
 from typing import NamedTuple
 
 from paddle import Tensor
-from paddle.nn import Layer
+from paddle.nn import Layer, Linear
 
 from paddle_fusion.core.origins import is_original, package_of
 from paddle_fusion.integrations.forms.form import Declined, Form, Signature
 from paddle_fusion.integrations.verify import known, plain, source
 from paddle_fusion.integrations.verify.case import Proof, Verified
-from paddle_fusion.integrations.verify.guards import Guards, is_matrix, own_weight
+from paddle_fusion.integrations.verify.guards import Guards, is_matrix, own_weight, require_paddle_layer
 from paddle_fusion.integrations.verify.rotary import require_rotary
 from paddle_fusion.integrations.verify.trial import Trial
 from paddle_fusion.integrations.verify.twin import ROTARY, Twin, is_projection
@@ -78,6 +78,8 @@ class Verifier:
             )
         try:
             known.require_stock_tensors(guards)
+            if any(isinstance(x, Linear) for x in Layer.sublayers(layer)):
+                require_paddle_layer(guards, Linear)
             with Twin(layer) as twin:
                 signature = Signature(layer, forms[0].arguments, forms[0].keywords)
                 subject = plain.Subject(layer, signature, guards, self.verified.get, twin.altered)
