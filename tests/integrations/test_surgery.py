@@ -62,6 +62,26 @@ def test_a_grafted_block_gets_the_window_of_its_new_decoder():
     assert steps and found == expected
 
 
+def set_qwen2s_window(model):
+    model.model.has_sliding_layers, model.config.sliding_window = True, 3
+    for block in model.model.layers:
+        block.attention_type = "sliding_attention"
+
+
+def set_qwen2s_head_layout(model):
+    model.lm_head.transpose_y = False
+
+
+@pytest.mark.parametrize("change", [set_qwen2s_window, set_qwen2s_head_layout])
+def test_a_setting_of_another_family_is_ignored(change):
+    model, inputs = build(tiny.formers_llama, vocab_size=128, hidden_size=128), prompts(tiny.formers_llama)
+    change(model)
+    expected = model.generate(**inputs, max_new_tokens=4, use_cache=False)[0].tolist()
+    with tiny.engine_steps() as steps:
+        found = patched(model).generate(**inputs, max_new_tokens=4, use_cache=False)[0].tolist()
+    assert steps and found == expected
+
+
 @pytest.mark.parametrize("has_biases", [True, False], ids=["biases", "a spare expert"])
 def test_idle_experts_train_as_in_stock(has_biases):
     def step(change):

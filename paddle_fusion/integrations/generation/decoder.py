@@ -99,7 +99,7 @@ class ModelDecoder:
             if isinstance(form.mlp, FusedExperts) and not form.mlp.routes_to_every_expert(mlp):
                 raise Declined("its router does not have one output for each expert")
         shape = shapes.pop()._asdict()
-        rope = _rope(stack, proofs, length) | {"interleaved": shape.pop("interleaved")}
+        rope = _rope(path, proofs, length) | {"interleaved": shape.pop("interleaved")}
         is_scaled = type(stack.embed_tokens).__name__ == "Gemma3TextScaledWordEmbedding"
         scale = stack.embed_tokens.embed_scale if is_scaled else None
         padding_id = stack.embed_tokens._padding_idx
@@ -109,7 +109,7 @@ class ModelDecoder:
                 hidden_size=table.shape[1],
                 max_length=MAX_TOKENS,
                 rope=rope,
-                windows=[_window(stack, block) for block in stack.layers],
+                windows=[_window(path, block) for block in stack.layers],
                 padding_id=None if padding_id is None else padding_id % len(table),
                 embedding_scale=1.0 if scale is None else scale.astype(table.dtype).astype("float32").item(),
                 logit_softcap=model.config.final_logit_softcapping if is_gemma else None,
@@ -125,7 +125,7 @@ class ModelDecoder:
         stack, layer = self.path.stack, self.path.outer["lm_head"]
         table, weight, bias = _embedding_table(stack), _detached(weight_of(layer)), _detached(bias_of(layer))
         layers = [_layer_weights(*block) for block in zip(stack.layers, self.blocks, strict=True)]
-        is_transposed = getattr(layer, "transpose_y", type(layer).__name__ == "LMHead")
+        is_transposed = self.path.setting(layer, "transpose_y", type(layer).__name__ == "LMHead")
         if not is_transposed or isinstance(weight, FrozenWeight):
             head = FusedLinear(weight, bias)
         elif weight.dtype == paddle.float64:  # which has no packed form
@@ -249,22 +249,19 @@ def _shape(block: FusedBlock, last_norm: FusedNorm) -> _Shape:
     )
 
 
-def _window(stack: nn.Layer, block: nn.Layer) -> int | None:
-    """Only PaddleFormers' stacks have `has_sliding_layers`. In Qwen3-MoE every block then slides."""
-    kind = (
-        "sliding_attention"
-        if type(stack).__name__ == "Qwen3MoeModel"
-        else getattr(block, "attention_type", None)
+def _window(path: Path, block: nn.Layer) -> int | None:
+    has_one_mask = type(path.stack).__name__ == "Qwen3MoeModel"  # for all its blocks, whatever their type
+    slides = path.setting(path.stack, "has_sliding_layers", False) and (
+        has_one_mask or getattr(block, "attention_type", None) == "sliding_attention"
     )
-    slides = getattr(stack, "has_sliding_layers", False) and kind == "sliding_attention"
-    size = (stack.config.sliding_window or 0) if slides else 0
+    size = (path.stack.config.sliding_window or 0) if slides else 0
     return size - 1 if size > 0 else None
 
 
-def _rope(stack: nn.Layer, proofs: list[Proof], length: int) -> dict[str, Any]:
+def _rope(path: Path, proofs: list[Proof], length: int) -> dict[str, Any]:
     """The config's settings, provided that every rotary layer holds what they describe."""
     try:
-        rope = read_config(stack.config, "full_attention")
+        rope = read_config(path.stack.config, "full_attention")
         ours = RotaryEmbedding(**rope)
     except (TypeError, ValueError) as error:
         raise Declined(f"its rotary settings cannot be read: {error}") from error
@@ -272,24 +269,24 @@ def _rope(stack: nn.Layer, proofs: list[Proof], length: int) -> dict[str, Any]:
     if len(axes.get("mrope_section", "thw")) != 3:  # the libraries' section i takes axis i % 3
         raise Declined("its mrope_section does not have one entry for each of three axes")
     rotaries = set()
-    for block, proof in zip(stack.layers, proofs, strict=True):
+    for block, proof in zip(path.stack.layers, proofs, strict=True):
         attention = block._sub_layers[proof.form.attention_name]
-        holder = attention if proof.form.positions == "position_ids" else stack
+        holder = attention if proof.form.positions == "position_ids" else path.stack
         rotaries.add(rotary := holder._sub_layers.get("rotary_emb"))
         readers = [form.attention.rule.tables for _, form in proof.probes if isinstance(form, FusedBlock)]
         in_attention = (x.sections for x in readers if isinstance(x, tables.BySection))
-        sections = next(in_attention, getattr(rotary, "mrope_section", None))
+        sections = next(in_attention, path.setting(rotary, "mrope_section", None))
         held = {
             "mrope_section": list(sections or ()),
-            "mrope_interleaved": hasattr(rotary, "apply_interleaved_mrope"),
+            "mrope_interleaved": bool(path.setting(rotary, "apply_interleaved_mrope", None)),
         }
         if {name: x for name, x in held.items() if x} != axes:
             raise Declined("its axes of position are not those that its config describes")
-    _require_tables(list(rotaries), ours, length)
+    _require_tables(path, list(rotaries), ours, length)
     return rope
 
 
-def _require_tables(rotaries: list[nn.Layer], ours: RotaryEmbedding, length: int) -> None:
+def _require_tables(path: Path, rotaries: list[nn.Layer], ours: RotaryEmbedding, length: int) -> None:
     """Each gives cos and sin of position * inv_freq, times attention_scaling. PaddleX's Qwen2 keeps them."""
     kinds = {getattr(x, "rope_type", "") for x in rotaries}
     if ours.depends_on_length or any("dynamic" in kind or kind == "longrope" for kind in kinds):
@@ -297,7 +294,7 @@ def _require_tables(rotaries: list[nn.Layer], ours: RotaryEmbedding, length: int
     frequencies, magnitude = ours._spectrum.frequencies, ours._spectrum.magnitude
     kept = [x for x in rotaries if type(x).__name__ == "Qwen2RotaryEmbedding" and hasattr(x, "cos_cached")]
     computing = [x for x in rotaries if x not in kept or length > x.max_seq_len_cached]
-    same = all(abs(getattr(x, "attention_scaling", 1.0) / magnitude - 1) < 1e-6 for x in rotaries)
+    same = all(abs(path.setting(x, "attention_scaling", 1.0) / magnitude - 1) < 1e-6 for x in rotaries)
     same &= all(_holds(getattr(x, "inv_freq", None), frequencies, 5e-6 * frequencies) for x in computing)
     if kept:
         count = min(length, *(x.max_seq_len_cached for x in kept))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from paddle import nn
 
@@ -10,6 +10,8 @@ from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.overrides import is_hooked
 from paddle_fusion.integrations.verify.guards import Guards
 from paddle_fusion.integrations.verify.known import Walk
+
+T = TypeVar("T")
 
 LOOPS = ("greedy_search", "sample", "beam_search", "group_beam_search")
 # These only settle a call's options, or are rewritten by each call.
@@ -22,6 +24,11 @@ class Path(NamedTuple):
     stack: nn.Layer  # it holds embed_tokens, layers and norm
     outer: dict[str, nn.Layer]  # by name: the model, the layers down to the stack, and the head
     helpers: frozenset[type]  # the library's caches, logits processors and stopping criteria
+    attributes: frozenset[str]  # that its code reads
+
+    def setting(self, layer: nn.Layer | None, name: str, default: T) -> T:
+        """The default if no code reads it: another family's setting means nothing here."""
+        return getattr(layer, name, default) if name in self.attributes else default
 
     def is_watched(self) -> bool:
         """Whether a hook would see the logits or the pasts."""
@@ -57,5 +64,6 @@ def known_path(model: nn.Layer, guards: Guards) -> Path:
     for attention in (x for block in stack.layers for x in block.children()):
         if (rotary := attention._sub_layers.get("rotary_emb")) is not None:  # which a fused block still calls
             guards.item(attention._sub_layers, "rotary_emb")
-            Walk(guards, lambda _: False).run(rotary, "forward")
-    return Path(name, stack, outer, frozenset(helpers))
+            (inner := Walk(guards, lambda _: False)).run(rotary, "forward")
+            walk.attributes |= inner.attributes
+    return Path(name, stack, outer, frozenset(helpers), frozenset(walk.attributes))

@@ -123,19 +123,19 @@ class Walk:
         self.classes: set[type] = set()  # the libraries' classes that the code names, which are not followed
         self._live = {"training", "layer_idx", *OF_EVERY_LAYER, *live}
         self._objects: list[object] = []
-        self._names: set[str] = set()
+        self.attributes: set[str] = set()  # that the code reads from a layer or a config
         self._functions: set[tuple[FunctionType, str]] = set()
         self._calls_super = False
 
     def run(self, layer: nn.Layer, *methods: str) -> None:
         require_stock_tensors(self.guards)
-        self._names.update(methods)
+        self.attributes.update(methods)
         self._layer(layer)
         done: set[tuple[int, str, bool]] = set()
         while todo := [
             (x, name)
             for x in self._objects
-            for name in sorted(self._names - self._live)
+            for name in sorted(self.attributes - self._live)
             if (id(x), name, self._calls_super) not in done
         ]:
             for x, name in todo:
@@ -268,7 +268,7 @@ class Walk:
         if place != defined:
             require(f"{defined} as {place}", "place")
         require_stock_tensors(self.guards, sorted(names.operations))
-        self._names |= names.attributes
+        self.attributes |= names.attributes
         self._calls_super |= "super" in function.__code__.co_names
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             value = self.guards.attribute(cell, "cell_contents")
