@@ -12,6 +12,7 @@ from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import NamedTuple, TypeGuard
 
+import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
@@ -19,7 +20,7 @@ from paddle_fusion.core.origins import is_frameworks, is_stock, nested, unwrappe
 
 # A fused operator replaces no communication and no graph building, and their code is large.
 _NOT_FOLLOWED = ("paddle_fusion", "paddle.distributed", "paddle.jit", "paddle.static")
-_PREFIXES = ("paddle_", "origin_", "_device_")  # as in `from .math import sum as paddle_sum`
+_OPERATIONS = {*dir(paddle), *dir(paddle.nn.functional), *dir(paddle._C_ops)}
 _TENSOR = vars(Tensor)
 
 
@@ -92,9 +93,11 @@ def _is_data(value: object) -> bool:
 
 
 def _belongs(value: object, name: str) -> bool:
+    """An operation must have its own name. Paddle imports helpers under others, such as `paddle_sum`."""
     if isinstance(value, type):
         return is_frameworks(value)
-    return callable(value) and any(is_stock(value, name.removeprefix(x)) for x in ("", *_PREFIXES))
+    own_name = str(getattr(unwrapped(value)[-1], "__name__", ""))
+    return callable(value) and is_stock(value, name if name in _OPERATIONS else own_name)
 
 
 @lru_cache(4096)
