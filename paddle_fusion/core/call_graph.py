@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import dis
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
+from importlib import import_module
+from importlib.util import resolve_name
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import NamedTuple, TypeGuard
 
@@ -19,8 +21,9 @@ from paddle.nn import Layer
 from paddle_fusion.core.origins import is_frameworks, is_stock, nested, unwrapped
 
 # A fused operator replaces no communication and no graph building, and their code is large.
-_NOT_FOLLOWED = ("paddle_fusion", "paddle.distributed", "paddle.jit", "paddle.static")
+_NOT_FOLLOWED = ("paddle.distributed", "paddle.jit", "paddle.static")
 _OPERATIONS = {*dir(paddle), *dir(paddle.nn.functional), *dir(paddle._C_ops)}
+_ATTRIBUTE_STEPS = ("LOAD_ATTR", "LOAD_METHOD")
 _TENSOR = vars(Tensor)
 
 
@@ -28,6 +31,13 @@ class Binding(NamedTuple):
     namespace: Mapping[str, object]  # of a module, or of Tensor
     name: str
     value: object
+
+
+class _Names(NamedTuple):
+    dotted: set[tuple[str, ...]]  # ("a", "b") for the global a.b
+    attributes: set[str]  # of any other value
+    strings: set[str]
+    imports: set[tuple[str, str]]  # (".a", "b") for `from .a import b`
 
 
 class CallGraph:
@@ -44,11 +54,17 @@ class CallGraph:
 
     def _follow(self, thing: object) -> None:
         for function in filter(_is_followed, unwrapped(thing)):
-            for is_global, path in _paths(function.__code__):
-                if is_global:
-                    self._resolve(function.__globals__, *path)
-                elif callable(_TENSOR.get(path[0])):  # any value may be a tensor
-                    self._resolve(_TENSOR, *path)
+            names = _names_in(function.__code__)
+            for path in sorted(names.dotted):
+                self._resolve(function.__globals__, *path)
+            for name in sorted(names.attributes):
+                if callable(_TENSOR.get(name)):  # any value may be a tensor
+                    self._resolve(_TENSOR, name)
+            for name in sorted(names.strings):  # as for `getattr(_C_ops, op_name)`
+                self._resolve(vars(paddle._C_ops), name)
+            for relative, name in sorted(names.imports):
+                if _is_paddles(module := resolve_name(relative, function.__globals__.get("__package__"))):
+                    self._resolve(vars(import_module(module)), name)
 
     def _resolve(self, namespace: Mapping[str, object], name: str, *rest: str) -> None:
         value, key = namespace.get(name), (id(namespace), name)
@@ -80,8 +96,12 @@ def has_stock_forward(cls: type[Layer]) -> bool:
 
 
 def _is_followed(thing: object) -> TypeGuard[FunctionType]:
-    module = str(thing.__globals__.get("__name__")) if type(thing) is FunctionType else ""
-    return module.startswith("paddle") and not module.startswith(_NOT_FOLLOWED)
+    return type(thing) is FunctionType and _is_paddles(str(thing.__globals__.get("__name__")))
+
+
+def _is_paddles(module: str) -> bool:
+    """Or PaddleFormers', for its wrappers."""
+    return module.startswith(("paddle.", "paddleformers.")) and not module.startswith(_NOT_FOLLOWED)
 
 
 def _is_data(value: object) -> bool:
@@ -101,20 +121,24 @@ def _belongs(value: object, name: str) -> bool:
 
 
 @lru_cache(4096)
-def _paths(code: CodeType) -> list[tuple[bool, tuple[str, ...]]]:
-    """(True, ("a", "b")) for the global a.b, and (False, ("b",)) for the attribute b of any other value."""
-    return sorted({path for part in nested(code) for path in _paths_in(part)})
-
-
-def _paths_in(code: CodeType) -> Iterator[tuple[bool, tuple[str, ...]]]:
+def _names_in(code: CodeType) -> _Names:
+    """From its bytecode, which is quicker to read than the source of Paddle's long modules."""
+    names, module = _Names(set(), set(), set(), set()), ""
     dotted: tuple[str, ...] = ()
-    for step in dis.get_instructions(code):
-        is_attribute = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
-        if is_attribute and dotted:
-            dotted += (step.argval,)
-        elif is_attribute:
-            yield False, (step.argval,)
-        elif step.opname != "EXTENDED_ARG":
-            if dotted:
-                yield True, dotted
-            dotted = (step.argval,) if step.opname == "LOAD_GLOBAL" else ()
+    steps = [x for part in nested(code) for x in dis.get_instructions(part) if x.opname != "EXTENDED_ARG"]
+    for index, step in enumerate(steps):
+        kind, argument = step.opname, step.argval
+        if kind == "LOAD_GLOBAL" or (dotted and kind in _ATTRIBUTE_STEPS):
+            dotted = (argument,) if kind == "LOAD_GLOBAL" else (*dotted, argument)
+            names.dotted.add(dotted)
+            continue
+        dotted = ()
+        if kind in _ATTRIBUTE_STEPS:
+            names.attributes.add(argument)
+        elif kind == "LOAD_CONST" and isinstance(argument, str):
+            names.strings.add(argument)
+        elif kind == "IMPORT_NAME":  # after two constants: the count of dots, and the names
+            module = "." * steps[index - 2].argval + argument
+        elif kind == "IMPORT_FROM":
+            names.imports.add((module, argument))
+    return names

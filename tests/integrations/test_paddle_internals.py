@@ -101,6 +101,19 @@ def test_nothing_that_plain_code_may_call_passes_for_replaced():
     assert any(x.value is _C_ops.softmax for x in graphs["scaled_dot_product_attention"].bindings)
 
 
+@pytest.mark.parametrize(
+    ("function", "module", "name"),
+    [
+        (paddle.bitwise_and, "paddle._C_ops", "bitwise_and"),
+        (nn.functional.layer_norm, "paddle.base.data_feeder", "convert_dtype"),  # imported at each call
+    ],
+)
+def test_a_callee_that_is_no_global(function, module, name, monkeypatch):
+    assert call_graph(function, function.__name__).replaced is None
+    monkeypatch.setattr(f"{module}.{name}", lambda *_: None)
+    assert call_graph(function, function.__name__).replaced == name
+
+
 KNOWN = {
     "attention": wrap(_C_ops, "softmax", paddle.neg),
     "projections": wrap(_C_ops, "linear", paddle.neg),
