@@ -149,17 +149,6 @@ def test_field_83_the_adapters_come_off_a_patched_model(weight_dtype):
     assert_close(tiny.logits(model.restore_original_model(), inputs), expected)
 
 
-def with_lora_setting(name, value, patch):
-    model = with_small_update(None)
-    pf.unpatch(model)
-    for layer in model.sublayers():
-        if hasattr(layer, "lora_A"):
-            layer.scaling = 300.0
-            vars(layer).pop(name)
-            setattr(layer, name, value())
-    return patched(model) if patch else model
-
-
 def halve_in_place(x):
     return x.scale_(0.5)
 
@@ -173,11 +162,17 @@ LORA_SETTINGS = {
 
 @pytest.mark.parametrize(("name", "value"), LORA_SETTINGS.values(), ids=LORA_SETTINGS)
 def test_a_lora_layer_reads_its_settings_as_the_library_does(name, value):
-    found, expected = (
-        tiny.logits(with_lora_setting(name, value, patch), prompts(tiny.formers_llama))
-        for patch in (True, False)
-    )
-    assert_close(found, expected)
+    model, inputs = with_small_update(None), prompts(tiny.formers_llama)
+    for layer in model.sublayers():
+        if hasattr(layer, "lora_A"):
+            layer.scaling = 300.0
+            vars(layer).pop(name)
+            setattr(layer, name, value())
+    set_after_patch = tiny.logits(model, inputs)
+    pf.unpatch(model)
+    expected = tiny.logits(model, inputs)
+    assert_close(set_after_patch, expected)
+    assert_close(tiny.logits(patched(model), inputs), expected)
 
 
 def freeze_all_but(model, part):
