@@ -29,7 +29,7 @@ def layers_checked_alone(model, monkeypatch):
 def test_blocks_are_not_checked_twice(monkeypatch):
     model = patched(build(FAMILY))
     logits(model, prompts(FAMILY))
-    assert layers_checked_alone(model, monkeypatch) == [model.model.norm]
+    assert layers_checked_alone(model, monkeypatch) == []
     model.model.layers[0].register_forward_pre_hook(lambda *_: None)
     assert model.model.layers[1] in layers_checked_alone(model, monkeypatch)
 
@@ -71,6 +71,14 @@ def a_hook_that_overwrites_the_mask(model):
     model.model.layers[1].register_forward_pre_hook(overwrite, with_kwargs=True)
 
 
+def another_epsilon_in_the_last_norm(model):
+    model.model.norm.variance_epsilon = 1.0
+
+
+def a_hook_that_changes_the_last_norm(model):
+    model.model.norm.register_forward_pre_hook(lambda *_: another_epsilon_in_the_last_norm(model))
+
+
 HOOKED = ["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.layers.0.mlp.up_proj"]
 
 
@@ -79,6 +87,7 @@ HOOKED = ["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.lay
     [
         *(rescale, a_hook_on_a_skipped_part, a_forward_that_changes_a_later_block),
         *(a_borrowed_forward, a_hook_that_overwrites_the_mask),
+        *(another_epsilon_in_the_last_norm, a_hook_that_changes_the_last_norm),
         *(a_block_that_is_patched_again_and_changed_back, *map(a_hook_that_changes_a_later_block, HOOKED)),
     ],
 )

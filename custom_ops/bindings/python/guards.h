@@ -1,17 +1,27 @@
-// The hot path of `Guards.hold` in paddle_fusion/integrations/verify/guards.py: a few hundred lookups a call.
+// The hot path of `Guards.hold` in paddle_fusion/integrations/verify/guards.py: thousands of lookups a call.
+// A step's weights push all of this out of the CPU's cache, so the time goes on cache misses.
 #pragma once
 
 #include "bindings/python/object.h"
 
 namespace pf::python {
 
-// A step's weights push the guards out of the cache, so each row's owner is fetched this early.
-constexpr int kRowsAhead = 16;
+constexpr int kRowsAhead = 16, kDictsAhead = 4;
 
-// The entry, or null. A dict subclass is read as a dict, so that none of its Python code runs.
-inline Owned entry_of(PyObject* mapping, PyObject* key) {
-  if (PyDict_Check(mapping)) return Owned(Py_XNewRef(PyDict_GetItem(mapping, key)));
-  return checked(PySequence_Contains(mapping, key)) ? own(PyObject_GetItem(mapping, key)) : nullptr;
+// The stable ABI hides a dict's pointers to its keys and values, which are its fifth and sixth words. A wrong
+// prefetch does no harm.
+inline void prefetch_tables(PyObject* dict) {
+  if (!dict || !PyDict_Check(dict)) return;
+  for (const int word : {4, 5})
+    if (const uintptr_t table = reinterpret_cast<const uintptr_t*>(dict)[word])
+      for (int line = 0; line < 4; ++line) __builtin_prefetch(reinterpret_cast<void*>(table + 64 * line));
+}
+
+// Null if there is none. A dict subclass is read as a dict, so that none of its Python code runs.
+inline PyObject* entry_of(PyObject* dict, PyObject* key) {
+  PyObject* const value = PyDict_GetItemWithError(dict, key);
+  if (!value && PyErr_Occurred()) throw PythonError{};
+  return value;
 }
 
 inline Owned attribute_of(PyObject* owner, PyObject* name) {
@@ -20,32 +30,37 @@ inline Owned attribute_of(PyObject* owner, PyObject* name) {
   return value;
 }
 
-// These give an address to compare, or null. Taking a reference to a dict's value would cost a cache miss.
-inline const void* entry_address(PyObject* mapping, PyObject* key) {
-  if (!PyDict_Check(mapping)) return entry_of(mapping, key).get();
-  const PyObject* const value = PyDict_GetItemWithError(mapping, key);  // quicker than suppressing errors
-  if (!value && PyErr_Occurred()) throw PythonError{};
-  return value;
-}
-inline const void* attribute_address(PyObject* owner, PyObject* name) {
-  return attribute_of(owner, name).get();
-}
-
-// Whether read(owner, key) gives `expected` for each (owner, key, expected) in a flat tuple.
-inline bool finds_the_same(PyObject* rows, PyObject* missing, const void* (*read)(PyObject*, PyObject*)) {
+// Each of these takes its rows in one flat tuple. Here a row is (dict, (key, value, key, value, ...)).
+inline bool has_the_same_entries(PyObject* rows, PyObject* missing) {
   for (Items items(rows); !items.done();) {
-    items.prefetch(3 * kRowsAhead);
-    PyObject *const owner = items.next(), *const key = items.next(), *const expected = items.next();
-    const void* const found = read(owner, key);
-    if ((found ? found : missing) != expected) return false;
+    __builtin_prefetch(items.peek(4 * kDictsAhead));
+    __builtin_prefetch(items.peek(4 * kDictsAhead + 1));
+    prefetch_tables(items.peek(2 * kDictsAhead));
+    PyObject* const dict = items.next();
+    for (Items entries(items.next()); !entries.done();) {
+      PyObject* const found = entry_of(dict, entries.next());
+      if ((found ? found : missing) != entries.next()) return false;
+    }
   }
   return true;
 }
 
-// The same for each (container, tuple of its members).
-inline bool holds_the_same(PyObject* rows) {
+// (owner, name, value)
+inline bool has_the_same_attributes(PyObject* rows, PyObject* missing) {
   for (Items items(rows); !items.done();) {
-    items.prefetch(2 * kRowsAhead);
+    __builtin_prefetch(items.peek(3 * kRowsAhead));
+    __builtin_prefetch(items.peek(3 * kRowsAhead + 2));
+    PyObject *const owner = items.next(), *const name = items.next(), *const expected = items.next();
+    const Owned found = attribute_of(owner, name);
+    if ((found ? found.get() : missing) != expected) return false;
+  }
+  return true;
+}
+
+// (container, tuple of its members)
+inline bool has_the_same_members(PyObject* rows) {
+  for (Items items(rows); !items.done();) {
+    __builtin_prefetch(items.peek(2 * kRowsAhead));
     PyObject* const container = items.next();
     Items expected(items.next());
     // Most are a layer's hooks, which are empty.
@@ -59,12 +74,15 @@ inline bool holds_the_same(PyObject* rows) {
   return true;
 }
 
-// The same for each (dict, the key of a weight, its shape), by equality.
+// (dict, the key of a weight, its shape), compared by equality
 inline bool has_the_same_shapes(PyObject* rows, PyObject* missing) {
   static PyObject* const name = borrowed(PyUnicode_InternFromString("shape"));
   for (Items items(rows); !items.done();) {
+    __builtin_prefetch(items.peek(6 * kDictsAhead));
+    prefetch_tables(items.peek(3 * kDictsAhead));
     PyObject *const store = items.next(), *const key = items.next(), *const expected = items.next();
-    const Owned weight = entry_of(store, key), shape = weight ? attribute_of(weight.get(), name) : nullptr;
+    const Owned weight(Py_XNewRef(entry_of(store, key)));
+    const Owned shape = weight ? attribute_of(weight.get(), name) : nullptr;
     if (!checked(PyObject_RichCompareBool(shape ? shape.get() : missing, expected, Py_EQ))) return false;
   }
   return true;
@@ -74,9 +92,9 @@ inline bool has_the_same_shapes(PyObject* rows, PyObject* missing) {
 inline Owned is_unchanged(Arguments given, Py_ssize_t count) {
   if (count != 5) throw std::invalid_argument("expected five arguments");
   PyObject* const missing = given[4];
-  return own(PyBool_FromLong(finds_the_same(given[0], missing, entry_address) &&
-                             finds_the_same(given[1], missing, attribute_address) &&
-                             holds_the_same(given[2]) && has_the_same_shapes(given[3], missing)));
+  return own(PyBool_FromLong(has_the_same_entries(given[0], missing) &&
+                             has_the_same_attributes(given[1], missing) && has_the_same_members(given[2]) &&
+                             has_the_same_shapes(given[3], missing)));
 }
 
 }  // namespace pf::python

@@ -72,8 +72,9 @@ class Items {
     if (done()) throw std::invalid_argument("there are too few arguments");
     return PyTuple_GetItem(tuple_, next_++);
   }
-  void prefetch(Py_ssize_t ahead) const {
-    if (next_ + ahead < size_) __builtin_prefetch(PyTuple_GetItem(tuple_, next_ + ahead));
+  // Null past the end.
+  PyObject* peek(Py_ssize_t ahead) const {
+    return next_ + ahead < size_ ? PyTuple_GetItem(tuple_, next_ + ahead) : nullptr;
   }
 
  private:

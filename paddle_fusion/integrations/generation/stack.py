@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import takewhile
 
 import paddle
 from paddle import nn
@@ -59,14 +60,18 @@ class StackForward:
 
 
 def _known_blocks(stack: nn.Layer) -> list[Verified]:
-    """Empty unless all are known code and unchanged, and nothing in the stack has a hook."""
-    blocks = []
-    for block in stack.layers:
-        forward = None if is_hooked(block) else fused_forward(block)
-        if forward is None or (verified := forward.verified(block)) is None or not verified.proof.is_known:
-            return []
-        blocks.append(verified)
-    return [] if any(map(is_hooked, stack.sublayers())) else blocks
+    """With the last norm. Empty unless all blocks are known code and unchanged, and no layer has a hook."""
+    blocks = list(takewhile(bool, map(_known, stack.layers)))
+    if len(blocks) < len(stack.layers) or any(map(is_hooked, stack.sublayers())):
+        return []
+    return [x for x in (*blocks, _known(stack.norm)) if x is not None]
+
+
+def _known(layer: object) -> Verified | None:
+    if not isinstance(layer, nn.Layer) or is_hooked(layer) or (forward := fused_forward(layer)) is None:
+        return None
+    verified = forward.verified(layer)
+    return verified if verified is not None and verified.proof.is_known else None
 
 
 def _joined(stack: nn.Layer, parts: list[Guards]) -> Guards:

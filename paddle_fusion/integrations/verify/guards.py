@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import enum
+import gc
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
+from itertools import chain
 from types import (
     BuiltinFunctionType,
     CellType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -260,7 +263,7 @@ class Guards:
 
 def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
     """A native test of whether each read would find the very same object as now: about 10 ns a read."""
-    entries: dict[tuple[int, Hashable], tuple[object, Hashable, object]] = {}
+    entries: list[tuple[Mapping[Any, object], Hashable, object]] = []
     attributes: list[object] = []
     containers: dict[int, Iterable[object]] = {}
     shapes: list[object] = []
@@ -269,9 +272,9 @@ def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
         if reader is _members or (reader is _item and type(owner) in (dict, OrderedDict) and not owner):
             containers[id(owner)] = owner  # while a dict stays empty, it lacks every key
         elif reader in (_item, _has):
-            entries[id(owner), key] = owner, key, dict.get(owner, key, MISSING)
+            entries.append((owner, key, dict.get(owner, key, MISSING)))
         elif reader is _is_current:
-            entries |= {(id(x.namespace), x.name): x for x in owner.bindings}
+            entries += owner.bindings
         elif reader is _shape:  # not the weight itself, which packing must be able to free
             stores = owner._parameters, vars(owner), owner._buffers
             store = next((x for x in stores if x.get(key) is not None), stores[0])
@@ -282,15 +285,25 @@ def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
             classes.add(owner)
             for base in owner.__mro__:  # a `getattr` that fails is slow
                 if base is not object:  # which cannot change
-                    entries[id(base), key] = vars(base), key, vars(base).get(key, MISSING)
+                    entries.append((vars(base), key, vars(base).get(key, MISSING)))
                 if key in vars(base):
                     break
         elif reader in (_attribute, _own_dict, _type):
             attributes += owner, key or "__class__", _attribute(owner, key or "__class__")
     attributes += (x for cls in classes for x in (cls, "__mro__", cls.__mro__))  # `__bases__` may be assigned
-    flat = tuple(x for entry in entries.values() for x in entry)
     members = tuple(x for container in containers.values() for x in (container, tuple(container)))
-    return partial(loader.kernels.is_unchanged, flat, tuple(attributes), members, tuple(shapes), MISSING)
+    rows = _by_dict(entries), tuple(attributes), members, tuple(shapes)
+    return partial(loader.kernels.is_unchanged, *rows, MISSING)
+
+
+def _by_dict(entries: list[tuple[Mapping[Any, object], Hashable, object]]) -> tuple[object, ...]:
+    """(dict, (key, value, key, value, ...), dict, ...), with each key once."""
+    groups: dict[int, tuple[object, dict[Hashable, object]]] = {}
+    for mapping, key, value in entries:
+        is_class = type(mapping) is MappingProxyType
+        owner = gc.get_referents(mapping)[0] if is_class else mapping  # the dict behind the read-only view
+        groups.setdefault(id(owner), (owner, {}))[1][key] = value
+    return tuple(x for owner, found in groups.values() for x in (owner, tuple(chain(*found.items()))))
 
 
 def _is_same(found: object, value: object) -> bool:
