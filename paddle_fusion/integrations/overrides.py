@@ -16,14 +16,16 @@ import paddle
 from paddle.base.core import set_eval_frame
 from paddle.nn import Layer
 
+from paddle_fusion.core.origins import nested
 from paddle_fusion.nn.instance_method import InstanceMethod, models_code
 from paddle_fusion.nn.packed import UnpackedForward
 
 T = TypeVar("T")
 _BEFORE = "_before_patch"
+# Where Paddle calls `forward`. With a hook or the profiler, that is in a nested function.
 _LAYER_CALLS = [
-    inspect.unwrap(x).__code__ for x in (Layer.__call__, Layer._dygraph_call_func)
-]  # of `forward`
+    code for x in (Layer.__call__, Layer._dygraph_call_func) for code in nested(inspect.unwrap(x).__code__)
+]
 
 
 class Override(InstanceMethod):

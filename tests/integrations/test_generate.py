@@ -340,3 +340,11 @@ def test_only_rank_0_streams_new_tokens():
     model.config.tensor_parallel_rank = 1
     assert run(model, prompts(tiny.formers_llama, BATCH), streamer=streamer)[2]
     assert (streamer.put.call_count, streamer.end.call_count) == (1, 1)  # the prompt
+
+
+def test_the_engine_runs_under_paddles_profiler():
+    model, inputs = patched(build(tiny.formers_llama)), prompts(tiny.formers_llama)
+    expected = model.generate(**inputs, max_new_tokens=3)[0].tolist()
+    with paddle.profiler.Profiler(on_trace_ready=lambda _: None), tiny.engine_steps() as steps:
+        assert model.generate(**inputs, max_new_tokens=3)[0].tolist() == expected
+    assert steps

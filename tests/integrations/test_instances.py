@@ -29,7 +29,8 @@ def test_a_shallow_copy_runs_itself(weight_dtype):
     assert_close(layer(rows()).numpy(), silu.numpy())
 
 
-def test_a_layer_that_took_a_patched_ones_attributes_runs_itself():
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_a_layer_that_took_a_patched_ones_attributes_runs_itself(is_hooked):
     class Doubled(Mlp):
         def __init__(self, layer):
             vars(self).update(vars(layer))
@@ -41,6 +42,8 @@ def test_a_layer_that_took_a_patched_ones_attributes_runs_itself():
     expected = 2 * layer(rows()).numpy()
     assert pf.patch(layer, verbose=False)
     other = Doubled(layer)
+    if is_hooked:
+        other.register_forward_pre_hook(lambda *_: None)
     assert_close(other(rows()).numpy(), expected)
     pf.unpatch(other)
     assert_close(other.forward(rows()).numpy(), expected)
