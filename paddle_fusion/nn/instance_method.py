@@ -27,9 +27,15 @@ class _StandIn:
 
     # `inspect`, `paddle.Model` and `to_static` read these of a function.
     __name__, __code__, __defaults__, __kwdefaults__, __annotations__ = (  # type: ignore[assignment]
-        property(attrgetter(f"__wrapped__.__{name}__"))
+        property(attrgetter(f"_declared.__{name}__"))
         for name in ("name", "code", "defaults", "kwdefaults", "annotations")
     )
+
+    @property
+    def _declared(self) -> Callable[..., object]:
+        """Some of Paddle's decorators take `*args`, and give the real arguments as a `__signature__`."""
+        method = self.__wrapped__
+        return inspect.unwrap(method) if hasattr(method, "__signature__") else method
 
     def __getattr__(self, name: str) -> str:
         if name != "__qualname__":  # which a class cannot have as a property

@@ -1,4 +1,4 @@
-"""PaddleOCR-VL's vision tower and projector, after a user has changed their layers."""
+"""Vision towers and projectors, after a user has changed their layers."""
 
 from types import SimpleNamespace
 
@@ -90,3 +90,12 @@ def test_patch_runs_no_sublayer_of_the_projector():
     projector = build(tiny.ocr_vl).mlp_AR
     projector.act = Observer()
     assert "forward" in vars(patched(projector)) and not seen.calls
+
+
+@pytest.mark.parametrize("is_buffer", [False, True])
+def test_a_norm_of_chart2tables_neck_without_a_weight_parameter(is_buffer):
+    neck, x = build(tiny.chart2table).model.vision_tower.neck, normal(2, 8, 8, 32)
+    weight = neck.layer_norm1._parameters.pop("weight")
+    neck.layer_norm1.register_buffer("weight", weight.detach() if is_buffer else None)
+    expected = neck(x).numpy()
+    assert_close(patched(neck)(x).numpy(), expected)

@@ -34,7 +34,7 @@ class RelativeAttention(Form):
         return [Rows((2, 3, 4), shape_of(layer, "qkv")[0], (1, 0.5, 2))]
 
     def accepts(self, layer: Layer, call: Call) -> bool:
-        return are_accounted_for(layer, ("qkv", "proj"), call)
+        return min(call.x.shape) > 0 and are_accounted_for(layer, ("qkv", "proj"), call)  # -1 is dynamic
 
     def run(self, layer: Layer, call: Call) -> Tensor:
         batch, height, width, _ = call.x.shape

@@ -5,6 +5,7 @@ from __future__ import annotations
 from paddle.nn import Layer
 
 from paddle_fusion.integrations.forms.linears import Head
+from paddle_fusion.integrations.forms.norms import norm_forms
 from paddle_fusion.integrations.forms.vision import ChannelNorm, RelativeAttention
 from paddle_fusion.integrations.generation.rule import Generate
 from paddle_fusion.integrations.paddlex.crops import PackedPrompts
@@ -42,6 +43,6 @@ def rule_for(x: Layer, class_name: str) -> Rule | None:
         return Generate(_traps)
     if class_name == "PaddleOCRVLForConditionalGeneration":
         return Generate(_traps, PackedPrompts(x))
-    if class_name == "GotOcr2LayerNorm" and x.data_format == "channels_first":
+    if class_name == "GotOcr2LayerNorm" and x.data_format == "channels_first" and norm_forms(x):
         return AnyOf([ChannelNorm("weight", x._epsilon, True, has_bias=True)])
     return _RULES.get(class_name)

@@ -42,6 +42,8 @@ class _Guarded:
     def __call__(
         self, layer: Layer, original: Callable[..., object], /, *args: object, **kwargs: object
     ) -> object:
+        if not paddle.in_dynamic_mode():  # the replacements need real sizes
+            return original(*args, **kwargs)
         if self.guards is None:  # in a copy of the model
             with suppress(Declined):
                 self.guards = _known(layer, self.name)
