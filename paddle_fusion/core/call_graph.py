@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import dis
 import logging
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
 from importlib.util import resolve_name
@@ -25,12 +27,14 @@ _NOT_FOLLOWED = ("paddle.distributed", "paddle.jit", "paddle.static")
 _OPERATIONS = {*dir(paddle), *dir(paddle.nn.functional), *dir(paddle._C_ops)}
 _ATTRIBUTE_STEPS = ("LOAD_ATTR", "LOAD_METHOD")
 _TENSOR = vars(Tensor)
+# From Paddle 3.2, this is an object that can be called, and that looks up its other attributes in the module.
+TENSOR_PROXY, TENSOR_MODULE = paddle.tensor, sys.modules["paddle.tensor"]
 
 
 class Binding(NamedTuple):
     namespace: Mapping[str, object]  # of a module, or of Tensor
     name: str
-    value: object
+    value: object  # None if the name is absent
 
 
 class _Names(NamedTuple):
@@ -46,6 +50,7 @@ class CallGraph:
     def __init__(self, function: object, name: str) -> None:
         self.function, self.replaced = function, None if is_stock(function, name) else name
         self._bindings: dict[tuple[int, str], Binding] = {}
+        self._followed: set[FunctionType] = set()
         self._follow(function)
         self.bindings = list(self._bindings.values())
 
@@ -54,6 +59,11 @@ class CallGraph:
 
     def _follow(self, thing: object) -> None:
         for function in filter(_is_followed, unwrapped(thing)):
+            if function in self._followed:
+                continue
+            self._followed.add(function)
+            for value in _closed_over(function):  # as `Tensor.__neg__` holds its helper
+                self._follow(value)
             names = _names_in(function.__code__)
             for path in sorted(names.dotted):
                 self._resolve(function.__globals__, *path)
@@ -74,6 +84,10 @@ class CallGraph:
         if isinstance(value, ModuleType):
             if rest and (name == "_C_ops" or value.__name__.partition(".")[0] == "paddle"):
                 self._resolve(vars(value), *rest)
+        elif value is TENSOR_PROXY and rest:
+            own = vars(value)
+            self._resolve(own if rest[0] in own else vars(TENSOR_MODULE), *rest)
+            self._bindings[id(own), rest[0]] = Binding(own, rest[0], own.get(rest[0]))
         elif is_new and _belongs(value, name):
             self._follow(value)
         elif is_new:
@@ -93,6 +107,12 @@ def call_graph(function: object, name: str) -> CallGraph:
 
 def has_stock_forward(cls: type[Layer]) -> bool:
     return call_graph(cls.forward, "forward").replaced is None
+
+
+def _closed_over(function: FunctionType) -> Iterator[object]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # it is empty
+            yield cell.cell_contents
 
 
 def _is_followed(thing: object) -> TypeGuard[FunctionType]:

@@ -1,5 +1,6 @@
 """A monkey-patch below Paddle's public functions is obeyed, whether it comes before or after `patch`."""
 
+import sys
 from types import SimpleNamespace
 
 import paddle
@@ -133,3 +134,46 @@ def test_known_code(change, first, monkeypatch):
     before = tokens(model if first else patched(model))
     change(monkeypatch)
     assert before != tokens(stock) == tokens(patched(model) if first else model)
+
+
+def distorted(y):
+    return _SCALE(y, 1.5, 0.1, True) if y.dtype == paddle.float32 else y
+
+
+_SCALE = _C_ops.scale
+INDIRECT = {
+    "through a function that a layer holds": (tiny.qwen2, wrap(_C_ops, "swiglu", distorted)),
+    "through a closure": (tiny.formers_qwen3_next, wrap(_C_ops, "scale", distorted)),
+    "in the module paddle.tensor": (tiny.ocr_vl, wrap(sys.modules["paddle.tensor"], "transpose", distorted)),
+    "in the object paddle.tensor": (tiny.ocr_vl, wrap(paddle.tensor, "transpose", distorted)),
+    "through a cache": (tiny.formers_phi3, wrap(paddle, "concat", distorted)),
+    "through einops": (tiny.ocr_vl, wrap(paddle.Tensor, "transpose", distorted)),
+    "einops itself": (tiny.ocr_vl, lambda patch: wrap(sys.modules["einops"], "rearrange", distorted)(patch)),
+}
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(("family", "change"), INDIRECT.values(), ids=INDIRECT)
+def test_a_function_that_known_code_reaches_indirectly(family, change, monkeypatch):
+    stock, model, inputs = build(family), patched(build(family)), tiny.prompts(family)
+    before = tiny.logits(stock, inputs)
+    tiny.logits(model, inputs)
+    change(monkeypatch)
+    expected = tiny.logits(stock, inputs)
+    assert abs(expected - before).max() > 0.01 * abs(before).max()
+    assert_close(tiny.logits(model, inputs), expected)
+
+
+@pytest.mark.integration
+def test_a_dropout_that_now_writes_to_the_input_of_lora(monkeypatch):
+    from paddleformers.peft import LoRAConfig, LoRAModel
+
+    config = LoRAConfig(target_modules=[".*_proj"], r=4, lora_dropout=0.1)
+    model, inputs = LoRAModel(build(tiny.formers_llama), config), tiny.prompts(tiny.formers_llama)
+    model.eval()
+    before = tiny.logits(patched(model), inputs)
+    monkeypatch.setattr(nn.Dropout, "forward", lambda _, x: x.scale_(0.5))
+    found = tiny.logits(model, inputs)
+    pf.unpatch(model)
+    assert abs(found - before).max() > 0.01 * abs(before).max()
+    assert_close(found, tiny.logits(model, inputs))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from paddle import Tensor, nn
 
+from paddle_fusion.core.call_graph import has_stock_forward
 from paddle_fusion.core.origins import package_of
 from paddle_fusion.integrations.forms.form import Call, Declined, Form, Signature
 from paddle_fusion.integrations.overrides import is_hooked
@@ -120,7 +121,8 @@ def _adapted(layer: nn.Layer, x: Tensor) -> Tensor:
 
 def _may_write_to_its_input(dropout: object) -> bool:
     if type(dropout) is nn.Dropout:
-        return bool(getattr(dropout, "inplace", False)) or is_hooked(dropout)
+        is_stock = has_stock_forward(nn.Dropout) and not is_hooked(dropout)
+        return bool(getattr(dropout, "inplace", False)) or not is_stock
     return isinstance(dropout, nn.Layer) or package_of(dropout) != "paddleformers"  # its `lambda x: x`
 
 

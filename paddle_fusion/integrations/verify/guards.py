@@ -25,7 +25,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from paddle_fusion.core.call_graph import CallGraph, call_graph
+from paddle_fusion.core.call_graph import TENSOR_MODULE, TENSOR_PROXY, CallGraph, call_graph
 from paddle_fusion.core.origins import is_frameworks, is_original
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.overrides import is_ours
@@ -165,7 +165,10 @@ class Guards:
         return [self.fixed(held, index) for index in range(len(held))]
 
     def in_namespace(self, owner: type | ModuleType, name: str) -> object:
-        return self.in_class(owner, name) if isinstance(owner, type) else self.item(vars(owner), name)
+        if isinstance(owner, type):
+            return self.in_class(owner, name)
+        value = self.item(vars(owner), name)
+        return self.item(vars(TENSOR_MODULE), name) if value is MISSING and owner is TENSOR_PROXY else value
 
     def in_class(self, cls: type, name: str) -> Any:
         """As it is defined, so a function, a property or the like is not bound."""
@@ -274,7 +277,7 @@ def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
         elif reader in (_item, _has):
             entries.append((owner, key, dict.get(owner, key, MISSING)))
         elif reader is _is_current:
-            entries += owner.bindings
+            entries += ((x.namespace, x.name, x.namespace.get(x.name, MISSING)) for x in owner.bindings)
         elif reader is _shape:  # not the weight itself, which packing must be able to free
             stores = owner._parameters, vars(owner), owner._buffers
             store = next((x for x in stores if x.get(key) is not None), stores[0])

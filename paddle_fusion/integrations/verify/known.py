@@ -12,8 +12,10 @@ import ast
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from enum import Enum
 from functools import cache, lru_cache
+from importlib import import_module
 from pathlib import Path
 from types import (
     CodeType,
@@ -26,8 +28,10 @@ from types import (
 )
 from typing import Generic, NamedTuple, TypeGuard, TypeVar
 
+import paddle
 from paddle import Tensor, nn
 
+from paddle_fusion.core.call_graph import TENSOR_PROXY
 from paddle_fusion.core.origins import is_frameworks, is_named, is_rewrapped, package_of, unwrapped
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.verify import source
@@ -73,6 +77,7 @@ _DISPATCH = ("dispatch_fn", "cond")
 _OUTPUT_METHODS = ("__init__", "__post_init__", "__getitem__", "__setitem__", "__setattr__", "to_tuple")
 _FIELDS = (GetSetDescriptorType, MemberDescriptorType)  # such as `__dict__` and slots
 
+_OF_EINOPS = ("reshape", "transpose", "unsqueeze", "expand")  # the tensor methods that it rearranges with
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
 _LOGICAL = ("and", "or", "invert", "eq", "ne", "lt", "le", "gt", "ge")
 _OTHERS = ("neg", "getitem", "setitem", "iter", "len", "bool", "int", "float", "index")
@@ -101,11 +106,17 @@ def require_stock_tensors(guards: Guards, names: Iterable[str] = _OPERATORS) -> 
             guards.require_stock(method, name)
 
 
+def require_stock_cache(guards: Guards) -> None:
+    """Forms skip the `update` of a library's cache, which calls this."""
+    guards.require_stock(guards.in_namespace(paddle, "concat"), "concat")
+
+
 class _Names(NamedTuple):
     fingerprint: str
     dotted: set[tuple[str, ...]]  # such as paddle.nn.functional.silu
     attributes: set[str]  # of a layer or a config
     operations: set[str]  # that it may call as methods of a tensor
+    from_einops: set[str]  # that it imports when it runs
 
 
 class Walk:
@@ -221,7 +232,7 @@ class Walk:
                 and getattr(value, "__name__", "") not in _HELD_FUNCTIONS
             ):
                 raise Declined(f"its {name} is not known code")
-            self._value(_full_name(function), function)
+            self._value(_full_name(function), function, is_global=package_of(function) == "paddle")
         elif all(value is not x for x in self._objects):
             self._enter(value)
 
@@ -268,6 +279,11 @@ class Walk:
         if place != defined:
             require(f"{defined} as {place}", "place")
         require_stock_tensors(self.guards, sorted(names.operations))
+        if "update" in function.__code__.co_names:
+            require_stock_cache(self.guards)
+        for name in sorted(names.from_einops):
+            with suppress(ImportError):
+                self._value(name, self.guards.in_namespace(import_module("einops"), name), is_global=True)
         self.attributes |= names.attributes
         self._calls_super |= "super" in function.__code__.co_names
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -326,7 +342,8 @@ def _is_paddles_function(value: object) -> bool:
 
 def _is_followed(value: object) -> TypeGuard[ModuleType]:
     """Whether it is a module whose members are checked."""
-    return isinstance(value, ModuleType) and value.__name__.partition(".")[0] in _FOLLOWED
+    is_module = isinstance(value, ModuleType) and value.__name__.partition(".")[0] in _FOLLOWED
+    return is_module or value is TENSOR_PROXY
 
 
 def _full_name(thing: object) -> str:
@@ -346,10 +363,13 @@ def _names_in(function: FunctionType, code: CodeType) -> _Names:
     node = source.current_definition(function, code)
     body = node.body if isinstance(node.body, list) else [node.body]
     local = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-    names = _Names(source.fingerprint(node), set(), set(), set())
+    names = _Names(source.fingerprint(node), set(), set(), set(), set())
     for x in (x for statement in body for x in ast.walk(statement)):
         if isinstance(x, ast.Attribute) and x.attr[0] != "_" and callable(getattr(Tensor, x.attr, None)):
             names.operations.add(x.attr)
+        if isinstance(x, ast.ImportFrom) and x.module == "einops":
+            names.from_einops.update(alias.name for alias in x.names)
+            names.operations.update(_OF_EINOPS)
         path = _path(x)
         if path and path[0] not in local and path[0] in function.__globals__:
             names.dotted.add(path)

@@ -18,6 +18,7 @@ from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.case import Case, described
 from paddle_fusion.integrations.verify.guards import PLAIN, Guards
 from paddle_fusion.integrations.verify.interpreter import Interpreter
+from paddle_fusion.integrations.verify.known import require_stock_cache
 from paddle_fusion.integrations.verify.objects import Objects
 from paddle_fusion.integrations.verify.operations import run
 from paddle_fusion.integrations.verify.probes import Probe
@@ -332,6 +333,7 @@ class _Trace(Objects):
             raise NotPlain("it updates another entry of the cache than its own")
         if any(getattr(x, "dtype", None) != self.dtype for x in (k, v)):
             raise NotPlain("it caches keys or values in another dtype than its input")
+        require_stock_cache(self.guards)
         cache.updates += 1
         self.note_step("update", [k, v, cache_kwargs], [])
         handed_on = [*self.tables, self.symbols.get("cache_position")]
