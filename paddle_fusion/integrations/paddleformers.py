@@ -63,7 +63,7 @@ def attention_forward(
     q, k, v = (relayout(x, "bhsd", "bshd") for x in (query, key, value))
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if attention_mask is None and attn_mask_startend_row_indices is not None:
-        visible = mask_of_row_indices(attn_mask_startend_row_indices, causal, tuple(q.shape[:3]), not dropout)
+        visible = mask_of_row_indices(attn_mask_startend_row_indices, causal, q, q.shape[2], not dropout)
     else:
         visible = mask_of(attention_mask, q.shape[1], k.shape[1], causal and attention_mask is None)
     return attend(q, k, v, visible, scale=scaling, **({"dropout": dropout} if dropout else {})), None
@@ -92,10 +92,9 @@ class _Attention(DecoderAttention):
         return super().forms(layer)
 
     def sight(self, layer: Layer, call: Call, qkv: Tensor, keys: int, packable: bool) -> AttentionMask:
-        if call.get("attention_mask") is None and call.get(ROW_INDICES) is not None:
-            shape = *qkv.shape[:2], layer.num_heads
+        if call.get("attention_mask") is None and (indices := call.get(ROW_INDICES)) is not None:
             penalty = 1e6 if _function_name(layer) in ("eager", "sdpa") else None  # as in their dense masks
-            return mask_of_row_indices(call[ROW_INDICES], call.causal, shape, packable, penalty)
+            return mask_of_row_indices(indices, call.causal, qkv, layer.num_heads, packable, penalty)
         return super().sight(layer, call, qkv, keys, packable)
 
     @staticmethod

@@ -4,6 +4,7 @@ import paddle
 import pytest
 from paddle import nn
 
+import paddle_fusion as pf
 from tests.integrations import tiny
 from tests.integrations.handwritten.layers import normal
 from tests.integrations.tiny import assert_close, build, patched
@@ -72,3 +73,28 @@ def test_an_export(cls, batch, tmp_path):
     expected, spec = model(x).numpy(), paddle.static.InputSpec([batch, *cls.shape[1:]])
     paddle.jit.save(patched(model), str(tmp_path / "tower"), input_spec=[spec])
     assert_close(paddle.jit.load(str(tmp_path / "tower"))(x).numpy(), expected)
+
+
+class WithRowIndices(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.attention = build(tiny.formers_qwen3_vl).model.visual.blocks[0].attn
+
+    def forward(self, x, cos, sin, indices):
+        offsets = paddle.to_tensor([0, 3, 8], "int32")
+        return self.attention(
+            x, cu_seqlens=offsets, position_embeddings=(cos, sin), attn_mask_startend_row_indices=indices
+        )
+
+
+@pytest.mark.parametrize("length", [8, None])
+@pytest.mark.parametrize("bounds", [([3], [8]), ([3, 8, 0, 0], [8, 8, 0, 3])], ids=["one", "four"])
+@paddle.no_grad()
+def test_row_indices_in_a_static_graph(bounds, length):
+    model, angles = WithRowIndices(), normal(8, 8).tile([1, 2])
+    indices = paddle.to_tensor([[[bounds[0]] * 3 + [bounds[1]] * 5]], "int32")
+    inputs = normal(8, 32), angles.cos(), angles.sin(), indices
+    expected = model(*inputs).numpy()
+    spec = [paddle.static.InputSpec([length if n == 8 else n for n in x.shape], x.dtype) for x in inputs]
+    assert "attention" in pf.patch(model, verbose=False).replaced
+    assert_close(paddle.jit.to_static(model, spec, full_graph=True)(*inputs).numpy(), expected)

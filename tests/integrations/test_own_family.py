@@ -296,7 +296,9 @@ def test_bad_arguments(block):
 
 def test_row_indices_that_are_whole_documents_become_offsets():
     def sight(*ends):
-        return mask_of_row_indices(paddle.to_tensor(ends)[:, None], True, (len(ends), 4, 2), True)
+        return mask_of_row_indices(
+            paddle.to_tensor(ends)[:, None], True, paddle.ones([len(ends), 4]), 2, True
+        )
 
     assert sight([1, 4, 4, 4], [2, 2, 4, 4]).offsets.tolist() == [0, 1, 4, 6, 8]
     window = sight([2, 3, 4, 4])

@@ -180,21 +180,21 @@ def _marked(dense: Tensor) -> Tensor:
 
 
 def mask_of_row_indices(
-    indices: Tensor, causal: bool, shape: tuple[int, int, int], packable: bool, penalty: float | None = None
+    indices: Tensor, causal: bool, q: Tensor, heads: int, packable: bool, penalty: float | None = None
 ) -> AttentionMask:
-    """For FlashMask indices and queries of `shape` (batch, length, heads).
+    """For FlashMask indices and queries `q` [batch, length, ...].
 
     One index per key implies `causal` and four rule it out, as in PaddleFormers.
     A `penalty` is subtracted from hidden keys' scores, so a query that sees none, as padding does, sees all.
     """
-    batch, length, heads = shape
     indices = indices.unsqueeze(-1) if indices.ndim == 3 else indices
     causal = {1: True, 4: False}.get(indices.shape[-1], causal)
-    if packable and indices.shape == [batch, 1, length, 1 if causal else 2]:
+    batch, length = q.shape[:2]
+    if packable and paddle.in_dynamic_mode() and indices.shape == [batch, 1, length, 1 if causal else 2]:
         offsets = _document_offsets(indices.numpy()[:, 0])
         if offsets is not None:
             return AttentionMask(causal=causal, offsets=paddle.to_tensor(offsets, "int32", indices.place))
-    visible = visible_keys(indices, length, causal, heads)
+    visible = visible_keys(indices, size_of(q, 1), causal, heads)
     return AttentionMask(visible if penalty is None else (visible.astype("float32") - 1) * penalty)
 
 
