@@ -14,6 +14,7 @@ from paddle import nn
 
 import paddle_fusion as pf
 from tests.integrations import blocks
+from tests.integrations.handwritten.layers import WIDTH, Attention, normal, rows
 from tests.integrations.test_verification import TABLES, plain
 from tests.integrations.tiny import assert_close, patched
 
@@ -256,3 +257,23 @@ def test_siblings_that_differ_inside_a_native_object_are_verified_apart(trait):
     expected = layers[1](x).numpy()
     assert {"0", "2"} <= pf.patch(layers, verbose=False).replaced.keys()
     assert_close(layers[1](x).numpy(), expected)
+
+
+@pytest.mark.parametrize("is_buffer", [False, True])
+def test_a_bias_that_is_added_after_a_call_and_is_no_parameter(is_buffer):
+    class ScaledFirst(Attention):
+        def forward(self, x):
+            projected = self.q_proj(x * self.head_dim**-0.5), self.k_proj(x), self.v_proj(x)
+            q, k, v = (y.reshape([0, 0, 4, 8]).transpose([0, 2, 1, 3]) for y in projected)
+            out = F.softmax(q @ k.transpose([0, 1, 3, 2])) @ v
+            return self.o_proj(out.transpose([0, 2, 1, 3]).flatten(2))
+
+    layer, bias = ScaledFirst(), 3 * normal(WIDTH)
+    layer.q_proj = nn.Linear(WIDTH, WIDTH, bias_attr=False)
+    assert "" in pf.patch(layer, verbose=False).replaced
+    layer(rows())
+    del layer.q_proj.bias
+    layer.q_proj.register_buffer("bias", bias) if is_buffer else setattr(layer.q_proj, "bias", bias)
+    found = layer(rows()).numpy()
+    pf.unpatch(layer)
+    assert_close(found, layer(rows()).numpy())
