@@ -161,7 +161,7 @@ class Trial:
             for form in forms:
                 call = self._call(twin, probe)[0]
                 call.convention, call.is_probe, call.are_plain = convention, True, False
-                found = self._run(twin, form, call)
+                found = self._run(twin, form, call, _nesting(result))
                 if _agree(found, expected, _SAME):
                     return Case(form, convention._replace(own_tables=call.own_tables))
                 if not twin.like.place.is_cpu_place() and _agree(found, expected, _NEAR):
@@ -176,7 +176,7 @@ class Trial:
         keywords = self.signature.spell(arguments)
         return self.signature.bind((arguments["x"],), keywords), keywords  # type: ignore[return-value]
 
-    def _run(self, twin: Twin, form: Form, call: Call) -> list[np.ndarray] | None:
+    def _run(self, twin: Twin, form: Form, call: Call, nesting: object) -> list[np.ndarray] | None:
         """A form that is a wrong guess declines, or an operator refuses its shapes. All else is our fault."""
         try:
             x = call.x  # a block's form moves it on
@@ -191,7 +191,7 @@ class Trial:
                 self.errors += [self._misfit] * (not isinstance(error, ValueError))
             return None
         self._a_form_has_run = True
-        return found
+        return found if _nesting(result) == nesting else None
 
 
 def _agree(found: list[np.ndarray] | None, expected: list[np.ndarray], tolerance: float) -> bool:
@@ -215,6 +215,13 @@ def _convention(result: object, call: Call) -> Convention:
         raise _Differs("it returns a pair beside its cache object")
     others = (None if x is None else "tensor" if isinstance(x, Tensor) else "cache" for x in result[1:])
     return Convention(("output", *others), extras, list in map(type, result))
+
+
+def _nesting(result: object) -> object:
+    """Its tuples and lists, and the type of each member: `y` cannot stand for `(y, None)`."""
+    if isinstance(result, list | tuple):
+        return type(result), [_nesting(x) for x in result]
+    return Tensor if isinstance(result, Tensor) else type(result)
 
 
 def _observed(result: object, call: Call) -> list[np.ndarray]:
