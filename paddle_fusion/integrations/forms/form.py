@@ -140,9 +140,9 @@ class Form:
 
 
 def _set_by_default(function: Callable[..., object]) -> set[str]:
-    """The arguments whose default is neither None nor False, in the function or in one that it wraps."""
+    """The arguments whose default is not None, in the function or in one that it wraps."""
     given = inspect.signature(function, follow_wrapped=False).parameters.values()
-    names = {x.name for x in given if all(x.default is not unset for unset in (x.empty, None, False))}
+    names = {x.name for x in given if x.default is not x.empty and x.default is not None}
     return names | _set_by_default(function.__wrapped__) if hasattr(function, "__wrapped__") else names
 
 
@@ -155,6 +155,8 @@ class Signature:
         self.positional = [x.name for x in named if x.kind is not x.KEYWORD_ONLY]
         if not self.positional:
             raise Declined("its forward does not name its input")
+        if any(x.kind is x.POSITIONAL_ONLY for x in named[1:]):  # probes pass them by name
+            raise Declined("its forward has positional-only arguments after its input")
         self.defaults = {x.name: x.default for x in named if x.default is not x.empty}
         self.required = {x.name for x in named} - self.defaults.keys()
         self.is_wrapped = hasattr(type(layer).forward, "__wrapped__")

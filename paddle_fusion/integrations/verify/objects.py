@@ -257,7 +257,8 @@ class Objects(Values):
             return self._call_layer(function, args, kwargs)
         if type(function) is partial:
             inner, given, named = (self.guards.attribute(function, x) for x in ("func", "args", "keywords"))
-            return self.interpret(inner, [*self.members(given), *args], self.entries(named) | kwargs)
+            self.check_defaults(defaults := self.entries(named), kwargs)
+            return self.interpret(inner, [*self.members(given), *args], defaults | kwargs)
         if not (inspect.isroutine(function) or isinstance(function, type | np.ufunc)):
             raise Raised(TypeError) if function is None else NotPlain(f"it calls a {type(function).__name__}")
         if (

@@ -35,6 +35,7 @@ from paddle_fusion.integrations.verify.symbols import (
     Raised,
     Traced,
     Updated,
+    may_be_absent,
     traced,
 )
 from paddle_fusion.integrations.verify.twin import ROTARY, is_projection, matrix_shape
@@ -279,10 +280,14 @@ class _Trace(Objects):
             raise NotPlain(f"it calls {name} in a way that is not fused")
         if x.formula.is_scaled:  # no form does, and a norm shows it only on inputs as small as its eps
             raise NotPlain(f"it scales the input of {name}")
+        if part.signature.is_wrapped and any(map(may_be_absent, kwargs.values())):
+            raise NotPlain(f"it may omit an argument of {name}, whose decorator can tell")
         self.check_defaults(part.signature.defaults, kwargs)
         for key in part.form.arguments:  # the layer's form hands on only the layer's own arguments
             if isinstance(value := symbolic.get(key), PLAIN) and not isinstance(value, bool | None):
                 raise NotPlain(f"its {name} gets {key}={value!r}")
+            if isinstance(value, Argument) and value.name != key:
+                raise NotPlain(f"its {name} gets {value.name} as {key}")
         call = part.signature.bind(
             tuple(self._concrete(value, x) for value in args),
             {key: self._concrete(value, x) for key, value in kwargs.items()},
