@@ -397,3 +397,24 @@ def test_a_weight_that_is_replaced_by_a_computed_one_after_patching(family):
         if name.endswith(("q_proj", "down_proj", "lm_head")):
             hold_computed(layer, "weight", lambda x: x * 1.5)
     assert_same(run(model, inputs), run(stock, inputs))
+
+
+def hook_the_last_norm(model):
+    if not (norm := model.model.language_model.norm)._forward_post_hooks:
+        norm.register_forward_post_hook(lambda _, inputs, y: -y)
+
+
+def overwrite_the_head(model):
+    weight = model.lm_head.weight
+    weight.set_value(paddle.arange(weight.size, dtype="float32").sin().reshape(weight.shape))
+
+
+@pytest.mark.parametrize("change", [hook_the_last_norm, overwrite_the_head])
+def test_a_tower_changes_the_decoder_during_generate(change):
+    def tokens(model, change):
+        model.model.visual.register_forward_post_hook(lambda *_: change(model))
+        return model.generate(**prompts(family), max_new_tokens=4)[0].tolist()
+
+    family = tiny.formers_qwen2_5_vl
+    expected = tokens(build(family), change)
+    assert tokens(build(family), lambda _: None) != expected == tokens(patched(build(family)), change)

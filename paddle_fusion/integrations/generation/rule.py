@@ -128,11 +128,15 @@ class Runner:
         with suppress(Declined), paddle.no_grad():
             options, length = self._options(path, search), search.options["max_length"]
             decoder = ModelDecoder.read(path, length)
+            prompts = list(self.rule.prompts(path, [search.model_inputs]))
+            if any(name.startswith(("pixel_values", "images")) for name in search.model_inputs):
+                decoder = ModelDecoder.read(self.path.of(search.model), length)  # a tower may have changed it
             with self._engine(decoder, _MAX_ROWS, len(search.ids) * -(-length // _PAGE) * _PAGE) as engine:
-                prompts = list(self.rule.prompts(path, [search.model_inputs]))
                 answers = [engine.submit(x) for x in search.requests(prompts, **options, with_scores=True)]
                 _finish(engine, search, answers)
             return search.result(answers, engine._like)
+        if not self.knows(search.model):
+            return search.in_the_librarys_loop(search.model)
         return _in_a_known_loop(path, search)
 
     def run_together(
