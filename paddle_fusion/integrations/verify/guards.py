@@ -279,10 +279,11 @@ def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
         elif reader is _is_current:
             entries += ((x.namespace, x.name, x.namespace.get(x.name, MISSING)) for x in owner.bindings)
         elif reader is _shape:  # not the weight itself, which packing must be able to free
-            for store in (owner._parameters, vars(owner), owner._buffers):  # as `weight_of` searches
-                shapes += store, key, getattr(store.get(key), "shape", MISSING)
-                if store.get(key) is not None:
-                    break
+            stores = owner._parameters, vars(owner), owner._buffers
+            if store := next((x for x in stores if x.get(key) is not None), None):
+                shapes += store, key, getattr(store[key], "shape", MISSING)
+            else:  # it may appear in any of them
+                entries += ((x, key, x.get(key, MISSING)) for x in stores)
         elif reader is _width:
             shapes += owner._buffers, key, getattr(owner._buffers.get(key), "shape", MISSING)
         elif reader is _in_class or (reader is _attribute and value is MISSING and isinstance(owner, type)):
