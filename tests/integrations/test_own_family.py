@@ -161,11 +161,8 @@ def test_a_layer_that_a_rule_declines_is_listed_and_still_right(block):
     assert_close(outputs(block), expected, 1e-5)
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"), [("act_fn", None), ("gelu", "no gelu"), ("tanh", "tanh is not one")]
-)
+@pytest.mark.parametrize(("name", "reason"), [("act_fn", None), ("gelu", "no gelu")])
 def test_a_rule_names_the_activation(block, name, reason):
-    block.mlp.tanh = paddle.tanh
     report = pf.patch(
         block.mlp, rules={FeedForward: integrations.GatedMLP("w1", "w3", "w2", activation=name)}
     )
@@ -309,3 +306,35 @@ def test_row_indices_that_are_whole_documents_become_offsets():
 def test_neither_library_is_imported(run_python):
     script = "import sys, paddle, paddle_fusion as pf; pf.patch(paddle.nn.Linear(2, 2)); print(*sys.modules)"
     assert not {"paddlex", "paddleformers"} & set(run_python("-c", script).stdout.split())
+
+
+class Peaking(nn.Layer):
+    peak = 0.0
+
+    def forward(self, x):
+        self.peak = max(self.peak, float(x.max()))
+        return nn.functional.relu(x) / self.peak
+
+
+@pytest.mark.parametrize("create", [Peaking, nn.Dropout, lambda: nn.LayerNorm(48), lambda: nn.PReLU(48)])
+def test_a_rule_runs_no_activation_that_is_not_verified(create):
+    def answer(rules):
+        paddle.seed(0)
+        model = nn.Sequential(nn.Linear(WIDTH, 48), create(), nn.Linear(48, WIDTH))
+        if rules:
+            assert "" in pf.patch(model, rules=rules, verbose=False).left
+        return model(paddle.randn([4, WIDTH])).numpy()
+
+    assert_close(answer({nn.Sequential: integrations.MLP("0", "1", "2")}), answer(None))
+
+
+def test_a_rule_names_an_eps_that_is_none():
+    class Defaulting(Norm):
+        def forward(self, x):
+            return x * paddle.rsqrt(x.pow(2).mean(-1, keepdim=True) + (self.eps or 1e-6)) * self.weight
+
+    layer, x = Defaulting(), paddle.randn([4, WIDTH])
+    layer.eps = None
+    expected = layer(x).numpy()
+    assert pf.patch(layer, rules={Defaulting: integrations.RMSNorm("eps")}, verbose=False)
+    assert_close(layer(x).numpy(), expected)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from itertools import permutations
 
-import paddle
 from paddle import Tensor, nn
 
 from paddle_fusion.core.tensors import needs_gradient
@@ -152,8 +151,8 @@ class MLP:
     second: str
 
     def plan(self, layer: nn.Layer, plan: Plan) -> str:
-        forms = mlp_forms(layer, present(layer, (self.first, self.second)))
-        return plan.fuse(layer, _with_activation(forms, layer, self.activation))
+        _require_activation(layer, self.activation)
+        return plan.fuse(layer, mlp_forms(layer, present(layer, (self.first, self.second))))
 
 
 @dataclass(frozen=True)
@@ -168,23 +167,11 @@ class GatedMLP:
 
     def plan(self, layer: nn.Layer, plan: Plan) -> str:
         order = present(layer, (self.merged, self.down), (self.gate, self.up, self.down))
-        return plan.fuse(layer, _with_activation(mlp_forms(layer, order), layer, self.activation))
+        _require_activation(layer, self.activation)
+        return plan.fuse(layer, mlp_forms(layer, order))
 
 
-def _with_activation(forms: list[FusedMLP], layer: nn.Layer, name: str | None) -> list[FusedMLP]:
-    """Those whose activation is the layer's sublayer or function of that name."""
-    if name is None:
-        return forms
-    activation = getattr(layer, name, None)
-    if not callable(activation):
+def _require_activation(layer: nn.Layer, name: str | None) -> None:
+    """Tracing finds which one it is. It is not verified yet, so it must not run here."""
+    if name is not None and not callable(getattr(layer, name, None)):
         raise Declined(f"it has no {name}")
-    known = [name for name in _ACTIVATIONS if _is_activation(activation, name)]
-    if not known:
-        raise Declined(f"its {name} is not one of {', '.join(_ACTIVATIONS)}")
-    return [form for form in forms if _GATES.get(form.activation, form.activation) in known]
-
-
-def _is_activation(function: Callable[[Tensor], Tensor], name: str) -> bool:
-    x = paddle.linspace(-8, 8, 64, "float32")[None]
-    y = type(function).forward(function, x) if isinstance(function, nn.Layer) else function(x)
-    return bool(paddle.allclose(bias_act(x, None, name), y, 1e-5, 1e-5))

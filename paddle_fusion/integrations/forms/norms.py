@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Real
 
 import numpy as np
 import paddle
@@ -98,4 +99,5 @@ class RMSNorm:
     def plan(self, layer: Layer, plan: Plan) -> str:
         if not hasattr(layer, self.eps):
             raise Declined(f"it has no {self.eps}")
-        return plan.fuse(layer, norm_forms(layer, float(getattr(layer, self.eps))))
+        eps = getattr(layer, self.eps)
+        return plan.fuse(layer, norm_forms(layer, float(eps) if isinstance(eps, Real) else None))
