@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -139,13 +139,6 @@ class Form:
         return nullcontext()
 
 
-def _set_by_default(function: Callable[..., object]) -> set[str]:
-    """The arguments whose default is not None, in the function or in one that it wraps."""
-    given = inspect.signature(function, follow_wrapped=False).parameters.values()
-    names = {x.name for x in given if x.default is not x.empty and x.default is not None}
-    return names | _set_by_default(function.__wrapped__) if hasattr(function, "__wrapped__") else names
-
-
 class Signature:
     """Turns the arguments of a layer's forward into a `Call`, and back."""
 
@@ -168,7 +161,7 @@ class Signature:
         spelt = {x: next((n for n in (x, *_SPELLINGS.get(x, ())) if n in names), None) for x in accounted}
         self.names = {ours: theirs for ours, theirs in spelt.items() if theirs}
         self.known = {self.positional[0], *self.names.values(), *("cos", "sin") * self.apart}
-        self._preset = self.known & _set_by_default(type(layer).forward)
+        self._named = self.known - self.in_kwargs
 
     def takes(self, name: str) -> bool:
         return name in self.names or (self.apart and name == "position_embeddings")
@@ -183,7 +176,7 @@ class Signature:
             return None
         # A decorator can tell how arguments are given, and may have defaults of its own.
         if self.is_wrapped and not (
-            is_known or (len(args) == 1 and self._preset <= given.keys() <= self.known)
+            is_known or (len(args) == 1 and self._named <= given.keys() <= self.known)
         ):
             return None
         for name in given.keys() - self.known:
@@ -201,4 +194,6 @@ class Signature:
         keywords = {theirs: arguments[ours] for ours, theirs in self.names.items() if ours in arguments}
         if self.apart:
             keywords["cos"], keywords["sin"] = arguments.get("position_embeddings") or (None, None)
-        return dict.fromkeys(self.required.intersection(self.names.values())) | keywords
+        # A decorated forward is served only with every argument given, so it is verified that way.
+        due = self._named if self.is_wrapped else self.required
+        return {x: self.defaults.get(x) for x in self.names.values() if x in due} | keywords

@@ -5,6 +5,7 @@ from functools import partial, wraps
 import paddle
 import pytest
 
+import paddle_fusion as pf
 from tests.integrations.handwritten.layers import Attention, Block, rows
 from tests.integrations.test_results import assert_alike
 from tests.integrations.tiny import patched
@@ -38,6 +39,25 @@ class Flagged(Attention):
 
 class Decorated(Attention):
     forward = caching_unless_told(Flagged.forward)
+
+
+class NoneInside(Attention):
+    def inner(self, x, use_cache=None):
+        return attend(self, x, use_cache)
+
+    @wraps(inner)
+    def forward(self, x, **kwargs):
+        return caching(self, x, **kwargs)
+
+
+class Asking(Attention):
+    def inner(self, x, attention_mask=None, use_cache=False):
+        q, k, v = self.heads(x)
+        return self.attend(q, k, v, attention_mask), ((k, v) if use_cache else None)
+
+    @wraps(inner)
+    def forward(self, x, **kwargs):
+        return self.inner(x, kwargs.get("attention_mask"), "attention_mask" in kwargs)
 
 
 class Open(Attention):
@@ -77,6 +97,7 @@ class Renaming(HandingOn):
 
 CALLS = {
     "a decorator": (Decorated, ()),
+    "a decorator over None": (NoneInside, ()),
     "a partial": (WithPartial, ()),
     "positional only": (PositionalOnly, (True,)),
     "a block over a decorator": (HandingOn, ()),
@@ -90,3 +111,17 @@ def test_the_result_is_the_same(create, flags):
     layer = create()
     expected = layer(rows(), *flags)
     assert_alike(patched(layer)(rows(), *flags), expected)
+
+
+@paddle.no_grad()
+def test_a_decorator_tells_none_from_no_argument():
+    layer, keywords = Asking(), {"attention_mask": None, "use_cache": False}
+    expected = layer(rows(), **keywords)
+    assert_alike(patched(layer)(rows(), **keywords), expected)
+
+
+def test_a_decorated_forward_is_fused_when_it_gets_every_argument():
+    layer = patched(Decorated())
+    with pf.record_backends() as used:
+        layer(rows(), use_cache=False)
+    assert "attention" in str(used)
