@@ -2,6 +2,8 @@
 // A step's weights push all of this out of the CPU's cache, so the time goes on cache misses.
 #pragma once
 
+#include <vector>
+
 #include "bindings/python/object.h"
 
 namespace pf::python {
@@ -77,12 +79,16 @@ inline bool has_the_same_members(PyObject* rows) {
 // (dict, the key of a weight, its shape), compared by equality
 inline bool has_the_same_shapes(PyObject* rows, PyObject* missing) {
   static PyObject* const name = borrowed(PyUnicode_InternFromString("shape"));
-  for (Items items(rows); !items.done();) {
-    __builtin_prefetch(items.peek(6 * kDictsAhead));
-    prefetch_tables(items.peek(3 * kDictsAhead));
-    PyObject *const store = items.next(), *const key = items.next(), *const expected = items.next();
-    const Owned weight(Py_XNewRef(entry_of(store, key)));
-    const Owned shape = weight ? attribute_of(weight.get(), name) : nullptr;
+  std::vector<Owned> weights;  // all are found first, so that their cache misses overlap
+  for (Items items(rows); !items.done(); __builtin_prefetch(items.next())) {
+    __builtin_prefetch(items.peek(12 * kDictsAhead));
+    prefetch_tables(items.peek(6 * kDictsAhead));
+    PyObject *const store = items.next(), *const key = items.next();
+    weights.emplace_back(Py_XNewRef(entry_of(store, key)));
+  }
+  for (size_t row = 0; row < weights.size(); ++row) {
+    const Owned shape = weights[row] ? attribute_of(weights[row].get(), name) : nullptr;
+    PyObject* const expected = PyTuple_GetItem(rows, 3 * row + 2);
     if (!checked(PyObject_RichCompareBool(shape ? shape.get() : missing, expected, Py_EQ))) return false;
   }
   return true;

@@ -265,7 +265,7 @@ class Guards:
 
 
 def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
-    """A native test of whether each read would find the very same object as now: about 10 ns a read."""
+    """A native test of whether each read would find the very same object as now."""
     entries: list[tuple[Mapping[Any, object], Hashable, object]] = []
     attributes: list[object] = []
     containers: dict[int, Iterable[object]] = {}
@@ -297,6 +297,8 @@ def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
             attributes += owner, key or "__class__", _attribute(owner, key or "__class__")
     attributes += (x for cls in classes for x in (cls, "__mro__", cls.__mro__))  # `__bases__` may be assigned
     members = tuple(x for container in containers.values() for x in (container, tuple(container)))
+    # A key stays missing from a dict that keeps the same keys.
+    entries = [x for x in entries if x[2] is not MISSING or id(x[0]) not in containers]
     rows = _by_dict(entries), tuple(attributes), members, tuple(shapes)
     return partial(loader.kernels.is_unchanged, *rows, MISSING)
 
