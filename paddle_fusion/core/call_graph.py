@@ -129,7 +129,7 @@ def _is_data(value: object) -> bool:
     if isinstance(value, str | logging.Logger):  # `paddle.version.cuda` is a string that can be called
         return True
     acts = callable(value) or isinstance(value, ModuleType | SimpleNamespace)
-    return is_frameworks(type(value)) and not acts
+    return not acts and is_frameworks(type(value))
 
 
 def _belongs(value: object, name: str) -> bool:

@@ -248,6 +248,9 @@ class Guards:
         """The same reads, starting from another layer; None if they find anything different there."""
         moved, counterparts = Guards(root), {id(self._reads[0].value): root}
         for reader, owner, key, value in self._reads[1:]:
+            if reader is _is_current:  # alike for every layer, and slow to read. `hold` checks it.
+                moved._reads.append(_Read(reader, owner, key, value))
+                continue
             found = moved._read(reader, counterparts.get(id(owner), owner), key)
             if found is not value and _likeness(found) != _likeness(value):
                 return None
