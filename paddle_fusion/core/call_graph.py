@@ -21,6 +21,7 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.core.origins import is_frameworks, is_stock, nested, unwrapped
+from paddle_fusion.core.tensors import untraced
 
 # A fused operator replaces no communication and no graph building, and their code is large.
 _NOT_FOLLOWED = ("paddle.distributed", "paddle.jit", "paddle.static")
@@ -105,6 +106,7 @@ def call_graph(function: object, name: str) -> CallGraph:
     return graph
 
 
+@untraced
 def has_stock_forward(cls: type[Layer]) -> bool:
     return call_graph(cls.forward, "forward").replaced is None
 
