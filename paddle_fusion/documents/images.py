@@ -21,7 +21,7 @@ class ImageFile:
             _register_heif()
         self._file = file
         image = Image.open(file)
-        self._frames = _tiff_pages(image, max_pages) if image.format == "TIFF" else [image.tell()]
+        self._frames = _tiff_pages(file, image, max_pages) if image.format == "TIFF" else [image.tell()]
         self._tiff = image if len(self._frames) > 1 else None  # which remembers where its pages lie
 
     def __len__(self) -> int:
@@ -51,9 +51,9 @@ def _register_heif() -> None:
     register_heif_opener()
 
 
-def _tiff_pages(image: Image.Image, limit: int) -> list[int]:
-    """The frames that are no thumbnails. Unlike `n_frames`, it counts a damaged one, which fails alone."""
-    frames = []
+def _tiff_pages(file: BinaryIO, image: Image.Image, limit: int) -> list[int]:
+    """The frames that are no thumbnails. A damaged one is counted, and fails alone."""
+    frames, linked = [], 0
     for index in count():
         try:
             image.seek(index)
@@ -66,11 +66,20 @@ def _tiff_pages(image: Image.Image, limit: int) -> list[int]:
             break
         except Exception:
             frames.append(index)
-            if image.tell() != index:  # nothing says where the next page is
-                break
+            # Some releases of Pillow stay on a damaged frame. Others go back, but can count past it.
+            if image.tell() != index and (linked := linked or _linked_frames(file)) <= index:
+                break  # nothing says where the next page is
         if len(frames) > limit:
             break
     return frames or [0]
+
+
+def _linked_frames(file: BinaryIO) -> int:
+    """0 if their chain is broken."""
+    try:
+        return getattr(Image.open(file), "n_frames", 0)
+    except Exception:
+        return 0
 
 
 def _in_srgb(image: Image.Image) -> Image.Image:
