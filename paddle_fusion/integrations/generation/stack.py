@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import takewhile
 
 import paddle
 from paddle import nn
@@ -61,10 +60,14 @@ class StackForward:
 
 def _known_blocks(stack: nn.Layer) -> list[Verified]:
     """With the last norm. Empty unless all blocks are known code and unchanged, and no layer has a hook."""
-    blocks = list(takewhile(bool, map(_known, stack.layers)))
-    if len(blocks) < len(stack.layers) or any(map(is_hooked, stack.sublayers())):
+    blocks = []
+    for block in stack.layers:
+        if (verified := _known(block)) is None:
+            return []
+        blocks.append(verified)
+    if any(map(is_hooked, stack.sublayers())):
         return []
-    return [x for x in (*blocks, _known(stack.norm)) if x is not None]
+    return blocks if (norm := _known(stack.norm)) is None else [*blocks, norm]
 
 
 def _known(layer: object) -> Verified | None:
