@@ -326,7 +326,7 @@ def test_the_bar_keeps_out_of_the_answers_on_a_terminal(monkeypatch):
         terminal.write("END\n")
         terminal.flush()
         shown = b""
-        while b"END" not in shown:
+        while b"END\r\n" not in shown:  # a terminal may deliver the line end on its own
             shown += os.read(reader, 65536)
     os.close(reader)
     assert b"0/2 pages, 0/3 tiles" in shown
