@@ -8,9 +8,9 @@ from __future__ import annotations
 import dis
 import logging
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from importlib import import_module
 from importlib.util import resolve_name
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
@@ -20,9 +20,11 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
+from paddle_fusion.core.entries import MISSING, entries_test
 from paddle_fusion.core.origins import is_frameworks, is_stock, nested, unwrapped
 from paddle_fusion.core.tensors import untraced
 
+_FOLLOWED = ("paddle.", "paddleformers.", "paddlenlp.")  # the libraries wrap a few of its functions
 # A fused operator replaces no communication and no graph building, and their code is large.
 _NOT_FOLLOWED = ("paddle.distributed", "paddle.jit", "paddle.static")
 _OPERATIONS = {*dir(paddle), *dir(paddle.nn.functional), *dir(paddle._C_ops)}
@@ -35,7 +37,7 @@ TENSOR_PROXY, TENSOR_MODULE = paddle.tensor, sys.modules["paddle.tensor"]
 class Binding(NamedTuple):
     namespace: Mapping[str, object]  # of a module, or of Tensor
     name: str
-    value: object  # None if the name is absent
+    value: object  # MISSING if the name is absent
 
 
 class _Names(NamedTuple):
@@ -48,15 +50,34 @@ class _Names(NamedTuple):
 class CallGraph:
     """`replaced` is the first name found whose value is not Paddle's own, or None."""
 
-    def __init__(self, function: object, name: str) -> None:
-        self.function, self.replaced = function, None if is_stock(function, name) else name
+    def __init__(self) -> None:
+        self.replaced: str | None = None
+        self._roots: list[object] = []  # kept alive, so that no other object gets their ids
         self._bindings: dict[tuple[int, str], Binding] = {}
         self._followed: set[FunctionType] = set()
-        self._follow(function)
-        self.bindings = list(self._bindings.values())
 
-    def is_current(self) -> bool:
-        return all(namespace.get(name) is value for namespace, name, value in self.bindings)
+    def add(self, function: object, name: str) -> None:
+        """A function that was found under this name."""
+        self._roots.append(function)
+        if not (self.replaced or is_stock(function, name)):
+            self.replaced = name
+        self._follow(function)
+
+    def add_member(self, owner: object, name: str) -> None:
+        """A function of a module or of Tensor, which this release of Paddle may lack."""
+        namespace = _TENSOR if owner is Tensor else vars(owner)
+        self._bindings[id(namespace), name] = Binding(namespace, name, namespace.get(name, MISSING))
+        if name in namespace:
+            self.add(namespace[name], name)
+
+    @property
+    def bindings(self) -> Iterable[Binding]:
+        return self._bindings.values()
+
+    @cached_property
+    def is_current(self) -> Callable[[], bool]:
+        """Whether each name still has its value. Add nothing once this has been called."""
+        return entries_test(self.bindings)
 
     def _follow(self, thing: object) -> None:
         for function in filter(_is_followed, unwrapped(thing)):
@@ -88,7 +109,7 @@ class CallGraph:
         elif value is TENSOR_PROXY and rest:
             own = vars(value)
             self._resolve(own if rest[0] in own else vars(TENSOR_MODULE), *rest)
-            self._bindings[id(own), rest[0]] = Binding(own, rest[0], own.get(rest[0]))
+            self._bindings[id(own), rest[0]] = Binding(own, rest[0], own.get(rest[0], MISSING))
         elif is_new and _belongs(value, name):
             self._follow(value)
         elif is_new:
@@ -102,7 +123,9 @@ def call_graph(function: object, name: str) -> CallGraph:
     """Of a function that was found under this name."""
     graph = _graphs.get((id(function), name))
     if graph is None or not graph.is_current():
-        graph = _graphs[id(function), name] = CallGraph(function, name)
+        graph = CallGraph()
+        graph.add(function, name)
+        _graphs[id(function), name] = graph
     return graph
 
 
@@ -122,8 +145,7 @@ def _is_followed(thing: object) -> TypeGuard[FunctionType]:
 
 
 def _is_paddles(module: str) -> bool:
-    """Or PaddleFormers', for its wrappers."""
-    return module.startswith(("paddle.", "paddleformers.")) and not module.startswith(_NOT_FOLLOWED)
+    return module.startswith(_FOLLOWED) and not module.startswith(_NOT_FOLLOWED)
 
 
 def _is_data(value: object) -> bool:

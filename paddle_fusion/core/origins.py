@@ -23,7 +23,8 @@ _PYTHON = sys.stdlib_module_names - {"unittest"}
 _PYTHONS_FOLDER = str(Path(ast.__file__).parent)
 _NATIVE_METHODS = (MethodDescriptorType, WrapperDescriptorType, ClassMethodDescriptorType)
 _CACHE = type(cache(len))
-_FLOAT8_SUPPORT = "paddleformers.utils.paddle_patch"  # it wraps a few functions, and changes no other dtype
+# These wrap a few functions, and change no other dtype.
+_FLOAT8_SUPPORT = ("paddleformers.utils.paddle_patch", "paddlenlp.utils.paddle_patch")
 _DESCRIPTORS = ("@staticmethod", "@classmethod", "@property")
 # The names under which one of Paddle's functions is found, without their outer underscores.
 _ALIASES = (
@@ -75,8 +76,8 @@ def is_original(thing: object, name: str) -> bool:
 
 
 def is_stock(thing: object, name: str) -> bool:
-    """Whether it is the framework's own function of this name, or PaddleFormers' wrapper for float8."""
-    is_wrapper = type(thing) is FunctionType and thing.__globals__.get("__name__") == _FLOAT8_SUPPORT
+    """Whether it is the framework's own function of this name, or a library's wrapper for float8."""
+    is_wrapper = type(thing) is FunctionType and thing.__globals__.get("__name__") in _FLOAT8_SUPPORT
     return is_wrapper or is_original(thing, name)
 
 

@@ -13,6 +13,7 @@ from paddle_fusion.core import checks
 from paddle_fusion.core.call_graph import has_stock_forward
 from paddle_fusion.core.origins import is_original
 from paddle_fusion.core.tensors import TENSOR_TYPES, is_auto_parallel, untraced
+from paddle_fusion.core.used_operations import replaced_operation
 from paddle_fusion.native import loader
 from paddle_fusion.native.framework import ONLY_CPU_EXISTS
 from paddle_fusion.nn.conversions import paddle_would_convert
@@ -89,7 +90,7 @@ def forward_on_our_kernel(
     """Overrides the forward of one Linear, which so keeps its class: a model may ask `type(x) is Linear`."""
     if type(linear) is not Linear or len(args) != 1 or kwargs or _needs_paddle(linear, args[0]):
         return original(*args, **kwargs)
-    return ops.linear(args[0], operands_of(linear))
+    return original(*args) if replaced_operation() else ops.linear(args[0], operands_of(linear))
 
 
 def _is_customised(linear: Linear) -> bool:

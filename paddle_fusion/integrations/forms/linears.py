@@ -9,6 +9,7 @@ from paddle import Tensor, nn
 
 from paddle_fusion.core.call_graph import has_stock_forward
 from paddle_fusion.core.origins import package_of
+from paddle_fusion.core.used_operations import replaced_operation
 from paddle_fusion.integrations.forms.form import Call, Declined, Form, Signature
 from paddle_fusion.integrations.overrides import is_hooked
 from paddle_fusion.integrations.plan import Plan, decline_if_parallel
@@ -67,6 +68,8 @@ class AnyLinear:
             )
         elif reason := why_not_plain(layer):
             raise Declined(reason)
+        elif replaced := replaced_operation():
+            raise Declined(f"Paddle's {replaced} has been replaced")
         else:
             description = "fused linear"
             plan.linears.append(layer)

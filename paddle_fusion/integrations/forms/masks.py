@@ -25,6 +25,7 @@ from paddle_fusion.core.tensors import (
     to_device_of,
     values_are_cheap,
 )
+from paddle_fusion.core.used_operations import replaced_operation
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.plan import Plan
 from paddle_fusion.integrations.serving import known_run
@@ -155,7 +156,8 @@ class Decoder:
 def _with_pattern(
     stack: Layer, original: Callable[..., Tensor], /, *args: object, **kwargs: object
 ) -> Tensor:
-    return _marked(original(*args, **kwargs))
+    dense = original(*args, **kwargs)
+    return dense if replaced_operation() else _marked(dense)
 
 
 @without_amp

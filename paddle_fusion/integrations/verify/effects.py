@@ -23,10 +23,11 @@ from typing import NoReturn, TypeGuard
 import paddle
 from paddle import Tensor, nn
 
+from paddle_fusion.core.entries import MISSING
 from paddle_fusion.core.origins import is_frameworks, is_original, is_stock, nested, package_of, unwrapped
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.verify import source
-from paddle_fusion.integrations.verify.guards import MISSING, OF_EVERY_LAYER, PLAIN, Guards
+from paddle_fusion.integrations.verify.guards import OF_EVERY_LAYER, PLAIN, Guards
 
 # Functions of Paddle, NumPy, `math` and Python, and methods of their values, that change nothing.
 _PURE = set(

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import enum
-import gc
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
-from itertools import chain
 from types import (
     BuiltinFunctionType,
     CellType,
     FunctionType,
-    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -26,7 +23,9 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.core.call_graph import TENSOR_MODULE, TENSOR_PROXY, CallGraph, call_graph
+from paddle_fusion.core.entries import MISSING, Entry, by_dict
 from paddle_fusion.core.origins import is_frameworks, is_original
+from paddle_fusion.core.used_operations import used_operations
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.overrides import is_ours
 from paddle_fusion.native import loader
@@ -34,12 +33,6 @@ from paddle_fusion.nn.frozen import FrozenWeight
 from paddle_fusion.nn.instance_method import InstanceMethod
 from paddle_fusion.nn.packed import weight_of
 
-
-class _Missing(enum.Enum):  # so that it is itself after pickling
-    MISSING = enum.auto()
-
-
-MISSING: Any = _Missing.MISSING
 PLAIN = (bool, int, float, str, bytes, type(None), type(...), np.number, np.bool_, enum.Enum, paddle.dtype)
 OF_EVERY_LAYER = frozenset(vars(Layer()))
 _STORES = ("_parameters", "_sub_layers", "_buffers")  # in the order of Layer.__getattr__
@@ -208,9 +201,16 @@ class Guards:
         """Declines unless it is Paddle's function of this name, and all that it calls is Paddle's too."""
         if (key := (id(function), name)) not in self._graphs:
             self._graphs[key] = call_graph(function, name)
-            self._read(_is_current, self._graphs[key], None)
-        if replaced := self._graphs[key].replaced:
-            raise Declined(f"Paddle's {replaced} has been replaced")
+        self._require(self._graphs[key])
+
+    def require_stock_operations(self) -> None:
+        """The same for Tensor's operators, and for all that a fused implementation may call."""
+        self._require(used_operations())
+
+    def _require(self, graph: CallGraph) -> None:
+        self._read(_is_current, graph, None)
+        if graph.replaced:
+            raise Declined(f"Paddle's {graph.replaced} has been replaced")
 
     def has_found(self, value: object) -> bool:
         return id(value) in self._found
@@ -269,7 +269,7 @@ class Guards:
 
 def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
     """A native test of whether each read would find the very same object as now."""
-    entries: list[tuple[Mapping[Any, object], Hashable, object]] = []
+    entries: list[Entry] = []
     attributes: list[object] = []
     containers: dict[int, Iterable[object]] = {}
     shapes: list[object] = []
@@ -280,7 +280,7 @@ def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
         elif reader in (_item, _has):
             entries.append((owner, key, dict.get(owner, key, MISSING)))
         elif reader is _is_current:
-            entries += ((x.namespace, x.name, x.namespace.get(x.name, MISSING)) for x in owner.bindings)
+            entries += owner.bindings
         elif reader is _shape:  # not the weight itself, which packing must be able to free
             stores = owner._parameters, vars(owner), owner._buffers
             if store := next((x for x in stores if x.get(key) is not None), None):
@@ -302,18 +302,8 @@ def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
     members = tuple(x for container in containers.values() for x in (container, tuple(container)))
     # A key stays missing from a dict that keeps the same keys.
     entries = [x for x in entries if x[2] is not MISSING or id(x[0]) not in containers]
-    rows = _by_dict(entries), tuple(attributes), members, tuple(shapes)
+    rows = by_dict(entries), tuple(attributes), members, tuple(shapes)
     return partial(loader.kernels.is_unchanged, *rows, MISSING)
-
-
-def _by_dict(entries: list[tuple[Mapping[Any, object], Hashable, object]]) -> tuple[object, ...]:
-    """(dict, (key, value, key, value, ...), dict, ...), with each key once."""
-    groups: dict[int, tuple[object, dict[Hashable, object]]] = {}
-    for mapping, key, value in entries:
-        is_class = type(mapping) is MappingProxyType
-        owner = gc.get_referents(mapping)[0] if is_class else mapping  # the dict behind the read-only view
-        groups.setdefault(id(owner), (owner, {}))[1][key] = value
-    return tuple(x for owner, found in groups.values() for x in (owner, tuple(chain(*found.items()))))
 
 
 def _is_same(found: object, value: object) -> bool:

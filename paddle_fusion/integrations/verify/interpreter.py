@@ -17,10 +17,10 @@ from itertools import pairwise
 from types import FunctionType
 from typing import Any
 
+from paddle_fusion.core.entries import MISSING
 from paddle_fusion.core.origins import is_frameworks
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.verify import source
-from paddle_fusion.integrations.verify.guards import MISSING
 from paddle_fusion.integrations.verify.objects import Objects, Super
 from paddle_fusion.integrations.verify.symbols import Keywords, Lazy, NotPlain, Raised, Unknown, Updated
 from paddle_fusion.integrations.verify.values import Bound

@@ -32,11 +32,11 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_fusion.core.call_graph import TENSOR_PROXY
+from paddle_fusion.core.entries import MISSING
 from paddle_fusion.core.origins import is_frameworks, is_named, is_rewrapped, package_of, unwrapped
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.verify import source
 from paddle_fusion.integrations.verify.guards import (
-    MISSING,
     OF_EVERY_LAYER,
     PLAIN,
     Guards,
@@ -78,11 +78,6 @@ _OUTPUT_METHODS = ("__init__", "__post_init__", "__getitem__", "__setitem__", "_
 _FIELDS = (GetSetDescriptorType, MemberDescriptorType)  # such as `__dict__` and slots
 
 _OF_EINOPS = ("reshape", "transpose", "unsqueeze", "expand")  # the tensor methods that it rearranges with
-_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
-_LOGICAL = ("and", "or", "invert", "eq", "ne", "lt", "le", "gt", "ge")
-_OTHERS = ("neg", "getitem", "setitem", "iter", "len", "bool", "int", "float", "index")
-_OPERATORS = [f"__{side}{name}__" for name in _BINARY for side in ("", "r", "i")]
-_OPERATORS += [f"__{name}__" for name in (*_LOGICAL, *_OTHERS)]
 
 
 @cache
@@ -99,8 +94,7 @@ def require(name: str, fingerprint: str) -> None:
         raise Declined(f"{name} {'has been changed' if name in recorded() else 'is not known code'}")
 
 
-def require_stock_tensors(guards: Guards, names: Iterable[str] = _OPERATORS) -> None:
-    """Known and plain code both rely on what Tensor's operators and methods do."""
+def _require_stock_methods(guards: Guards, names: Iterable[str]) -> None:
     for name in names:
         if (method := guards.in_class(Tensor, name)) is not MISSING:
             guards.require_stock(method, name)
@@ -139,7 +133,7 @@ class Walk:
         self._calls_super = False
 
     def run(self, layer: nn.Layer, *methods: str) -> None:
-        require_stock_tensors(self.guards)
+        self.guards.require_stock_operations()
         self.attributes.update(methods)
         self._layer(layer)
         done: set[tuple[int, str, bool]] = set()
@@ -278,7 +272,7 @@ class Walk:
         require(defined := _full_name(function), names.fingerprint)
         if place != defined:
             require(f"{defined} as {place}", "place")
-        require_stock_tensors(self.guards, sorted(names.operations))
+        _require_stock_methods(self.guards, sorted(names.operations))
         if "update" in function.__code__.co_names:
             require_stock_cache(self.guards)
         for name in sorted(names.from_einops):

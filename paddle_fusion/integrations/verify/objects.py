@@ -15,11 +15,11 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from paddle_fusion.core.entries import MISSING
 from paddle_fusion.core.origins import is_original, is_stock, package_of
 from paddle_fusion.core.tensors import TENSOR_TYPES
 from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.guards import (
-    MISSING,
     OF_EVERY_LAYER,
     PLAIN,
     is_matrix,

@@ -14,10 +14,10 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from paddle_fusion.core.entries import MISSING
 from paddle_fusion.core.origins import is_frameworks
 from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.guards import (
-    MISSING,
     PLAIN,
     Guards,
     require_paddle_layer,

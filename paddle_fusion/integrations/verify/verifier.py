@@ -77,7 +77,7 @@ class Verifier:
                 f"{reason}, and " * (package_of(type(layer)) in source.LIBRARIES),
             )
         try:
-            known.require_stock_tensors(guards)
+            guards.require_stock_operations()
             if any(isinstance(x, Linear) for x in Layer.sublayers(layer)):
                 require_paddle_layer(guards, Linear)
             with Twin(layer) as twin:
