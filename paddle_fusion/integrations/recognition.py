@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,7 +12,7 @@ from paddle_fusion.integrations.forms import tables
 from paddle_fusion.integrations.forms.attention_rules import PROJECTIONS, DecoderAttention, fuse_attention
 from paddle_fusion.integrations.forms.block import DecoderBlock
 from paddle_fusion.integrations.forms.experts import AnyExperts, is_mixture
-from paddle_fusion.integrations.forms.form import Call, Declined, Form, setting
+from paddle_fusion.integrations.forms.form import Call, Declined, Form, forwards_parameters, setting
 from paddle_fusion.integrations.forms.masks import Decoder
 from paddle_fusion.integrations.forms.mlp import activation_forms, mlp_forms
 from paddle_fusion.integrations.forms.norms import norm_forms
@@ -81,7 +80,7 @@ class AnyAttention:
     base: type[DecoderAttention] = DecoderAttention
 
     def plan(self, layer: nn.Layer, plan: Plan) -> str:
-        taken = inspect.signature(type(layer).forward).parameters
+        taken = [x.name for x in forwards_parameters(layer)]
         positions, bases = next((x for x in _POSITIONS if x in taken), _POSITIONS[0]), [self.base]
         if positions not in taken and "rotary_emb" in layer._sub_layers:
             positions, bases = "position_ids", [_OwnTables, _OwnRows]

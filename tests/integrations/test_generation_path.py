@@ -9,7 +9,8 @@ import paddle
 import pytest
 
 import paddle_fusion as pf
-from paddle_fusion.integrations.forms import past
+from paddle_fusion.integrations.forms import attention, past
+from paddle_fusion.integrations.generation.path import stacks_in
 from paddle_fusion.integrations.serving import fused_forward
 from paddle_fusion.nn.penalty import RepetitionPenalty
 from tests.integrations import tiny
@@ -250,12 +251,17 @@ def test_our_penalty_keeps_the_engine():
 
 
 @pytest.mark.parametrize("family", [tiny.qwen2, tiny.formers_llama])
-@pytest.mark.parametrize("watcher", [None, "hook", "subclass", "processor"])
+@pytest.mark.parametrize("watcher", [None, "hook", "norm's hook", "norm", "subclass", "processor"])
 def test_caches_grow_in_place_only_where_nothing_watches(family, watcher, monkeypatch):
     model, inputs, caches = patched(build(family)), prompts(family, BATCH), []
     expected = run(build(family), inputs, min_new_tokens=6)
     if watcher == "hook":
         model.register_forward_post_hook(lambda *_: None)
+    (stack,) = stacks_in(model).values()
+    if watcher == "norm's hook":
+        stack.norm.register_forward_post_hook(lambda *_: None)
+    if watcher == "norm":
+        subclass(stack.norm, "forward", lambda stock: stock)
     if watcher == "subclass":
         subclass(model, "adjust_logits_during_generation", lambda stock: stock)
     if watcher == "processor":  # it could call the model, and keep the pasts
@@ -277,6 +283,57 @@ def test_a_cache_of_the_callers_ends_as_in_stock():
     stock, ours = (x.layers[1].keys for x in caches)
     tiny.assert_close(ours.numpy(), stock.numpy())
     assert ours.is_contiguous()
+
+
+def test_a_cache_of_the_callers_is_contiguous_after_an_interrupt(monkeypatch):
+    model, cache = patched(build(tiny.formers_ernie)), formers("transformers.cache_utils").DynamicCache()
+    steps = iter(range(5))
+
+    def interrupted(stock):
+        def pair_of(*args):
+            if next(steps, None) is None:
+                raise KeyboardInterrupt
+            return stock(*args)
+
+        return pair_of
+
+    replace(monkeypatch, attention, "pair_of", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        run(model, prompts(tiny.formers_ernie), past_key_values=cache)
+    assert [x.keys.is_contiguous() and x.values.is_contiguous() for x in cache.layers] == [True, True]
+
+
+def reverse_the_head(model):
+    model.lm_head = copy.deepcopy(model.lm_head)
+    model.lm_head.weight.set_value(-model.lm_head.weight)
+
+
+def reverse_the_logits(model):
+    model.register_forward_post_hook(lambda _, __, outputs: setattr(outputs, "logits", -outputs.logits))
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+@pytest.mark.parametrize("change", [reverse_the_head, reverse_the_logits])
+def test_a_processor_changes_the_model_between_steps(change, use_cache):
+    family, found = tiny.formers_llama, []
+    for model in (build(family), patched(build(family))):
+        steps = iter(range(6))
+
+        def processor(ids, logits, model=model, steps=steps):
+            if next(steps) == 1:
+                change(model)
+            return logits
+
+        processors = formers("generation.logits_process").LogitsProcessorList([processor])
+        model.get_logits_processor = lambda processors=processors, **_: processors
+        found.append(run(model, prompts(family), use_cache=use_cache))
+    assert_same(*found)
+
+
+def test_positions_too_large_for_the_engine():
+    inputs = prompts(tiny.formers_llama)
+    inputs["position_ids"] = 2**31 + paddle.ones_like(inputs["input_ids"]).cumsum(1)
+    assert_same_when_patched(build(tiny.formers_llama), inputs, on_engine=False)
 
 
 @pytest.mark.parametrize("family", [tiny.ocr_vl, tiny.docbee2, tiny.formers_qwen2_5_vl, tiny.formers_glm_ocr])

@@ -48,6 +48,14 @@ def setting(owner: object, name: str) -> object:
     return None
 
 
+def forwards_parameters(layer: Layer) -> list[inspect.Parameter]:
+    """Those after `self`."""
+    try:
+        return list(inspect.signature(type(layer).forward).parameters.values())[1:]
+    except (TypeError, ValueError):  # as for a property, or a native function
+        raise Declined(f"{type(layer).__name__}.forward has no signature") from None
+
+
 class TableShape(NamedTuple):
     """Of the tables that a layer's own rotary layer gives."""
 
@@ -143,7 +151,7 @@ class Signature:
     """Turns the arguments of a layer's forward into a `Call`, and back."""
 
     def __init__(self, layer: Layer, accounted: Sequence[str], keywords: tuple[str, ...] = ()) -> None:
-        _, *given = inspect.signature(type(layer).forward).parameters.values()
+        given = forwards_parameters(layer)
         named = [x for x in given if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
         self.positional = [x.name for x in named if x.kind is not x.KEYWORD_ONLY]
         if not self.positional:

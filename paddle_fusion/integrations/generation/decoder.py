@@ -73,7 +73,7 @@ class ModelDecoder:
         model, stack, table = path.outer[""], path.stack, _embedding_table(path.stack)
         _require_plain_layers(path)
         _require_plain_settings(path)
-        proofs, norm = block_proofs(path, fused), _proof(f"{path.name}.norm", stack.norm, fused).form
+        proofs, norm = block_proofs(path, fused), known_proof(f"{path.name}.norm", stack.norm, fused).form
         if not isinstance(norm, FusedNorm):
             raise Declined(f"{path.name} does not end in a norm")
         if (gain := norm.operands(stack.norm).weight).shape != table.shape[1:]:
@@ -149,13 +149,13 @@ def _projections(path: Path) -> list[nn.Layer]:
 
 def block_proofs(path: Path, fused: Fused = fused_forward) -> list[Proof]:
     blocks = enumerate(path.stack.layers)
-    proofs = [_proof(f"{path.name}.layers.{index}", block, fused) for index, block in blocks]
+    proofs = [known_proof(f"{path.name}.layers.{index}", block, fused) for index, block in blocks]
     if not proofs or not all(isinstance(x.form, FusedBlock) for x in proofs):
         raise Declined(f"{path.name}.layers are not pre-norm blocks")
     return proofs
 
 
-def _proof(name: str, layer: nn.Layer, fused: Fused) -> Proof:
+def known_proof(name: str, layer: nn.Layer, fused: Fused = fused_forward) -> Proof:
     if (forward := fused(layer)) is None or (verified := forward.verified(layer)) is None:
         raise Declined(f"{name} is not fused")
     if not verified.proof.is_known:

@@ -7,7 +7,6 @@ from typing import NamedTuple, TypeVar
 from paddle import nn
 
 from paddle_fusion.integrations.forms.form import Declined
-from paddle_fusion.integrations.overrides import is_hooked
 from paddle_fusion.integrations.verify.guards import Guards
 from paddle_fusion.integrations.verify.known import Walk
 
@@ -29,10 +28,6 @@ class Path(NamedTuple):
     def setting(self, layer: nn.Layer | None, name: str, default: T) -> T:
         """The default if no code reads it: another family's setting means nothing here."""
         return getattr(layer, name, default) if name in self.attributes else default
-
-    def is_watched(self) -> bool:
-        """Whether a hook would see the logits or the pasts."""
-        return any(map(is_hooked, (*self.outer.values(), *self.stack.layers)))
 
 
 def stacks_in(model: nn.Layer) -> dict[str, nn.Layer]:

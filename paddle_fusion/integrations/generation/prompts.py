@@ -22,6 +22,7 @@ Inputs = Mapping[str, Any]
 _DEEPSTACK_MASK, _DEEPSTACK = "visual_pos_masks", "deepstack_visual_embeds"
 _READ = {"input_ids", "inputs_embeds", "position_ids", "attention_mask", _DEEPSTACK_MASK, _DEEPSTACK}
 _WITHOUT_EFFECT = {"use_cache", "return_dict", "past_key_values", "cache_position"}
+_MAX_POSITION = 2**23  # the libraries round larger ones to float32
 
 
 class Prompt(NamedTuple):
@@ -99,7 +100,8 @@ def _prompts_in(arguments: Inputs, like: Tensor) -> list[Prompt]:
     # Of four axes, the first only counts the text.
     axes = axes[-3:] if axes.ndim == 3 else np.broadcast_to(axes, (1, batch, length))
     # With M-RoPE, decoding goes on from a row's largest position, even if that is its padding's.
-    if (axes % 1).any() or axes.min() < 0 or (axes.max((0, 2)) > (axes * kept).max((0, 2))).any():
+    are_counts = not (axes % 1).any() and 0 <= axes.min() <= axes.max() < _MAX_POSITION
+    if not are_counts or (axes.max((0, 2)) > (axes * kept).max((0, 2))).any():
         raise Declined("its positions are not counts that the engine can go on from")
     if arguments.get(_DEEPSTACK) is not None:
         embeddings = _with_deepstack(embeddings, arguments[_DEEPSTACK_MASK], arguments[_DEEPSTACK])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -16,21 +16,15 @@ from paddle_fusion.core.origins import package_of
 from paddle_fusion.core.tensors import needs_gradient
 from paddle_fusion.engine import Engine, Generation, Request
 from paddle_fusion.integrations.forms.form import Declined
-from paddle_fusion.integrations.forms.past import growing_in_place
-from paddle_fusion.integrations.generation.decoder import (
-    MAX_TOKENS,
-    ModelDecoder,
-    block_proofs,
-    has_plain_head,
-)
+from paddle_fusion.integrations.generation.decoder import MAX_TOKENS, ModelDecoder
+from paddle_fusion.integrations.generation.library_loop import run_librarys_loop
 from paddle_fusion.integrations.generation.path import LOOPS, Path, known_path, stacks_in
 from paddle_fusion.integrations.generation.prompts import Inputs, PromptReader, batch_by_batch
-from paddle_fusion.integrations.generation.search import Draw, Sampling, Search
+from paddle_fusion.integrations.generation.search import Sampling, Search
 from paddle_fusion.integrations.generation.stack import plan_stack
-from paddle_fusion.integrations.overrides import installed, with_forward, with_replaced
+from paddle_fusion.integrations.overrides import installed
 from paddle_fusion.integrations.plan import Plan, decline_if_parallel
 from paddle_fusion.integrations.verify.known import Known
-from paddle_fusion.nn.penalty import RepetitionPenalty
 
 T = TypeVar("T")
 
@@ -121,11 +115,8 @@ class Runner:
         return False
 
     def run(self, search: Search) -> object:
-        try:
-            path = self.path.of(search.model)
-        except Declined:
-            return search.in_the_librarys_loop(search.model)
         with suppress(Declined), paddle.no_grad():
+            path = self.path.of(search.model)
             options, length = self._options(path, search), search.options["max_length"]
             decoder = ModelDecoder.read(path, length)
             prompts = list(self.rule.prompts(path, [search.model_inputs]))
@@ -135,9 +126,7 @@ class Runner:
                 answers = [engine.submit(x) for x in search.requests(prompts, **options, with_scores=True)]
                 _finish(engine, search, answers)
             return search.result(answers, engine._like)
-        if not self.knows(search.model):
-            return search.in_the_librarys_loop(search.model)
-        return _in_a_known_loop(path, search)
+        return run_librarys_loop(search, self.path.of)
 
     def run_together(
         self, model: Layer, searches: Iterable[Search], batch_size: int
@@ -221,35 +210,6 @@ def _finish(engine: Engine, search: Search, answers: list[Generation]) -> None:
         streamed = known
     if streamer is not None:
         streamer.end()
-
-
-def _in_a_known_loop(path: Path, search: Search) -> object:
-    """It reads only the last position's logits, and hands each past straight back."""
-    model, head = search.model, path.outer["lm_head"]
-    if path.is_watched():
-        return search.in_the_librarys_loop(model)
-    if has_plain_head(path) and search.inputs.get("labels") is None:  # a loss needs every position
-        last = with_forward(head, lambda x, **options: head(x[:, -1:], **options))
-        model = with_replaced(model, {"lm_head": last})
-    past: Any = search.inputs.get("past_key_values")
-    with growing_in_place() if _pasts_are_unseen(path, search) else nullcontext():
-        result = search.in_the_librarys_loop(model)
-    for entry in past.layers if type(past) in path.helpers else ():
-        if entry.is_initialized:  # the caller's cache keeps no view of a larger buffer
-            entry.keys, entry.values = entry.keys.contiguous(), entry.values.contiguous()
-    return result
-
-
-def _pasts_are_unseen(path: Path, search: Search) -> bool:
-    try:
-        block_proofs(path)
-    except Declined:
-        return False
-    # The caller's code, run by the loop, may hold the cache or call the model with one of its own.
-    if search.options.get("streamer") is not None or search.options.get("stopping_criteria"):
-        return False
-    given = [x for x in (search.inputs.get("past_key_values"), *search.processors) if x is not None]
-    return {type(x) for x in given} <= {*path.helpers, RepetitionPenalty, Draw}
 
 
 def _generate(model: Layer, original: Callable[..., object], /, *args: object, **kwargs: object) -> object:

@@ -94,8 +94,9 @@ class Search:
         options["logits_processors"] = type(self.options["logits_processors"])(processors)
         return replace(self, loop=loop, options=options)
 
-    def in_the_librarys_loop(self, model: Layer) -> object:
-        return getattr(type(model), self.loop)(model, **self.options, **self.inputs)
+    def in_the_librarys_loop(self, stand_in: object) -> object:
+        """`stand_in` is the model, or an object that acts as it does."""
+        return getattr(type(self.model), self.loop)(stand_in, **self.options, **self.inputs)
 
     def request_options(self, max_length: int, known: frozenset[type]) -> dict[str, Any]:
         """Those of each row's request. Raises `Declined` for what the engine lacks."""

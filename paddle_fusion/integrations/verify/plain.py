@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from typing import Any, Protocol
 import paddle
 from paddle import Tensor, nn
 
-from paddle_fusion.integrations.forms.form import Call, Form, Signature
+from paddle_fusion.integrations.forms.form import Call, Form, Signature, forwards_parameters
 from paddle_fusion.integrations.forms.tables import is_pair
 from paddle_fusion.integrations.overrides import is_hooked, unhooked_copy
 from paddle_fusion.integrations.verify import formula as f
@@ -355,7 +354,7 @@ class _Trace(Objects):
         is_length = len(rest) == 1 and isinstance(rest[0], Length) and rest[0].multiples == keys.multiples
         if not (isinstance(x, Traced) and x.dtype == self.dtype and (is_length or rest == [ids])):
             raise NotPlain(f"it calls {ROTARY} with other arguments than its positions or its length")
-        names = list(inspect.signature(type(rotary).forward).parameters)[1:]
+        names = [x.name for x in forwards_parameters(rotary)]
         if [*names[: len(args)], *kwargs] != [*names[:1], *(["seq_len"] if is_length else names[1:2])]:
             raise NotPlain(f"it gives {ROTARY} its positions or its length under another name")
         given = rest[0] if is_length else self._positions(ids)

@@ -14,6 +14,7 @@ from tests.integrations.handwritten.layers import (
     Attention,
     Block,
     CachingAttention,
+    Mlp,
     PartlyTurned,
     Rotary,
     is_fused,
@@ -254,3 +255,13 @@ def test_a_default_of_the_attention_reaches_its_cache():
     assert "attn" in pf.patch(block, verbose=False).replaced
     block(rows(), cache)
     assert cache.extras == {"cache_position": 0}
+
+
+@pytest.mark.parametrize(
+    "forward", [property(lambda _: F.relu), paddle._C_ops.relu], ids=["property", "native"]
+)
+def test_a_forward_without_a_signature(forward):
+    layer = Mlp(type("Activation", (paddle.nn.Layer,), {"forward": forward})())
+    expected = layer(rows()).numpy()
+    assert set(pf.patch(layer, verbose=False).replaced) == {"fc1", "fc2"}
+    assert_close(layer(rows()).numpy(), expected)
