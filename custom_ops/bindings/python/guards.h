@@ -2,6 +2,8 @@
 // A step's weights push all of this out of the CPU's cache, so the time goes on cache misses.
 #pragma once
 
+#include <cstdint>
+#include <unordered_map>
 #include <vector>
 
 #include "bindings/python/object.h"
@@ -32,15 +34,46 @@ inline Owned attribute_of(PyObject* owner, PyObject* name) {
   return value;
 }
 
-// Each of these takes its rows in one flat tuple. Here a row is (dict, (key, value, key, value, ...)).
-inline bool has_the_same_entries(PyObject* rows, PyObject* missing) {
+// Where PyDict_Next finds a key, or -1. Reading there misses the cache once, where hashing misses three
+// times.
+using Position = int32_t;
+
+// The position is only a hint, since the dict may have changed.
+inline PyObject* entry_at(PyObject* dict, PyObject* key, Py_ssize_t position) {
+  PyObject *found, *value;
+  if (position >= 0 && PyDict_Next(dict, &position, &found, &value) && found == key) return value;
+  return entry_of(dict, key);
+}
+
+// positions_of(rows) -> bytes, with the Position of each key. A row is (dict, (key, value, key, value, ...)).
+inline Owned positions_of(Arguments given, Py_ssize_t count) {
+  if (count != 1) throw std::invalid_argument("expected one argument");
+  std::vector<Position> positions;
+  for (Items items(given[0]); !items.done();) {
+    PyObject *const dict = items.next(), *key;
+    std::unordered_map<PyObject*, Position> found;
+    for (Py_ssize_t next = 0; PyDict_Next(dict, &next, &key, nullptr);) found[key] = Position(next - 1);
+    for (Items entries(items.next()); !entries.done(); entries.next()) {
+      const auto at = found.find(entries.next());
+      positions.push_back(at == found.end() ? -1 : at->second);
+    }
+  }
+  const auto bytes = reinterpret_cast<const char*>(positions.data());
+  return own(PyBytes_FromStringAndSize(bytes, positions.size() * sizeof(Position)));
+}
+
+// Each of these takes its rows in one flat tuple. Here they are those of `positions_of`.
+inline bool has_the_same_entries(PyObject* rows, PyObject* positions, PyObject* missing) {
+  const size_t count = checked(PyBytes_Size(positions)) / sizeof(Position);
+  const auto hints = reinterpret_cast<const Position*>(PyBytes_AsString(positions));
+  size_t index = 0;
   for (Items items(rows); !items.done();) {
     __builtin_prefetch(items.peek(4 * kDictsAhead));
     __builtin_prefetch(items.peek(4 * kDictsAhead + 1));
     prefetch_tables(items.peek(2 * kDictsAhead));
     PyObject* const dict = items.next();
-    for (Items entries(items.next()); !entries.done();) {
-      PyObject* const found = entry_of(dict, entries.next());
+    for (Items entries(items.next()); !entries.done(); ++index) {
+      PyObject* const found = entry_at(dict, entries.next(), index < count ? hints[index] : -1);
       if ((found ? found : missing) != entries.next()) return false;
     }
   }
@@ -94,13 +127,13 @@ inline bool has_the_same_shapes(PyObject* rows, PyObject* missing) {
   return true;
 }
 
-// is_unchanged(entries, attributes, containers, shapes, the value that stands for a missing one) -> bool
+// is_unchanged(entries, their positions, attributes, containers, shapes, the value for a missing one) -> bool
 inline Owned is_unchanged(Arguments given, Py_ssize_t count) {
-  if (count != 5) throw std::invalid_argument("expected five arguments");
-  PyObject* const missing = given[4];
-  return own(PyBool_FromLong(has_the_same_entries(given[0], missing) &&
-                             has_the_same_attributes(given[1], missing) && has_the_same_members(given[2]) &&
-                             has_the_same_shapes(given[3], missing)));
+  if (count != 6) throw std::invalid_argument("expected six arguments");
+  PyObject* const missing = given[5];
+  return own(PyBool_FromLong(has_the_same_entries(given[0], given[1], missing) &&
+                             has_the_same_attributes(given[2], missing) && has_the_same_members(given[3]) &&
+                             has_the_same_shapes(given[4], missing)));
 }
 
 }  // namespace pf::python

@@ -107,6 +107,7 @@ PyMethodDef function(const char* name) {
 PyMethodDef functions[] = {
     function<run_decided>("run_decided"),
     function<signature_of>("signature"),
+    function<positions_of>("positions_of"),
     function<is_unchanged>("is_unchanged"),
     function<bind_decoder>("bind_decoder"),
     function<weight_format>("weight_format"),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import filterfalse
 
 import paddle
 from paddle import nn
@@ -20,6 +21,7 @@ from paddle_fusion.integrations.serving import already_checked, fused_forward
 from paddle_fusion.integrations.verify.case import Verified
 from paddle_fusion.integrations.verify.guards import Guards
 from paddle_fusion.integrations.verify.known import Walk
+from paddle_fusion.nn.model_linears import PackedLinear
 
 
 def plan_stack(stack: nn.Layer, plan: Plan) -> None:
@@ -78,11 +80,15 @@ def _known(layer: object) -> Verified | None:
 
 
 def _joined(stack: nn.Layer, parts: list[Guards]) -> Guards:
-    """Each read once, and those that notice a hook or a switch to training."""
+    """Each read once, and those that notice a hook or a switch to training.
+
+    A block's plain Linears need none: its form looks for their hooks at each call, and then steps aside.
+    """
     whole = Guards(stack)
     for part in parts:
         whole.include(part)
-    for layer in stack.sublayers():
+    linears = {x for x in stack.layers.sublayers() if type(x) in (nn.Linear, PackedLinear)}
+    for layer in filterfalse(linears.__contains__, stack.sublayers()):
         attributes = vars(layer)
         for name in ("training", "forward"):
             whole.item(attributes, name)

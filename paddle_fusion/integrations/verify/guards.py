@@ -23,7 +23,7 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from paddle_fusion.core.call_graph import TENSOR_MODULE, TENSOR_PROXY, CallGraph, call_graph
-from paddle_fusion.core.entries import MISSING, Entry, by_dict
+from paddle_fusion.core.entries import MISSING, Entry, located
 from paddle_fusion.core.origins import is_frameworks, is_original
 from paddle_fusion.core.used_operations import used_operations
 from paddle_fusion.integrations.forms.form import Declined
@@ -302,7 +302,7 @@ def _quick_test(reads: list[_Read]) -> Callable[[], bool]:
     members = tuple(x for container in containers.values() for x in (container, tuple(container)))
     # A key stays missing from a dict that keeps the same keys.
     entries = [x for x in entries if x[2] is not MISSING or id(x[0]) not in containers]
-    rows = by_dict(entries), tuple(attributes), members, tuple(shapes)
+    rows = *located(entries), tuple(attributes), members, tuple(shapes)
     return partial(loader.kernels.is_unchanged, *rows, MISSING)
 
 
