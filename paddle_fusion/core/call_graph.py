@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import cached_property, lru_cache
 from importlib import import_module
 from importlib.util import resolve_name
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, GetSetDescriptorType, ModuleType, SimpleNamespace
 from typing import NamedTuple, TypeGuard
 
 import paddle
@@ -64,11 +64,12 @@ class CallGraph:
         self._follow(function)
 
     def add_member(self, owner: object, name: str) -> None:
-        """A function of a module or of Tensor, which this release of Paddle may lack."""
+        """A function or property of a module or a class, which this release of Paddle may lack."""
         namespace = _TENSOR if owner is Tensor else vars(owner)
-        self._bindings[id(namespace), name] = Binding(namespace, name, namespace.get(name, MISSING))
-        if name in namespace:
-            self.add(namespace[name], name)
+        value = namespace.get(name, MISSING)
+        self._bindings[id(namespace), name] = Binding(namespace, name, value)
+        if value is not MISSING and type(value) is not GetSetDescriptorType:  # a native property
+            self.add(value.fget if type(value) is property else value, name)
 
     @property
     def bindings(self) -> Iterable[Binding]:
@@ -131,7 +132,7 @@ def call_graph(function: object, name: str) -> CallGraph:
 
 @untraced
 def has_stock_forward(cls: type[Layer]) -> bool:
-    return call_graph(cls.forward, "forward").replaced is None
+    return call_graph(cls.forward, f"{cls.__name__}.forward").replaced is None
 
 
 def _closed_over(function: FunctionType) -> Iterator[object]:

@@ -25,6 +25,7 @@ _NATIVE_METHODS = (MethodDescriptorType, WrapperDescriptorType, ClassMethodDescr
 _CACHE = type(cache(len))
 # These wrap a few functions, and change no other dtype.
 _FLOAT8_SUPPORT = ("paddleformers.utils.paddle_patch", "paddlenlp.utils.paddle_patch")
+_VARIANTS = {"compat", "sparse"}
 _DESCRIPTORS = ("@staticmethod", "@classmethod", "@property")
 # The names under which one of Paddle's functions is found, without their outer underscores.
 _ALIASES = (
@@ -72,7 +73,13 @@ def is_original(thing: object, name: str) -> bool:
     """Whether it is the framework's own function of this name, with only its own decorators."""
     layers = unwrapped(thing)
     is_own = all(is_frameworks(x) or type(x) is _CACHE for x in layers)
-    return is_own and is_named(layers[-1], name) and not is_rewrapped(thing)
+    return is_own and is_named(layers[-1], name) and not (is_rewrapped(thing) or _is_variant(layers[-1]))
+
+
+def _is_variant(function: object) -> bool:
+    """Such as `paddle.compat.split`, which has the name of `paddle.split` and the meaning of PyTorch's."""
+    module = str(getattr(function, "__module__", ""))
+    return module.startswith("paddle.") and not _VARIANTS.isdisjoint(module.split("."))
 
 
 def is_stock(thing: object, name: str) -> bool:
@@ -82,7 +89,12 @@ def is_stock(thing: object, name: str) -> bool:
 
 
 def is_named(thing: object, name: str) -> bool:
-    """Whether it was defined under this name, or under one of Paddle's aliases for it."""
+    """Whether it was defined under this name, or under one of Paddle's aliases for it.
+
+    A method's name may include its class.
+    """
+    if "." in name:
+        return getattr(thing, "__qualname__", None) == name
     names = {x.rpartition(".")[2].strip("_") for x in (str(getattr(thing, "__name__", "")), name)}
     return len(names) == 1 or any(names <= aliases for aliases in _ALIASES)
 

@@ -64,6 +64,14 @@ NAMES: dict[str, dict[str, object]] = {
     "paddle.jit.dy2static.convert_call_func": {"StaticLayerWrapper": type},
     "paddle.nn.functional.flash_attention": {"flash_attn_unpadded": Callable},
     "paddle.nn.initializer.lazy_init": {"lazy_init_helper": Callable},
+    "paddle.nn.layer.activation": dict.fromkeys(
+        ("GELU", "ReLU", "Sigmoid", "Silu", "Softmax", "Swish", "Tanh"), type
+    ),
+    "paddle.nn.layer.common": dict.fromkeys(("Dropout", "Embedding", "Identity", "Linear"), type),
+    "paddle.nn.layer.container": dict.fromkeys(("LayerDict", "LayerList", "Sequential"), type),
+    "paddle.nn.layer.conv": dict.fromkeys(("Conv1D", "Conv2D", "Conv3D"), type),
+    "paddle.nn.layer.loss": {"CrossEntropyLoss": type},
+    "paddle.nn.layer.norm": {"LayerNorm": type},
     "paddle.pir": {"Value": type},
     "paddle.pir.core": {"_convert_into_value": Callable, "vartype_to_datatype": dict},
     "paddle.static": {"setitem": Callable},

@@ -7,12 +7,16 @@ tests/integrations/test_used_operations.py checks these lists against the packag
 
 from __future__ import annotations
 
+from itertools import product
+
 import paddle
 from paddle import Tensor
 from paddle.incubate.nn import functional as incubate
+from paddle.nn import Layer
 
 from paddle_fusion.core.call_graph import CallGraph
 from paddle_fusion.core.portable import embedding
+from paddle_fusion.core.stock_layers import Linear
 from paddle_fusion.core.tensors import untraced
 from paddle_fusion.native.framework import ONLY_CPU_EXISTS
 
@@ -46,6 +50,7 @@ _LOGICAL = ("and", "or", "invert", "eq", "ne", "lt", "le", "gt", "ge")
 _OTHERS = ("neg", "getitem", "setitem", "iter", "len", "bool", "int", "float", "index")
 _OPERATORS = [f"__{side}{name}__" for name in _BINARY for side in ("", "r", "i")]
 _OPERATORS += [f"__{name}__" for name in (*_LOGICAL, *_OTHERS)]
+_PROPERTIES = ("T", "dtype", "ndim", "place", "shape", "stop_gradient")
 
 _last: CallGraph | None = None
 
@@ -58,8 +63,10 @@ def used_operations() -> CallGraph:
         for owner, names in (*NAMES.items(), *(() if ONLY_CPU_EXISTS else ON_ACCELERATORS.items())):
             for name in names.split():
                 graph.add_member(owner, name)
-        for name in _OPERATORS:
+        for name in (*_OPERATORS, *_PROPERTIES):
             graph.add_member(Tensor, name)
+        for cls, name in product((Layer, Linear), ("__getattr__", "__getattribute__")):
+            graph.add_member(cls, name)  # we read weights past them
         graph.add(embedding, "embedding")  # which we bound on import
         _last = graph
     return graph

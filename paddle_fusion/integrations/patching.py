@@ -14,6 +14,7 @@ from paddle import nn
 
 from paddle_fusion.core.device import get_env_device
 from paddle_fusion.core.origins import is_frameworks, package_of
+from paddle_fusion.core.stock_layers import LayerDict, LayerList, Linear, Sequential
 from paddle_fusion.core.tensors import is_auto_parallel
 from paddle_fusion.integrations.discovery import Placed, contents, is_from_library, is_holder, rule_for, walk
 from paddle_fusion.integrations.forms.experts import ROUTERS, is_mixture
@@ -32,7 +33,7 @@ from paddle_fusion.ops.linear import GATED
 
 T = TypeVar("T")
 
-_CONTAINERS = (nn.LayerList, nn.LayerDict, nn.Sequential)
+_CONTAINERS = (LayerList, LayerDict, Sequential)
 
 
 def patch(
@@ -154,7 +155,7 @@ def _plan_model(layers: list[Placed], given: Mapping[type, Rule], plan: Plan, re
         if not rules[layer] and inside:
             rules[layer] = recognise_part(layer)
         # Rounding a router's weights would send tokens to other experts.
-        if isinstance(layer, nn.Linear) and (inside or name == "lm_head") and type(layer) not in given:
+        if isinstance(layer, Linear) and (inside or name == "lm_head") and type(layer) not in given:
             rules[layer] = (
                 None if name in ROUTERS and (is_mixture(parent) or not rules.get(parent)) else AnyLinear()
             )

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
-from paddle.nn import Layer, Linear
+from paddle.nn import Layer
 
+from paddle_fusion.core.stock_layers import Linear
 from paddle_fusion.core.tensors import is_auto_parallel
 from paddle_fusion.integrations import overrides
 from paddle_fusion.integrations.forms.form import Declined, Form, setting

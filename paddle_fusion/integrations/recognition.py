@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from paddle import Tensor, nn
 from paddle.nn.functional import embedding
 
+from paddle_fusion.core.stock_layers import Conv2D, Conv3D, LayerNorm
 from paddle_fusion.integrations.forms import tables
 from paddle_fusion.integrations.forms.attention_rules import PROJECTIONS, DecoderAttention, fuse_attention
 from paddle_fusion.integrations.forms.block import DecoderBlock
@@ -121,7 +122,7 @@ def recognise(layer: nn.Layer, attention: AnyAttention) -> Rule | None:
 
 
 def recognise_part(layer: nn.Layer) -> Rule | None:
-    forms = norm_forms(layer) if type(layer) is nn.LayerNorm else activation_forms(layer)
-    if type(layer) in (nn.Conv2D, nn.Conv3D) and list(layer._stride) == list(layer._kernel_size) != [1, 1]:
+    forms = norm_forms(layer) if type(layer) is LayerNorm else activation_forms(layer)
+    if type(layer) in (Conv2D, Conv3D) and list(layer._stride) == list(layer._kernel_size) != [1, 1]:
         forms = [PatchConvolution()]
     return AnyOf(forms) if forms else None

@@ -12,6 +12,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core.device import get_env_device
+from paddle_fusion.core.stock_layers import LayerNorm
 from paddle_fusion.models.folder import weight_files
 from paddle_fusion.nn import FusedLinear
 from paddle_fusion.nn.packed import dtypes_named
@@ -62,8 +63,8 @@ class Checkpoint:
     def float32(self, name: str, *shape: int) -> Tensor:
         return as_tensor(widened(self.mapped(name, shape)))
 
-    def layer_norm(self, name: str, width: int, eps: float) -> paddle.nn.LayerNorm:
-        norm = paddle.nn.LayerNorm(width, eps)
+    def layer_norm(self, name: str, width: int, eps: float) -> LayerNorm:
+        norm = LayerNorm(width, eps)
         for key, parameter in norm.named_parameters():
             parameter.set_value(self.float32(f"{name}.{key}", width))
             parameter.stop_gradient = True

@@ -11,6 +11,7 @@ from paddle import Tensor
 from paddle.base.framework import EagerParamBase
 
 from paddle_fusion.core import checks
+from paddle_fusion.core.stock_layers import Linear
 from paddle_fusion.native import loader
 from paddle_fusion.nn.frozen import FrozenWeight, as_parameter
 from paddle_fusion.nn.model_linears import activation_named, why_not_plain
@@ -87,7 +88,7 @@ class FusedLinear(PackedLayer):
     @classmethod
     def from_linear(
         cls,
-        *linears: paddle.nn.Linear,
+        *linears: Linear,
         weight_dtype: str | None = None,
         activation: str | None = None,
         compute_dtype: str | None = None,

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 import paddle
 from paddle import Tensor
-from paddle.nn import Layer, Linear
+from paddle.nn import Layer
 
 from paddle_fusion.core import checks
 from paddle_fusion.core.call_graph import has_stock_forward
 from paddle_fusion.core.origins import is_original
+from paddle_fusion.core.stock_layers import Linear
 from paddle_fusion.core.tensors import TENSOR_TYPES, is_auto_parallel, untraced
 from paddle_fusion.core.used_operations import replaced_operation
 from paddle_fusion.native import loader

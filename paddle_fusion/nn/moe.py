@@ -10,6 +10,7 @@ from paddle import Tensor
 
 from paddle_fusion.core import checks
 from paddle_fusion.core.precision import narrow, widen
+from paddle_fusion.core.stock_layers import LayerList
 from paddle_fusion.nn.frozen import as_parameter
 from paddle_fusion.nn.linear import FusedLinear
 from paddle_fusion.nn.packed import dtypes_named
@@ -60,16 +61,14 @@ class FusedMoE(paddle.nn.Layer):
             )
 
         self.router = FusedLinear(router, weight_dtype=self.weight_dtype and "float32")
-        self.gate_up = paddle.nn.LayerList([layer(x, activation=self.activation) for x in gate_up])
-        self.down = paddle.nn.LayerList([layer(x) for x in down])
+        self.gate_up = LayerList([layer(x, activation=self.activation) for x in gate_up])
+        self.down = LayerList([layer(x) for x in down])
         if not len(self.gate_up) == len(self.down) == count:
             raise ValueError(
                 f"gate_up has {len(self.gate_up)} experts and down {len(self.down)}; expected the "
                 f"router's {count}"
             )
-        self.shared = paddle.nn.LayerList(
-            shared and [layer(shared[0], activation=self.activation), layer(shared[1])]
-        )
+        self.shared = LayerList(shared and [layer(shared[0], activation=self.activation), layer(shared[1])])
         experts = {f"expert {i}": pair for i, pair in enumerate(zip(self.gate_up, self.down, strict=True))}
         for name, (first, second) in (experts | ({"shared": self.shared} if shared else {})).items():
             widths = first.in_features, first.out_features, second.in_features, second.out_features

@@ -9,6 +9,7 @@ from paddle import Tensor
 
 from paddle_fusion.core import checks
 from paddle_fusion.core.call_graph import has_stock_forward
+from paddle_fusion.core.stock_layers import LayerNorm
 from paddle_fusion.nn.packed import bias_of
 from paddle_fusion.ops.linear import Norm
 from paddle_fusion.ops.norm import add_rms_norm, rms_norm
@@ -51,11 +52,7 @@ def join_norm(x: Tensor, norm: paddle.nn.Layer | Norm | None) -> tuple[Tensor, N
 
 def _operands_of(norm: paddle.nn.Layer, x: Tensor) -> Norm | None:
     kind = type(norm)
-    if (
-        (kind is not RMSNorm and kind is not paddle.nn.LayerNorm)
-        or not isinstance(x, Tensor)
-        or is_customised(norm)
-    ):
+    if (kind is not RMSNorm and kind is not LayerNorm) or not isinstance(x, Tensor) or is_customised(norm):
         return None
     parameters = norm._parameters  # past Layer.__getattr__, which is slow
     if kind is RMSNorm:

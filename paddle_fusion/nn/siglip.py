@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor
 
 from paddle_fusion.core import checks
+from paddle_fusion.core.stock_layers import Linear
 from paddle_fusion.core.tensors import UNKNOWN, dtype_name, is_empty, needs_gradient, values_are_cheap
 from paddle_fusion.nn.model_linears import pack_linears, project
 from paddle_fusion.nn.packed import compute_dtype_of
@@ -38,7 +39,7 @@ class SiglipAttention(paddle.nn.Layer):
         self.embed_dim, self.num_heads, self.dropout = hidden_size, num_heads, dropout
         self.head_dim = hidden_size // num_heads
         self.k_proj, self.v_proj, self.q_proj, self.out_proj = (
-            paddle.nn.Linear(hidden_size, hidden_size) for _ in range(4)
+            Linear(hidden_size, hidden_size) for _ in range(4)
         )
 
     def pack(self, weight_dtype: str | None = None, compute_dtype: str | None = None) -> SiglipAttention:

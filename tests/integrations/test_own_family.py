@@ -328,6 +328,19 @@ def test_a_rule_runs_no_activation_that_is_not_verified(create):
     assert_close(answer({nn.Sequential: integrations.MLP("0", "1", "2")}), answer(None))
 
 
+def test_a_rule_for_a_subclass_of_sequential():
+    class FeedForward(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Linear(WIDTH, 48), nn.GELU(), nn.Linear(48, WIDTH))
+
+    model, x = FeedForward(), paddle.randn([4, WIDTH])
+    expected = model(x).numpy()
+    assert "" in pf.patch(model, rules={FeedForward: integrations.MLP("0", "1", "2")}, verbose=False).replaced
+    assert_close(model(x).numpy(), expected)
+    model.append(nn.Linear(WIDTH, 3))
+    assert model(x).shape == [4, 3]
+
+
 def test_a_rule_names_an_eps_that_is_none():
     class Defaulting(Norm):
         def forward(self, x):

@@ -11,6 +11,7 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_fusion.core.precision import narrow, widen
+from paddle_fusion.core.stock_layers import LayerList
 from paddle_fusion.core.tensors import needs_gradient
 from paddle_fusion.integrations.forms.form import Call, Declined, Form, Signature, setting
 from paddle_fusion.integrations.forms.mlp import FusedMLP
@@ -150,7 +151,7 @@ class AnyExperts:
         names = [name for name in (*ROUTERS, "experts", *_SHARED) if layer._sub_layers.get(name) is not None]
         router, experts, *shared = (layer._sub_layers[name] for name in names)
         stacked = experts._parameters.keys() == set(_STACKS)
-        if getattr(weight_of(router), "ndim", 0) != 2 or not (stacked or isinstance(experts, nn.LayerList)):
+        if getattr(weight_of(router), "ndim", 0) != 2 or not (stacked or isinstance(experts, LayerList)):
             raise Declined("its router and experts are not of a known kind")
         expert = None if stacked else _common_form(list(experts), plan)
         counts = [

@@ -9,6 +9,7 @@ from paddle import Tensor, nn
 
 from paddle_fusion.core.call_graph import has_stock_forward
 from paddle_fusion.core.origins import package_of
+from paddle_fusion.core.stock_layers import Dropout, Embedding
 from paddle_fusion.core.used_operations import replaced_operation
 from paddle_fusion.integrations.forms.form import Call, Declined, Form, Signature
 from paddle_fusion.integrations.overrides import is_hooked
@@ -123,8 +124,8 @@ def _adapted(layer: nn.Layer, x: Tensor) -> Tensor:
 
 
 def _may_write_to_its_input(dropout: object) -> bool:
-    if type(dropout) is nn.Dropout:
-        is_stock = has_stock_forward(nn.Dropout) and not is_hooked(dropout)
+    if type(dropout) is Dropout:
+        is_stock = has_stock_forward(Dropout) and not is_hooked(dropout)
         return bool(getattr(dropout, "inplace", False)) or not is_stock
     return isinstance(dropout, nn.Layer) or package_of(dropout) != "paddleformers"  # its `lambda x: x`
 
@@ -163,7 +164,7 @@ class Head:
     def plan(self, layer: nn.Layer, plan: Plan) -> str:
         decline_if_parallel(layer)
         form = self.form(layer)
-        can_pack = all(isinstance(x, nn.Embedding) and not is_hooked(x) for x in plan.sharers(layer))
+        can_pack = all(isinstance(x, Embedding) and not is_hooked(x) for x in plan.sharers(layer))
         if form.transposed and not (frozen_weights(layer) or (can_pack and plan.weight_dtype)):
             raise Declined(
                 "Paddle's matmul reads a [vocabulary, hidden] weight in place; ours needs it packed"

@@ -16,6 +16,7 @@ from paddle import Tensor, nn
 from paddle.base.framework import EagerParamBase
 
 from paddle_fusion.core.origins import package_of
+from paddle_fusion.core.stock_layers import Embedding, Linear
 from paddle_fusion.core.tensors import dtype_name
 from paddle_fusion.engine import DecoderSpec, DecoderWeights, LayerWeights
 from paddle_fusion.integrations.forms import tables
@@ -143,7 +144,7 @@ def _weights(path: Path) -> list[Tensor | FrozenWeight]:
 
 def _projections(path: Path) -> list[nn.Layer]:
     """Without the routers, which are computed in float32 whatever their dtype."""
-    linears = ((name, x) for name, x in path.stack.named_sublayers() if isinstance(x, nn.Linear))
+    linears = ((name, x) for name, x in path.stack.named_sublayers() if isinstance(x, Linear))
     return [path.outer["lm_head"], *(x for name, x in linears if name.rpartition(".")[2] not in ROUTERS)]
 
 
@@ -164,7 +165,7 @@ def known_proof(name: str, layer: nn.Layer, fused: Fused = fused_forward) -> Pro
 
 
 def _embedding_table(stack: nn.Layer) -> Tensor:
-    if not isinstance(stack.embed_tokens, nn.Embedding):
+    if not isinstance(stack.embed_tokens, Embedding):
         raise Declined("its embed_tokens is not an Embedding")
     tied = frozen_weights(stack.embed_tokens).get("weight")
     return stack.embed_tokens.weight.detach() if tied is None else tied.for_reading()
@@ -172,7 +173,7 @@ def _embedding_table(stack: nn.Layer) -> Tensor:
 
 def has_plain_head(path: Path) -> bool:
     head = path.outer["lm_head"]
-    if isinstance(head, nn.Linear):
+    if isinstance(head, Linear):
         return not why_not_plain(head)
     if type(head).__name__ == "LMHead":  # PaddleFormers', which may leave the product to the loss
         return _has_a_plain_bias(head) and not head.config.get("use_fused_head_and_loss_fn", False)

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from paddle import nn
 
+from paddle_fusion.core.stock_layers import Linear
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.verify.guards import Guards
 from paddle_fusion.integrations.verify.known import Walk
@@ -48,7 +49,7 @@ def known_path(model: nn.Layer, guards: Guards) -> Path:
         key: x for key, x in layers.items() if key in ("", "lm_head") or f"{name}.".startswith(f"{key}.")
     }
     walked = {*outer.values(), *stack.children()} - {stack.norm}  # it and the blocks have their own proofs
-    walk = Walk(guards, lambda x: x not in walked or isinstance(x, nn.Linear), LIVE)
+    walk = Walk(guards, lambda x: x not in walked or isinstance(x, Linear), LIVE)
     walk.run(model, "forward", "generate", *LOOPS)
     walk.method(type(model), "get_logits_processor")
     helpers: set[type] = set()

@@ -13,6 +13,7 @@ from itertools import filterfalse
 import paddle
 from paddle import nn
 
+from paddle_fusion.core.stock_layers import Linear
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.generation.path import LIVE
 from paddle_fusion.integrations.overrides import is_hooked
@@ -27,7 +28,7 @@ from paddle_fusion.nn.model_linears import PackedLinear
 def plan_stack(stack: nn.Layer, plan: Plan) -> None:
     guards, walked = Guards(stack), {stack, *stack.children()} - {stack.norm}
     with suppress(Declined):
-        Walk(guards, lambda x: x not in walked or isinstance(x, nn.Linear), LIVE).run(stack, "forward")
+        Walk(guards, lambda x: x not in walked or isinstance(x, Linear), LIVE).run(stack, "forward")
         plan.replace(stack, forward=StackForward(guards))
 
 
@@ -87,7 +88,7 @@ def _joined(stack: nn.Layer, parts: list[Guards]) -> Guards:
     whole = Guards(stack)
     for part in parts:
         whole.include(part)
-    linears = {x for x in stack.layers.sublayers() if type(x) in (nn.Linear, PackedLinear)}
+    linears = {x for x in stack.layers.sublayers() if type(x) in (Linear, PackedLinear)}
     for layer in filterfalse(linears.__contains__, stack.sublayers()):
         attributes = vars(layer)
         for name in ("training", "forward"):

@@ -15,6 +15,7 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_fusion.core.dispatch import current_scope
+from paddle_fusion.core.stock_layers import CrossEntropyLoss, Linear
 from paddle_fusion.core.tensors import KERNEL_DTYPES, dtype_name
 from paddle_fusion.integrations.forms.form import Declined, setting
 from paddle_fusion.integrations.generation.path import LIVE
@@ -93,9 +94,9 @@ class FusedCriterion:
 
 def _walk_criterion(criterion: nn.Layer, guards: Guards) -> None:
     inner = guards.item(criterion._sub_layers, "loss_func")
-    if guards.type_of(inner) is not nn.CrossEntropyLoss:
+    if guards.type_of(inner) is not CrossEntropyLoss:
         raise Declined("its loss_func is not a plain cross entropy")
-    require_paddle_layer(guards, nn.CrossEntropyLoss)
+    require_paddle_layer(guards, CrossEntropyLoss)
     walk = Walk(guards, lambda x: x is inner, ("dpo_config", "kto_config"))
     walk.run(criterion, "forward")
 
@@ -141,7 +142,7 @@ class LossForward:
         self._known.of(model)
         decline_if_parallel(model.lm_head)
         head = model.lm_head
-        is_plain = not why_not_plain(head) if isinstance(head, nn.Linear) else type(head).__name__ == "LMHead"
+        is_plain = not why_not_plain(head) if isinstance(head, Linear) else type(head).__name__ == "LMHead"
         if not is_plain or head.bias is not None or is_hooked(head):
             raise Declined("its head has a bias, an adapter or a hook")
         if setting(setting(head, "config"), "use_fused_head_and_loss_fn"):
@@ -187,7 +188,7 @@ class LossForward:
 
 def _walk_model(model: nn.Layer, guards: Guards) -> None:
     head = model._sub_layers.get("lm_head")
-    Walk(guards, lambda x: x is not head or isinstance(x, nn.Linear), LIVE).run(model, "forward")
+    Walk(guards, lambda x: x is not head or isinstance(x, Linear), LIVE).run(model, "forward")
 
 
 def _head(head: nn.Layer, hidden: Tensor, *args: object, **kwargs: object) -> LazyLogits | Tensor:
@@ -197,5 +198,5 @@ def _head(head: nn.Layer, hidden: Tensor, *args: object, **kwargs: object) -> La
     # With few tokens the logits are smaller than the copy of the weight that would stand for them.
     pays = hidden.shape[-1] / _STOCK_COPIES < math.prod(hidden.shape[:-1]) <= MAX_ROWS
     if is_plain and pays and hidden.place.is_cpu_place() and dtype_name(hidden) in KERNEL_DTYPES:
-        return LazyLogits(hidden, weight, transposed=not isinstance(head, nn.Linear))
+        return LazyLogits(hidden, weight, transposed=not isinstance(head, Linear))
     return head(hidden, *args, **kwargs)

@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import paddle
-from paddle.nn import Layer, LayerNorm, Linear
+from paddle.nn import Layer
 
 from paddle_fusion.core.device import get_env_device
+from paddle_fusion.core.stock_layers import LayerNorm, Linear
 from paddle_fusion.core.tensors import to_device_of
 from paddle_fusion.core.threads import get_num_threads
 from paddle_fusion.integrations.forms.block import FusedBlock

@@ -20,6 +20,7 @@ from paddlex.inference.models.common.transformers.transformers.model_utils impor
 )
 from paddlex.inference.models.doc_vlm.modeling import PaddleOCRVLForConditionalGeneration
 
+from paddle_fusion.core.stock_layers import Linear
 from paddle_fusion.integrations.plan import set_packed_weight
 from paddle_fusion.models.checkpoint import Checkpoint, as_tensor, widened
 from paddle_fusion.models.folder import weight_files
@@ -72,7 +73,7 @@ def _model(folder: Path, weight_dtype: str | None, compute_dtype: str | None) ->
     holders = holders_of(model.sublayers())
     for path, layer in model.named_sublayers():
         for name, parameter in list(layer.named_parameters(include_sublayers=False)):
-            is_matrix = isinstance(layer, nn.Linear) and name == "weight"
+            is_matrix = isinstance(layer, Linear) and name == "weight"
             shape = parameter.shape[::-1] if is_matrix else parameter.shape
             stored = _stored(checkpoint, config, f"{path}.{name}", shape)
             parameter._init_func = None

@@ -341,5 +341,6 @@ def require_paddle_layer(guards: Guards, cls: type) -> None:
     if not is_original(guards.in_class(cls, "__call__"), "__call__"):
         raise Declined(f"{cls.__name__} has a __call__ of its own")
     for name in ("forward", "__getitem__", "__iter__", "__len__"):
-        if hasattr(cls, name):
-            guards.require_stock(guards.in_class(cls, name), name)
+        if (method := guards.in_class(cls, name)) is not MISSING:
+            owner = next(base for base in cls.__mro__ if name in vars(base))
+            guards.require_stock(method, f"{owner.__name__}.{name}")

@@ -34,6 +34,22 @@ from paddle import Tensor, nn
 from paddle_fusion.core.call_graph import TENSOR_PROXY
 from paddle_fusion.core.entries import MISSING
 from paddle_fusion.core.origins import is_frameworks, is_named, is_rewrapped, package_of, unwrapped
+from paddle_fusion.core.stock_layers import (
+    GELU,
+    Conv1D,
+    Conv2D,
+    Conv3D,
+    Dropout,
+    Embedding,
+    Identity,
+    LayerList,
+    LayerNorm,
+    Linear,
+    ReLU,
+    Sequential,
+    Silu,
+    Swish,
+)
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.verify import source
 from paddle_fusion.integrations.verify.guards import (
@@ -52,8 +68,8 @@ T = TypeVar("T")
 RECORD = Path(__file__).with_name("known.json")
 
 # Paddle's layers and functions that a library's layer may hold. None has a threshold that probes could miss.
-_PADDLE_LAYERS = (nn.LayerNorm, nn.Dropout, nn.Identity, nn.Embedding, nn.Conv2D, nn.Conv3D, nn.LayerList)
-_PADDLE_LAYERS += (nn.Sequential, nn.Silu, nn.Swish, nn.GELU, nn.ReLU, nn.Linear, nn.Conv1D)  # type: ignore[assignment]
+_PADDLE_LAYERS = (LayerNorm, Dropout, Identity, Embedding, Conv2D, Conv3D, LayerList)
+_PADDLE_LAYERS += (Sequential, Silu, Swish, GELU, ReLU, Linear, Conv1D)  # type: ignore[assignment]
 _HELD_FUNCTIONS = ("silu", "swish", "swiglu", "gelu", "relu")
 # The attributes that are tensors in reviewed code, by their endings. Forms and the engine read these anew.
 _TENSORS = ("weight", "bias", "A_log", "embed_scale", "inv_freq", "cos_cached", "sin_cached")

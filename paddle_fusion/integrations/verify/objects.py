@@ -17,6 +17,20 @@ from paddle import Tensor, nn
 
 from paddle_fusion.core.entries import MISSING
 from paddle_fusion.core.origins import is_original, is_stock, package_of
+from paddle_fusion.core.stock_layers import (
+    GELU,
+    Dropout,
+    Identity,
+    LayerList,
+    LayerNorm,
+    ReLU,
+    Sequential,
+    Sigmoid,
+    Silu,
+    Softmax,
+    Swish,
+    Tanh,
+)
 from paddle_fusion.core.tensors import TENSOR_TYPES
 from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.guards import (
@@ -58,8 +72,8 @@ _USUAL_LOOKUP = (object, dict, list, tuple, SimpleNamespace)
 _FINFO = type(paddle.finfo(paddle.float32))
 _PURE = (abs, bool, float, int, max, min, pow, round, str, sum, np.sqrt, math.prod)
 _PURE += (math.sqrt, math.pow, math.log, math.exp, math.ceil, math.floor)  # type: ignore[assignment]
-_PADDLE_LAYERS = {nn.Silu: "silu", nn.Swish: "silu", nn.GELU: "gelu", nn.ReLU: "relu"}
-_PADDLE_LAYERS |= {nn.Sigmoid: "sigmoid", nn.Tanh: "tanh"}
+_PADDLE_LAYERS = {Silu: "silu", Swish: "silu", GELU: "gelu", ReLU: "relu"}
+_PADDLE_LAYERS |= {Sigmoid: "sigmoid", Tanh: "tanh"}
 
 
 @dataclass
@@ -121,7 +135,7 @@ class Objects(Values):
             if (result := sliced(owner, index := self._symbolic(key))) is not owner:
                 self.note_step("index", [owner, index], result)
             return result
-        if isinstance(owner, list | tuple | nn.LayerList | nn.Sequential | Updated):
+        if isinstance(owner, list | tuple | LayerList | Sequential | Updated):
             found = evaluated(operator.getitem, self.members(owner), self.plain(key))
             is_list = isinstance(found, list) and isinstance(key, slice)
             return tuple(found) if is_list and isinstance(owner, tuple) else found
@@ -372,22 +386,22 @@ class Objects(Values):
         for name, value in vars(layer).items():
             if name not in OF_EVERY_LAYER and isinstance(value, PLAIN):
                 setting(name)
-        if cls is nn.Sequential:
-            for part in self.members(layer):
+        if cls is Sequential:
+            for part in self.entries(self.guards.in_instance(layer, "_sub_layers")).values():
                 x = self._call_layer(part, [x], {})
             return x
-        if cls is nn.Dropout:
+        if cls is Dropout:
             self.guards.skip(layer)  # which also ties its mode to the traced layer's
             self.reads_training = True
             return self.operate("dropout", [x, setting("p"), None, self.training, setting("mode")], {})
-        if cls is nn.Softmax:
+        if cls is Softmax:
             return self.operate("softmax", [x, setting("_axis")], {})
-        if cls is nn.LayerNorm:
+        if cls is LayerNorm:
             return self.operate("layer_norm", [x, *map(setting, ("_normalized_shape", "weight", "bias"))], {})
-        if cls is not nn.Identity and cls not in _PADDLE_LAYERS:
+        if cls is not Identity and cls not in _PADDLE_LAYERS:
             raise NotPlain(f"it calls a {cls.__name__}")
         options = {"inplace": True} if vars(layer).get("_inplace") else {}
-        return x if cls is nn.Identity else self.operate(_PADDLE_LAYERS[cls], [x], options)
+        return x if cls is Identity else self.operate(_PADDLE_LAYERS[cls], [x], options)
 
 
 def _is_paddles(function: object, module: ModuleType, name: str) -> bool:

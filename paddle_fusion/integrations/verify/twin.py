@@ -15,6 +15,7 @@ import paddle
 from paddle import Tensor, nn
 
 from paddle_fusion.core.origins import package_of
+from paddle_fusion.core.stock_layers import Linear
 from paddle_fusion.core.tensors import to_device_of
 from paddle_fusion.integrations.forms.form import Declined, setting
 from paddle_fusion.integrations.overrides import shallow_copy, unhooked_copy
@@ -34,7 +35,7 @@ _PORTABLE = {"fuse_rms_norm": False, "use_fused_rms_norm": False, "dtype": "floa
 
 def is_projection(layer: nn.Layer) -> bool:
     """A Linear, or a layer that takes the place of one. A `LinearScalingRotaryEmbedding` has no weights."""
-    if isinstance(layer, nn.Linear | LowRankLinear):
+    if isinstance(layer, Linear | LowRankLinear):
         return True
     is_named = any(word in cls.__name__.lower() for cls in type(layer).__mro__ for word in ("linear", "lora"))
     return is_named and bool(weights_in(layer))

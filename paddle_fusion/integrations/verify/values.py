@@ -16,6 +16,7 @@ from paddle import Tensor, nn
 
 from paddle_fusion.core.entries import MISSING
 from paddle_fusion.core.origins import is_frameworks
+from paddle_fusion.core.stock_layers import LayerList, Sequential
 from paddle_fusion.integrations.verify import formula as f
 from paddle_fusion.integrations.verify.guards import (
     PLAIN,
@@ -153,7 +154,7 @@ class Values:
             return self.operate("unbind", [x, 0], {})
         if isinstance(x, Updated):
             raise NotPlain("it takes the result of the cache's update in another way than `k, v = ...`")
-        if type(x) in (nn.LayerList, nn.Sequential):
+        if type(x) in (LayerList, Sequential):
             require_paddle_layer(self.guards, type(x))
             return list(self.entries(self.guards.in_instance(x, "_sub_layers")).values())
         if isinstance(x, Keywords) or not (type(x) in (list, dict, set, frozenset) or isinstance(x, tuple)):

@@ -12,9 +12,10 @@ from itertools import filterfalse, product
 from typing import NamedTuple
 
 from paddle import Tensor
-from paddle.nn import Layer, Linear
+from paddle.nn import Layer
 
 from paddle_fusion.core.origins import is_original, package_of
+from paddle_fusion.core.stock_layers import Linear
 from paddle_fusion.integrations.forms.form import Declined, Form, Signature
 from paddle_fusion.integrations.verify import known, plain, source
 from paddle_fusion.integrations.verify.case import Proof, Verified
