@@ -475,3 +475,16 @@ def test_a_tower_changes_the_decoder_during_generate(change):
     family = tiny.formers_qwen2_5_vl
     expected = tokens(build(family), change)
     assert tokens(build(family), lambda _: None) != expected == tokens(patched(build(family)), change)
+
+
+@pytest.mark.parametrize("family", [tiny.formers_glm_ocr, tiny.formers_qwen2_5_vl, tiny.ocr_vl])
+def test_a_tower_does_not_run_again_when_its_inputs_turn_out_not_to_suit_the_engine(family):
+    inputs, found = prompts(family), []
+    inputs["token_type_ids"] = paddle.zeros_like(inputs["input_ids"])
+    for model in (build(family), patched(build(family))):
+        calls = []
+        tower = next(x for name, x in model.named_sublayers() if name.endswith("visual"))
+        tower.register_forward_post_hook(lambda *_, calls=calls: calls.append(1))
+        found.append((*run(model, inputs, max_new_tokens=3), len(calls)))
+    assert_same(*found)
+    assert found[0][2:] == found[1][2:]

@@ -5,7 +5,7 @@ import paddle
 import pytest
 
 import paddle_fusion as pf
-from paddle_fusion.integrations.generation import rule
+from paddle_fusion.integrations.generation import path
 from tests.integrations import tiny
 from tests.integrations.pairs import each_pair, on_each_backend
 from tests.integrations.tiny import assert_close, build, generate, logits, patched, prompts
@@ -193,12 +193,12 @@ def test_attention_weights_and_hidden_states_are_still_given(family):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_librarys_loop_computes_the_last_logits_only_unless_they_are_watched(family, monkeypatch):
-    model, inputs, lengths, with_forward = patched(build(family)), prompts(family), [], rule.with_forward
+    model, inputs, lengths, with_forward = patched(build(family)), prompts(family), [], path.with_forward
 
     def recording(head, forward):
         return with_forward(head, lambda *a, **k: lengths.append((y := forward(*a, **k)).shape[1]) or y)
 
-    monkeypatch.setattr(rule, "with_forward", recording)
+    monkeypatch.setattr(path, "with_forward", recording)
     next(x for name, x in model.named_sublayers() if name.endswith("embed_tokens")).register_forward_pre_hook(
         lambda *_: None  # it keeps the call off the engine
     )
@@ -206,7 +206,7 @@ def test_the_librarys_loop_computes_the_last_logits_only_unless_they_are_watched
     model.generate(**{"inputs": inputs} if takes_a_dict else inputs, max_new_tokens=2)
     model.lm_head.register_forward_post_hook(lambda layer, x, y: lengths.append(y.shape[1]))
     generate(model, inputs, max_new_tokens=1)
-    assert lengths == [1, 1, inputs["input_ids"].shape[1]]
+    assert set(lengths[:-1]) == {1} and lengths[-1] == inputs["input_ids"].shape[1]
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

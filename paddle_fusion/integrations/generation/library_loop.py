@@ -17,13 +17,14 @@ from paddle_fusion.integrations.forms.past import growing_in_place
 from paddle_fusion.integrations.generation.decoder import block_proofs, has_plain_head, known_proof
 from paddle_fusion.integrations.generation.path import Path
 from paddle_fusion.integrations.generation.search import Draw, Search
-from paddle_fusion.integrations.overrides import is_hooked, with_forward, with_replaced
+from paddle_fusion.integrations.overrides import is_hooked, with_replaced
 from paddle_fusion.nn.penalty import RepetitionPenalty
 
 PathOf = Callable[[Layer], Path]  # raises `Declined` unless the model is known code
 
 
-def run_librarys_loop(search: Search, path_of: PathOf) -> object:
+def run_librarys_loop(search: Search, path_of: PathOf, first_outputs: object = None) -> object:
+    """`first_outputs` are those of its first step, if that has been run."""
     try:
         path = path_of(search.model)
     except Declined:
@@ -32,7 +33,7 @@ def run_librarys_loop(search: Search, path_of: PathOf) -> object:
     grows = _pasts_are_unseen(path, search)
     try:
         with growing_in_place() if grows else nullcontext():
-            return search.in_the_librarys_loop(_LastLogitsOnly(search.model, path_of))
+            return search.in_the_librarys_loop(_LastLogitsOnly(search.model, path_of, first_outputs))
     finally:
         for entry in past.layers if grows and past is not None else ():
             if entry.is_initialized:  # the caller's cache keeps no view of a larger buffer
@@ -42,31 +43,28 @@ def run_librarys_loop(search: Search, path_of: PathOf) -> object:
 class _LastLogitsOnly:
     """Stands in for the model. It looks at the model anew at each step, since a processor may change it."""
 
-    def __init__(self, model: Layer, path_of: PathOf) -> None:
-        self._model, self._path_of = model, path_of
+    def __init__(self, model: Layer, path_of: PathOf, first_outputs: object) -> None:
+        self._model, self._path_of, self._waiting = model, path_of, first_outputs
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._model, name)
 
     def __call__(self, **inputs: Any) -> object:
+        if (outputs := self._waiting) is not None:
+            self._waiting = None
+            return outputs
         ids = inputs.get("input_ids")
         is_one_token = ids is not None and ids.shape[-1] == 1
         needs_all = is_one_token or inputs.get("labels") is not None  # a loss reads every position
         if needs_all or (path := self._unwatched_path()) is None:
             return self._model(**inputs)
-        head = path.outer["lm_head"]
-        last = with_forward(head, lambda x, **options: head(x[:, -1:], **options))
-        return with_replaced(self._model, {"lm_head": last})(**inputs)
+        return with_replaced(self._model, {"lm_head": path.last_position_head()})(**inputs)
 
     def _unwatched_path(self) -> Path | None:
         with suppress(Declined):
             path = self._path_of(self._model)
-            return path if has_plain_head(path) and not _has_hooks(self._model) else None
+            return path if has_plain_head(path) and not any(map(is_hooked, path.outer.values())) else None
         return None
-
-
-def _has_hooks(model: Layer) -> bool:
-    return any(map(is_hooked, model.sublayers(include_self=True)))
 
 
 def _pasts_are_unseen(path: Path, search: Search) -> bool:
@@ -80,4 +78,4 @@ def _pasts_are_unseen(path: Path, search: Search) -> bool:
         return False
     given = [x for x in (search.inputs.get("past_key_values"), *search.processors) if x is not None]
     are_known = {type(x) for x in given} <= {*path.helpers, RepetitionPenalty, Draw}
-    return are_known and not _has_hooks(search.model)
+    return are_known and not any(map(is_hooked, search.model.sublayers(include_self=True)))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple, TypeVar
 
-from paddle import nn
+from paddle import Tensor, nn
 
 from paddle_fusion.core.stock_layers import Linear
 from paddle_fusion.integrations.forms.form import Declined
+from paddle_fusion.integrations.overrides import is_hooked, with_forward
 from paddle_fusion.integrations.verify.guards import Guards
 from paddle_fusion.integrations.verify.known import Walk
 
@@ -29,6 +30,16 @@ class Path(NamedTuple):
     def setting(self, layer: nn.Layer | None, name: str, default: T) -> T:
         """The default if no code reads it: another family's setting means nothing here."""
         return getattr(layer, name, default) if name in self.attributes else default
+
+    def last_position_head(self) -> nn.Layer:
+        """A copy of the LM head that computes only the logits that a decoding loop reads."""
+        model, head = self.outer[""], self.outer["lm_head"]
+
+        def forward(x: Tensor, **options: object) -> object:
+            is_same = model.lm_head is head and not is_hooked(head)  # a block's hook may have changed that
+            return model.lm_head(x[:, -1:] if is_same else x, **options)
+
+        return with_forward(head, forward)
 
 
 def stacks_in(model: nn.Layer) -> dict[str, nn.Layer]:

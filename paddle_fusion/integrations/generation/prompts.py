@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,9 +45,15 @@ PromptReader = Callable[[Path, Iterable[Inputs]], Iterator[Prompt]]
 
 def batch_by_batch(path: Path, batches: Iterable[Inputs]) -> Iterator[Prompt]:
     for inputs in batches:
-        if (mask := inputs.get("attention_mask")) is not None and mask.ndim == 2:
-            _kept(mask, mask.shape)  # a later refusal would make the tower run twice
         yield from prompts_of(path.outer[""], path, inputs)
+
+
+class DeclinedAfterStep(Declined):
+    """The decoder's arguments do not suit the engine. The forward ran to its end, so that the library's loop
+    can go on from these outputs: a tower's hooks and random numbers would show a second run."""
+
+    def __init__(self, inputs: Inputs, outputs: object) -> None:
+        self.inputs, self.outputs = inputs, outputs
 
 
 class _Reached(Exception):
@@ -56,22 +63,26 @@ class _Reached(Exception):
 def prompts_of(model: Layer, path: Path, inputs: Inputs) -> list[Prompt]:
     """Runs the model's forward, its tower included, as far as the stack. No method of it ends there."""
 
-    def stop(*args: object, **kwargs: object) -> None:
+    def stop(*args: object, **kwargs: object) -> object:
         _, *names = inspect.signature(type(path.stack).forward).parameters
-        raise _Reached(dict(zip(names, args, strict=False), **kwargs))
+        with suppress(Declined):
+            prompts = _prompts_in(dict(zip(names, args, strict=False), **kwargs), path.stack.norm.weight)
+            _require_usual_deltas(prompts, prepared.get("rope_deltas"))
+            raise _Reached(prompts)
+        return path.stack(*args, **kwargs)
 
-    front = with_replaced(model, {path.name: with_forward(path.stack, stop)})
+    front = with_replaced(
+        model, {path.name: with_forward(path.stack, stop), "lm_head": path.last_position_head()}
+    )
     prepared = front.prepare_inputs_for_generation(**inputs)
     try:
-        front(**prepared)
+        raise DeclinedAfterStep(inputs, front(**prepared))
     except _Reached as reached:
-        prompts = _prompts_in(reached.args[0], path.stack.norm.weight)
-        _require_usual_deltas(prompts, prepared.get("rope_deltas"))
-        for name, layer in front.named_sublayers(include_self=True):  # a later call by hand goes on from it
+        return reached.args[0]
+    finally:
+        for name, layer in front.named_sublayers(include_self=True):  # the next call goes on from it
             if name in path.outer and "rope_deltas" in (*vars(layer), *layer._buffers):
                 path.outer[name].rope_deltas = layer.rope_deltas
-        return prompts
-    raise Declined("its forward does not call its decoder")
 
 
 def _require_usual_deltas(prompts: Sequence[Prompt], deltas: Tensor | None) -> None:

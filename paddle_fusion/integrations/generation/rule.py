@@ -19,7 +19,12 @@ from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.generation.decoder import MAX_TOKENS, ModelDecoder
 from paddle_fusion.integrations.generation.library_loop import run_librarys_loop
 from paddle_fusion.integrations.generation.path import LOOPS, Path, known_path, stacks_in
-from paddle_fusion.integrations.generation.prompts import Inputs, PromptReader, batch_by_batch
+from paddle_fusion.integrations.generation.prompts import (
+    DeclinedAfterStep,
+    Inputs,
+    PromptReader,
+    batch_by_batch,
+)
 from paddle_fusion.integrations.generation.search import Sampling, Search
 from paddle_fusion.integrations.generation.stack import plan_stack
 from paddle_fusion.integrations.overrides import installed
@@ -115,18 +120,27 @@ class Runner:
         return False
 
     def run(self, search: Search) -> object:
-        with suppress(Declined), paddle.no_grad():
-            path = self.path.of(search.model)
-            options, length = self._options(path, search), search.options["max_length"]
-            decoder = ModelDecoder.read(path, length)
-            prompts = list(self.rule.prompts(path, [search.model_inputs]))
-            if any(name.startswith(("pixel_values", "images")) for name in search.model_inputs):
-                decoder = ModelDecoder.read(self.path.of(search.model), length)  # a tower may have changed it
-            with self._engine(decoder, _MAX_ROWS, len(search.ids) * -(-length // _PAGE) * _PAGE) as engine:
-                answers = [engine.submit(x) for x in search.requests(prompts, **options, with_scores=True)]
-                _finish(engine, search, answers)
-            return search.result(answers, engine._like)
-        return run_librarys_loop(search, self.path.of)
+        inputs, first_outputs = search.model_inputs, None
+        try:
+            return self._on_the_engine(search, inputs)
+        except DeclinedAfterStep as step:
+            first_outputs = step.outputs if step.inputs is inputs else None  # or else of one row alone
+        except Declined:
+            pass
+        return run_librarys_loop(search, self.path.of, first_outputs)
+
+    @paddle.no_grad()
+    def _on_the_engine(self, search: Search, inputs: Inputs) -> object:
+        path = self.path.of(search.model)
+        options, length = self._options(path, search), search.options["max_length"]
+        decoder = ModelDecoder.read(path, length)
+        prompts = list(self.rule.prompts(path, [inputs]))
+        if any(name.startswith(("pixel_values", "images")) for name in inputs):
+            decoder = ModelDecoder.read(self.path.of(search.model), length)  # a tower may have changed it
+        with self._engine(decoder, _MAX_ROWS, len(search.ids) * -(-length // _PAGE) * _PAGE) as engine:
+            answers = [engine.submit(x) for x in search.requests(prompts, **options, with_scores=True)]
+            _finish(engine, search, answers)
+        return search.result(answers, engine._like)
 
     def run_together(
         self, model: Layer, searches: Iterable[Search], batch_size: int

@@ -72,7 +72,7 @@ class Search:
 
     @property
     def model_inputs(self) -> dict[str, Any]:
-        return {"input_ids": self.ids, **self.inputs}
+        return {"input_ids": self.ids, "use_cache": True, **self.inputs}  # the loops' default
 
     @property
     def processors(self) -> list[Processor]:
