@@ -30,6 +30,7 @@ _NOT_FOLLOWED = ("paddle.distributed", "paddle.jit", "paddle.static")
 _OPERATIONS = {*dir(paddle), *dir(paddle.nn.functional), *dir(paddle._C_ops)}
 _ATTRIBUTE_STEPS = ("LOAD_ATTR", "LOAD_METHOD")
 _TENSOR = vars(Tensor)
+TENSOR_CLASSES = (Tensor, paddle.base.framework.EagerParamBase)
 # From Paddle 3.2, this is an object that can be called, and that looks up its other attributes in the module.
 TENSOR_PROXY, TENSOR_MODULE = paddle.tensor, sys.modules["paddle.tensor"]
 
@@ -57,8 +58,11 @@ class CallGraph:
         self._followed: set[FunctionType] = set()
 
     def add(self, function: object, name: str) -> None:
-        """A function that was found under this name."""
+        """A function or property that was found under this name."""
         self._roots.append(function)
+        if type(function) is GetSetDescriptorType:  # a native property
+            return
+        function = function.fget if type(function) is property else function
         if not (self.replaced or is_stock(function, name)):
             self.replaced = name
         self._follow(function)
@@ -68,8 +72,8 @@ class CallGraph:
         namespace = _TENSOR if owner is Tensor else vars(owner)
         value = namespace.get(name, MISSING)
         self._bindings[id(namespace), name] = Binding(namespace, name, value)
-        if value is not MISSING and type(value) is not GetSetDescriptorType:  # a native property
-            self.add(value.fget if type(value) is property else value, name)
+        if value is not MISSING:
+            self.add(value, name)
 
     @property
     def bindings(self) -> Iterable[Binding]:

@@ -14,7 +14,7 @@ from paddle import Tensor
 from paddle.incubate.nn import functional as incubate
 from paddle.nn import Layer
 
-from paddle_fusion.core.call_graph import CallGraph
+from paddle_fusion.core.call_graph import TENSOR_CLASSES, CallGraph
 from paddle_fusion.core.portable import embedding
 from paddle_fusion.core.stock_layers import Linear
 from paddle_fusion.core.tensors import untraced
@@ -63,8 +63,8 @@ def used_operations() -> CallGraph:
         for owner, names in (*NAMES.items(), *(() if ONLY_CPU_EXISTS else ON_ACCELERATORS.items())):
             for name in names.split():
                 graph.add_member(owner, name)
-        for name in (*_OPERATORS, *_PROPERTIES):
-            graph.add_member(Tensor, name)
+        for cls, name in product(TENSOR_CLASSES, (*NAMES[Tensor].split(), *_OPERATORS, *_PROPERTIES)):
+            graph.add_member(cls, name)
         for cls, name in product((Layer, Linear), ("__getattr__", "__getattribute__")):
             graph.add_member(cls, name)  # we read weights past them
         graph.add(embedding, "embedding")  # which we bound on import

@@ -108,7 +108,9 @@ def recognise(layer: nn.Layer, attention: AnyAttention) -> Rule | None:
     if is_mixture(layer):
         return AnyExperts()
     attentions = [
-        x for x in nn.Layer.children(layer) if is_attention(x) and not nn.Layer.parameters(x, False)
+        x
+        for x in nn.Layer.children(layer)
+        if is_attention(x) and not any(p is not None for p in x._parameters.values())
     ]
     if attentions and sum(bool(norm_forms(x)) for x in nn.Layer.children(layer)) > 1:
         return DecoderBlock()

@@ -4,6 +4,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 from paddle import Tensor, nn
+from paddle.base.framework import EagerParamBase
 
 import paddle_fusion as pf
 from tests.integrations.handwritten.layers import WIDTH, rows
@@ -48,6 +49,13 @@ def test_a_shim(shim, first, monkeypatch):
     assert_close(found, layer(x).numpy())
 
 
+def test_a_step_that_a_linear_takes_before_its_forward(monkeypatch):
+    layer, built = patched(Square()), []
+    monkeypatch.setattr(nn.Linear, "_build_once", lambda linear, _: built.append(linear))
+    layer(rows())
+    assert built == [layer.fc1, layer.fc2]
+
+
 def test_a_namesake_from_paddle_compat_counts_as_a_replacement(monkeypatch):
     monkeypatch.setattr(paddle, "split", paddle.compat.split)
     assert "Paddle's split has been replaced" in pf.patch(Square(), verbose=False).left[""]
@@ -70,3 +78,30 @@ assert paddle.allclose(model(x), expected, atol=1e-5)
 
 def test_pytorchs_linear_is_assigned_before_the_package_is_imported(run_python):
     assert "neither a Linear" in run_python("-c", PROGRAM).stdout
+
+
+class Norm(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.weight = self.create_parameter([WIDTH], default_initializer=nn.initializer.Constant(1.0))
+
+    def forward(self, x):
+        return self.weight.astype(x.dtype) * (x * paddle.rsqrt(x.pow(2).mean(x.dim() - 1, True) + 1e-6))
+
+
+@pytest.mark.parametrize(
+    "shim",
+    [
+        (EagerParamBase, "__mul__", Tensor.__add__),
+        (EagerParamBase, "astype", lambda x, _: -x),
+        (Tensor, "dim", lambda x: 1),
+    ],
+)
+def test_a_member_of_tensors_or_parameters(shim, monkeypatch):
+    layer, x = Norm(), rows()
+    assert pf.patch(layer, verbose=False)
+    layer(x)
+    monkeypatch.setattr(*shim)
+    found = layer(x).numpy()
+    pf.unpatch(layer)
+    assert_close(found, layer(x).numpy())

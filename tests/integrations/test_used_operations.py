@@ -30,7 +30,7 @@ OWNERS = {
     "incubate": paddle.incubate.nn.functional,
 }
 # Our code calls these on other objects than tensors.
-NAMESAKES = "_apply apply backward create_parameter indices norm prod repeat shape take values"
+NAMESAKES = "_apply apply backward create_parameter indices norm prod repeat shape stack take values"
 NOT_COUNTED = {
     (nn.functional, "embedding"),  # we call the one that we found on import
     (Tensor, "set_value"),  # only in loading a checkpoint

@@ -22,7 +22,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from paddle_fusion.core.call_graph import TENSOR_MODULE, TENSOR_PROXY, CallGraph, call_graph
+from paddle_fusion.core.call_graph import TENSOR_CLASSES, TENSOR_MODULE, TENSOR_PROXY, CallGraph, call_graph
 from paddle_fusion.core.entries import MISSING, Entry, located
 from paddle_fusion.core.origins import is_frameworks, is_original
 from paddle_fusion.core.used_operations import used_operations
@@ -203,6 +203,13 @@ class Guards:
             self._graphs[key] = call_graph(function, name)
         self._require(self._graphs[key])
 
+    def require_tensor_member(self, name: str) -> bool:
+        """The same for a method or property of tensors and parameters. False if they have none."""
+        found = [x for cls in TENSOR_CLASSES if (x := self.in_class(cls, name)) is not MISSING]
+        for member in found:
+            self.require_stock(member, name)
+        return bool(found)
+
     def require_stock_operations(self) -> None:
         """The same for Tensor's operators, and for all that a fused implementation may call."""
         self._require(used_operations())
@@ -336,10 +343,16 @@ def _native_base(cls: type) -> type:
     )
 
 
+def require_usual_call(guards: Guards, cls: type) -> None:
+    """Declines unless calling such a layer runs only Paddle's code around its `forward`."""
+    for name in ("__call__", "_dygraph_call_func", "_build_once"):
+        if not is_original(guards.in_class(cls, name), name):
+            raise Declined(f"{cls.__name__} has a {name} of its own")
+
+
 def require_paddle_layer(guards: Guards, cls: type) -> None:
     """Declines unless the code that runs one of Paddle's layers, or goes through a list of them, is stock."""
-    if not is_original(guards.in_class(cls, "__call__"), "__call__"):
-        raise Declined(f"{cls.__name__} has a __call__ of its own")
+    require_usual_call(guards, cls)
     for name in ("forward", "__getitem__", "__iter__", "__len__"):
         if (method := guards.in_class(cls, name)) is not MISSING:
             owner = next(base for base in cls.__mro__ if name in vars(base))

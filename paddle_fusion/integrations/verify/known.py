@@ -110,12 +110,6 @@ def require(name: str, fingerprint: str) -> None:
         raise Declined(f"{name} {'has been changed' if name in recorded() else 'is not known code'}")
 
 
-def _require_stock_methods(guards: Guards, names: Iterable[str]) -> None:
-    for name in names:
-        if (method := guards.in_class(Tensor, name)) is not MISSING:
-            guards.require_stock(method, name)
-
-
 def require_stock_cache(guards: Guards) -> None:
     """Forms skip the `update` of a library's cache, which calls this."""
     guards.require_stock(guards.in_namespace(paddle, "concat"), "concat")
@@ -288,7 +282,8 @@ class Walk:
         require(defined := _full_name(function), names.fingerprint)
         if place != defined:
             require(f"{defined} as {place}", "place")
-        _require_stock_methods(self.guards, sorted(names.operations))
+        for name in sorted(names.operations):
+            self.guards.require_tensor_member(name)
         if "update" in function.__code__.co_names:
             require_stock_cache(self.guards)
         for name in sorted(names.from_einops):

@@ -61,6 +61,7 @@ from paddle_fusion.integrations.verify.symbols import (
 from paddle_fusion.integrations.verify.values import (
     Bound,
     LayerIndex,
+    Listed,
     T,
     Values,
     defined_in,
@@ -80,13 +81,6 @@ _PADDLE_LAYERS |= {Sigmoid: "sigmoid", Tanh: "tanh"}
 class Super:
     cls: type
     owner: Any
-
-
-@dataclass
-class Listed:
-    """A function of the tracer's own."""
-
-    function: Callable[..., Any]
 
 
 @dataclass
@@ -198,13 +192,12 @@ class Objects(Values):
             "size": Listed(lambda axis=slice(None): x.shape_as_read[self.plain(axis)]),
             "dim": Listed(lambda: len(x.shape)),
         }
+        if name not in (*facts, "mT", *OPERATIONS) or not self.guards.require_tensor_member(name):
+            raise NotPlain(f"it uses Tensor.{name}")
         if name == "mT":
             return self.operate("swapaxes", [x, -1, -2], {})
         if name in facts:
             return facts[name]
-        if name not in OPERATIONS or (method := self.guards.in_class(Tensor, name)) is MISSING:
-            raise NotPlain(f"it uses Tensor.{name}")
-        self.guards.require_stock(method, name)
         return Listed(lambda *args, **kwargs: self.operate(name, [x, *args], kwargs))
 
     def _of_instance(self, owner: Any, name: str) -> object:

@@ -62,6 +62,13 @@ class Bound:
     owner: Any
 
 
+@dataclass
+class Listed:
+    """A function of the tracer's own."""
+
+    function: Callable[..., Any]
+
+
 class LayerIndex:
     """`self.layer_idx`, until it is used: a form reads it anew for the cache, so layers may differ in it."""
 
@@ -219,6 +226,8 @@ class Values:
             raise NotPlain(
                 f"it branches on a {'tensor' if isinstance(x, Traced) else type(x).__name__.lower()}"
             )
+        if isinstance(x, Listed):  # `x.size` is also a number
+            raise NotPlain("it branches on a tensor's size or method")
         if isinstance(x, PLAIN):
             return bool(x)
         if all(

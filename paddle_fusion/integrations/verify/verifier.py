@@ -8,24 +8,28 @@ constants and layout, and confirm one.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import filterfalse, product
+from itertools import filterfalse
 from typing import NamedTuple
 
 from paddle import Tensor
 from paddle.nn import Layer
 
-from paddle_fusion.core.origins import is_original, package_of
+from paddle_fusion.core.origins import package_of
 from paddle_fusion.core.stock_layers import Linear
 from paddle_fusion.integrations.forms.form import Declined, Form, Signature
 from paddle_fusion.integrations.verify import known, plain, source
 from paddle_fusion.integrations.verify.case import Proof, Verified
-from paddle_fusion.integrations.verify.guards import Guards, is_matrix, own_weight, require_paddle_layer
+from paddle_fusion.integrations.verify.guards import (
+    Guards,
+    is_matrix,
+    own_weight,
+    require_paddle_layer,
+    require_usual_call,
+)
 from paddle_fusion.integrations.verify.rotary import require_rotary
 from paddle_fusion.integrations.verify.trial import Trial
 from paddle_fusion.integrations.verify.twin import ROTARY, Twin, is_projection
 from paddle_fusion.nn.packed import hides_a_parameter, weights_in
-
-_AROUND_FORWARD = ("__call__", "_dygraph_call_func", "_build_once")  # what calling a layer runs
 
 
 class _Earlier(NamedTuple):
@@ -87,9 +91,8 @@ class Verifier:
                 Trial(subject, twin, forms, outcome, self.errors).search()
             for name in forms[0].members:
                 _guard_member(layer, name, guards, outcome.is_known)
-            for part, name in product(filterfalse(is_projection, guards.skipped), _AROUND_FORWARD):
-                if not is_original(guards.in_class(guards.type_of(part), name), name):
-                    raise Declined(f"{type(part).__name__} has a {name} of its own")
+            for part in filterfalse(is_projection, guards.skipped):
+                require_usual_call(guards, guards.type_of(part))
         except Declined as reason:
             self._earlier.append(_Earlier(key, guards, Declined(f"{unknown}{reason}")))
         else:

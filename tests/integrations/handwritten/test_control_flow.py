@@ -128,3 +128,11 @@ def test_an_activation_in_place(build):
 
     assert_same_call(PositiveGain(), rows())
     assert "" in pf.patch(Mlp(build()), verbose=False).replaced
+
+
+def test_a_branch_on_whether_the_input_is_empty():
+    class Expert(Mlp):
+        def forward(self, x):
+            return self.fc2(self.act(self.fc1(x))) if x.size else x
+
+    assert "size" in pf.patch(Expert(), verbose=False).left[""]
