@@ -461,12 +461,24 @@ def hook_the_last_norm(model):
         norm.register_forward_post_hook(lambda _, inputs, y: -y)
 
 
+def steer_a_block(model):
+    """Each call adds a hook."""
+    model.model.language_model.layers[0].mlp.register_forward_post_hook(lambda _, inputs, y: -4 * y)
+
+
+def subclass_the_embedding(model):
+    subclass(model.model.language_model.embed_tokens, "forward", lambda stock: stock)
+    steer_a_block(model)
+
+
 def overwrite_the_head(model):
     weight = model.lm_head.weight
     weight.set_value(paddle.arange(weight.size, dtype="float32").sin().reshape(weight.shape))
 
 
-@pytest.mark.parametrize("change", [hook_the_last_norm, overwrite_the_head])
+@pytest.mark.parametrize(
+    "change", [hook_the_last_norm, steer_a_block, subclass_the_embedding, overwrite_the_head]
+)
 def test_a_tower_changes_the_decoder_during_generate(change):
     def tokens(model, change):
         model.model.visual.register_forward_post_hook(lambda *_: change(model))
@@ -488,3 +500,19 @@ def test_a_tower_does_not_run_again_when_its_inputs_turn_out_not_to_suit_the_eng
         found.append((*run(model, inputs, max_new_tokens=3), len(calls)))
     assert_same(*found)
     assert found[0][2:] == found[1][2:]
+
+
+def test_scores_have_a_gradient_for_a_tensor_that_a_hook_brings_in():
+    def gradient(model):
+        inputs, shift = prompts(family), paddle.zeros([1])
+        shift.stop_gradient = False
+        for parameter in model.parameters():
+            parameter.stop_gradient = True
+        model.model.visual.register_forward_pre_hook(lambda _, args: (args[0] + shift, *args[1:]))
+        processors = formers("generation.logits_process").LogitsProcessorList()
+        ids = inputs.pop("input_ids")
+        _, scores = model.greedy_search(ids, processors, ids.shape[1] + 2, 0, 2, **inputs)
+        return paddle.grad(scores.sum(), shift)[0].numpy()
+
+    family = tiny.formers_qwen2_5_vl
+    tiny.assert_close(gradient(patched(build(family))), gradient(build(family)))

@@ -26,11 +26,12 @@ PathOf = Callable[[Layer], Path]  # raises `Declined` unless the model is known 
 def run_librarys_loop(search: Search, path_of: PathOf, first_outputs: object = None) -> object:
     """`first_outputs` are those of its first step, if that has been run."""
     try:
-        path = path_of(search.model)
+        grows = _pasts_are_unseen(path_of(search.model), search)
     except Declined:
-        return search.in_the_librarys_loop(search.model)
+        if first_outputs is None:
+            return search.in_the_librarys_loop(search.model)
+        grows = False
     past: Any = search.inputs.get("past_key_values")
-    grows = _pasts_are_unseen(path, search)
     try:
         with growing_in_place() if grows else nullcontext():
             return search.in_the_librarys_loop(_LastLogitsOnly(search.model, path_of, first_outputs))

@@ -39,18 +39,21 @@ class Prompt(NamedTuple):
         return self.positions.max() + 1 - len(self.kept)
 
 
+Check = Callable[[], None]  # it runs after the tower, and may raise `Declined`
 # A prompt for each row of each batch of inputs, made as it is needed.
-PromptReader = Callable[[Path, Iterable[Inputs]], Iterator[Prompt]]
+PromptReader = Callable[[Path, Iterable[Inputs], Check], Iterator[Prompt]]
 
 
-def batch_by_batch(path: Path, batches: Iterable[Inputs]) -> Iterator[Prompt]:
+def batch_by_batch(path: Path, batches: Iterable[Inputs], check: Check) -> Iterator[Prompt]:
     for inputs in batches:
-        yield from prompts_of(path.outer[""], path, inputs)
+        yield from prompts_of(path.outer[""], path, inputs, check)
 
 
 class DeclinedAfterStep(Declined):
-    """The decoder's arguments do not suit the engine. The forward ran to its end, so that the library's loop
-    can go on from these outputs: a tower's hooks and random numbers would show a second run."""
+    """The engine was declined after the tower had run, so the forward ran to its end.
+
+    The library's loop goes on from its outputs: a tower's hooks and random numbers would show a second run.
+    """
 
     def __init__(self, inputs: Inputs, outputs: object) -> None:
         self.inputs, self.outputs = inputs, outputs
@@ -60,7 +63,7 @@ class _Reached(Exception):
     pass
 
 
-def prompts_of(model: Layer, path: Path, inputs: Inputs) -> list[Prompt]:
+def prompts_of(model: Layer, path: Path, inputs: Inputs, check: Check | None = None) -> list[Prompt]:
     """Runs the model's forward, its tower included, as far as the stack. No method of it ends there."""
 
     def stop(*args: object, **kwargs: object) -> object:
@@ -68,6 +71,8 @@ def prompts_of(model: Layer, path: Path, inputs: Inputs) -> list[Prompt]:
         with suppress(Declined):
             prompts = _prompts_in(dict(zip(names, args, strict=False), **kwargs), path.stack.norm.weight)
             _require_usual_deltas(prompts, prepared.get("rope_deltas"))
+            if check:
+                check()
             raise _Reached(prompts)
         return path.stack(*args, **kwargs)
 

@@ -13,8 +13,7 @@ import paddle
 from paddle.nn import Layer
 
 from paddle_fusion.core.origins import package_of
-from paddle_fusion.core.tensors import needs_gradient
-from paddle_fusion.engine import Engine, Generation, Request
+from paddle_fusion.engine import DecoderSpec, DecoderWeights, Engine, Generation, Request
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.generation.decoder import MAX_TOKENS, ModelDecoder
 from paddle_fusion.integrations.generation.library_loop import run_librarys_loop
@@ -100,10 +99,8 @@ class Runner:
     def __call__(
         self, model: Layer, original: Callable[..., object], /, *args: object, **kwargs: object
     ) -> object:
-        if paddle.is_grad_enabled():  # so it is called directly, not by `generate`
-            inputs = [x for x in kwargs.values() if isinstance(x, paddle.Tensor)]
-            if needs_gradient(*model.parameters(), *inputs):  # then so do its scores
-                return original(*args, **kwargs)
+        if paddle.is_grad_enabled():  # it is called directly, and its scores may need a gradient
+            return original(*args, **kwargs)
         search = Search.of(model, original.__name__, *args, **kwargs)
         if (sampling := _sampling.get()) not in (None, Sampling()):
             search = search.with_sampling(sampling)  # type: ignore[arg-type]
@@ -129,15 +126,21 @@ class Runner:
             pass
         return run_librarys_loop(search, self.path.of, first_outputs)
 
-    @paddle.no_grad()
     def _on_the_engine(self, search: Search, inputs: Inputs) -> object:
         path = self.path.of(search.model)
         options, length = self._options(path, search), search.options["max_length"]
-        decoder = ModelDecoder.read(path, length)
-        prompts = list(self.rule.prompts(path, [inputs]))
-        if any(name.startswith(("pixel_values", "images")) for name in inputs):
-            decoder = ModelDecoder.read(self.path.of(search.model), length)  # a tower may have changed it
-        with self._engine(decoder, _MAX_ROWS, len(search.ids) * -(-length // _PAGE) * _PAGE) as engine:
+        decoder, weights = ModelDecoder.read(path, length), None
+
+        def after_the_tower() -> None:
+            """Which may have changed the decoder."""
+            nonlocal decoder, weights
+            if any(name.startswith(("pixel_values", "images")) for name in inputs):
+                decoder = ModelDecoder.read(self.path.of(search.model), length)
+                weights = decoder.weights()
+
+        prompts = list(self.rule.prompts(path, [inputs], after_the_tower))
+        tokens = len(search.ids) * -(-length // _PAGE) * _PAGE
+        with self._engine(decoder.spec, weights or decoder.weights(), _MAX_ROWS, tokens) as engine:
             answers = [engine.submit(x) for x in search.requests(prompts, **options, with_scores=True)]
             _finish(engine, search, answers)
         return search.result(answers, engine._like)
@@ -168,14 +171,15 @@ class Runner:
                 yield search.model_inputs
 
         def requests() -> Iterator[Request]:
-            for prompt in self.rule.prompts(path, until_an_error(inputs())):
+            for prompt in self.rule.prompts(path, until_an_error(inputs()), lambda: None):
                 search, options = taken.popleft()
                 submitted.append(search)
                 yield from search.requests([prompt], **options)
 
         with suppress(Declined):
             path = self.path.of(model)
-            with self._engine(ModelDecoder.read(path, 1), batch_size, MAX_TOKENS) as engine:
+            decoder = ModelDecoder.read(path, 1)
+            with self._engine(decoder.spec, decoder.weights(), batch_size, MAX_TOKENS) as engine:
                 finished, due = {}, 0
                 for index, answer in engine.stream(until_an_error(requests())):
                     if answer.finish:
@@ -191,16 +195,16 @@ class Runner:
         return search.request_options(limit, path.helpers)
 
     @contextmanager
-    def _engine(self, decoder: ModelDecoder, rows: int, tokens: int) -> Iterator[Engine]:
+    def _engine(self, spec: DecoderSpec, weights: DecoderWeights, rows: int, tokens: int) -> Iterator[Engine]:
         """A call has the engine to itself, so one that overlaps it makes another."""
-        weights, engine = decoder.weights(), None
+        engine = None
         rows, tokens, dtype = min(rows, _MAX_ROWS), min(tokens, MAX_TOKENS), weights.embedding.dtype
         with suppress(IndexError):
             engine = self._idle.pop()
-        if engine is not None and engine.spec == decoder.spec:
+        if engine is not None and engine.spec == spec:
             engine._wake(weights, batch_size=rows, cache_tokens=tokens, dtype=dtype)
         else:
-            engine = Engine(decoder.spec, weights, batch_size=rows, cache_tokens=tokens, dtype=dtype)
+            engine = Engine(spec, weights, batch_size=rows, cache_tokens=tokens, dtype=dtype)
         try:
             yield engine
         finally:

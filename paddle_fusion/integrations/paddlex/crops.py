@@ -24,7 +24,13 @@ from paddle_fusion.core.threads import get_num_threads
 from paddle_fusion.integrations.forms.block import FusedBlock
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.generation.path import Path
-from paddle_fusion.integrations.generation.prompts import Inputs, Prompt, is_padded_on_the_left, prompts_of
+from paddle_fusion.integrations.generation.prompts import (
+    Check,
+    Inputs,
+    Prompt,
+    is_padded_on_the_left,
+    prompts_of,
+)
 from paddle_fusion.integrations.overrides import is_hooked, with_forward, with_replaced
 from paddle_fusion.integrations.serving import FusedForward, fused_forward
 from paddle_fusion.integrations.verify.guards import Guards
@@ -51,7 +57,7 @@ class PackedPrompts:
         with suppress(Declined):
             self._tower.of(model)
 
-    def __call__(self, path: Path, batches: Iterable[Inputs]) -> Iterator[Prompt]:
+    def __call__(self, path: Path, batches: Iterable[Inputs], check: Check) -> Iterator[Prompt]:
         model, limit = path.outer[""], patches_in_a_pack()
         packing = self._with_packing_tower(model)
         pack: list[Inputs] = []
@@ -63,7 +69,7 @@ class PackedPrompts:
             if joins:
                 pack.append(row)
             else:
-                yield from prompts_of(model, path, row)
+                yield from prompts_of(model, path, row, check)
         if pack:
             yield from _prompts_of_pack(packing, path, pack)
 
