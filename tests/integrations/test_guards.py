@@ -261,14 +261,14 @@ def test_siblings_that_differ_inside_a_native_object_are_verified_apart(trait):
 
 @pytest.mark.parametrize("is_buffer", [False, True])
 def test_a_bias_that_is_added_after_a_call_and_is_no_parameter(is_buffer):
-    class ScaledFirst(Attention):
+    class NegatedFirst(Attention):
         def forward(self, x):
-            projected = self.q_proj(x * self.head_dim**-0.5), self.k_proj(x), self.v_proj(x)
+            projected = self.q_proj(x.neg()) * -(self.head_dim**-0.5), self.k_proj(x), self.v_proj(x)
             q, k, v = (y.reshape([0, 0, 4, 8]).transpose([0, 2, 1, 3]) for y in projected)
             out = F.softmax(q @ k.transpose([0, 1, 3, 2])) @ v
             return self.o_proj(out.transpose([0, 2, 1, 3]).flatten(2))
 
-    layer, bias = ScaledFirst(), 3 * normal(WIDTH)
+    layer, bias = NegatedFirst(), 3 * normal(WIDTH)
     layer.q_proj = nn.Linear(WIDTH, WIDTH, bias_attr=False)
     assert "" in pf.patch(layer, verbose=False).replaced
     layer(rows())

@@ -3,8 +3,8 @@
 A formula is a sum of products of named factors: `2 q·table` means that the term q times table is added twice.
 If a forward and a fused implementation have the same formula, they can differ only in constants and layout,
 and running test inputs reveals either. Any extra term, however small, or extra function, however close to the
-identity, gives a different formula. Only a norm can hide a constant from test inputs, so a formula notes
-whether it has been scaled.
+identity, gives a different formula. A constant can hide from test inputs only behind a norm, or where another
+cancels it, so a formula notes whether it has been scaled.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ Product = tuple[str, ...]
 @dataclass(frozen=True)
 class Formula:
     terms: frozenset[tuple[Product, int]]  # each with the number of times that it is added
-    is_scaled: bool = field(default=False, compare=False)  # some part of it, by a constant other than 1
+    is_scaled: bool = field(default=False, compare=False)  # by a constant other than 1, since a projection
 
     @classmethod
     def named(cls, name: str) -> Formula:

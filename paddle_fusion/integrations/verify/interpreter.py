@@ -156,8 +156,8 @@ class Interpreter:
                 self._assign(target, self._value(value, frame), frame)
             case ast.AugAssign(ast.Name() as target, op, value):
                 old = self._value(target, frame)
-                if isinstance(old, list):
-                    raise NotPlain("it changes a list in place")
+                if isinstance(old, list | set):
+                    raise NotPlain(f"it changes a {type(old).__name__} in place")
                 self._assign(target, self._binary(op, old, self._value(value, frame)), frame)
             case ast.AugAssign():
                 raise NotPlain("it stores a value")

@@ -154,7 +154,9 @@ class Objects(Values):
             value = self.guards.in_namespace(owner, name)
             if value is MISSING:  # a metaclass or a module's `__getattr__` may still have it
                 raise NotPlain(f"it reads {name}, which {owner.__name__} does not define")
-            return self._bound(value, owner) if isinstance(value, staticmethod) else self._found(value)
+            if isinstance(owner, ModuleType) or isinstance(value, FunctionType | MethodDescriptorType):
+                return self._found(value)
+            return self._bound(value, owner)  # which refuses a property of the class
         if isinstance(owner, list) and name == "append" and self._is_own(owner):
             return Listed(owner.append)
         if isinstance(owner, Keywords) and name in ("get", "pop"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import paddle
@@ -170,6 +170,8 @@ class _Trace(Objects):
         if ROTARY in self.called and not (is_turned_by_ids and self.given[0]["position_ids"] is not None):
             raise NotPlain(f"it calls {ROTARY}, which may keep state, and drops the result")
         called = [name for name in self.called if is_projection(self.layer._sub_layers[name])]
+        if called and output.formula.is_scaled:  # type: ignore[union-attr]
+            raise NotPlain("it scales its result")  # as to undo a factor that keeps float16 from overflowing
         for name, due in zip(called, [x for x in matched[0].members if x in called], strict=False):
             if name != due:  # seeded dropout in an adapter would draw other values
                 self._require_plain(name, "has another order of calls for")
@@ -259,12 +261,15 @@ class _Trace(Objects):
             raise NotPlain(f"it calls {name} with more than its input")
         if x.dtype != self.dtype:
             raise NotPlain(f"it gives {name} another dtype")
+        if x.formula == f.INPUT and x.formula.is_scaled:
+            raise NotPlain(f"it scales the input of {name}")
         inputs, outputs = matrix_shape(layer)
         if x.shape[-1] != inputs:
             raise Raised(ValueError)
         if x.runs[0].shape[:-1] != self.symbols["x"].runs[0].shape[:-1]:
             self._require_plain(name, "reshapes the input of")
-        return traced([*x.shape[:-1], outputs], f.applied(name, x.formula), self.dtype)
+        formula = replace(f.applied(name, x.formula), is_scaled=False)  # so that a later factor shows
+        return traced([*x.shape[:-1], outputs], formula, self.dtype)
 
     def _require_plain(self, name: str, deed: str) -> None:
         """A form would call the projection otherwise, which only a plain Linear cannot tell."""

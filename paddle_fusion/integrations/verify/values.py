@@ -93,7 +93,10 @@ class Values:
 
     def _used(self, x: object) -> Any:
         if isinstance(x, LayerIndex):
-            return self._found(self.guards.in_instance(x.owner, "layer_idx"))
+            x = self._found(self.guards.in_instance(x.owner, "layer_idx"))
+        is_subclass = isinstance(x, int | float | str) and type(x) not in (bool, int, float, str)
+        if is_subclass and not (is_frameworks(type(x)) or isinstance(x, Enum)):
+            raise NotPlain(f"it reads a {type(x).__name__}, whose operators may be its own")
         if isinstance(x, Argument):
             self._depend_on(x)
             if x.value is Tensor or x.value is int:
@@ -110,10 +113,6 @@ class Values:
         """A value from outside the function."""
         if isinstance(value, MethodType):
             return Bound(*(self.guards.fixed(value, part) for part in ("__func__", "__self__")))
-        if isinstance(value, int | float | str) and not (
-            is_frameworks(type(value)) or isinstance(value, Enum)
-        ):
-            raise NotPlain(f"it reads a {type(value).__name__}, whose operators may be its own")
         if not isinstance(value, Tensor | np.ndarray):
             return value
         if not (name and isinstance(value, paddle.base.framework.EagerParamBase) and value.ndim == 1):

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from paddle import Tensor
 from paddle.nn import Layer
 
+from paddle_fusion.core.entries import MISSING
 from paddle_fusion.core.origins import package_of
 from paddle_fusion.core.stock_layers import Linear
 from paddle_fusion.integrations.forms.form import Declined, Form, Signature
@@ -93,6 +94,9 @@ class Verifier:
                 _guard_member(layer, name, guards, outcome.is_known)
             for part in filterfalse(is_projection, guards.skipped):
                 require_usual_call(guards, guards.type_of(part))
+            for part in filterfalse(is_projection, (layer, *guards.skipped)):
+                if guards.in_class(guards.type_of(part), "training") is not MISSING:
+                    raise Declined(f"{type(part).__name__} has a `training` of its own")
         except Declined as reason:
             self._earlier.append(_Earlier(key, guards, Declined(f"{unknown}{reason}")))
         else:
@@ -125,7 +129,7 @@ def _guard_member(layer: Layer, name: str, guards: Guards, is_known: bool) -> No
         guards.shape(layer, name)  # which assigning to its `data` changes
     if (part := layer._sub_layers.get(name)) is not None and is_projection(part):
         guards.shape(part, "weight")
-        if not is_known:  # without a bias, a factor may stand on either side of a projection
+        if not is_known:  # without a bias, a sign may stand on either side of a projection
             guards.shape(part, "bias")
 
 
