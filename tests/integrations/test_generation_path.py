@@ -516,3 +516,12 @@ def test_scores_have_a_gradient_for_a_tensor_that_a_hook_brings_in():
 
     family = tiny.formers_qwen2_5_vl
     tiny.assert_close(gradient(patched(build(family))), gradient(build(family)))
+
+
+@paddle.no_grad()
+def test_a_processor_without_a_dict():
+    def tokens(model):
+        processor = type("Negate", (), {"__slots__": (), "__call__": lambda _, ids, logits: -logits})()
+        return model.greedy_search(paddle.to_tensor([[11, 12, 13]]), processor, 6, 0, 2)[0].tolist()
+
+    assert tokens(patched(build(tiny.formers_llama))) == tokens(build(tiny.formers_llama))

@@ -384,3 +384,34 @@ def test_your_own_sampler_reads_its_input_once(folder, after_patching):
 def test_an_input_that_has_a_result_is_still_read(folder):
     found = as_when_stock(folder, lambda held: texts(held, [CROPS[0] | {"result": "old"}], max_new_tokens=2))
     assert found[-1] != "old"
+
+
+def hook_the_head(model):
+    model.lm_head.register_forward_post_hook(lambda _, inputs, y: -y)
+
+
+def replace_a_weight(model):
+    linear = model.model.layers[0].mlp.down_proj
+    linear.weight = type(linear.weight).from_tensor(-30 * linear.weight.detach())
+
+
+@pytest.mark.parametrize("change", [hook_the_head, replace_a_weight])
+def test_a_decoder_that_is_changed_between_results(folder, change):
+    def read(patch, change):
+        held = predictor(folder)[0]
+        if patch:
+            pf.patch(held, verbose=False)
+        results = held.predict(CROPS[:3], **OPTIONS)
+        first = next(results)
+        change(held.infer)
+        return [x["result"] for x in (first, *results)]
+
+    assert read(False, lambda _: None) != read(False, change) == read(True, change)
+
+
+def test_crops_stay_together_on_packed_weights(folder):
+    held = predictor(folder)[0]
+    pf.patch(held, "bfloat16", verbose=False)
+    with tiny.engine_steps() as steps:
+        texts(held)
+    assert 0 < len(steps) < 2 * OPTIONS["max_new_tokens"]

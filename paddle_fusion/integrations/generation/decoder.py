@@ -122,6 +122,11 @@ class ModelDecoder:
             raise Declined(str(error)) from error
         return cls(path, spec, [proof.form for proof in proofs], norm)
 
+    def parameters(self) -> list[object]:
+        """The model's own objects, to tell later whether one has been replaced."""
+        layers = (*self.path.stack.sublayers(), self.path.outer["lm_head"])
+        return [weight_of(x, name) for x in layers for name in x._parameters]
+
     def weights(self) -> DecoderWeights:
         stack, layer = self.path.stack, self.path.outer["lm_head"]
         table, weight, bias = _embedding_table(stack), _detached(weight_of(layer)), _detached(bias_of(layer))

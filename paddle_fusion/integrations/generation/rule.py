@@ -176,15 +176,23 @@ class Runner:
                 submitted.append(search)
                 yield from search.requests([prompt], **options)
 
+        def require_unchanged() -> None:
+            """The caller's code runs between results, and a tower's hooks between prompts."""
+            now = ModelDecoder.read(self.path.of(model), 1)
+            if now.spec != decoder.spec or list(map(id, now.parameters())) != list(map(id, parameters)):
+                raise Declined("its decoder has changed")
+
         with suppress(Declined):
             path = self.path.of(model)
             decoder = ModelDecoder.read(path, 1)
+            parameters = decoder.parameters()
             with self._engine(decoder.spec, decoder.weights(), batch_size, MAX_TOKENS) as engine:
                 finished, due = {}, 0
                 for index, answer in engine.stream(until_an_error(requests())):
                     if answer.finish:
                         finished[index] = answer
                     while due in finished:
+                        require_unchanged()
                         yield submitted.popleft().result([finished.pop(due)], engine._like)
                         due += 1
             if errors:

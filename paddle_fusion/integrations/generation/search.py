@@ -77,7 +77,7 @@ class Search:
     @property
     def processors(self) -> list[Processor]:
         given = self.options["logits_processors"]
-        return [] if given is None else list(vars(given).get("_processors", {None: given}).values())
+        return [] if given is None else list(getattr(given, "_processors", {None: given}).values())
 
     def with_sampling(self, sampling: Sampling) -> Search:
         penalty, temperature, top_p = sampling
