@@ -30,7 +30,6 @@ _NOT_FOLLOWED = ("paddle.distributed", "paddle.jit", "paddle.static")
 _OPERATIONS = {*dir(paddle), *dir(paddle.nn.functional), *dir(paddle._C_ops)}
 _ATTRIBUTE_STEPS = ("LOAD_ATTR", "LOAD_METHOD")
 _TENSOR = vars(Tensor)
-TENSOR_CLASSES = (Tensor, paddle.base.framework.EagerParamBase)
 # From Paddle 3.2, this is an object that can be called, and that looks up its other attributes in the module.
 TENSOR_PROXY, TENSOR_MODULE = paddle.tensor, sys.modules["paddle.tensor"]
 
@@ -137,6 +136,11 @@ def call_graph(function: object, name: str) -> CallGraph:
 @untraced
 def has_stock_forward(cls: type[Layer]) -> bool:
     return call_graph(cls.forward, f"{cls.__name__}.forward").replaced is None
+
+
+def tensor_classes(member: str) -> tuple[type, ...]:
+    """Those that may define a member of tensors. PaddleNLP gives parameters a `to` for moving a model."""
+    return (Tensor,) if member == "to" else (Tensor, paddle.base.framework.EagerParamBase)
 
 
 def _closed_over(function: FunctionType) -> Iterator[object]:

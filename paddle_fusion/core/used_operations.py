@@ -10,17 +10,16 @@ from __future__ import annotations
 from itertools import product
 
 import paddle
-from paddle import Tensor
 from paddle.incubate.nn import functional as incubate
 from paddle.nn import Layer
 
-from paddle_fusion.core.call_graph import TENSOR_CLASSES, CallGraph
+from paddle_fusion.core.call_graph import CallGraph, tensor_classes
 from paddle_fusion.core.portable import embedding
 from paddle_fusion.core.stock_layers import Linear
 from paddle_fusion.core.tensors import untraced
 from paddle_fusion.native.framework import ONLY_CPU_EXISTS
 
-NAMES: dict[object, str] = {
+FUNCTIONS: dict[object, str] = {
     paddle: """
         add arange argsort assign bitwise_xor broadcast_shape cast chunk concat einsum empty erf exp eye full
         full_like gather gather_nd index_put_ index_sample index_select isnan log logical_not logical_or
@@ -31,18 +30,18 @@ NAMES: dict[object, str] = {
     paddle.linalg: "triangular_solve",
     paddle.nn.functional: "cross_entropy dropout one_hot sigmoid softplus",
     paddle._C_ops: "_run_custom_op add cast empty multiply transpose",
-    Tensor: """
-        _copy_to _is_initialized _is_shared_buffer_with _register_grad_hook _share_underline_tensor_to abs add
-        add_ all any argsort astype cast clip clone contiguous cos cumsum data_ptr detach exp expand flatten
-        get_tensor index_add_ index_select is_contiguous is_dense is_dist is_floating_point isnan item
-        masked_fill matmul max mean min multiply_ nonzero numpy put_along_axis_ ravel repeat_interleave
-        reshape sin split squeeze sum swapaxes t tanh tile to tolist topk transpose unsqueeze
-    """,
 }
 ON_ACCELERATORS: dict[object, str] = {
     paddle._C_ops: "flash_attn swiglu",
     incubate: "fused_dot_product_attention fused_rms_norm fused_rotary_position_embedding",
 }
+METHODS = """
+    _copy_to _is_initialized _is_shared_buffer_with _register_grad_hook _share_underline_tensor_to abs add
+    add_ all any argsort astype cast clip clone contiguous cos cumsum data_ptr detach exp expand flatten
+    get_tensor index_add_ index_select is_contiguous is_dense is_dist is_floating_point isnan item masked_fill
+    matmul max mean min multiply_ nonzero numpy put_along_axis_ ravel repeat_interleave reshape sin split
+    squeeze sum swapaxes t tanh tile to tolist topk transpose unsqueeze
+"""
 
 # Tensor's operators. Python calls them, so the source does not name them.
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
@@ -60,11 +59,12 @@ def used_operations() -> CallGraph:
     global _last
     if (graph := _last) is None or not graph.is_current():
         graph = CallGraph()
-        for owner, names in (*NAMES.items(), *(() if ONLY_CPU_EXISTS else ON_ACCELERATORS.items())):
+        for owner, names in (*FUNCTIONS.items(), *(() if ONLY_CPU_EXISTS else ON_ACCELERATORS.items())):
             for name in names.split():
                 graph.add_member(owner, name)
-        for cls, name in product(TENSOR_CLASSES, (*NAMES[Tensor].split(), *_OPERATORS, *_PROPERTIES)):
-            graph.add_member(cls, name)
+        for name in (*METHODS.split(), *_OPERATORS, *_PROPERTIES):
+            for cls in tensor_classes(name):
+                graph.add_member(cls, name)
         for cls, name in product((Layer, Linear), ("__getattr__", "__getattribute__")):
             graph.add_member(cls, name)  # we read weights past them
         graph.add(embedding, "embedding")  # which we bound on import

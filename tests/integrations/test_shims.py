@@ -105,3 +105,8 @@ def test_a_member_of_tensors_or_parameters(shim, monkeypatch):
     found = layer(x).numpy()
     pf.unpatch(layer)
     assert_close(found, layer(x).numpy())
+
+
+def test_paddlenlps_method_for_moving_parameters_leaves_layers_fused(monkeypatch):
+    monkeypatch.setattr(EagerParamBase, "to", lambda x, *_: x, raising=False)
+    assert "" in pf.patch(Square(), verbose=False).replaced

@@ -10,7 +10,7 @@ from paddle import Tensor, _C_ops, nn
 
 import paddle_fusion as pf
 from paddle_fusion.core.call_graph import TENSOR_MODULE
-from paddle_fusion.core.used_operations import NAMES, ON_ACCELERATORS
+from paddle_fusion.core.used_operations import FUNCTIONS, METHODS, ON_ACCELERATORS
 from tests.integrations import tiny
 from tests.integrations.handwritten.layers import Mlp, rows
 from tests.integrations.test_paddle_internals import distorted, either_order, wrap
@@ -53,7 +53,7 @@ def operations_in(path):
 def test_the_lists_name_the_operations_in_our_source():
     paths = [x for folder in FOLDERS for x in (PACKAGE / folder).rglob("*.py") if "verify" not in x.parts]
     used = {x for path in paths for x in operations_in(path) if not x[1].endswith("__")} - NOT_COUNTED
-    lists = *NAMES.items(), *ON_ACCELERATORS.items()
+    lists = (Tensor, METHODS), *FUNCTIONS.items(), *ON_ACCELERATORS.items()
     assert used == {(owner, x) for owner, names in lists for x in names.split()}
 
 

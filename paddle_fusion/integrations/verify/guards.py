@@ -22,7 +22,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from paddle_fusion.core.call_graph import TENSOR_CLASSES, TENSOR_MODULE, TENSOR_PROXY, CallGraph, call_graph
+from paddle_fusion.core.call_graph import TENSOR_MODULE, TENSOR_PROXY, CallGraph, call_graph, tensor_classes
 from paddle_fusion.core.entries import MISSING, Entry, located
 from paddle_fusion.core.origins import is_frameworks, is_original
 from paddle_fusion.core.used_operations import used_operations
@@ -205,7 +205,7 @@ class Guards:
 
     def require_tensor_member(self, name: str) -> bool:
         """The same for a method or property of tensors and parameters. False if they have none."""
-        found = [x for cls in TENSOR_CLASSES if (x := self.in_class(cls, name)) is not MISSING]
+        found = [x for cls in tensor_classes(name) if (x := self.in_class(cls, name)) is not MISSING]
         for member in found:
             self.require_stock(member, name)
         return bool(found)

@@ -54,13 +54,9 @@ def test_every_step_of_the_engine(dtype):
     assert steps == [Traffic(reads=1)] * len(steps)
 
 
-@pytest.mark.parametrize(  # a proof takes seconds on a simulated device
-    ("seed", "dtype"),
-    [
-        (0, "float16"),
-        *(pytest.param(*x, marks=pytest.mark.platforms) for x in ((1, "float32"), (2, "bfloat16"))),
-    ],
-    indirect=["dtype"],
+@pytest.mark.platforms  # a proof takes seconds on a simulated device
+@pytest.mark.parametrize(
+    ("seed", "dtype"), [(0, "float16"), (1, "float32"), (2, "bfloat16")], indirect=["dtype"]
 )
 def test_a_patched_blocks_prefill_and_decode_step(dtype, seed, on_cpu):
     config = blocks.config_for(seed)
