@@ -415,3 +415,28 @@ def test_crops_stay_together_on_packed_weights(folder):
     with tiny.engine_steps() as steps:
         texts(held)
     assert 0 < len(steps) < 2 * OPTIONS["max_new_tokens"]
+
+
+def hook_a_block_of_the_tower(held, _):
+    block = held.infer.visual.vision_model.encoder.layers[0]
+    block.register_forward_post_hook(lambda _, inputs, y: (-y[0], *y[1:]))
+
+
+def replace_the_model(held, folder):
+    held._predictor.infer = predictor(folder)[0].infer
+    hook_the_head(held.infer)
+
+
+@pytest.mark.parametrize("change", [hook_a_block_of_the_tower, replace_the_model])
+def test_a_change_between_results_reaches_the_crops_that_are_not_read_yet(folder, change, monkeypatch):
+    def last(patch, change):
+        held = predictor(folder)[0]
+        if patch:
+            pf.patch(held, verbose=False)
+        results = held.predict([CROPS[0]] * 24, **OPTIONS | {"max_new_tokens": 3, "batch_size": 1 + patch})
+        next(results)
+        change(held, folder)
+        return list(results)[-1]["result"]
+
+    monkeypatch.setattr("paddle_fusion.integrations.paddlex.crops.patches_in_a_pack", lambda: 64)
+    assert last(False, lambda *_: None) != last(False, change) == last(True, change)

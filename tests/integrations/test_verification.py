@@ -69,7 +69,7 @@ def test_a_deviation_changes_no_answer(seed, deviation, shift):
         ("far batch", "mlp", "compares, a length"),
         ("rare noise", "mlp", "it calls random"),
         ("logs", "mlp", "LOG.append"),
-        ("global counter", "mlp", "`global CALLS`"),
+        ("global counter", "mlp", "`global` or `nonlocal`"),
         ("late layer", "mlp", "Tensor.clip"),
         ("far window", "self_attn", "it calls arange"),
         ("numpy window", "self_attn", "it calls arange"),

@@ -343,6 +343,9 @@ class FusedAttention(Form):
                 if is_new and not (call.is_probe or call.is_known):
                     raise NotVerified(layer._sub_layers.get(ROTARY), call.tables)
             cos, sin = self.rule.read_tables(layer, self.rule.at_positions(call.tables, call), qkv)
+            has_spare_rows = cos.ndim > 2 and 0 < qkv.shape[0] < cos.shape[0]  # -1 is dynamic
+            if has_spare_rows and self.positions == "position_ids" and not (call.is_probe or call.is_known):
+                raise NotVerified(layer._sub_layers.get(ROTARY), call.tables)
             if call.is_probe and cos.ndim == 4 and cos.shape[2] != 1:
                 raise ValueError("`rope` takes [batch, tokens, 1, width]")
         return moved_with_gradient(qkv, cos), moved_with_gradient(qkv, sin)

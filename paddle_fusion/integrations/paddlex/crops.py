@@ -28,6 +28,7 @@ from paddle_fusion.integrations.generation.prompts import (
     Check,
     Inputs,
     Prompt,
+    batch_by_batch,
     is_padded_on_the_left,
     prompts_of,
 )
@@ -59,19 +60,25 @@ class PackedPrompts:
 
     def __call__(self, path: Path, batches: Iterable[Inputs], check: Check) -> Iterator[Prompt]:
         model, limit = path.outer[""], patches_in_a_pack()
-        packing = self._with_packing_tower(model)
+        can_pack = self._with_packing_tower(model) is not None
         pack: list[Inputs] = []
         for row in (row for inputs in batches for row in _rows(model.config, inputs)):
-            joins = packing is not None and _is_one_crop(model.config, row) and _patches([row]) <= limit // 2
+            joins = can_pack and _is_one_crop(model.config, row) and _patches([row]) <= limit // 2
             if pack and not (joins and _patches([*pack, row]) <= limit):
-                yield from _prompts_of_pack(packing, path, pack)
+                yield from self._together(path, pack, check)
                 pack = []
             if joins:
                 pack.append(row)
             else:
                 yield from prompts_of(model, path, row, check)
         if pack:
-            yield from _prompts_of_pack(packing, path, pack)
+            yield from self._together(path, pack, check)
+
+    def _together(self, path: Path, rows: list[Inputs], check: Check) -> Iterator[Prompt]:
+        """The tower is read anew for each pack, since a predictor's caller runs between them."""
+        if (packing := self._with_packing_tower(path.outer[""])) is None:
+            return batch_by_batch(path, rows, check)
+        return _prompts_of_pack(packing, path, rows)
 
     def _with_packing_tower(self, model: Layer) -> Layer | None:
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, NamedTuple, TypeVar
 
 import paddle
@@ -235,7 +235,7 @@ def _read(
         options = options | sampling._asdict()
     elif min(len(crops.items), batch_size) > 1 and not warns and _may_ask_twice(model):
         with closing(runner.run_together(model, (search(runner, x) for x in crops), batch_size)) as results:
-            for result in results:
+            for result in takewhile(lambda _: predictor.infer is model, results):
                 yield from predictor.processor.postprocess(result, **given("skip_special_tokens"))
                 done += 1
     for item in crops.items[done:]:

@@ -191,9 +191,9 @@ class Guards:
         own = self._read(_own_dict, owner, "__dict__")
         if (value := self.item(own, name)) is not MISSING or not isinstance(owner, Layer):
             return value
+        if _in_class(type(owner), name) is not MISSING:
+            return MISSING  # the class's attribute wins, even over a sublayer
         stores = [store for store in _STORES if name in own[store]]
-        if not stores and _in_class(type(owner), name) is not MISSING:
-            return MISSING  # the class's attribute would win
         found = [self.item(self.item(own, store), name) for store in stores[:1] or _STORES]
         return found[0]
 

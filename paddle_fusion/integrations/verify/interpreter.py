@@ -13,6 +13,7 @@ import operator
 from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from types import FunctionType
 from typing import Any
@@ -84,6 +85,8 @@ class Interpreter:
         guards = self.guards
         code = guards.attribute(function, "__code__")
         node = source.current_definition(function, code)
+        if _declares_outer_names(node):  # on any branch, since the statement holds for the whole function
+            raise NotPlain(f"{function.__name__} has a `global` or `nonlocal` statement")
         cells = guards.members(guards.attribute(function, "__closure__") or ())
         free = {
             name: guards.attribute(x, "cell_contents")
@@ -364,3 +367,8 @@ class Interpreter:
         names = [x.arg for x in node.args.args]
         defaults = zip(reversed(names), reversed(self._values(node.args.defaults, frame)), strict=False)
         return _Closure(node, frame, dict(defaults))
+
+
+@lru_cache(4096)
+def _declares_outer_names(node: source.Definition) -> bool:
+    return any(isinstance(x, ast.Global | ast.Nonlocal) for x in ast.walk(node))

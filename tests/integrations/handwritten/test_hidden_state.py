@@ -73,6 +73,24 @@ class EmptiesASet(Mlp):
         return super().forward(x)
 
 
+class OverridesASublayer(Mlp):
+    def __init__(self):
+        super().__init__(nn.Silu())
+
+    def act(self, x):
+        return F.silu(x).clip(max=100.0)
+
+
+class StoresAGlobal(Mlp):
+    debug = False
+
+    def forward(self, x):
+        if self.debug:
+            global hidden
+        hidden = self.fc1(x)
+        return self.fc2(F.silu(hidden))
+
+
 class HasATrainingProperty(Mlp):
     training = property(lambda self: self.mode, lambda self, mode: setattr(self, "mode", mode))
 
@@ -86,6 +104,8 @@ class HasATrainingProperty(Mlp):
         (ReadsAGlobalNumber, "Schedule"),
         (HasADefaultNumber, "Schedule"),
         (EmptiesASet, "changes a set"),
+        (OverridesASublayer, "clip"),
+        (StoresAGlobal, "`global`"),
         (HasATrainingProperty, "`training` of its own"),
     ],
 )

@@ -416,3 +416,20 @@ def test_a_kind_of_call_is_not_fused_if_the_layer_refuses_one_of_its_probes():
     expected = answer()
     pf.patch(layer, verbose=False)
     assert_close(answer(), expected)
+
+
+@same_when_patched
+def test_tables_for_a_larger_batch():
+    class Bucketed(Rotary):
+        def forward(self, x, position_ids):
+            ids = position_ids.tile([2, 1]) if position_ids.shape[0] > 4 else position_ids
+            angles = (ids[..., None].astype("float32") * self.inv_freq).tile([1, 1, 2])
+            return angles.cos(), angles.sin()
+
+    class Slicing(Attention):
+        def forward(self, x, position_ids):
+            q, k, v = self.heads(x)
+            cos, sin = (table[: x.shape[0]] for table in self.rotary_emb(v, position_ids))
+            return self.attend(turned(q, cos, sin), turned(k, cos, sin), v)
+
+    return Slicing(Bucketed()), lambda layer: layer(normal(5, 5, WIDTH), paddle.arange(5).expand([5, 5]))
