@@ -395,7 +395,12 @@ def replace_a_weight(model):
     linear.weight = type(linear.weight).from_tensor(-30 * linear.weight.detach())
 
 
-@pytest.mark.parametrize("change", [hook_the_head, replace_a_weight])
+@paddle.no_grad()
+def scale_a_weight(model):
+    model.model.layers[0].mlp.down_proj.weight.scale_(-30)
+
+
+@pytest.mark.parametrize("change", [hook_the_head, replace_a_weight, scale_a_weight])
 def test_a_decoder_that_is_changed_between_results(folder, change):
     def read(patch, change):
         held = predictor(folder)[0]

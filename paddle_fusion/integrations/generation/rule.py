@@ -179,13 +179,14 @@ class Runner:
         def require_unchanged() -> None:
             """The caller's code runs between results, and a tower's hooks between prompts."""
             now = ModelDecoder.read(self.path.of(model), 1)
-            if now.spec != decoder.spec or list(map(id, now.parameters())) != list(map(id, parameters)):
+            if now.spec != decoder.spec or _versions(now.parameters()) != versions:
                 raise Declined("its decoder has changed")
 
         with suppress(Declined):
             path = self.path.of(model)
             decoder = ModelDecoder.read(path, 1)
-            parameters = decoder.parameters()
+            parameters = decoder.parameters()  # kept alive, so that no other object gets their ids
+            versions = _versions(parameters)
             with self._engine(decoder.spec, decoder.weights(), batch_size, MAX_TOKENS) as engine:
                 finished, due = {}, 0
                 for index, answer in engine.stream(until_an_error(requests())):
@@ -222,6 +223,11 @@ class Runner:
 
 def runner_of(model: Layer) -> Runner | None:
     return installed(model, "greedy_search", Runner)
+
+
+def _versions(parameters: list[object]) -> list[tuple[int, int]]:
+    """In-place operations raise a tensor's version. `set_value` does not."""
+    return [(id(x), getattr(x, "inplace_version", 0)) for x in parameters]
 
 
 def _finish(engine: Engine, search: Search, answers: list[Generation]) -> None:

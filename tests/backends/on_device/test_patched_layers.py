@@ -22,7 +22,7 @@ class MLP(nn.Layer):
         self.activation, self.scale = activation, scale
 
     def forward(self, x):
-        return self.fc2(self.activation(self.fc1(x))) * self.scale
+        return self.fc2(self.activation(self.fc1(x)) * self.scale)
 
 
 def gelu_tanh(x):
