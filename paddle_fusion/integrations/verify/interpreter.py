@@ -23,7 +23,7 @@ from paddle_fusion.core.origins import is_frameworks
 from paddle_fusion.integrations.forms.form import Declined
 from paddle_fusion.integrations.verify import source
 from paddle_fusion.integrations.verify.objects import Objects, Super
-from paddle_fusion.integrations.verify.symbols import Keywords, Lazy, NotPlain, Raised, Unknown, Updated
+from paddle_fusion.integrations.verify.symbols import Keywords, Lazy, NotPlain, Pair, Raised, Unknown, Updated
 from paddle_fusion.integrations.verify.values import Bound
 
 _MOST_STEPS, _DEEPEST = 5000, 16
@@ -159,7 +159,7 @@ class Interpreter:
                 self._assign(target, self._value(value, frame), frame)
             case ast.AugAssign(ast.Name() as target, op, value):
                 old = self._value(target, frame)
-                if isinstance(old, list | set):
+                if isinstance(old, list | set | Pair):  # a caller may give a pair as a list
                     raise NotPlain(f"it changes a {type(old).__name__} in place")
                 self._assign(target, self._binary(op, old, self._value(value, frame)), frame)
             case ast.AugAssign():

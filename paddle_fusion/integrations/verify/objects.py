@@ -67,12 +67,14 @@ from paddle_fusion.integrations.verify.values import (
     defined_in,
     evaluated,
 )
+from paddle_fusion.native.framework import from_numpy
 from paddle_fusion.ops.norm import rms_norm
 
 _USUAL_LOOKUP = (object, dict, list, tuple, SimpleNamespace)
 _FINFO = type(paddle.finfo(paddle.float32))
 _PURE = (abs, bool, float, int, max, min, pow, round, str, sum, np.sqrt, math.prod)
 _PURE += (math.sqrt, math.pow, math.log, math.exp, math.ceil, math.floor)  # type: ignore[assignment]
+_MAY_REALLY_BE: dict[type, type] = {Pair: list, list: type(from_numpy(np.zeros(1)).shape)}
 _PADDLE_LAYERS = {Silu: "silu", Swish: "silu", GELU: "gelu", ReLU: "relu"}
 _PADDLE_LAYERS |= {Sigmoid: "sigmoid", Tanh: "tanh"}
 
@@ -210,6 +212,9 @@ class Objects(Values):
                 if owner is None
                 else NotPlain(f"it uses {type(owner).__name__}.{name}")
             )
+        real = _MAY_REALLY_BE.get(type(owner))  # an attribute that this lacks too is just missing
+        if hasattr(real, name) if real else _is_stand_in(owner):
+            raise NotPlain(f"it reads {name} of an argument, a shape or a local function")
         cls = self.guards.type_of(owner)
         lookup = self.guards.in_class(cls, "__getattribute__")
         if getattr(lookup, "__objclass__", None) not in _USUAL_LOOKUP and package_of(lookup) not in LIBRARIES:
@@ -346,8 +351,9 @@ class Objects(Values):
         candidates = {Traced: [Tensor], Length: [int], Pair: [tuple, list]}.get(type(x))
         if isinstance(x, Cache) and set(paddle.utils.flatten([classes])) <= {tuple, list}:
             return False
-        is_opaque = classes is None or isinstance(
-            x, Cache | Keywords | Weight | Bound | Listed | Unknown | Lazy
+        is_opaque = classes is None or (_is_stand_in(x) and not candidates)
+        is_opaque |= type(x) is list and any(  # a shape is traced as a list
+            cls is not list and list in getattr(cls, "__mro__", ()) for cls in paddle.utils.flatten([classes])
         )
         is_opaque |= isinstance(x, nn.Layer) and self.is_called(x)
         is_opaque |= isinstance(x, Traced) and _tells_tensors_apart(paddle.utils.flatten([classes]))
@@ -397,6 +403,11 @@ class Objects(Values):
             raise NotPlain(f"it calls a {cls.__name__}")
         options = {"inplace": True} if vars(layer).get("_inplace") else {}
         return x if cls is Identity else self.operate(_PADDLE_LAYERS[cls], [x], options)
+
+
+def _is_stand_in(x: object) -> bool:
+    """Whether it is one of the tracer's own objects, whose class and attributes are not the real value's."""
+    return type(x).__module__.startswith(f"{__package__}.")
 
 
 def _is_paddles(function: object, module: ModuleType, name: str) -> bool:

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,6 +32,7 @@ from paddle_fusion.integrations.verify.symbols import (
     Lazy,
     Length,
     NotPlain,
+    Pair,
     Raised,
     TensorClass,
     Traced,
@@ -97,12 +98,21 @@ class Values:
         is_subclass = isinstance(x, int | float | str) and type(x) not in (bool, int, float, str)
         if is_subclass and not (is_frameworks(type(x)) or isinstance(x, Enum)):
             raise NotPlain(f"it reads a {type(x).__name__}, whose operators may be its own")
+        if isinstance(x, Enum):
+            self._require_stock_methods(x, "__bool__", "__eq__")
         if isinstance(x, Argument):
             self._depend_on(x)
             if x.value is Tensor or x.value is int:
                 raise NotPlain(f"it uses {x.name}, which no fused implementation reads")
             return x.value
         return x
+
+    def _require_stock_methods(self, x: object, *names: str) -> None:
+        for name in names:
+            if type(method := self.guards.in_class(type(x), name)) is FunctionType and not is_frameworks(
+                method
+            ):
+                raise NotPlain(f"{type(x).__name__} has a {name} of its own")
 
     def _depend_on(self, x: Argument) -> None:
         if x.value is None and x.has_default:  # a call does not tell None from absent, and this code does
@@ -169,6 +179,8 @@ class Values:
                 if x is None or isinstance(x, Cache)
                 else NotPlain(f"it goes through a {type(x).__name__}")
             )
+        if isinstance(x, tuple) and type(x) not in (tuple, Pair):
+            self._require_stock_methods(x, "__getitem__", "__iter__", "__len__", "__bool__", "__contains__")
         if self._is_own(x):
             return list(x)
         return [self._found(member) for member in self.guards.members(x)]

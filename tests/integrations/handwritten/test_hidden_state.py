@@ -1,11 +1,14 @@
 """Hand-written MLPs that match a fused one on every probe, and still must keep their own forward."""
 
+from enum import Enum
+from types import FunctionType
+
 import paddle.nn.functional as F
 import pytest
 from paddle import nn
 
 import paddle_fusion as pf
-from tests.integrations.handwritten.layers import WIDTH, Mlp, rows
+from tests.integrations.handwritten.layers import WIDTH, Mlp, Turning, rows
 
 
 class Unbiased(nn.Layer):
@@ -91,6 +94,55 @@ class StoresAGlobal(Mlp):
         return self.fc2(F.silu(hidden))
 
 
+class Clipping(Mlp):
+    def clipped_if(self, condition, x):
+        hidden = F.silu(self.fc1(x))
+        return self.fc2(hidden.clip(-200, 200) if condition else hidden)
+
+
+class AsksForASize(Clipping):
+    def forward(self, x):
+        return self.clipped_if(hasattr(x.shape, "numel"), x)
+
+
+class AsksForASizesClass(Clipping):
+    size = type(rows().shape)
+
+    def forward(self, x):
+        return self.clipped_if(isinstance(x.shape, self.size), x)
+
+
+class AsksForAFunction(Clipping):
+    def forward(self, x):
+        return self.clipped_if(isinstance(lambda: x, FunctionType), x)
+
+
+class Switch(Enum):
+    CLIP = 1
+
+    def __bool__(self):
+        return False
+
+
+class Switches(tuple):
+    def __getitem__(self, index):
+        return False
+
+
+class ReadsAnEnum(Clipping):
+    switch = Switch.CLIP
+
+    def forward(self, x):
+        return self.clipped_if(self.switch, x)
+
+
+class ReadsATuple(Clipping):
+    switches = Switches([False])
+
+    def forward(self, x):
+        return self.clipped_if(self.switches[0], x)
+
+
 class HasATrainingProperty(Mlp):
     training = property(lambda self: self.mode, lambda self, mode: setattr(self, "mode", mode))
 
@@ -106,6 +158,11 @@ class HasATrainingProperty(Mlp):
         (EmptiesASet, "changes a set"),
         (OverridesASublayer, "clip"),
         (StoresAGlobal, "`global`"),
+        (AsksForASize, "numel"),
+        (AsksForASizesClass, "class of an argument"),
+        (AsksForAFunction, "class of an argument"),
+        (ReadsAnEnum, "__bool__ of its own"),
+        (ReadsATuple, "__getitem__ of its own"),
         (HasATrainingProperty, "`training` of its own"),
     ],
 )
@@ -113,3 +170,13 @@ def test_it_is_left_and_still_runs(cls, reason):
     layer = cls()
     assert reason in pf.patch(layer, verbose=False).left[""]
     assert layer(rows()).shape == rows().shape
+
+
+def test_a_pair_that_may_be_the_callers_list():
+    class Extending(Turning):
+        def forward(self, x, position_embeddings):
+            result = super().forward(x, position_embeddings)
+            position_embeddings += (None,)
+            return result
+
+    assert "in place" in pf.patch(Extending(), verbose=False).left[""]
