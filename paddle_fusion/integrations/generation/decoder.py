@@ -122,10 +122,9 @@ class ModelDecoder:
             raise Declined(str(error)) from error
         return cls(path, spec, [proof.form for proof in proofs], norm)
 
-    def parameters(self) -> list[object]:
+    def parameters(self) -> list[Tensor | FrozenWeight]:
         """The model's own objects, to tell later whether one has been replaced."""
-        layers = (*self.path.stack.sublayers(), self.path.outer["lm_head"])
-        return [weight_of(x, name) for x in layers for name in x._parameters]
+        return _weights(self.path)
 
     def weights(self) -> DecoderWeights:
         stack, layer = self.path.stack, self.path.outer["lm_head"]

@@ -56,8 +56,8 @@ class _LastLogitsOnly:
             return outputs
         ids = inputs.get("input_ids")
         is_one_token = ids is not None and ids.shape[-1] == 1
-        needs_all = is_one_token or inputs.get("labels") is not None  # a loss reads every position
-        if needs_all or (path := self._unwatched_path()) is None:
+        has_loss = inputs.get("labels") is not None  # which reads every position
+        if is_one_token or has_loss or (path := self._unwatched_path()) is None:
             return self._model(**inputs)
         return with_replaced(self._model, {"lm_head": path.last_position_head()})(**inputs)
 

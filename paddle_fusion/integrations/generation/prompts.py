@@ -23,7 +23,7 @@ Inputs = Mapping[str, Any]
 _DEEPSTACK_MASK, _DEEPSTACK = "visual_pos_masks", "deepstack_visual_embeds"
 _READ = {"input_ids", "inputs_embeds", "position_ids", "attention_mask", _DEEPSTACK_MASK, _DEEPSTACK}
 _WITHOUT_EFFECT = {"use_cache", "return_dict", "past_key_values", "cache_position"}
-_MAX_POSITION = 2**23  # the libraries round larger ones to float32
+_MAX_POSITION = 2**23  # with room to decode below 2**24, where the libraries' float32 begins to round
 
 
 class Prompt(NamedTuple):

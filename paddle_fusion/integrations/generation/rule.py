@@ -225,7 +225,7 @@ def runner_of(model: Layer) -> Runner | None:
     return installed(model, "greedy_search", Runner)
 
 
-def _versions(parameters: list[object]) -> list[tuple[int, int]]:
+def _versions(parameters: Iterable[object]) -> list[tuple[int, int]]:
     """In-place operations raise a tensor's version. `set_value` does not."""
     return [(id(x), getattr(x, "inplace_version", 0)) for x in parameters]
 

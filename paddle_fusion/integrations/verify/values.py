@@ -109,9 +109,8 @@ class Values:
 
     def _require_stock_methods(self, x: object, *names: str) -> None:
         for name in names:
-            if type(method := self.guards.in_class(type(x), name)) is FunctionType and not is_frameworks(
-                method
-            ):
+            method = self.guards.in_class(type(x), name)
+            if type(method) is FunctionType and not is_frameworks(method):
                 raise NotPlain(f"{type(x).__name__} has a {name} of its own")
 
     def _depend_on(self, x: Argument) -> None:
